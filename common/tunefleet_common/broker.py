@@ -1,0 +1,87 @@
+"""The Redis keys that the controller and the workers share, and the Celery app between them."""
+
+import secrets
+from typing import Any
+
+from celery import Celery
+from redis import Redis
+from redis.backoff import ExponentialBackoff
+from redis.retry import Retry
+
+from tunefleet_common.errors import InputError
+from tunefleet_common.messages import Report
+
+REPORTS = "tunefleet:reports"
+"""A stream, from all workers to the controller."""
+SNAPSHOTS = "tunefleet:snapshots"
+"""A hash from a run to its SnapshotEntry."""
+NEEDED_MODELS = "tunefleet:needed-models"
+"""A set of the keys of the models that active runs load."""
+LOOKUPS = "tunefleet:lookups"
+"""A list of questions about models and data sets, for any host to answer."""
+CONTROLLER_LOCK = "tunefleet:controller"
+CHUNK_TASK = "tunefleet.chunk"
+
+BLOCK_SECONDS = 1
+"""The longest blocking read. It must stay under redis-py's socket timeout of 5 s."""
+
+
+def lease_key(lease: str) -> str:
+    """A hash that exists while the lease holds. A worker sets `claim` once, and the controller may set `stop`."""
+    return f"tunefleet:lease:{lease}"
+
+
+def janitor_key(host: str) -> str:
+    """A list that wakes the host's janitor."""
+    return f"tunefleet:janitor:{host}"
+
+
+def released_key(worker: str) -> str:
+    """Exists once a leaving worker holds no lease and will get none."""
+    return f"tunefleet:released:{worker}"
+
+
+def queue_name(worker: str) -> str:
+    return f"tunefleet.{worker}"
+
+
+def connect(url: str, *, patient: bool = False) -> Any:
+    """A client that answers in text. A `patient` one waits for Redis for as long as it is down.
+
+    A retried write can land twice, so a patient client is only for writes that may be repeated.
+    """
+    retry = Retry(ExponentialBackoff(cap=1, base=0.05), retries=-1 if patient else 0)
+    try:
+        return Redis.from_url(url, decode_responses=True, retry=retry)
+    except ValueError as error:
+        raise InputError(f"TUNEFLEET_REDIS_URL is not a Redis URL: {error}") from None
+
+
+def fleet_id(redis: Any) -> str:
+    """A name for the fleet on this Redis, the same for all its processes and after restarts."""
+    redis.set("tunefleet:id", secrets.token_hex(4), nx=True)
+    return redis.get("tunefleet:id")
+
+
+def send(redis: Any, report: Report) -> None:
+    redis.xadd(REPORTS, {"json": report.model_dump_json()})
+
+
+def celery_app(url: str) -> Celery:
+    app = Celery("tunefleet", broker=url.replace("unix://", "redis+socket://", 1).replace("?db=", "?virtual_host="))
+    app.conf.update(
+        task_serializer="json",
+        accept_content=["json"],
+        task_ignore_result=True,
+        # Only the controller retries. With late acks or prefetch, Redis would deliver a long task twice.
+        task_acks_late=False,
+        worker_disable_prefetch=True,
+        broker_transport_options={"visibility_timeout": 30 * 24 * 3600},
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        # A new child imports the training stack before it answers, and Celery's default allows it 4 s.
+        worker_proc_alive_timeout=600,
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
+    )
+    return app

@@ -1,0 +1,140 @@
+"""The fields of the installed TRL and PEFT, so that a wrong key or value is refused without importing them."""
+
+import json
+import subprocess
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from pydantic import BaseModel, TypeAdapter
+
+from tunefleet_common.config import digest
+from tunefleet_common.errors import Fault, FleetError, suggest
+from tunefleet_common.processes import python_module
+from tunefleet_common.store import write_atomically
+
+_LAYOUT = 2
+"""Raised when `fields.py` prints something new, so that a cached catalog is read again."""
+
+_KINDS = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "list": "a list",
+    "dict": "a mapping",
+    "NoneType": "null",
+}
+
+_ONE_DEVICE = "a run uses one device"
+_REFUSED = {
+    "fsdp": _ONE_DEVICE,
+    "fsdp_config": _ONE_DEVICE,
+    "deepspeed": _ONE_DEVICE,
+    "parallelism_config": _ONE_DEVICE,
+    "use_vllm": "it generates with Transformers, on the run's own device",
+    "use_transformers_continuous_batching": "what it samples could not be repeated",
+    "use_transformers_paged": "what it samples could not be repeated",
+    "sync_ref_model": "the reference is shared and never changes",
+    "log_completions_hub_repo": "it pushes nothing to the Hub",
+    "push_to_hub": "models go to the store; export the one you want and push that",
+    "hub_token": "a spec is stored and shown; set HF_TOKEN where the workers run",
+    "load_best_model_at_end": "a run's model is the one at its last step",
+    "auto_find_batch_size": "it would change a run's batches between chunks",
+    "ignore_data_skip": "it would repeat data after each chunk",
+    "enable_jit_checkpoint": "the fleet checkpoints by itself when it shuts down",
+    "resume_from_checkpoint": "the fleet resumes runs by itself; submit the same spec again",
+    "model_init_kwargs": "the fleet loads the model; use model.dtype, model.revision and model.kwargs",
+}
+
+_REMOVED = {
+    "warmup_ratio": "Use warmup_steps, which takes a share of the run when it is below 1.",
+    "evaluation_strategy": "Use eval_strategy.",
+    "max_seq_length": "Use max_length.",
+    "max_prompt_length": "Use max_length where the trainer has it, or shorten the prompts.",
+    "group_by_length": "Use train_sampling_strategy: group_by_length.",
+    "per_gpu_train_batch_size": "Use per_device_train_batch_size.",
+    "overwrite_output_dir": "Leave it out.",
+    "logging_dir": "Leave it out.",
+    "save_safetensors": "Leave it out; models are always safetensors.",
+    "no_cuda": "Leave it out; the fleet sets the device.",
+}
+
+# Values that TRL accepts at first and then trips over, or trains nothing with.
+_POSITIVE = {
+    "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps",
+    "num_train_epochs", "max_length", "r", "num_generations", "num_iterations", "max_completion_length",
+}  # fmt: skip
+_NOT_NEGATIVE = {"learning_rate", "weight_decay", "warmup_steps", "lora_dropout"}
+
+SET_BY_FLEET = ("output_dir", "report_to", "use_cpu")
+
+
+class FieldInfo(BaseModel):
+    """`kinds` are names of Python types, and none means any. `choices` limits the text values."""
+
+    kinds: list[str]
+    choices: list[str] = []
+
+
+Catalog = dict[str, dict[str, FieldInfo]]
+"""Fields by name, under each trainer's name and under `lora`."""
+
+
+def load_catalog(cache_dir: Path) -> Catalog:
+    """Reads the fields in a subprocess, which takes seconds, once for each set of installed versions."""
+    versions = [_LAYOUT, *map(version, ("trl", "transformers", "peft"))]
+    path = cache_dir / "fields" / f"{digest(versions)}.json"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            result = subprocess.run(python_module("tunefleet_gpuworker.fields"), capture_output=True)
+            if result.returncode:
+                raise FleetError(f"TRL cannot be imported:\n{result.stderr.decode(errors='replace')[-2000:]}")
+            write_atomically(path, result.stdout.splitlines()[-1])
+    return TypeAdapter(Catalog).validate_json(path.read_bytes())
+
+
+def field_faults(block: str, values: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> Iterator[Fault]:
+    """What is wrong with the `args` or `lora` of one run."""
+    for key, value in values.items():
+        if key in fields:
+            problem = _refusal(key, value) or _mismatch(value, fields[key]) or _out_of_range(key, value)
+        elif block == "args" and key in _REMOVED:
+            problem = f"this version of TRL has removed it. {_REMOVED[key]}"
+        else:
+            problem = f"unknown key. {suggest(key, fields)}"
+        if problem:
+            yield Fault((block, key), problem)
+
+
+def _refusal(key: str, value: Any) -> str | None:
+    if key in _REFUSED and value:
+        return f"the fleet cannot honour this, because {_REFUSED[key]}. Remove it."
+    if key == "dataloader_in_order" and value is False:
+        return "the fleet cannot honour this, because the order of batches could not be repeated. Remove it."
+    return None
+
+
+def _mismatch(value: Any, field: FieldInfo) -> str | None:
+    kind = type(value).__name__
+    if field.kinds and kind not in field.kinds and not (kind == "int" and "float" in field.kinds):
+        expected = " or ".join(_KINDS[name] for name in field.kinds)
+        shown = json.dumps(value, ensure_ascii=False)
+        fix = f" To try each value, write {{choice: {shown}}}." if kind == "list" else ""
+        return f"expected {expected}, but got {_KINDS[kind]}: {shown}.{fix}"
+    for text in value if kind == "list" else [value]:
+        if isinstance(text, str) and field.choices and text not in field.choices:
+            return f"unknown value '{text}'. {suggest(text, field.choices, 'values')}"
+    return None
+
+
+def _out_of_range(key: str, value: Any) -> str | None:
+    if key in _POSITIVE and value is not None and value <= 0:
+        return f"{value} is too small. Use a value above 0."
+    if key in _NOT_NEGATIVE and value < 0:
+        return f"{value} is negative. Use 0 or more."
+    if key == "max_steps" and value == 0:
+        return "0 steps would train nothing. Use 1 or more, or leave it out."
+    return None

@@ -1,0 +1,61 @@
+"""A clone's configuration: its parent's, with some values changed."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from tunefleet_common import space
+from tunefleet_common.config import RunConfig
+from tunefleet_common.errors import Fault, SpecError, suggest
+from tunefleet_common.spec import RUN_KEYS, by_content, normalize
+
+Start = Literal["fresh", "weights", "state"]
+
+_SAME_SHAPE = {"lora.lora_dropout", "lora.lora_alpha", "lora.alpha_pattern", "lora.use_rslora"}
+# They decide which rows a step holds, or what the optimizer keeps.
+_POSITION_ARGS = {
+    "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "generation_batch_size",
+    "steps_per_generation", "num_iterations", "packing", "packing_strategy", "train_sampling_strategy",
+    "dataloader_drop_last", "shuffle_dataset", "optim", "optim_args",
+}  # fmt: skip
+_POSITION_DATA = {"train", "limit", "format", "columns"}
+
+
+def _written(config: RunConfig) -> space.Tree:
+    return {
+        key: value for key, value in config.model_dump(mode="json", exclude_defaults=True).items() if key in RUN_KEYS
+    }
+
+
+def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
+    """The parent's values with `changes`, whose keys may be dotted, laid over them."""
+    before = values = _written(parent)
+    for key, value in changes.items():
+        if (head := key.partition(".")[0]) not in RUN_KEYS:
+            raise SpecError([Fault((head,), f"a clone cannot change this. {suggest(head, RUN_KEYS)}")])
+        values = space.overlay(values, normalize(space.nest(key, value)))
+    for block in ("model", "reference"):  # A pinned revision belongs to the name that it was pinned for.
+        old, new = before.get(block) or {}, values.get(block)
+        for name, revision in (("name", "revision"), ("adapter", "adapter_revision")) if isinstance(new, dict) else ():
+            if values[block].get(name) != old.get(name) and values[block].get(revision) == old.get(revision):
+                values = values | {block: values[block] | {revision: None}}
+    return values
+
+
+def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[Fault]:
+    """The changes with which the clone could not take over its parent's weights or state."""
+    if start == "fresh":
+        return
+    before, after = space.differences([space.flatten(by_content(_written(each))) for each in (parent, clone)])
+    for key in sorted({*before, *after}):
+        block, name, *_ = [*key.split("."), ""]
+        splits = key == "data.eval" and float in (type(before.get(key)), type(after.get(key)))
+        if (block in ("model", "lora") and f"{block}.{name}" not in _SAME_SHAPE) or name == "chat_template_path":
+            problem = f"this changes the shape of the weights, so a '{start}' clone cannot have it. Start it 'fresh'."
+        elif start == "state" and (splits or name in {"args": _POSITION_ARGS, "data": _POSITION_DATA}.get(block, ())):
+            problem = (
+                "this changes the batches or the optimizer, so the clone could not go on from its parent's state. "
+                "Start it from 'weights' or 'fresh'."
+            )
+        else:
+            continue
+        yield Fault(tuple(key.split(".")), problem)

@@ -1,0 +1,73 @@
+"""The values that a trainer reads: plain text, or chat messages in TRL's or ShareGPT's form."""
+
+import json
+from typing import Any
+
+from tunefleet_common.errors import InputError
+
+Messages = list[dict[str, Any]]
+
+_SHAREGPT_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "bot", "model", "chatgpt", "bard", "bing", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
+}
+
+
+class RowError(InputError):
+    """What is wrong with one row. The caller knows where the row is, and adds that."""
+
+
+def as_content(name: str, value: Any) -> str | Messages:
+    if value is None:
+        raise RowError(f"'{name}' has no value. Fill it in, or remove the row.")
+    if isinstance(value, str):
+        return value
+    return json.dumps(value) if isinstance(value, int | float) else as_messages(name, value)
+
+
+def as_messages(name: str, value: Any) -> Messages:
+    if isinstance(value, str):  # A table can hold a conversation only as JSON.
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise RowError(f"'{name}' is text that is not JSON. Write it as a list of messages.") from None
+    if not value or not isinstance(value, list | dict):
+        raise RowError(f"'{name}' is {_excerpt(value)}, which holds no messages. Fill it in, or remove the row.")
+    return [_as_message(name, message) for message in (value if isinstance(value, list) else [value])]
+
+
+def _as_message(name: str, message: Any) -> dict[str, Any]:
+    if isinstance(message, dict) and "role" not in message:
+        fields = {key.lower(): value for key, value in message.items()}
+        if "from" in fields and "value" in fields:
+            if (role := _SHAREGPT_ROLES.get(str(fields["from"]).strip().lower())) is None:
+                raise RowError(f"'{name}' has a turn from '{fields['from']}'. Use human, gpt, system or tool.")
+            fields = {"role": role, "content": fields["value"]}
+        message = fields if "role" in fields else message
+    has_body = isinstance(message, dict) and (message.get("content") is not None or message.get("tool_calls"))
+    if not has_body or not isinstance(message.get("role"), str):
+        raise RowError(f"'{name}' holds {_excerpt(message)}. Give each message a 'role' and a 'content'.")
+    role = message["role"].lower()
+    return (
+        message | {"role": _SHAREGPT_ROLES[role]}
+        if role in ("human", "gpt", "user", "assistant", "system")
+        else message
+    )
+
+
+def split_answer(messages: Messages) -> tuple[Messages, Messages]:
+    """What comes before the last assistant turn, and that turn, if there is one."""
+    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return (messages[: turns[-1]], [messages[turns[-1]]]) if turns and turns[-1] else (messages, [])
+
+
+def as_text(value: str | Messages) -> str:
+    """The same for plain text and for a message that wraps it."""
+    return value if isinstance(value, str) else "\n".join(str(message.get("content")) for message in value)
+
+
+def _excerpt(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,212 @@
+"""What the controller and the workers tell each other. All of it travels as JSON."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
+
+from tunefleet_common.config import RunConfig
+from tunefleet_common.policies import Cadence
+
+Values = dict[str, int | float | None]
+"""Logged values by name. None stands for a value that is not finite."""
+
+
+class RunKey(NamedTuple):
+    sweep: str
+    run: int
+
+    def __str__(self) -> str:
+        return f"{self.sweep}/{self.run}"
+
+    @property
+    def location(self) -> str:
+        """The run's folder in the store."""
+        return f"sweeps/{self.sweep}/runs/{self.run}"
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Saved(Message):
+    """A run's state in a file: a snapshot in `host`'s shared memory or, with no host, a checkpoint in the store.
+
+    A checkpoint has the `id` of the snapshot that it is a copy of.
+    """
+
+    id: str
+    step: int
+    host: str | None
+    location: str
+    bytes: int
+    sha256: str | None = None
+
+
+class SnapshotEntry(Message):
+    """A line of the snapshot registry, from which each host's janitor learns what to keep and to copy."""
+
+    run: RunKey
+    snapshot: Saved
+    checkpoint: Literal["none", "wanted", "written"]
+
+
+class Sample(Message):
+    """Text that a run generated for an eval prompt."""
+
+    step: int
+    prompt: str
+    prediction: str
+    reference: str | None
+
+
+class Row(Message):
+    """All that a run logged at one step."""
+
+    step: int
+    at: float
+    values: Values
+    samples: list[Sample] = []
+
+
+class ChunkSpan(Message):
+    worker: str
+    from_step: int
+    to_step: int
+    first_step_at: float
+    last_step_at: float
+
+
+class ChunkTask(Message):
+    """Go on from `state`, or from the start, to the end of the next chunk or the next rung."""
+
+    lease: str
+    run: RunKey
+    config: RunConfig
+    chunks: int
+    rungs: list[float]
+    """Shares of the run at which it is evaluated and handed back."""
+    judged_at_evaluations: bool
+    """Hand it back after each evaluation, so that where it is pruned does not depend on timing."""
+    cadence: Cadence
+    state: Saved | None
+    weights: Saved | None
+    """Without a `state`, the run starts from the weights in this."""
+    only_model: bool
+    """Train nothing, and write the model at `state`, where the run was stopped."""
+    baseline: Values | None
+    """The evaluation at step 0, if a run with the same start has made it."""
+    evict: list[RunKey]
+    """Runs that the worker holds live, but that have moved on or ended."""
+
+
+class WorkerInfo(Message):
+    id: str
+    name: str
+    host: str
+    device: str
+    session: str
+    """Changes when the worker's supervisor is started anew."""
+
+
+class Holdings(Message):
+    """What a worker has in memory: its live runs with the state that each stands at, and its base model."""
+
+    live: list[tuple[RunKey, str]] = []
+    base: str | None = None
+
+
+class Heartbeat(Message):
+    """`pid` is the process that trains, and None while one is starting."""
+
+    type: Literal["heartbeat"] = "heartbeat"
+    worker: WorkerInfo
+    pid: int | None
+
+
+class Leaving(Message):
+    """The worker wants no more tasks, and will hand its run back at the next step."""
+
+    type: Literal["leaving"] = "leaving"
+    worker: WorkerInfo
+
+
+class Left(Message):
+    type: Literal["left"] = "left"
+    worker: str
+
+
+class Started(Message):
+    type: Literal["started"] = "started"
+    lease: str
+
+
+class Progress(Message):
+    type: Literal["progress"] = "progress"
+    lease: str
+    step: int
+    total_steps: int
+    seconds_per_step: float | None = None
+    rows: list[Row] = []
+    warnings: list[str] = []
+
+
+class StateSaved(Message):
+    """A snapshot from the middle of a chunk, which goes on. A checkpoint of it is due."""
+
+    type: Literal["state_saved"] = "state_saved"
+    lease: str
+    state: Saved
+
+
+class ModelWritten(Message):
+    """A model from before the run's end. Of those that come with a `keep`, only the latest so many are kept."""
+
+    type: Literal["model_written"] = "model_written"
+    lease: str
+    step: int
+    location: str
+    keep: PositiveInt | None = None
+
+
+class ChunkDone(Message):
+    """The task is over. `state` is None if it took no step, and `model` is set if the run is at its end."""
+
+    type: Literal["chunk_done"] = "chunk_done"
+    lease: str
+    state: Saved | None = None
+    span: ChunkSpan | None = None
+    means: Values = {}
+    """The training values' means over the chunk."""
+    checkpoint_due: bool = False
+    model: str | None = None
+    holdings: Holdings = Holdings()
+
+
+FailureCause = Literal["input", "exception", "device", "state", "diverged"]
+
+
+class ChunkFailed(Message):
+    type: Literal["chunk_failed"] = "chunk_failed"
+    lease: str
+    cause: FailureCause
+    message: str
+    holdings: Holdings = Holdings()
+
+
+class Checkpointed(Message):
+    type: Literal["checkpointed"] = "checkpointed"
+    run: RunKey
+    checkpoint: Saved
+
+
+LeaseReport = Started | Progress | StateSaved | ModelWritten | ChunkDone | ChunkFailed
+Report = Heartbeat | Leaving | Left | Checkpointed | LeaseReport
+REPORT: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
+
+
+class CheckReport(Message):
+    """What came of trying a spec's data and functions."""
+
+    lines: list[str]
+    warnings: list[str]
+    problem: str | None

@@ -1,0 +1,75 @@
+"""Fixes Hub names to their present revisions, so that a push to the Hub cannot change a run half way."""
+
+from collections.abc import Callable
+
+from tunefleet_common.config import HubData, ModelSpec, RewardModel, RunConfig, Upload
+from tunefleet_common.errors import Fault, KeyPath, SpecError
+from tunefleet_common.lookup import Answer, Lookup
+from tunefleet_common.store import Store
+
+
+def pin_all(
+    configs: list[RunConfig], store: Store, ask: Callable[[Lookup], Answer], answers: dict[str, Answer]
+) -> list[RunConfig]:
+    """Raises a SpecError for everything that the configurations name and that cannot be had.
+
+    `answers` holds what was pinned before, which stays so, and gets what is pinned now.
+    """
+    pinner = _Pinner(store, ask, answers)
+    pinned = list(map(pinner.pin, configs))
+    if pinner.faults:
+        raise SpecError(pinner.faults)
+    return pinned
+
+
+class _Pinner:
+    def __init__(self, store: Store, ask: Callable[[Lookup], Answer], answers: dict[str, Answer]) -> None:
+        self.faults: list[Fault] = []
+        self._store, self._ask, self._answers = store, ask, answers
+
+    def pin(self, config: RunConfig) -> RunConfig:
+        data = config.data
+        for key, source in (("train", data.train), ("eval", data.eval)):
+            if isinstance(source, HubData):
+                lookup = Lookup(kind="dataset", name=source.hub, revision=source.revision)
+                pinned = source.model_copy(update={"revision": self._revision(("data", key), lookup)})
+                data = data.model_copy(update={key: pinned})
+            elif isinstance(source, Upload):
+                self._require_upload(source.upload, source.name)
+        for function in config.functions:
+            if function.code:
+                self._require_upload(function.code, function.call)
+            if function.python:
+                self._revision((), Lookup(kind="python", name=function.python))
+        rewards = [
+            RewardModel(model=self._model(("rewards", index), each.model)) if isinstance(each, RewardModel) else each
+            for index, each in enumerate(config.rewards)
+        ]
+        model = self._model(("model",), config.model)
+        reference = config.reference and self._model(("reference",), config.reference)
+        return config.model_copy(update={"model": model, "reference": reference, "rewards": rewards, "data": data})
+
+    def _model(self, path: KeyPath, model: ModelSpec) -> ModelSpec:
+        pins: dict[str, object] = {}
+        if model.name:
+            pins["revision"] = self._revision(path, Lookup(kind="model", name=model.name, revision=model.revision))
+        if model.adapter:
+            lookup = Lookup(kind="adapter", name=model.adapter, revision=model.adapter_revision)
+            pins["adapter_revision"] = self._revision((*path, "adapter"), lookup)
+        if model.tokenizer:
+            lookup = Lookup(kind="tokenizer", name=model.tokenizer, revision=model.tokenizer_kwargs.get("revision"))
+            if revision := self._revision((*path, "tokenizer"), lookup):
+                pins["tokenizer_kwargs"] = model.tokenizer_kwargs | {"revision": revision}
+        return model.model_copy(update=pins)
+
+    def _require_upload(self, sha256: str, name: str) -> None:
+        if not self._store.upload(sha256).exists():
+            self.faults.append(Fault((), f"{name} has not been uploaded. Upload it first."))
+
+    def _revision(self, path: KeyPath, lookup: Lookup) -> str | None:
+        if (key := lookup.model_dump_json()) not in self._answers:
+            self._answers[key] = self._ask(lookup)
+        answer = self._answers[key]
+        if answer.problem:
+            self.faults.append(Fault(path, answer.problem))
+        return answer.revision

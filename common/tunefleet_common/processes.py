@@ -1,0 +1,122 @@
+"""Child processes that have an owner: it restarts them, stops them, and takes them along if it dies."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from tunefleet_common.errors import InputError, TunefleetError
+
+log = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+_RESTART_SECONDS = 2
+
+
+def python_module(module: str, *arguments: str) -> list[str]:
+    """The command that runs `module` here. `-P` keeps files in the current folder from shadowing imports."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_for_end(processes: Sequence[psutil.Process]) -> None:
+    while any(map(is_running, processes)):
+        time.sleep(0.02)
+
+
+def termination_event() -> threading.Event:
+    """An event that SIGTERM, SIGINT and SIGHUP set."""
+    event = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        # The handler may interrupt a wait that holds the event's lock, so another thread sets the event.
+        signal.signal(number, lambda *_: threading.Thread(target=event.set).start())
+    return event
+
+
+def run_service(main: Callable[[], None]) -> None:
+    """Runs a service's `main` with logging, and exits as the command line does on errors."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("tunefleet", "tunefleet_common", "tunefleet_controller", "tunefleet_gpuworker", "__main__"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        main()
+    except TunefleetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+class Child:
+    """A process in a session of its own, so that a Ctrl-C reaches only its owner. Use it from the main thread."""
+
+    def __init__(
+        self, name: str, command: Sequence[str], environment: Mapping[str, str], log_file: Path | None = None
+    ) -> None:
+        self.name, self.log_file = name, log_file
+        self._command, self._environment = command, environment
+        self._start()
+
+    def _start(self) -> None:
+        prctl = ctypes.CDLL(None).prctl
+        with self.log_file.open("ab") if self.log_file else contextlib.nullcontext() as output:
+            self._process = subprocess.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+        self._started_at = time.monotonic()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def keep_alive(self) -> None:
+        if not self.alive and time.monotonic() - self._started_at > _RESTART_SECONDS:
+            log.warning("%s ended with status %s; starting it again", self.name, self._process.returncode)
+            kill_group(self._process.pid)
+            self._start()
+
+    def stop(self, seconds: float) -> None:
+        """Gives the process `seconds` to end by itself, then kills it and all that it started."""
+        descendants: list[psutil.Process] = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            descendants = psutil.Process(self._process.pid).children(recursive=True) if self.alive else []
+        if seconds:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(seconds)
+        kill_group(self._process.pid)
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.wait()
+        wait_for_end(descendants)
+
+
+def supervise(children: Iterable[Child], until: threading.Event) -> None:
+    while not until.wait(0.2):
+        for child in children:
+            child.keep_alive()

@@ -1,0 +1,176 @@
+"""What users are told about the fleet, its sweeps and their runs."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, computed_field
+
+from tunefleet_common.errors import NotFoundError, suggest
+from tunefleet_common.messages import ChunkSpan, Sample, Values
+
+RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
+SweepState = Literal["waiting", "running", "stopped", "finished"]
+
+
+def badness(score: float | None, direction: str) -> float:
+    """Lower is better, and no score is the worst."""
+    return math.inf if score is None else score if direction == "min" else -score
+
+
+class RunHistory(BaseModel):
+    history: list[Values] = []
+    chunks: list[ChunkSpan] = []
+    samples: list[Sample] = []
+
+
+class RunView(BaseModel):
+    id: int
+    state: RunState
+    params: dict[str, Any]
+    parent: int | None = None
+    step: int
+    total_steps: int | None
+    metrics: Values
+    score: float | None
+    """The first objective's latest value."""
+    scores: Values
+    """That of each objective."""
+    pareto: bool = False
+    """With several objectives: whether no run is as good in all of them and better in one."""
+    baseline: float | None
+    """The objective's value at step 0."""
+    curve: list[float]
+    """The training loss so far, thinned out."""
+    seconds_left: float | None
+    """The time on a worker that the run still needs."""
+    worker: str | None
+    retries: int
+    reason: str | None
+    """Why it was stopped or pruned, or how it diverged."""
+    error: str | None
+    bad_input: bool
+    """Whether `error` lies in the spec or the data."""
+    model: str | None
+    models: dict[int, str]
+    """Every model that it has, by step."""
+    saving: bool
+    """Whether the model of the step at which it stopped is still to be written."""
+    history: list[Values] | None = None
+    chunks: list[ChunkSpan] | None = None
+    samples: list[Sample] | None = None
+
+    def add(self, recorded: RunHistory) -> None:
+        self.history, self.chunks, self.samples = recorded.history, recorded.chunks, recorded.samples
+
+    @property
+    def label(self) -> str:
+        return label(self.params)
+
+
+def label(params: dict[str, Any]) -> str:
+    """The values that set a run apart, with keys as short as they can be without clashing."""
+    short = [key.rpartition(".")[2] for key in params]
+    names = [name if short.count(name) == 1 else key for name, key in zip(short, params, strict=True)]
+    return " ".join(f"{name}={_plain(value)}" for name, value in zip(names, params.values(), strict=True))
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_plain, value))
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+class SweepView(BaseModel):
+    id: str
+    name: str
+    state: SweepState
+    owner: str
+    objective: dict[str, Literal["min", "max"]]
+    best: int | None = None
+    warnings: list[str]
+    trials_left: int
+    """Runs that the search has yet to add."""
+    runs: list[RunView]
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.objective))
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("waiting", "running")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def steps_saved(self) -> int:
+        """The steps that pruned and diverged runs did not take."""
+        return sum(
+            (run.total_steps or 0) - run.step
+            for run in self.runs
+            if run.state in ("pruned", "diverged") and run.total_steps
+        )
+
+    def ranking(self) -> list[RunView]:
+        """Completed runs first, pruned ones late and broken ones last, each group from the best score on."""
+        groups = {"completed": 0, "pruned": 2, "diverged": 3, "failed": 4}
+
+        def place(run: RunView) -> tuple[float, ...]:
+            got = run.step / (run.total_steps or 1) if run.state == "pruned" else 0
+            return groups.get(run.state, 1), -round(got, 2), badness(run.score, self.objective[self.metric]), run.id
+
+        return sorted(self.runs, key=place)
+
+    def mark_leaders(self) -> None:
+        """Sets `best` and, with several objectives, each run's `pareto`."""
+        able = [run for run in self.ranking() if run.score is not None and run.state not in ("failed", "diverged")]
+        self.best = able[0].id if able else None
+        rivals = [run for run in able if run.state == "completed"] or able
+        costs = {run.id: [badness(run.scores[name], way) for name, way in self.objective.items()] for run in rivals}
+        front: list[list[float]] = []
+        # In this order, whatever dominates a run comes before it.
+        for run in sorted(rivals, key=lambda run: costs[run.id]) if len(self.objective) > 1 else ():
+            cost = costs[run.id]
+            run.pareto = not any(other != cost and all(map(operator.le, other, cost)) for other in front)
+            front += [cost] * run.pareto
+
+    def run(self, run_id: int) -> RunView:
+        for run in self.runs:
+            if run.id == run_id:
+                return run
+        raise self.unknown_run(run_id)
+
+    def unknown_run(self, run_id: object) -> NotFoundError:
+        ids = [str(run.id) for run in self.runs]
+        known = ", ".join(ids if len(ids) <= 20 else [*ids[:10], "...", ids[-1]])
+        return NotFoundError(f"Sweep '{self.name}' has no run {run_id!r}. Its runs are: {known}.")
+
+    def to_json(self) -> str:
+        """One line of JSON, with the runs' histories only if they were asked for."""
+        absent = set(RunHistory.model_fields) if all(run.history is None for run in self.runs) else set()
+        return self.model_dump_json(exclude={"runs": {"__all__": absent}})
+
+
+class WorkerView(BaseModel):
+    name: str
+    device: str
+    pid: int | None
+    sweep: str | None
+    run: int | None
+
+
+class SweepBrief(BaseModel):
+    name: str
+    state: SweepState
+
+
+class FleetView(BaseModel):
+    workers: list[WorkerView]
+    sweeps: list[SweepBrief]
+
+
+def unknown_sweep(name: str, known: Iterable[str]) -> NotFoundError:
+    return NotFoundError(f"There is no sweep named '{name}'. {suggest(name, known, 'sweeps')}")

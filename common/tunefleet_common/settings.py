@@ -1,0 +1,96 @@
+"""Settings from the environment and from `.env` in the current folder."""
+
+import getpass
+import os
+import secrets
+from pathlib import Path
+
+import platformdirs
+from dotenv import dotenv_values
+from filelock import FileLock
+from pydantic import ByteSize, Field, PositiveFloat, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tunefleet_common.errors import InputError
+
+PREFIX = "TUNEFLEET_"
+LIBRARY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "MLFLOW_TRACKING_URI", "HF_TOKEN", "HF_HOME", "OMP_NUM_THREADS")
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_file=".env", env_ignore_empty=True, extra="ignore")
+
+    home: Path = Field(default_factory=lambda: platformdirs.user_data_path("tunefleet"))
+    url: str | None = None
+    token: SecretStr | None = None
+    user: str = Field(default_factory=getpass.getuser)
+    redis_url: str | None = None
+    store: Path | None = None
+    shm_dir: Path = Path("/dev/shm")
+    live_budget: ByteSize | None = None
+    lease_seconds: PositiveFloat = 30
+
+    @field_validator("home", "store", "shm_dir", mode="before")
+    @classmethod
+    def _absolute(cls, value: str | Path | None) -> Path | None:
+        if "://" in str(value):
+            raise ValueError("it must be a folder, not a URL")
+        return None if value is None else Path(value).expanduser().absolute()
+
+    @property
+    def store_dir(self) -> Path:
+        return self.store or self.home / "store"
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.home / "cache"
+
+    def require_redis_url(self) -> str:
+        if self.redis_url is None:
+            raise InputError(
+                "TUNEFLEET_REDIS_URL is not set. Set it to the fleet's Redis, such as redis://localhost:6379/0, "
+                "or use `tunefleet up`, which starts a Redis of its own."
+            )
+        return self.redis_url
+
+    def api_token(self) -> str:
+        """TUNEFLEET_TOKEN, or else this home's token, which is made on first use and only its owner can read."""
+        if self.token:
+            return self.token.get_secret_value()
+        path = self.home / "token"
+        with FileLock(self.home / "token.lock"):
+            path.touch(mode=0o600)
+            if not path.read_text():
+                path.write_text(secrets.token_urlsafe(32))
+            return path.read_text().strip()
+
+    def environment(self) -> dict[str, str]:
+        """The environment in which a child process has these settings, whatever its current folder."""
+        environment = library_variables() | dict(os.environ) | NO_TELEMETRY
+        for name, value in self:
+            if value is not None:
+                text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+                environment[PREFIX + name.upper()] = text
+        if hf_home := environment.get("HF_HOME"):
+            environment["HF_HOME"] = str(Path(hf_home).expanduser().absolute())
+        if (uri := environment.get("MLFLOW_TRACKING_URI", "")).startswith("sqlite:///"):
+            environment["MLFLOW_TRACKING_URI"] = f"sqlite:///{Path(uri.removeprefix('sqlite:///')).absolute()}"
+        return environment
+
+
+def library_variables() -> dict[str, str]:
+    """The other libraries' variables that tunefleet honours. The environment wins over `.env`."""
+    values = dotenv_values(".env") | dict(os.environ)
+    return {name: value for name in LIBRARY_VARIABLES if (value := values.get(name)) is not None}
+
+
+def load_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        lines = [
+            f"{PREFIX}{str(problem['loc'][0]).upper()}={problem['input']}: {problem['msg']}. Correct or unset it."
+            for problem in error.errors()
+        ]
+        raise InputError("\n".join(lines)) from None

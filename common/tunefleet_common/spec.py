@@ -1,0 +1,189 @@
+"""Turns a spec into a plan: the sweep's settings, the space that it searches, and checked configurations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from os import PathLike
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt, field_validator
+
+from tunefleet_common import objectives, space
+from tunefleet_common.catalog import SET_BY_FLEET, Catalog, field_faults
+from tunefleet_common.config import RunConfig, Strict, TrainerName, digest, params_of
+from tunefleet_common.conflicts import conflicts
+from tunefleet_common.errors import Fault, SpecError, dotted, suggest
+from tunefleet_common.faults import validate
+from tunefleet_common.policies import Cadence, Direction, Prune, Search
+from tunefleet_common.space import Tree
+
+MAX_RUNS = 20_000
+RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
+
+MODEL_KEYS = ("model", "reference", "rewards.*.model")
+FUNCTION_KEYS = (
+    "data.format",
+    "rewards.*",
+    "metrics.function",
+    "trainer_kwargs",
+    *(f"{key}.factory" for key in MODEL_KEYS),
+)
+DATA_KEYS = ("data.train", "data.eval")
+
+# Settings that change which tokens a loss is taken over, or how it is computed from them.
+_MEASURING_KEYS = (
+    "model", "model.tokenizer", "data.eval", "data.eval_limit", "data.chat", "args.completion_only_loss",
+    "args.assistant_only_loss", "args.loss_type", "args.max_length", "args.packing", "args.eval_packing",
+    "args.label_smoothing_factor", "args.chat_template_path", "args.reward_weights", "rewards", "reference",
+)  # fmt: skip
+
+
+class SweepSettings(Strict):
+    name: str
+    trainer: TrainerName
+    chunks: PositiveInt = 8
+    objective: Annotated[dict[str, Direction], Field(min_length=1)] | None = None
+    configs: Annotated[list[Tree], Field(min_length=1)] | None = None
+    search: Search = Search()
+    prune: Prune | None = None
+    fail_fast: bool = False
+    cadence: Cadence = Cadence()
+
+    @field_validator("name")
+    @classmethod
+    def _usable(cls, name: str) -> str:
+        if not 0 < len(name) <= 100 or not name.isprintable() or "/" in name or name[0] in ".- ":
+            raise ValueError("use 1 to 100 printable characters, with no slash and no leading dot or dash")
+        return name
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: SweepSettings
+    objective: dict[str, Direction]
+    template: Tree
+    """A choice among the entries of `configs`, each laid over the rest of the spec."""
+    runs: list[RunConfig]
+    """A grid's runs. For a search, enough configurations to show each option and each end of a range."""
+    values: list[Tree]
+    """Each of `runs` as the spec has it."""
+    warnings: list[str]
+
+
+def normalize(spec: Tree) -> Tree:
+    """`spec` with its short forms written out, so that they merge with the long ones."""
+    for key in ("search", "prune"):
+        spec = spec | ({key: {"method": spec[key]}} if isinstance(spec.get(key), str) else {})
+    spec = space.rewrite(spec, "rewards", lambda value: list(value) if isinstance(value, list | tuple) else [value])
+    spec = space.rewrite(spec, "metrics", lambda value: value if isinstance(value, dict) else {"function": value})
+    return space.rewrite_all(
+        spec, MODEL_KEYS, lambda name: {"name": name} if isinstance(name, str | PathLike) else name
+    )
+
+
+def by_content(spec: Tree) -> Tree:
+    """`spec` for comparing. Data counts by its rows and a function by its source."""
+
+    def data(source: Any) -> Any:
+        return f"rows {source['upload'][:12]}" if isinstance(source, dict) and "upload" in source else source
+
+    def function(value: Any) -> Any:
+        if not space.is_function(value) or not value.get("code"):
+            return value
+        return f"{value['call'].rpartition(':')[2]}, source {(value.get('source') or value['code'])[:12]}"
+
+    return space.rewrite_all(space.rewrite_all(spec, DATA_KEYS, data), FUNCTION_KEYS, function)
+
+
+def make_plan(spec: Tree, catalog: Catalog) -> Plan:
+    """Raises a SpecError that holds every fault in the spec."""
+    if faults := list(space.searched_faults(spec)):
+        raise SpecError(faults)
+    spec = {key: value for key, value in normalize(spec).items() if value is not None}
+    settings = validate(SweepSettings, {key: spec[key] for key in spec if key not in RUN_KEYS}, faults, RUN_KEYS)
+    templates = dict(_templates(spec, faults))
+    is_grid = settings is not None and settings.search.method == "grid"
+    if settings:
+        faults += _search_faults(settings.search, spec, sum(map(space.count, templates.values())))
+    # The runs of a sweep whose own settings are wrong are still checked, so that one message holds it all.
+    whole = is_grid and not any(fault.path in ((), ("search", "method")) for fault in faults)
+    found = [
+        (config, values)
+        for index, template in templates.items()
+        for values in (space.expand(template) if whole else space.cover(template))
+        if (config := check_run(spec.get("trainer"), values, catalog, faults, index))
+    ]
+    distinct = list({digest(config): (config, values) for config, values in found}.values())
+    runs = [config for config, _ in distinct]
+    for metric in settings.objective or () if settings else ():
+        faults += objectives.objective_faults(metric, runs)
+    if faults or settings is None:
+        raise SpecError(faults)
+    warnings = list(_warnings(runs, repeats=len(found) - len(runs) if is_grid else 0))
+    objective = settings.objective or objectives.default_objective(runs)
+    return Plan(
+        settings, objective, {"choice": list(templates.values())}, runs, [each for _, each in distinct], warnings
+    )
+
+
+def as_config(trainer: str, values: Tree, faults: list[Fault]) -> RunConfig | None:
+    return validate(
+        RunConfig, {key: values[key] for key in values if values[key] is not None} | {"trainer": trainer}, faults, []
+    )
+
+
+def check_run(
+    trainer: Any, values: Tree, catalog: Catalog, faults: list[Fault], entry: int | None = None
+) -> RunConfig | None:
+    """Adds what is wrong with one run to `faults`. `entry` is the index in `configs` that it came from."""
+    trainer = trainer if isinstance(trainer, str) and trainer in objectives.DEFAULTS else None
+    found: list[Fault] = []
+    config = as_config(trainer or "sft", values, found)
+    for block, fields in (("args", trainer), ("lora", "lora")):
+        if fields and isinstance(values.get(block), dict):
+            found += field_faults(block, values[block], catalog[fields])
+    if config and trainer:
+        found += conflicts(config)
+    faults += [Fault(fault.path, fault.message, entry) for fault in found]
+    return config
+
+
+def _search_faults(search: Search, spec: Tree, grid_size: int) -> Iterator[Fault]:
+    size = grid_size if search.method == "grid" else search.trials
+    if size is None:
+        yield Fault(("search", "trials"), f"a {search.method} search needs the number of runs to try, such as 20.")
+    elif size > MAX_RUNS:
+        yield Fault((), f"the spec makes {size:,} runs, and the limit is {MAX_RUNS:,}. Ask for fewer.")
+    if search.method == "grid":
+        if search.trials:
+            yield Fault(("search", "trials"), "a grid tries every combination. Set search.method to random or tpe.")
+        for path in space.range_paths(spec):
+            problem = f"a grid takes only choices, and {dotted(path)} is a range. Set this to random or tpe."
+            yield Fault(("search", "method"), problem)
+
+
+def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
+    """Each entry of `configs`, laid over the rest of the spec."""
+    shared = {key: spec[key] for key in spec if key in RUN_KEYS}
+    entries = spec.get("configs")
+    for index, entry in enumerate(entries if isinstance(entries, list) and entries else [{}]):
+        if not isinstance(entry, dict):
+            continue
+        for key in entry.keys() - RUN_KEYS:
+            problem = (
+                "this holds for the whole sweep. Move it to the top of the spec."
+                if key in SweepSettings.model_fields
+                else f"unknown key. {suggest(key, RUN_KEYS)}"
+            )
+            faults.append(Fault(("configs", index, key), problem))
+        yield index, space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
+
+
+def _warnings(runs: list[RunConfig], repeats: int) -> Iterator[str]:
+    if repeats:
+        yield f"{repeats} of the configurations repeat an earlier one; each is trained once."
+    for key in SET_BY_FLEET:
+        if any(key in run.args for run in runs):
+            yield f"args.{key} is set by the fleet, so your value is not used."
+    varied = {key for params in params_of(runs) for key in params}
+    if unlike := [key for key in _MEASURING_KEYS if key in varied]:
+        yield f"The runs differ in {', '.join(unlike)}, so their objectives may not measure the same thing."
