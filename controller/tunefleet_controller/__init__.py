@@ -1,0 +1,1 @@
+"""Decides what trains where, and records what happened. Private to tunefleet."""

@@ -1,0 +1,73 @@
+"""The controller's process: the loop on the main thread, and the API and the followers beside it."""
+
+import contextlib
+import logging
+import socket
+import sys
+import threading
+
+import uvicorn
+from redis import RedisError
+
+from tunefleet_common import broker
+from tunefleet_common.errors import InputError
+from tunefleet_common.processes import run_service, termination_event
+from tunefleet_common.settings import load_settings
+from tunefleet_common.store import Store
+from tunefleet_controller.api import create_app
+from tunefleet_controller.archiver import Archiver
+from tunefleet_controller.controls import Controls
+from tunefleet_controller.follower import Follower
+from tunefleet_controller.intake import Intake
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.registry import Registry
+from tunefleet_controller.submissions import Submissions
+from tunefleet_controller.trackers.mlflow import MlflowTracker
+from tunefleet_controller.views import Views
+
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 60
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change --host or --port.") from None
+
+
+def main() -> None:
+    host, port = sys.argv[1], int(sys.argv[2])
+    settings, stop = load_settings(), termination_event()
+    redis, store = broker.connect(settings.require_redis_url()), Store(settings.store_dir)
+    controller = Controller(
+        Registry(redis), broker.celery_app(settings.require_redis_url()), store, settings.lease_seconds
+    )
+    views = Views(controller)
+    intake = Intake(controller, redis, settings.cache_dir)
+    app = create_app(
+        views, Submissions(controller, intake), Controls(controller, views, intake), store, settings.api_token()
+    )
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
+    threading.Thread(target=server.run, args=[[_listen(host, port)]], daemon=True).start()
+    token = "TUNEFLEET_TOKEN" if settings.token else settings.home / "token"
+    log.info("The API is at http://%s:%d, and its token is in %s", host, port, token)
+
+    archive, track = Archiver(controller), MlflowTracker(controller, redis, settings.home)
+    followers = [
+        Follower("the searches", lambda sweep, _: intake.add_trials(sweep), pause_seconds=0.1),
+        Follower("the store", lambda sweep, runs: archive(views.sweep(sweep), runs)),
+        Follower("MLflow", lambda sweep, runs: track(views.sweep(sweep), runs)),
+    ]
+    controller.listeners += [follower.mark for follower in followers]
+    controller.run(stop)
+    server.should_exit = True
+    for follower in followers:
+        follower.close(_FLUSH_SECONDS)
+    with contextlib.suppress(RedisError):
+        controller.registry.unlock()
+
+
+if __name__ == "__main__":
+    run_service(main)

@@ -1,0 +1,175 @@
+"""The controller's records in Redis. Only the controller that holds the lock can change them."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from tunefleet_common import broker
+from tunefleet_common.errors import FleetError
+from tunefleet_common.messages import ChunkSpan, Row, RunKey, SnapshotEntry
+from tunefleet_common.results import RunHistory
+from tunefleet_controller.definitions import Definitions, RunDefinition, SweepDefinition
+from tunefleet_controller.scheduler.events import Command, Dispatch, Forget, Interrupt, RecordRows, RecordSpan, Release
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.state import Changes, Run, Sweep, Worker
+
+LOCK_SECONDS = 10
+BATCH = 256
+"""The most reports that one transaction applies."""
+
+_LOCK = broker.CONTROLLER_LOCK
+_POSITION = "tunefleet:position"
+_LEASES_ISSUED = "tunefleet:leases-issued"
+_SWEEPS, _RUNS, _WORKERS, _CONFIGS = (f"tunefleet:{name}" for name in ("sweeps", "runs", "workers", "configs"))
+_SPECS = "tunefleet:specs"
+_SWEEP, _RUN, _WORKER = TypeAdapter(Sweep), TypeAdapter(Run), TypeAdapter(Worker)
+
+_UNLOCK = "if redis.call('get', KEYS[1]) == ARGV[1] then redis.call('del', KEYS[1]) end"
+
+
+class LockLost(FleetError):
+    """The lock has expired, or another controller has moved the stream's position."""
+
+
+class Registry:
+    def __init__(self, redis: Any) -> None:
+        self._redis = redis
+        self._me = secrets.token_hex(8)
+        self._position = "0-0"
+        self._entries: dict[str, str] = {}
+
+    def lock(self) -> bool:
+        self._redis.set(_LOCK, self._me, nx=True, ex=LOCK_SECONDS)
+        return self._redis.get(_LOCK) == self._me
+
+    def unlock(self) -> None:
+        self._redis.eval(_UNLOCK, 1, _LOCK, self._me)
+
+    def load(self) -> tuple[Fleet, Definitions]:
+        pipe = self._redis.pipeline().mget(_POSITION, _LEASES_ISSUED)
+        pipe.hvals(_SWEEPS).hvals(_RUNS).hvals(_WORKERS).hgetall(_CONFIGS).hgetall(_SPECS).hgetall(broker.SNAPSHOTS)
+        (position, issued), sweeps, runs, workers, configs, specs, self._entries = pipe.execute()
+        self._position = position or "0-0"
+        records = [_RUN.validate_json(run) for run in runs]
+        fleet = Fleet(
+            broker.fleet_id(self._redis),
+            int(issued or 0),
+            map(_SWEEP.validate_json, sweeps),
+            records,
+            map(_WORKER.validate_json, workers),
+        )
+        return fleet, Definitions(
+            {sweep: SweepDefinition.model_validate_json(text) for sweep, text in specs.items()},
+            {run.key: RunDefinition.model_validate_json(configs[str(run.key)]) for run in records},
+        )
+
+    def read_reports(self, block: bool) -> list[tuple[str, str]]:
+        """The next reports after the committed position, each with its own position."""
+        wait = broker.BLOCK_SECONDS * 1000 if block else None
+        streams = self._redis.xread({broker.REPORTS: self._position}, count=BATCH, block=wait)
+        return [(position, fields["json"]) for _, entries in streams for position, fields in entries]
+
+    def commit(
+        self,
+        fleet: Fleet,
+        changes: Changes,
+        commands: Iterable[Command],
+        added: Definitions,
+        position: str | None,
+    ) -> None:
+        """Stores the changed records, the commands' effects and the position together, or none of them."""
+        with self._redis.pipeline() as pipe:
+            pipe.watch(_LOCK, _POSITION)
+            holder, stored = pipe.mget(_LOCK, _POSITION)
+            if holder != self._me or (stored or "0-0") != self._position:
+                raise LockLost("This controller has lost its lock.")
+            pipe.multi()
+            pipe.expire(_LOCK, LOCK_SECONDS).set(_LEASES_ISSUED, fleet.leases_issued)
+            if position:
+                pipe.set(_POSITION, position).xtrim(broker.REPORTS, minid=position)
+            for key, run in added.runs.items():
+                pipe.hset(_CONFIGS, str(key), run.model_dump_json())
+            for sweep, definition in added.sweeps.items():
+                pipe.hset(_SPECS, sweep, definition.model_dump_json())
+            for key, rows in added.histories.items():
+                _write_command(pipe, RecordRows(key, rows))
+            self._write_records(pipe, fleet, changes)
+            for command in commands:
+                _write_command(pipe, command)
+            pipe.execute()
+        self._position = position or self._position
+
+    def _write_records(self, pipe: Any, fleet: Fleet, changes: Changes) -> None:
+        for sweep in changes.sweeps:
+            pipe.hset(_SWEEPS, sweep, _SWEEP.dump_json(fleet.sweeps[sweep]))
+        for key in changes.runs:
+            pipe.hset(_RUNS, str(key), _RUN.dump_json(fleet.run(key)))
+            self._write_snapshot_entry(pipe, fleet.run(key))
+        for model in changes.models:
+            (pipe.sadd if model in fleet.needed_by else pipe.srem)(broker.NEEDED_MODELS, model)
+        for worker in changes.workers:
+            record = fleet.workers.get(worker)
+            if record:
+                pipe.hset(_WORKERS, worker, _WORKER.dump_json(record))
+            else:
+                pipe.hdel(_WORKERS, worker).delete(broker.queue_name(worker))
+            if record and record.leaving and not record.lease:
+                pipe.set(broker.released_key(worker), 1)
+            else:
+                pipe.delete(broker.released_key(worker))
+
+    def _write_snapshot_entry(self, pipe: Any, run: Run) -> None:
+        """Keeps the snapshot registry in step with the run, and wakes the janitors that it concerns."""
+        old, new = self._entries.pop(str(run.key), None), None
+        if run.snapshot:
+            status: Any = "written" if run.checkpointed else "wanted" if run.checkpoint_wanted else "none"
+            new = SnapshotEntry(run=run.key, snapshot=run.snapshot, checkpoint=status).model_dump_json()
+            self._entries[str(run.key)] = new
+        if new == old:
+            return
+        if new:
+            pipe.hset(broker.SNAPSHOTS, str(run.key), new)
+        else:
+            pipe.hdel(broker.SNAPSHOTS, str(run.key))
+        for host in {SnapshotEntry.model_validate_json(entry).snapshot.host for entry in (old, new) if entry}:
+            key = broker.janitor_key(str(host))
+            pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
+
+    def rows(self, run: RunKey, after: int = -1) -> list[Row]:
+        return list(map(Row.model_validate_json, self._redis.zrangebyscore(_rows_key(run), f"({after}", "+inf")))
+
+    def history(self, run: RunKey) -> RunHistory:
+        rows = self.rows(run)
+        return RunHistory(
+            history=[{"step": row.step, **row.values} for row in rows],
+            samples=[sample for row in rows for sample in row.samples],
+            chunks=list(map(ChunkSpan.model_validate_json, self._redis.lrange(_spans_key(run), 0, -1))),
+        )
+
+
+def _rows_key(run: RunKey) -> str:
+    return f"tunefleet:history:{run}"
+
+
+def _spans_key(run: RunKey) -> str:
+    return f"tunefleet:chunks:{run}"
+
+
+def _write_command(pipe: Any, command: Command) -> None:
+    match command:
+        case Dispatch():
+            pipe.hset(broker.lease_key(command.lease), "run", str(command.run))
+        case Interrupt():
+            pipe.hset(broker.lease_key(command.lease), "stop", 1)
+        case Release():
+            pipe.delete(broker.lease_key(command.lease))
+        case Forget():
+            pipe.delete(_rows_key(command.run), _spans_key(command.run))
+        case RecordSpan():
+            pipe.rpush(_spans_key(command.run), command.span.model_dump_json())
+        case RecordRows():
+            for row in command.rows:  # Keyed by step, so a chunk that runs twice adds nothing twice.
+                pipe.zremrangebyscore(_rows_key(command.run), row.step, row.step)
+                pipe.zadd(_rows_key(command.run), {row.model_dump_json(): row.step})

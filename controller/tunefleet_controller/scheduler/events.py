@@ -1,0 +1,131 @@
+"""What goes into the scheduler beside the workers' reports, and the commands that come out."""
+
+from dataclasses import dataclass
+
+from tunefleet_common.messages import ChunkSpan, Report, Row, RunKey, Saved, Values
+from tunefleet_controller.scheduler.state import Run, Sweep
+
+
+@dataclass(frozen=True)
+class Submitted:
+    sweep: Sweep
+    runs: list[Run]
+
+
+@dataclass(frozen=True)
+class Resubmitted:
+    """Its unfinished runs go on, but for those that the spec no longer lists. `settings` has what may change."""
+
+    sweep: str
+    settings: Sweep
+    runs: list[Run]
+    unlisted: set[int]
+
+
+@dataclass(frozen=True)
+class RunsAdded:
+    """A clone, or a search's next runs."""
+
+    sweep: str
+    runs: list[Run]
+    trials: int = 0
+    """How many of the search's trials the runs use up."""
+
+
+@dataclass(frozen=True)
+class Renamed:
+    sweep: str
+    name: str
+
+
+@dataclass(frozen=True)
+class _Order:
+    """For these runs or, with None, for the whole sweep."""
+
+    sweep: str
+    runs: list[int] | None = None
+
+
+class Stop(_Order):
+    pass
+
+
+class Resume(_Order):
+    pass
+
+
+class Delete(_Order):
+    pass
+
+
+@dataclass(frozen=True)
+class Secure:
+    """Get the run's present step into the store, so that it can be cloned."""
+
+    run: RunKey
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed, so deadlines may have."""
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """The controller has loaded its state. The time for which it was away counts against nobody."""
+
+
+Steering = Submitted | Resubmitted | RunsAdded | Renamed | Stop | Resume | Delete
+Event = Report | Steering | Secure | Tick | Recovered
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Offer a lease, and send its task. It may be sent twice, since a lease is claimed once."""
+
+    worker: str
+    lease: str
+    run: RunKey
+    state: Saved | None
+    only_model: bool
+    baseline: Values | None
+    evict: list[RunKey]
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """Ask the lease's holder to hand its run back at the next step."""
+
+    lease: str
+
+
+@dataclass(frozen=True)
+class Release:
+    lease: str
+
+
+@dataclass(frozen=True)
+class RecordRows:
+    run: RunKey
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class RecordSpan:
+    run: RunKey
+    span: ChunkSpan
+
+
+@dataclass(frozen=True)
+class RemoveFromStore:
+    location: str
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Drop the run's history."""
+
+    run: RunKey
+
+
+Command = Forget | Dispatch | Interrupt | Release | RecordRows | RecordSpan | RemoveFromStore

@@ -1,0 +1,119 @@
+"""The scheduler's records, with indexes that keep the cost of an event independent of the number of runs."""
+
+from collections.abc import Iterable
+
+from tunefleet_common.messages import RunKey
+from tunefleet_common.results import SweepState
+from tunefleet_controller.scheduler.state import Changes, Run, Sweep, Worker
+
+
+class Fleet:
+    def __init__(
+        self,
+        id: str,
+        leases_issued: int = 0,
+        sweeps: Iterable[Sweep] = (),
+        runs: Iterable[Run] = (),
+        workers: Iterable[Worker] = (),
+    ) -> None:
+        self.id = id
+        self.leases_issued = leases_issued
+        self.sweeps = {sweep.id: sweep for sweep in sweeps}
+        self.workers = {worker.info.id: worker for worker in workers}
+        self.holders = {worker.lease.id: worker for worker in self.workers.values() if worker.lease}
+        self.runs: dict[str, dict[int, Run]] = {sweep: {} for sweep in self.sweeps}
+        self.admitted: dict[str, dict[int, Run]] = {}
+        """The runs in progress, for each sweep that has any."""
+        self.winding_up: dict[RunKey, Run] = {}
+        """Runs that have ended, but are on a worker or need one."""
+        self.in_shm: dict[RunKey, Run] = {}
+        self.cohorts: dict[tuple[str, int], dict[int, Run]] = {}
+        self.needed_by: dict[str, set[RunKey]] = {}
+        """The runs with work left that load each model."""
+        self.unsettled: dict[RunKey, Run] = {}
+        """Runs whose changes the scheduler has yet to follow up."""
+        self._queued: dict[str, dict[int, Run]] = {}
+        self.changes = Changes()
+        ordered = sorted(runs, key=lambda run: (not run.leased, run.total_steps is None, run.key))
+        for run in ordered:
+            self.index(run)
+        self.changes = Changes()
+
+    def run(self, key: RunKey) -> Run:
+        return self.runs[key.sweep][key.run]
+
+    def named(self, name: str) -> Sweep | None:
+        return next((sweep for sweep in self.sweeps.values() if sweep.name == name and not sweep.deleted), None)
+
+    def touch(self, run: Run) -> None:
+        """Takes note of a new or changed run."""
+        self.unsettled[run.key] = run
+        self.index(run)
+
+    def touch_sweep(self, sweep: Sweep) -> None:
+        self.sweeps[sweep.id] = sweep
+        self.runs.setdefault(sweep.id, {})
+        self.changes.sweeps.add(sweep.id)
+
+    def index(self, run: Run) -> None:
+        sweep, number = run.key
+        self.changes.runs.add(run.key)
+        self.runs[sweep][number] = run
+        if run.parent is None:
+            self.cohorts.setdefault((sweep, run.cohort), {})[number] = run
+        for runs, belongs in ((self.in_shm, run.snapshot), (self.winding_up, run.has_work and not run.active)):
+            if belongs:
+                runs[run.key] = run
+            else:
+                runs.pop(run.key, None)
+        self._note_models(run)
+
+        admitted, queued = self.admitted.setdefault(sweep, {}), self._queued.setdefault(sweep, {})
+        if not run.active:
+            admitted.pop(number, None)
+            queued.pop(number, None)
+        elif run.spared or run.leased:
+            admitted[number] = queued.pop(number, run)
+        elif number not in admitted:
+            queued[number] = run
+        while queued and self._has_room(sweep):
+            first = next(iter(queued))
+            admitted[first] = queued.pop(first)
+        if not admitted:
+            del self.admitted[sweep]
+
+    def _has_room(self, sweep: str) -> bool:
+        """Runs that all wait at a rung make room, since the one that they wait for may be outside."""
+        admitted = self.admitted.get(sweep, {})
+        return len(admitted) < self.sweeps[sweep].concurrent or all(run.held for run in admitted.values())
+
+    def _note_models(self, run: Run) -> None:
+        for model in run.models:
+            was_needed, runs = model in self.needed_by, self.needed_by.setdefault(model, set())
+            (runs.add if run.has_work else runs.discard)(run.key)
+            if not runs:
+                del self.needed_by[model]
+            if was_needed != bool(runs):
+                self.changes.models.add(model)
+
+    def trials_wanted(self, sweep: Sweep) -> int:
+        """How many runs a sampler should add now."""
+        if sweep.stopped or not self._has_room(sweep.id):
+            return 0
+        return min(sweep.trials_left, max(1, sweep.concurrent - len(self.admitted.get(sweep.id, {}))))
+
+    def sweep_state(self, sweep_id: str) -> SweepState:
+        sweep, winding_up = (
+            self.sweeps[sweep_id],
+            [run for run in self.winding_up.values() if run.key.sweep == sweep_id],
+        )
+        busy = [*self.admitted.get(sweep_id, {}).values(), *winding_up]
+        if any(run.leased for run in busy):
+            return "running"
+        if busy or (sweep.trials_left and not sweep.stopped):
+            return "waiting"
+        return "stopped" if sweep.stopped else "finished"
+
+    def take_changes(self) -> Changes:
+        changes, self.changes = self.changes, Changes()
+        return changes

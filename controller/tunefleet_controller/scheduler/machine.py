@@ -1,0 +1,242 @@
+"""The scheduler's transitions: workers, leases and time. What an event does to a run is in the modules beside it."""
+
+from typing import assert_never
+
+from tunefleet_common.messages import (
+    Checkpointed,
+    ChunkDone,
+    ChunkFailed,
+    Heartbeat,
+    Holdings,
+    LeaseReport,
+    Leaving,
+    Left,
+    ModelWritten,
+    Progress,
+    Started,
+    StateSaved,
+)
+from tunefleet_controller.scheduler import placement, pruning, reports, saves, steering
+from tunefleet_controller.scheduler.events import (
+    Command,
+    Dispatch,
+    Event,
+    Interrupt,
+    Recovered,
+    Release,
+    Secure,
+    Steering,
+    Tick,
+)
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.state import Lease, Run, Worker
+
+
+class Scheduler:
+    def __init__(self, fleet: Fleet, lease_seconds: float) -> None:
+        self.fleet = fleet
+        self._lease_seconds = lease_seconds
+        self._now = 0.0
+        self._commands: list[Command] = []
+
+    def apply(self, event: Event, now: float) -> list[Command]:
+        """Changes the fleet's records, and returns what must be done once they are stored."""
+        self._now, self._commands = now, []
+        match event:
+            case Heartbeat():
+                self._on_heartbeat(event)
+            case Leaving():
+                self._on_leaving(event)
+            case Left():
+                if worker := self.fleet.workers.get(event.worker):
+                    self._remove(worker)
+            case Checkpointed():
+                run = self.fleet.run(event.run)
+                self._commands += saves.commit_checkpoint(run, event.checkpoint, now)
+                self.fleet.touch(run)
+            case Secure():
+                run = self.fleet.run(event.run)
+                run.checkpoint_due_at = run.reported_step if run.leased else run.step
+                self._interrupt(run, if_past=run.step)
+                self.fleet.touch(run)
+            case Tick():
+                self._on_tick()
+            case Recovered():
+                self._on_recovered()
+            case _ if isinstance(event, Steering):
+                steering.steer(self.fleet, event)
+                swept = event.sweep if isinstance(event.sweep, str) else event.sweep.id
+                pruning.review(self.fleet, self.fleet.sweeps[swept])
+            case _:
+                self._on_lease_report(event)
+        self._follow_up()
+        while chosen := placement.next_placement(self.fleet):
+            self._grant(*chosen)
+            self._follow_up()
+        return self._commands
+
+    def _follow_up(self) -> None:
+        """Draws the consequences of the changes to runs, and of those consequences, until there are no more."""
+        while self.fleet.unsettled:
+            runs, self.fleet.unsettled = self.fleet.unsettled, {}
+            for run in runs.values():
+                self._settle(run)
+            for sweep in dict.fromkeys(key.sweep for key in runs):
+                pruning.review(self.fleet, self.fleet.sweeps[sweep])
+
+    def _settle(self, run: Run) -> None:
+        if run.active:
+            run.state = "running" if run.leased else "waiting"
+        elif run.leased:
+            self._interrupt(run)
+        elif run.state == "deleted":
+            self._commands += saves.purge(run)
+        self._settle_saves(run)
+        self.fleet.index(run)
+
+    def _settle_saves(self, run: Run) -> bool:
+        every = self.fleet.sweeps[run.key.sweep].cadence.checkpoint
+        return saves.settle(run, self._now, every.seconds if every else None)
+
+    def _interrupt(self, run: Run, if_past: int = -1) -> None:
+        """Has the run handed back at its next step, if it is training and has reported a step past `if_past`."""
+        for worker in self.fleet.holders.values() if run.reported_step > if_past else ():
+            lease = worker.lease
+            if lease and lease.run == run.key and not lease.interrupted and not lease.only_model:
+                lease.interrupted = True
+                self.fleet.changes.workers.add(worker.info.id)
+                self._commands.append(Interrupt(lease.id))
+
+    # Workers
+
+    def _on_heartbeat(self, beat: Heartbeat) -> None:
+        worker = self.fleet.workers.get(beat.worker.id)
+        if worker is None or (worker.info, worker.pid) != (beat.worker, beat.pid):
+            worker = self.fleet.workers.setdefault(beat.worker.id, Worker(beat.worker))
+            self._take_back(worker, "Its training process died")
+            worker.leaving &= worker.info == beat.worker
+            worker.info, worker.pid, worker.holdings = beat.worker, beat.pid, Holdings()
+            self.fleet.changes.workers.add(worker.info.id)
+        worker.heard_at = self._now
+
+    def _on_leaving(self, event: Leaving) -> None:
+        worker = self.fleet.workers.setdefault(event.worker.id, Worker(event.worker))
+        worker.info, worker.leaving, worker.heard_at = event.worker, True, self._now
+        self.fleet.changes.workers.add(worker.info.id)
+        if worker.lease and worker.lease.started:
+            self._interrupt(self.fleet.run(worker.lease.run))
+        elif worker.lease:
+            self._release(worker)
+
+    def _remove(self, worker: Worker) -> None:
+        self._take_back(worker, "Its worker went silent")
+        del self.fleet.workers[worker.info.id]
+        self.fleet.changes.workers.add(worker.info.id)
+        if all(other.info.host != worker.info.host for other in self.fleet.workers.values()):
+            for run in list(self.fleet.in_shm.values()):
+                if run.snapshot and run.snapshot.host == worker.info.host:
+                    run.snapshot = None
+                    self.fleet.touch(run)
+
+    # Time
+
+    def _on_tick(self) -> None:
+        cutoff = self._now - self._lease_seconds
+        for worker in list(self.fleet.workers.values()):
+            if worker.heard_at < cutoff:
+                self._remove(worker)
+            elif worker.lease and not worker.lease.started and worker.lease.granted_at < cutoff:
+                self._take_back(worker, "Its task was lost")
+        for run in list(self.fleet.in_shm.values()):
+            if self._settle_saves(run):
+                self.fleet.touch(run)
+
+    def _on_recovered(self) -> None:
+        for runs in self.fleet.admitted.values():
+            for run in runs.values():
+                if run.unsaved_since is not None:  # The clock starts anew at a reboot.
+                    run.unsaved_since = min(run.unsaved_since, self._now)
+        for worker in self.fleet.workers.values():
+            worker.heard_at = self._now
+            if worker.lease:
+                worker.lease.granted_at = self._now
+                if not worker.lease.started:
+                    self._dispatch(worker, worker.lease)
+
+    # Leases
+
+    def _grant(self, worker: Worker, run: Run) -> None:
+        self.fleet.leases_issued += 1
+        worker.lease = Lease(
+            f"{self.fleet.id}-{self.fleet.leases_issued}", run.key, self._now, only_model=not run.active
+        )
+        self.fleet.holders[worker.lease.id] = worker
+        self.fleet.changes.workers.add(worker.info.id)
+        if run.snapshot and run.snapshot.host != worker.info.host:
+            run.snapshot = None  # It moves through its checkpoint.
+        run.leased, run.reported_step = True, run.step
+        if run.unsaved_since is None:
+            run.unsaved_since = self._now
+        self.fleet.touch(run)
+        self._dispatch(worker, worker.lease)
+
+    def _dispatch(self, worker: Worker, lease: Lease) -> None:
+        run, live = self.fleet.run(lease.run), placement.live_runs(self.fleet, worker)
+        baseline = self.fleet.sweeps[run.key.sweep].baselines.get(run.start)
+        evict = [key for key, _ in worker.holdings.live if key not in live]
+        self._commands.append(Dispatch(worker.info.id, lease.id, run.key, run.saved, lease.only_model, baseline, evict))
+
+    def _release(self, worker: Worker) -> Run:
+        """Ends the worker's lease, and returns its run, which is free to be placed again."""
+        lease, worker.lease = worker.lease, None
+        assert lease is not None
+        del self.fleet.holders[lease.id]
+        self.fleet.sweeps[lease.run.sweep].seconds_served += self._now - lease.granted_at
+        self.fleet.changes.sweeps.add(lease.run.sweep)
+        self.fleet.changes.workers.add(worker.info.id)
+        self._commands.append(Release(lease.id))
+        run = self.fleet.run(lease.run)
+        run.leased = False
+        self.fleet.touch(run)
+        return run
+
+    def _take_back(self, worker: Worker, reason: str) -> None:
+        if lease := worker.lease:
+            run = self._release(worker)
+            # A run is not to blame for a task that never began, or for a worker that was told to leave.
+            if lease.started and not worker.leaving:
+                advice = "Look for a crash or a lack of memory in its log."
+                reports.retry(run, f"{reason}, on {worker.info.name}. {advice}", lease.only_model)
+                self._fail_fast(run)
+
+    def _fail_fast(self, run: Run) -> None:
+        if run.state == "failed" and (sweep := self.fleet.sweeps[run.key.sweep]).fail_fast:
+            steering.stop_sweep(self.fleet, sweep, f"run {run.key.run} failed, and the spec has fail_fast")
+
+    def _on_lease_report(self, report: LeaseReport) -> None:
+        worker = self.fleet.holders.get(report.lease)
+        if worker is None or (lease := worker.lease) is None:
+            return  # A late or repeated report: the run has moved on.
+        run, sweep = self.fleet.run(lease.run), self.fleet.sweeps[lease.run.sweep]
+        match report:
+            case Started():
+                lease.started = True
+                self.fleet.changes.workers.add(worker.info.id)
+            case Progress():
+                self._commands += reports.on_progress(sweep, run, report)
+                if report.warnings or any(row.step == 0 for row in report.rows):
+                    self.fleet.touch_sweep(sweep)
+            case StateSaved():
+                self._commands += saves.commit_state(run, report.state, self._now, checkpoint_due=True)
+            case ModelWritten():
+                self._commands += reports.on_model(run, report)
+            case ChunkDone():
+                worker.holdings = report.holdings
+                self._commands += reports.on_done(sweep, self._release(worker), report, self._now)
+            case ChunkFailed():
+                worker.holdings = report.holdings
+                self._commands += reports.on_failed(self._release(worker), report, lease.only_model)
+                self._fail_fast(run)
+            case _:
+                assert_never(report)
+        self.fleet.touch(run)

@@ -1,0 +1,63 @@
+"""How a run's snapshots and checkpoints are committed, replaced and given up."""
+
+from tunefleet_common.messages import Saved
+from tunefleet_controller.scheduler.events import Command, Forget, RemoveFromStore
+from tunefleet_controller.scheduler.state import Run
+
+
+def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> list[Command]:
+    """Commits what a worker wrote: a snapshot or, if shared memory had no room, a checkpoint."""
+    if state.step > run.furthest_step:
+        run.furthest_step, run.strikes = state.step, 0
+    if checkpoint_due:
+        run.checkpoint_due_at = max(run.checkpoint_due_at, state.step)
+    if state.host is None:
+        run.snapshot = None
+        return _replace_checkpoint(run, state, now)
+    run.snapshot = state
+    if run.unsaved_since is None:
+        run.unsaved_since = now
+    return []
+
+
+def commit_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
+    """Commits a janitor's copy, unless the run has a later one or has gone back to before it."""
+    if run.checkpoint and run.checkpoint.id == checkpoint.id:
+        return []
+    current = run.snapshot is not None and run.snapshot.id == checkpoint.id
+    if current or (run.checkpoint.step if run.checkpoint else 0) < checkpoint.step < run.step:
+        return _replace_checkpoint(run, checkpoint, now)
+    return [RemoveFromStore(checkpoint.location)]
+
+
+def _replace_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
+    old, run.checkpoint = run.checkpoint, checkpoint
+    run.unsaved_since = None if run.checkpointed and not run.leased else now
+    return [RemoveFromStore(old.location)] if old and old.id != checkpoint.id else []
+
+
+def fall_back(run: Run) -> list[Command]:
+    """Gives up the state that a worker could not read, for the checkpoint or else the start."""
+    if run.snapshot:
+        run.snapshot = None
+        return []
+    damaged, run.checkpoint = run.checkpoint, None
+    return [RemoveFromStore(damaged.location)] if damaged else []
+
+
+def settle(run: Run, now: float, seconds: float | None) -> bool:
+    """Asks for a checkpoint that is due, and frees an ended run's shared memory. True if it changed the run."""
+    before = run.snapshot, run.checkpoint_wanted
+    overdue = seconds is not None and run.unsaved_since is not None and now - run.unsaved_since >= seconds
+    asked_for = run.checkpoint_due_at > (run.checkpoint.step if run.checkpoint else 0)
+    run.checkpoint_wanted = not run.checkpointed and (overdue or asked_for or not run.active)
+    if run.checkpointed and not run.has_work:
+        run.snapshot = None
+    return before != (run.snapshot, run.checkpoint_wanted)
+
+
+def purge(run: Run) -> list[Command]:
+    """Lets go of all that a deleted run had."""
+    run.snapshot = run.checkpoint = run.origin = None
+    run.written, run.metrics, run.means, run.curve = {}, {}, {}, {}
+    return [RemoveFromStore(run.key.location), Forget(run.key)]

@@ -1,0 +1,186 @@
+"""All that the scheduler knows. Each record is stored as it is."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tunefleet_common import chunking
+from tunefleet_common.cloning import Start
+from tunefleet_common.messages import Holdings, RunKey, Saved, Values, WorkerInfo
+from tunefleet_common.policies import DEFAULT_CONCURRENT, Cadence, Direction, Halving, Prune
+from tunefleet_common.results import RunState
+
+StoppedBy = Literal["user", "sweep", "spec"]
+
+
+@dataclass
+class Run:
+    key: RunKey
+    models: list[str]
+    """The keys of the models that it loads, its own base first."""
+    start: str
+    """Equal for runs whose evaluation at step 0 is the same."""
+    state: RunState | Literal["deleted"] = "waiting"
+    leased: bool = False
+    """Whether it is on a worker. One that has ended may be: to finish its step, or to have its model written."""
+    stopped_by: StoppedBy | None = None
+    reason: str | None = None
+    error: str | None = None
+    bad_input: bool = False
+    retries: int = 0
+    strikes: int = 0
+    """Retries since the run last got further than ever."""
+
+    parent: int | None = None
+    begins: Start = "fresh"
+    origin: Saved | None = None
+    """A warm clone's own copy of its parent's state."""
+    snapshot: Saved | None = None
+    checkpoint: Saved | None = None
+    checkpoint_due_at: int = 0
+    """A checkpoint is wanted until there is one at this step or later."""
+    checkpoint_wanted: bool = False
+    unsaved_since: float | None = None
+    """When the oldest work that no checkpoint holds began."""
+    written: dict[int, str] = field(default_factory=dict)
+    """The locations of its models, by step."""
+    rotating: list[int] = field(default_factory=list)
+    """The steps of those that only TRL's saves asked for, to which `save_total_limit` applies."""
+    unwritable_step: int | None = None
+
+    total_steps: int | None = None
+    furthest_step: int = 0
+    reported_step: int = 0
+    """How far the run is on its worker, which may be past what is committed."""
+    seconds_per_step: float | None = None
+    metrics: Values = field(default_factory=dict)
+    means: Values = field(default_factory=dict)
+    curve: dict[int, float] = field(default_factory=dict)
+
+    spared: bool = False
+    """A person asked for this very run, as a clone or by reviving it. It is neither pruned nor kept waiting."""
+    cohort: int = 0
+    rungs: dict[float, float | None] = field(default_factory=dict)
+    """Its score at each of halving's rungs that it has come to."""
+    cleared: float = 0
+    """The last rung that it has passed."""
+    held: bool = False
+    """It waits at a rung for the rest of its cohort."""
+    best_score: float | None = None
+    scores_since_best: int = 0
+    scored_step: int = -1
+
+    @property
+    def stored(self) -> Saved | None:
+        """The latest state of the run that the store holds."""
+        return self.checkpoint or (self.origin if self.begins == "state" else None)
+
+    @property
+    def saved(self) -> Saved | None:
+        """The committed state, from which the run goes on."""
+        return self.snapshot or self.stored
+
+    @property
+    def step(self) -> int:
+        """A completed run stays at its end, even if the state from there is lost before it is in the store."""
+        if self.state == "completed":
+            return self.reported_step
+        return self.saved.step if self.saved else 0
+
+    @property
+    def checkpointed(self) -> bool:
+        """Whether the store holds the committed state."""
+        return self.snapshot is None or (self.checkpoint is not None and self.checkpoint.id == self.snapshot.id)
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("waiting", "running")
+
+    @property
+    def model(self) -> str | None:
+        return None if self.active else self.written.get(self.step)
+
+    @property
+    def needs_model(self) -> bool:
+        """Stopped and pruned runs export too, so a worker writes the model of the step at which they stand."""
+        return self.state in ("stopped", "pruned") and self.step not in (0, self.unwritable_step, *self.written)
+
+    @property
+    def has_work(self) -> bool:
+        return self.active or self.leased or self.needs_model
+
+    def score(self, metric: str) -> float | None:
+        """A training value counts with its mean over the last chunk."""
+        return self.means[metric] if metric in self.means else self.metrics.get(metric)
+
+
+@dataclass
+class Sweep:
+    id: str
+    name: str
+    owner: str
+    chunks: int
+    objective: dict[str, Direction]
+    concurrent: int = DEFAULT_CONCURRENT
+    """The most runs in progress at once, which bounds memory and lets a sampler learn from those that end."""
+    trials_left: int = 0
+    prune: Prune | None = None
+    cadence: Cadence = field(default_factory=Cadence)
+    fail_fast: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+    stopped: bool = False
+    deleted: bool = False
+    misnamed_objective: bool = False
+    baselines: dict[str, Values] = field(default_factory=dict)
+    """The evaluation at step 0, by the runs' `start`."""
+    seconds_served: float = 0
+    cohort: int = 0
+    """The cohort that new runs join."""
+    bars: dict[str, tuple[float | None, int]] = field(default_factory=dict)
+    """For each cohort and rung that has been judged, the score and the id of the last run that was kept."""
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.objective))
+
+    @property
+    def rungs(self) -> list[float]:
+        return sorted(set(self.prune.at)) if isinstance(self.prune, Halving) else []
+
+    def progress(self, run: Run) -> float:
+        return chunking.progress(run.step, run.total_steps, self.chunks) if run.total_steps else 0
+
+
+@dataclass
+class Lease:
+    id: str
+    run: RunKey
+    granted_at: float
+    only_model: bool = False
+    started: bool = False
+    interrupted: bool = False
+
+
+@dataclass
+class Worker:
+    info: WorkerInfo
+    pid: int | None = None
+    heard_at: float = 0
+    lease: Lease | None = None
+    leaving: bool = False
+    holdings: Holdings = field(default_factory=Holdings)
+
+    @property
+    def free(self) -> bool:
+        return self.pid is not None and self.lease is None and not self.leaving
+
+
+@dataclass
+class Changes:
+    """The records that differ from what was last stored."""
+
+    sweeps: set[str] = field(default_factory=set)
+    runs: set[RunKey] = field(default_factory=set)
+    workers: set[str] = field(default_factory=set)
+    models: set[str] = field(default_factory=set)
+    """Those that a run has come to need, or that the last one no longer needs."""

@@ -1,0 +1,125 @@
+"""What submitting, stopping, resuming and deleting do to the records. The machine follows up on the workers."""
+
+from collections.abc import Iterable
+
+from tunefleet_common.messages import RunKey
+from tunefleet_controller.scheduler import pruning
+from tunefleet_controller.scheduler.events import (
+    Delete,
+    Renamed,
+    Resubmitted,
+    Resume,
+    RunsAdded,
+    Steering,
+    Stop,
+    Submitted,
+)
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.state import Run, StoppedBy, Sweep
+
+
+def steer(fleet: Fleet, event: Steering) -> None:
+    sweep = event.sweep if isinstance(event, Submitted) else fleet.sweeps[event.sweep]
+    if sweep.deleted:
+        return
+    if sweep.id not in fleet.admitted:  # It starts level with the others: it neither waits nor shuts them out.
+        sweep.seconds_served = min((fleet.sweeps[other].seconds_served for other in fleet.admitted), default=0)
+    fleet.touch_sweep(sweep)
+    match event:
+        case Submitted():
+            _add(fleet, sweep, event.runs)
+        case RunsAdded():
+            sweep.trials_left = max(0, sweep.trials_left - event.trials)
+            _add(fleet, sweep, event.runs)
+        case Resubmitted():
+            _resubmit(fleet, sweep, event)
+        case Renamed():
+            sweep.name = event.name
+        case Stop(runs=None):
+            stop_sweep(fleet, sweep, None)
+        case Stop():
+            for run in _chosen(fleet, sweep, event.runs):
+                if run.active or run.state == "stopped":
+                    _stop(fleet, run, "user", None)
+        case Resume():
+            _resume(fleet, sweep, event.runs)
+        case Delete():
+            if event.runs is None:
+                sweep.deleted, sweep.trials_left = True, 0
+            for run in _chosen(fleet, sweep, event.runs):
+                run.state = "deleted"
+                fleet.touch(run)
+
+
+def _chosen(fleet: Fleet, sweep: Sweep, numbers: Iterable[int] | None) -> list[Run]:
+    return [
+        fleet.run(RunKey(sweep.id, number)) for number in sorted(fleet.runs[sweep.id] if numbers is None else numbers)
+    ]
+
+
+def _add(fleet: Fleet, sweep: Sweep, runs: list[Run]) -> None:
+    for run in runs:
+        if run.parent is None:
+            if len(fleet.cohorts.get((sweep.id, sweep.cohort), ())) >= sweep.concurrent:
+                sweep.cohort += 1
+            run.cohort = sweep.cohort
+            if sweep.stopped:  # It was being sampled when the sweep stopped.
+                run.state, run.stopped_by = "stopped", "sweep"
+        fleet.touch(run)
+
+
+def _stop(fleet: Fleet, run: Run, by: StoppedBy, reason: str | None) -> None:
+    run.state, run.stopped_by, run.reason = "stopped", by, reason
+    fleet.touch(run)
+
+
+def stop_sweep(fleet: Fleet, sweep: Sweep, reason: str | None) -> None:
+    active = [run for run in _chosen(fleet, sweep, None) if run.active]
+    sweep.stopped |= bool(active or sweep.trials_left)
+    fleet.touch_sweep(sweep)
+    for run in active:
+        _stop(fleet, run, "sweep", reason)
+
+
+def _revive(fleet: Fleet, run: Run) -> None:
+    run.spared |= run.state == "pruned"
+    run.state, run.stopped_by, run.reason = "waiting", None, None
+    run.error, run.bad_input, run.strikes = None, False, 0
+    fleet.touch(run)
+
+
+def _resume(fleet: Fleet, sweep: Sweep, numbers: list[int] | None) -> None:
+    """A whole sweep takes up what was stopped or failed. What it pruned, or no longer lists, must be named."""
+    for run in _chosen(fleet, sweep, numbers):
+        wanted = run.state in ("stopped", "failed") and run.stopped_by != "spec"
+        if wanted or (numbers is not None and run.state in ("stopped", "pruned")):
+            # It cannot wait for the rest of its cohort, and must not set the bar for them alone.
+            run.spared |= numbers is not None and run.stopped_by == "sweep"
+            _revive(fleet, run)
+    if numbers is None or not (
+        sweep.trials_left or any(run.stopped_by == "sweep" for run in _chosen(fleet, sweep, None))
+    ):
+        sweep.stopped = False
+
+
+def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
+    new = event.settings
+    sweep.concurrent, sweep.trials_left, sweep.prune = new.concurrent, new.trials_left, new.prune
+    sweep.cadence, sweep.fail_fast, sweep.stopped = new.cadence, new.fail_fast, False
+    sweep.warnings += [warning for warning in new.warnings if warning not in sweep.warnings]
+    if any(key.startswith(f"{sweep.cohort}/") for key in sweep.bars):
+        sweep.cohort += 1  # The last one has been judged without the new runs.
+    for run in _chosen(fleet, sweep, None):
+        unfinished = run.state == "failed" or (run.state == "stopped" and run.stopped_by != "user")
+        if run.step and run.state != "deleted":  # A new rung may lie behind it.
+            pruning.note_rungs(sweep, run)
+            fleet.touch(run)
+        if run.key.run in event.unlisted:
+            if run.active or unfinished:
+                run.error, run.bad_input = None, False
+                _stop(fleet, run, "spec", "the spec no longer lists it")
+        elif unfinished:
+            _revive(fleet, run)
+        elif run.active:
+            fleet.touch(run)  # The rules for admitting and pruning it may have changed.
+    _add(fleet, sweep, event.runs)

@@ -1,0 +1,156 @@
+"""Accepts a spec: as a new sweep, or as a change to the one that has its name."""
+
+import itertools
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from tunefleet_common import space
+from tunefleet_common.config import digest
+from tunefleet_common.errors import InputError
+from tunefleet_common.policies import DEFAULT_CONCURRENT
+from tunefleet_common.spec import Plan, by_content, make_plan, normalize
+from tunefleet_common.store import write_atomically
+from tunefleet_controller import search
+from tunefleet_controller.definitions import SweepDefinition
+from tunefleet_controller.intake import Intake
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
+from tunefleet_controller.scheduler.state import Sweep
+
+_FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "reference.factory")
+"""The data and the functions. Runs that came before a change to these could not be compared with those after it."""
+
+
+class Submissions:
+    def __init__(self, controller: Controller, intake: Intake) -> None:
+        self._controller, self._intake = controller, intake
+
+    def submit(self, spec: space.Tree, user: str, replace: bool) -> str:
+        """Returns the sweep's id once it is durable. If it raises, nothing has changed."""
+        plan = make_plan(spec, self._intake.catalog)
+        with self._intake.lock:
+            with self._controller.reading() as fleet:
+                old = fleet.named(plan.settings.name)
+                never_began = old is not None and all(
+                    run.bad_input and (old.misnamed_objective or not run.step) for run in fleet.runs[old.id].values()
+                )
+            if old and old.owner != user:
+                raise InputError(f"The sweep '{old.name}' belongs to {old.owner}. Give yours another name.")
+            if old is None or replace or never_began:
+                retiring: list[Event] = [] if old is None else [Delete(old.id)] if never_began else self._set_aside(old)
+                sweep_id = self._create(plan, user, retiring)
+            else:
+                sweep_id = self._change(old, plan)
+            write_atomically(self._controller.store.spec(sweep_id), json.dumps(normalize(spec), indent=2).encode())
+            return sweep_id
+
+    def _set_aside(self, old: Sweep) -> list[Event]:
+        with self._controller.reading() as fleet:
+            name = next(name for number in itertools.count(1) if not fleet.named(name := f"{old.name}.{number}"))
+        return [Renamed(old.id, name), Stop(old.id)]
+
+    def _sweep(self, sweep_id: str, plan: Plan, user: str, trials_done: int = 0) -> Sweep:
+        settings = plan.settings
+        with self._controller.reading() as fleet:
+            default = 2 * max(1, len(fleet.workers)) if settings.search.method == "tpe" else DEFAULT_CONCURRENT
+        return Sweep(
+            sweep_id,
+            settings.name,
+            user,
+            settings.chunks,
+            plan.objective,
+            concurrent=settings.search.concurrent or default,
+            trials_left=max(0, (settings.search.trials or 0) - trials_done),
+            prune=settings.prune,
+            cadence=settings.cadence,
+            fail_fast=settings.fail_fast,
+            warnings=plan.warnings,
+        )
+
+    def _definition(self, plan: Plan, old: SweepDefinition | None = None) -> SweepDefinition:
+        pins = dict(old.pins) if old else {}
+        definition = SweepDefinition(
+            trainer=plan.settings.trainer, template=plan.template, search=plan.settings.search, pins=pins
+        )
+        self._intake.pin(definition, plan.runs)  # So that a search meets no name later that cannot be had.
+        return definition
+
+    def _first_draws(self, sweep: Sweep, definition: SweepDefinition, room: int) -> list[space.Tree]:
+        """Random draws need no results, so they are all made at once."""
+        wanted = sweep.trials_left if definition.search.method == "random" else min(sweep.trials_left, room)
+        values, used = self._intake.draw(sweep, definition, wanted)
+        if used > len(values):
+            sweep.warnings.append("The search has fewer different configurations than trials, so it tries each once.")
+        sweep.trials_left -= used
+        return values
+
+    def _create(self, plan: Plan, user: str, retiring: list[Event]) -> str:
+        slug = re.sub(r"[^A-Za-z0-9_]+", "-", plan.settings.name).strip("-") or "sweep"
+        sweep, definition = self._sweep(f"{slug}-{secrets.token_hex(4)}", plan, user), self._definition(plan)
+        is_grid = definition.search.method == "grid"
+        values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
+        runs, added = self._intake.make(sweep.id, definition, values)
+        self._controller.apply([*retiring, Submitted(sweep, runs)], added)
+        return sweep.id
+
+    def _change(self, old: Sweep, plan: Plan) -> str:
+        before = self._controller.definitions.sweeps[old.id]
+        if changes := list(_fixed_changes(old, before, plan)):
+            raise InputError(
+                "\n".join(
+                    [
+                        f"A sweep named '{old.name}' exists, and this spec changes what its runs are compared on:",
+                        *changes,
+                    ]
+                )
+                + f"\nGive it another name, or use --replace to start afresh and keep the old one as {old.name}.N."
+            )
+        with self._controller.reading() as fleet:
+            originals = [run.key for run in fleet.runs[old.id].values() if run.parent is None]
+        present = {key.run: self._controller.definitions.runs[key].values for key in originals}
+        definition = self._definition(plan, before)
+        if definition.search.method == "grid":
+            listed, had = (
+                {_identity(by_content(each)): each for each in plan.values},
+                set(map(_identity, present.values())),
+            )
+            unlisted = {number for number, each in present.items() if _identity(each) not in listed}
+            sweep, values = self._sweep(old.id, plan, old.owner), [listed[key] for key in listed if key not in had]
+        else:
+            template = search.template_by_content(plan.template)
+            inside = sorted(number for number, each in present.items() if search.locate(template, each) is not None)
+            unlisted = present.keys() - inside[: definition.search.trials]
+            sweep = self._sweep(old.id, plan, old.owner, trials_done=len(present) - len(unlisted))
+            values = self._first_draws(sweep, definition, room=0)
+        runs, added = self._intake.make(old.id, definition, values)
+        self._controller.apply([Resubmitted(old.id, sweep, runs, unlisted)], added)
+        return old.id
+
+
+def _identity(values: space.Tree) -> str:
+    return digest({key: value for key, value in values.items() if value is not None})
+
+
+def _fixed_changes(old: Sweep, before: SweepDefinition, plan: Plan) -> Iterator[str]:
+    """Options that are only added to a choice, or only taken from it, are a change of runs and not of data."""
+    pairs: dict[str, tuple[Any, Any]] = {
+        "trainer": (before.trainer, plan.settings.trainer),
+        "chunks": (old.chunks, plan.settings.chunks),
+        "objective": (old.objective, plan.objective),
+    }
+    for key, (was, now) in pairs.items():
+        if json.dumps(was) != json.dumps(now):
+            yield f"  {key}: {json.dumps(was)} -> {json.dumps(now)}"
+    olds, news = (
+        [space.flatten(by_content(each)) for each in space.cover(tree)] for tree in (before.template, plan.template)
+    )
+    for key in sorted({key for flat in (*olds, *news) for key in flat if key.startswith(_FIXED)}):
+        was, now = (
+            {json.dumps(flat[key]) if flat.get(key) is not None else "not set" for flat in flats}
+            for flats in (olds, news)
+        )
+        if was - now and now - was:
+            yield f"  {key}: {' or '.join(sorted(was))} -> {' or '.join(sorted(now))}"

@@ -1,0 +1,97 @@
+"""Turns the scheduler's records into what users are told."""
+
+from tunefleet_common import space
+from tunefleet_common.config import params_of
+from tunefleet_common.messages import RunKey
+from tunefleet_common.results import FleetView, RunView, SweepBrief, SweepView, WorkerView, unknown_sweep
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.scheduler.state import Run, Sweep
+
+
+class Views:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._params: dict[str, list[space.Tree]] = {}
+
+    def fleet(self) -> FleetView:
+        with self._controller.reading() as fleet:
+            workers = [
+                WorkerView(
+                    name=worker.info.name,
+                    device=worker.info.device,
+                    pid=worker.pid,
+                    sweep=fleet.sweeps[worker.lease.run.sweep].name if worker.lease else None,
+                    run=worker.lease.run.run if worker.lease else None,
+                )
+                for worker in sorted(fleet.workers.values(), key=lambda worker: worker.info.name)
+            ]
+            sweeps = [
+                SweepBrief(name=sweep.name, state=fleet.sweep_state(id))
+                for id, sweep in fleet.sweeps.items()
+                if not sweep.deleted
+            ]
+        return FleetView(workers=workers, sweeps=sorted(sweeps, key=lambda sweep: sweep.name))
+
+    def named(self, name: str, history: bool = False) -> SweepView:
+        with self._controller.reading() as fleet:
+            if (sweep := fleet.named(name)) is None:
+                raise unknown_sweep(name, [each.name for each in fleet.sweeps.values() if not each.deleted])
+            view = self.sweep(sweep.id)
+        for run in view.runs if history else []:
+            run.add(self._controller.registry.history(RunKey(view.id, run.id)))
+        return view
+
+    def sweep(self, sweep_id: str) -> SweepView:
+        with self._controller.reading() as fleet:
+            sweep = fleet.sweeps[sweep_id]
+            runs = sorted(fleet.runs[sweep_id].values(), key=lambda run: run.key)
+            if len(self._params.get(sweep_id, ())) != len(runs):  # Runs are only ever added.
+                self._params[sweep_id] = params_of([self._controller.definitions.runs[run.key].config for run in runs])
+            workers = {worker.lease.run: worker.info.name for worker in fleet.workers.values() if worker.lease}
+            view = SweepView(
+                id=sweep.id,
+                name=sweep.name,
+                state=fleet.sweep_state(sweep_id),
+                owner=sweep.owner,
+                objective=sweep.objective,
+                trials_left=sweep.trials_left,
+                warnings=sweep.warnings,
+                runs=[
+                    self._run(sweep, run, params, workers.get(run.key))
+                    for run, params in zip(runs, self._params.get(sweep_id, ()), strict=True)
+                    if run.state != "deleted"
+                ],
+            )
+        if view.state == "waiting" and any(run.step for run in view.runs) and workers:
+            view.state = "running"  # Between two of its chunks, while another sweep has the workers.
+        view.mark_leaders()
+        if view.best is None and any(run.state == "completed" for run in view.runs):
+            view.warnings.append(f"No run has a finite value of the objective '{sweep.metric}'.")
+        return view
+
+    def _run(self, sweep: Sweep, run: Run, params: space.Tree, worker: str | None) -> RunView:
+        assert run.state != "deleted"
+        step = run.reported_step if run.leased or run.state == "diverged" else run.step
+        steps_left = (run.total_steps or 0) - step
+        return RunView(
+            id=run.key.run,
+            state=run.state,
+            params=params,
+            step=step,
+            total_steps=run.total_steps,
+            metrics=run.metrics,
+            parent=run.parent,
+            score=run.score(sweep.metric),
+            scores={metric: run.score(metric) for metric in sweep.objective},
+            baseline=sweep.baselines.get(run.start, {}).get(sweep.metric),
+            curve=[loss for _, loss in sorted(run.curve.items())],
+            seconds_left=run.seconds_per_step * steps_left if run.seconds_per_step and run.active else None,
+            worker=worker,
+            retries=run.retries,
+            reason=run.reason,
+            error=run.error,
+            bad_input=run.bad_input,
+            model=run.model and str(self._controller.store.path(run.model)),
+            models={step: str(self._controller.store.path(location)) for step, location in run.written.items()},
+            saving=not run.active and run.has_work,
+        )
