@@ -1,0 +1,1 @@
+"""Trains: the only package that imports torch or runs users' code. Private to tunefleet."""

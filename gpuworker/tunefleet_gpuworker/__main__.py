@@ -1,0 +1,122 @@
+"""A host's supervisor: one Celery worker per device, the janitor, and the answers to the controller's lookups."""
+
+import argparse
+import itertools
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from redis import RedisError
+
+from tunefleet_common import broker, lookup
+from tunefleet_common.devices import Device, choose_devices, find_gpus
+from tunefleet_common.errors import FleetError, InputError
+from tunefleet_common.messages import Leaving, Left, WorkerInfo
+from tunefleet_common.processes import Child, python_module, run_service, supervise, termination_event
+from tunefleet_common.settings import Settings, load_settings
+from tunefleet_common.store import Store
+from tunefleet_gpuworker.janitor import Janitor
+from tunefleet_gpuworker.shm import Membership
+
+log = logging.getLogger(__name__)
+
+_HAND_BACK_SECONDS = 120
+"""How long a worker that is told to leave may take to finish its step and write a snapshot."""
+_CONTROLLER_SECONDS = 5
+"""How long it waits for a controller, if none is running."""
+
+
+def _identify(device: Device, membership: Membership) -> WorkerInfo:
+    if device.pin:
+        slot = f"gpu{device.pin}"
+        if not membership.take_slot(slot):
+            raise InputError(f"{device.description} already has a worker. Name the others with --gpus.")
+    else:
+        slot = next(filter(membership.take_slot, (f"cpu{number}" for number in itertools.count())))
+    host, name = membership.folder.host, f"{socket.gethostname()}.{slot}"
+    return WorkerInfo(
+        id=f"{host}.{slot}", name=name, host=host, device=device.description, session=secrets.token_hex(4)
+    )
+
+
+def _keep_doing(name: str, work: Callable[[], None], until: threading.Event) -> None:
+    def repeat() -> None:
+        complaint = None
+        while not until.is_set():
+            try:
+                work()
+                complaint = None
+            except (RedisError, OSError) as error:
+                if complaint != (complaint := str(error)):
+                    log.warning("The %s will try again: %s", name, error)
+                until.wait(1)
+
+    threading.Thread(target=repeat, name=name, daemon=True).start()
+
+
+def _hand_back(redis: Any, workers: list[WorkerInfo]) -> bool:
+    """Asks for the workers' runs to be taken back. True once the controller has committed their last reports."""
+    for worker in workers:
+        broker.send(redis, Leaving(worker=worker))
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < _HAND_BACK_SECONDS:
+        if redis.exists(*(broker.released_key(worker.id) for worker in workers)) == len(workers):
+            return True
+        if waited > _CONTROLLER_SECONDS and not redis.exists(broker.CONTROLLER_LOCK):
+            break
+        time.sleep(0.05)
+    return False
+
+
+def _leave(settings: Settings, membership: Membership, workers: list[WorkerInfo], children: list[Child]) -> None:
+    """Checkpoints, then frees the shared memory. If the work cannot be secured, the snapshots stay."""
+    redis = broker.connect(settings.require_redis_url())
+    try:
+        handed_back = _hand_back(redis, workers)
+    finally:
+        for child in children:
+            child.stop(seconds=0)
+    Janitor(redis, membership.folder, Store(settings.store_dir)).tidy(checkpoint_all=True)
+    for worker in workers:
+        broker.send(redis, Left(worker=worker.id))
+    if not handed_back:
+        log.warning("The runs were not handed back in time; their last chunks will be trained again")
+    if membership.is_last():
+        membership.remove()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--gpus")
+    options, settings, stopping = parser.parse_args(), load_settings(), termination_event()
+    devices = choose_devices(find_gpus(), os.environ, options.workers, options.gpus)
+    redis = broker.connect(settings.require_redis_url())
+    try:
+        membership = Membership(settings.shm_dir, broker.fleet_id(redis))
+    except RedisError as error:
+        raise FleetError(f"Cannot reach Redis ({error}). Start it, or correct TUNEFLEET_REDIS_URL.") from None
+
+    workers, children = [_identify(device, membership) for device in devices], []
+    environment = settings.environment() | {"PYTHONUNBUFFERED": "1"}  # A crash must not swallow the log's end.
+    for worker, device in zip(workers, devices, strict=True):
+        arguments = (worker.model_dump_json(), str(membership.folder.root), str(len(devices)))
+        command = python_module("tunefleet_gpuworker.node", *arguments)
+        children.append(Child(worker.name, command, device.environment(environment)))
+        log.info("Started %s on %s", worker.name, worker.device)
+    _keep_doing("janitor", Janitor(redis, membership.folder, Store(settings.store_dir)).wait_and_tidy, stopping)
+    _keep_doing("lookup service", lambda: lookup.answer_next(redis), stopping)
+    supervise(children, until=stopping)
+    try:
+        _leave(settings, membership, workers, children)
+    except (RedisError, OSError) as error:
+        raise FleetError(f"Could not checkpoint ({error}). The snapshots stay in {membership.folder.root}.") from None
+
+
+if __name__ == "__main__":
+    run_service(main)

@@ -1,0 +1,67 @@
+"""Mistakes that show only once the data, the model and the functions are together."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tunefleet_common.config import RunConfig
+from tunefleet_common.errors import InputError
+from tunefleet_common.rows import Shape, fold
+from tunefleet_gpuworker.prepare import Data
+
+_GIVEN_TO_REWARDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
+
+
+def before_training(config: RunConfig, data: Data, model: Any, tokenizer: Any) -> Iterator[str]:
+    """Yields warnings, and raises an InputError for what cannot work."""
+    row, name = data.train[0], config.model.label
+    read = Shape.of(config).columns_read(row)
+    has_template = bool(tokenizer.chat_template or config.args.get("chat_template_path"))
+    if read and read[0] != "input_ids" and isinstance(row[read[0]], list) and not has_template:
+        raise InputError(
+            f"The data is chat messages, but the tokenizer of {name} has no chat template. Use plain "
+            "text without data.chat, or an instruction-tuned model, or set args.chat_template_path."
+        )
+    if isinstance(row.get("prompt"), str) and has_template:
+        yield (
+            f"The prompts are plain text, but {name} has a chat template. Set data.chat to true to "
+            "train on them as a user's and an assistant's messages."
+        )
+    adds_tokens = config.model.tokenizer_kwargs.keys() & {"additional_special_tokens", "extra_special_tokens"}
+    if (
+        adds_tokens
+        and config.lora is not None
+        and not config.lora.keys() & {"modules_to_save", "trainable_token_indices"}
+    ):
+        yield "LoRA leaves added tokens untrained. Name the embeddings and the head in lora.modules_to_save."
+
+
+def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return {name: each for name, each in inspect.signature(function).parameters.items() if each.kind in kinds}
+
+
+def column_for(name: str, parameter: inspect.Parameter, columns: list[str], function: str) -> str | None:
+    """The column that a function's parameter asks for, whatever its letter case."""
+    column = name if name in columns else next((each for each in columns if fold(each) == fold(name)), None)
+    if column is None and parameter.default is inspect.Parameter.empty:
+        raise InputError(
+            f"{function} takes '{name}', but the data has no such column. Its columns are: {', '.join(columns)}."
+        )
+    return column
+
+
+def with_columns_for(reward: Callable[..., Any], call: str, data: Data) -> Data:
+    """`data`, with its columns spelt as the reward's parameters are."""
+    if all(each.kind != each.VAR_KEYWORD for each in inspect.signature(reward).parameters.values()):
+        raise InputError(f"TRL passes a reward every column and more, so {call} needs `**kwargs` in its signature.")
+    for name, parameter in named_parameters(reward).items():
+        if name in ("prompt", "completion") and parameter.default is parameter.empty:
+            raise InputError(f"{call} takes '{name}', but TRL passes a batch of them, as '{name}s'.")
+        for split in ("train", "eval") if name not in _GIVEN_TO_REWARDS else ():
+            rows = getattr(data, split)
+            column = rows and column_for(name, parameter, rows.column_names, call)
+            if column and column != name:
+                data = replace(data, **{split: rows.add_column(name, list(rows[column]))})
+    return data

@@ -1,0 +1,104 @@
+"""A model taken apart into its structure and its tensors, so that many models can stand on the same memory."""
+
+import io
+import mmap
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+_ALIGNMENT = 64
+
+
+def may_change(buffer: torch.Tensor) -> bool:
+    """Statistics and counters may. The packed integer weights of a quantized layer do not."""
+    return buffer.is_floating_point() or buffer.numel() == 1
+
+
+@dataclass(frozen=True)
+class _Slot:
+    index: int
+
+
+def _make_tensor(kind: type, data: torch.Tensor, requires_grad: bool, own_copy: bool) -> torch.Tensor:
+    return torch.Tensor._make_subclass(kind, data.clone() if own_copy else data, requires_grad)
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    tensor.__dict__.update(attributes)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Leaves the tensors' data out. Their classes and attributes stay, since quantized weights live in those."""
+
+    def __init__(self, file: io.BytesIO, model: torch.nn.Module) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self._own = {id(buffer) for buffer in model.buffers() if may_change(buffer)}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return value.index if type(value) is _Slot else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return super().reducer_override(value)
+        with torch._C.DisableTorchFunctionSubclass():
+            self.tensors.append(value.detach().as_subclass(torch.Tensor))
+        arguments = (type(value), _Slot(len(self.tensors) - 1), value.requires_grad, id(value) in self._own)
+        return _make_tensor, arguments, value.__dict__ or None, None, None, _set_attributes
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    structure: bytes
+    tensors: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> "Blueprint":
+        pickler = _Pickler(buffer := io.BytesIO(), model)
+        pickler.dump(model)
+        return cls(buffer.getvalue(), pickler.tensors)
+
+    def build(self) -> Any:
+        """A model of its own, which PEFT and TRL may patch, whose weights are the blueprint's very tensors."""
+        tensors = self.tensors
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> torch.Tensor:
+                return tensors[index]
+
+        return Unpickler(io.BytesIO(self.structure)).load()
+
+    def write(self, path: Path) -> None:
+        """Each tensor keeps its address's alignment, on which the last bits of a matrix product can depend."""
+        layout, places = [], dict[tuple[int, int], int]()
+        with path.open("wb") as file:
+            for tensor in self.tensors:
+                # A view is written in the order of its memory, so that it keeps its strides.
+                span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+                flat = tensor.as_strided([span if tensor.numel() else 0], [1])
+                if (key := (flat.data_ptr(), flat.nbytes)) not in places:
+                    file.write(bytes((flat.data_ptr() - file.tell()) % _ALIGNMENT))
+                    places[key] = file.tell()
+                    file.write(flat.cpu().view(torch.uint8).numpy().data)
+                layout.append((places[key], len(flat), tensor.dtype, tensor.shape, tensor.stride(), tensor.device))
+            start = file.tell()
+            pickle.dump((self.structure, layout), file)
+            file.write(start.to_bytes(8))
+
+    @classmethod
+    def read(cls, path: Path) -> "Blueprint":
+        """The mapping is private: pages are shared with every other reader until they are written to."""
+        with path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        structure, layout = pickle.loads(memory[int.from_bytes(memory[-8:]) : -8])
+        tensors, flats = [], dict[tuple[int, int, torch.dtype], torch.Tensor]()
+        for offset, count, dtype, shape, strides, device in layout:
+            if (key := (offset, count, dtype)) not in flats:
+                flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0)
+                flats[key] = flat.to(device, dtype)
+            tensors.append(flats[key].as_strided(shape, strides))
+        return cls(structure, tensors)

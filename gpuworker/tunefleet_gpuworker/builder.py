@@ -1,0 +1,197 @@
+"""Builds a run's TRL trainer from its configuration."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import set_seed
+
+from tunefleet_common.config import Function, ModelSpec, RunConfig, digest
+from tunefleet_common.conflicts import eval_generations
+from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.store import Store
+from tunefleet_gpuworker import advice, export, learned
+from tunefleet_gpuworker.callbacks import UserCallbacks
+from tunefleet_gpuworker.generation import Scorer
+from tunefleet_gpuworker.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
+from tunefleet_gpuworker.models import Models
+from tunefleet_gpuworker.prepare import Data, load_data
+from tunefleet_gpuworker.process_state import ProcessState
+from tunefleet_gpuworker.snapshot import State
+from tunefleet_gpuworker.trainers import TRAINERS, Extras
+from tunefleet_gpuworker.training import Pins, Training
+from tunefleet_gpuworker.usercode import UserCode
+
+_SET_BY_THE_SPEC = {"model", "ref_model", "args", "train_dataset", "eval_dataset", "peft_config", "reward_funcs"}
+
+
+def first_pins(config: RunConfig) -> Pins:
+    on_gpu, has_adapter = torch.cuda.is_available(), config.lora is not None or config.model.adapter
+    return Pins(
+        dtype=config.model.dtype or ("auto" if on_gpu and has_adapter else "float32"),
+        bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
+        threads=torch.get_num_threads(),
+    )
+
+
+class Builder:
+    def __init__(self, store: Store, cache_dir: Path, shared_models: Path | None = None) -> None:
+        self._store, self._cache_dir = store, cache_dir
+        self.code = UserCode(store, cache_dir)
+        self.models = Models(self.code, shared_models)
+        self._untouched = ProcessState.capture()
+
+    def build(self, config: RunConfig, saved: State | None, weights_from: State | None = None) -> Training:
+        """A run at `saved`, or at its start, which for a clone may have the weights of another run.
+
+        It is always built from its starting weights and restored after, because DPO and GRPO take their reference
+        from the weights that they are built with.
+        """
+        if os.environ.get("CUDA_VISIBLE_DEVICES") and not torch.cuda.is_available():
+            raise TunefleetError(
+                f"This worker is on GPU {os.environ['CUDA_VISIBLE_DEVICES']}, which torch {torch.__version__} cannot "
+                "use. Install a CUDA build of torch, or set CUDA_VISIBLE_DEVICES to an empty value for the CPU."
+            )
+        pins = Pins(**source.rest["pins"]) if (source := saved or weights_from) else first_pins(config)
+        identity = {
+            "optimization": config.optimization_key,
+            "start": config.start_key,
+            "callbacks": digest(config.trainer_kwargs),
+        }
+        if saved:
+            _drop_what_a_clone_changes(saved.rest, identity)
+        trainer, scorer = self.trainer(config, pins, saved.rest["callbacks"] if saved else None)
+        if weights_from:
+            learned.copy_weights(trainer.model, weights_from.weights)
+        return Training(trainer, saved, pins, scorer, identity)
+
+    def trainer(self, config: RunConfig, pins: Pins, callback_states: Any = None) -> tuple[Any, Scorer | None]:
+        self._untouched.install()
+        torch.set_num_threads(pins.threads)
+        trainer_class, config_class = TRAINERS[config.trainer]
+        args = _checked("args", config_class, self._arguments(config, pins))
+        data = load_data(config, self._store, self._cache_dir, self.code)
+        arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
+        model, tokenizer = self._model(config, pins, args.seed)
+        if config.trainer != "sft":
+            arguments["ref_model"] = self._reference(config, pins, args, model)
+        if config.trainer == "grpo":
+            tokenizer.padding_side = tokenizer.truncation_side = "left"  # As when GRPO loads it.
+            data, rewards = self._rewards(config, data, pins)
+            arguments |= rewards
+        arguments |= {"model": model, "processing_class": tokenizer}
+        if config.trainer_kwargs:
+            set_seed(args.seed)
+            arguments |= _from_user(self.code.load(config.trainer_kwargs)(model, tokenizer), trainer_class)
+        callbacks = UserCallbacks(list(arguments.pop("callbacks", None) or []), callback_states)
+        warnings = list(advice.before_training(config, data, model, tokenizer))
+        trainer = trainer_class(
+            Extras(data, callbacks, warnings, digest(config, asdict(pins), str(args.device))), **arguments
+        )
+        self.models.unshare_trainable(trainer.model)
+        scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
+        return trainer, scorer
+
+    def _arguments(self, config: RunConfig, pins: Pins) -> dict[str, Any]:
+        arguments = {"disable_tqdm": True} | config.model_dump()["args"]  # A copy, since TRL changes nested values.
+        if arguments.get("bf16") is None and not pins.bf16:
+            arguments["bf16"] = False
+        if config.trainer == "grpo":  # TRL's default of 8 fits only some numbers of generations.
+            arguments.setdefault("per_device_eval_batch_size", -(-8 // (group := eval_generations(config))) * group)
+        output_dir = str(self._cache_dir / "trainer-output")
+        return arguments | {"output_dir": output_dir, "report_to": "none", "use_cpu": not torch.cuda.is_available()}
+
+    def _recipe(self, config: RunConfig, spec: ModelSpec, dtype: str) -> Recipe:
+        trust = bool(config.args.get("trust_remote_code"))
+        return Recipe(spec, spec.dtype or dtype, trust_remote_code=trust)
+
+    def _own_recipe(self, config: RunConfig, pins: Pins) -> Recipe:
+        """A starting adapter goes on training, unless the run has a `lora` of its own."""
+        return replace(self._recipe(config, config.model, pins.dtype), merged=config.lora is not None)
+
+    def _model(self, config: RunConfig, pins: Pins, seed: int) -> tuple[Any, Any]:
+        recipe = self._own_recipe(config, pins)
+        model, tokenizer = self.models.private(recipe, seed) if _writes_into_base(config) else self.models.view(recipe)
+        if config.model.adapter and not recipe.merges:
+            model = with_adapter(model, config.model, trainable=True)
+        if config.lora is None and not isinstance(model, PeftModel) and getattr(model, "is_quantized", False):
+            raise InputError(f"{config.model.label} is quantized, so its weights cannot be trained. Add lora.")
+        return model, tokenizer
+
+    def _reference(self, config: RunConfig, pins: Pins, args: Any, model: Any) -> Any:
+        """None where TRL needs no second model: it can turn an adapter off, or reads the weights before training."""
+        if config.reference:
+            return self.models.view(self._recipe(config, config.reference, pins.dtype))[0]
+        unneeded = args.precompute_ref_log_probs if config.trainer == "dpo" else args.beta == 0
+        if unneeded or config.lora is not None or isinstance(model, PeftModel):
+            return None
+        return self.models.view(self._own_recipe(config, pins))[0]
+
+    def _rewards(self, config: RunConfig, data: Data, pins: Pins) -> tuple[Data, dict[str, Any]]:
+        rewards, tokenizers = [], []
+        for reward in config.rewards:
+            if isinstance(reward, Function):
+                function, tokenizer = self.code.load(reward), None
+                data = advice.with_columns_for(function, reward.call, data)
+            else:
+                function, tokenizer = self.models.view(replace(self._recipe(config, reward.model, "auto"), scorer=True))
+            rewards.append(function)
+            tokenizers.append(tokenizer)
+        return data, {"reward_funcs": rewards, "reward_processing_classes": tokenizers}
+
+    def write_model(self, training: Training, config: RunConfig, sweep: str, folder: Path) -> None:
+        """An adapter whose base cannot be loaded by name gets a copy of that base."""
+        recipe, base = self._own_recipe(config, training.pins), None
+        if config.lora is not None and (recipe.merges or config.model.factory):
+            base = self._store.base_model(sweep, digest(config.model, recipe.dtype))
+            export.write_base(lambda: self.models.view(recipe), base)
+        export.write_model(training.trainer, config, folder, base)
+
+
+def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) -> None:
+    changed = {part for part in identity if identity[part] != state["identity"][part]}
+    if "optimization" in changed:
+        state["learned"]["groups"] = None
+    if "callbacks" in changed:
+        state["callbacks"] = None
+    if "start" in changed:  # GRPO's open generation batch was sampled and scored in the old way.
+        state["trainer"].pop("_buffered_inputs", None)
+        state["trainer"].pop("entropy_coef", None)
+
+
+def _writes_into_base(config: RunConfig) -> bool:
+    """Whether building the trainer may change weights in place. Those that only training changes are copied later."""
+    if config.trainer_kwargs or "chat_template_path" in config.args:  # The one gets the model, the other adds tokens.
+        return True
+    if config.lora is None:
+        return not config.model.adapter or adapter_writes_into_base(config.model)
+    return config.lora.get("init_lora_weights", True) not in HARMLESS_INITS or bool(config.lora.get("kasa_config"))
+
+
+def _checked(block: str, make: Callable[..., Any], values: dict[str, Any]) -> Any:
+    try:
+        return make(**values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{block}: {error}") from error
+
+
+def _lora(config: RunConfig) -> LoraConfig | None:
+    if config.lora is None:
+        return None
+    # With these two, `AutoPeftModelForCausalLM` loads the exported adapter onto the base that it was trained on.
+    defaults = {"task_type": "CAUSAL_LM", "revision": config.model.revision}
+    return _checked("lora", LoraConfig, defaults | config.model_dump()["lora"])
+
+
+def _from_user(arguments: Any, trainer_class: Any) -> dict[str, Any]:
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"trainer_kwargs returned {arguments!r:.60}. Make it return a dict of arguments.")
+    known = set(inspect.signature(trainer_class.__bases__[-1].__init__).parameters) - _SET_BY_THE_SPEC - {"self"}
+    for key in arguments.keys() - known:
+        raise InputError(f"trainer_kwargs returned '{key}', but it may set only: {', '.join(sorted(known))}.")
+    return dict(arguments)

@@ -1,0 +1,62 @@
+"""Users' callbacks, which must not notice that their run has been rebuilt from a snapshot."""
+
+from typing import Any
+
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+
+from tunefleet_gpuworker import codec
+
+
+def _carriable(callback: TrainerCallback) -> dict[str, Any]:
+    values = {}
+    for name, value in getattr(callback, "__dict__", {}).items():
+        try:
+            codec.encode(value, {})
+        except (codec.Unencodable, RecursionError):
+            continue
+        values[name] = value
+    return values
+
+
+def _others(callback: TrainerCallback) -> dict[str, int]:
+    """The identities of the attributes that a snapshot cannot hold."""
+    carriable = _carriable(callback)
+    return {name: id(value) for name, value in getattr(callback, "__dict__", {}).items() if name not in carriable}
+
+
+class UserCallbacks:
+    """A rebuilt run's callbacks get their attributes back, and do not hear training begin a second time.
+
+    One that has acquired what a snapshot cannot hold, such as an open file or a hook's handle, does hear it
+    again, since that is its only way to acquire it anew.
+    """
+
+    def __init__(self, callbacks: list[Any], saved: list[dict[str, Any]] | None) -> None:
+        self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
+        self._as_made = list(map(_others, self._callbacks))
+        self._saved = saved
+        self._handler: Any = None
+
+    def listening(self) -> list[TrainerCallback]:
+        """Those to build the trainer with."""
+        saved = self._saved or [{"begins": True}] * len(self._callbacks)
+        return [callback for callback, state in zip(self._callbacks, saved, strict=True) if state["begins"]]
+
+    def attach(self, handler: Any) -> None:
+        self._handler = handler
+
+    def rejoin(self) -> None:
+        """Called when the rebuilt run has come to where the snapshot was taken."""
+        for callback, state in zip(self._callbacks, self._saved or [], strict=self._saved is not None):
+            for name, value in state["attributes"].items():
+                setattr(callback, name, value)
+        own = [each for each in self._handler.callbacks if all(each is not callback for callback in self._callbacks)]
+        place = next(index for index, each in enumerate(own) if isinstance(each, PrinterCallback | ProgressCallback))
+        # A new list, since the handler may be half way through the old one.
+        self._handler.callbacks = [*own[:place], *self._callbacks, *own[place:]]
+
+    def capture(self) -> list[dict[str, Any]]:
+        return [
+            {"attributes": _carriable(callback), "begins": _others(callback) != as_made}
+            for callback, as_made in zip(self._callbacks, self._as_made, strict=True)
+        ]

@@ -1,0 +1,139 @@
+"""One chunk: train up to its last step, doing at each step what the cadence asks for, and say how it went."""
+
+import time
+
+from tunefleet_common import chunking
+from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.messages import ChunkDone, ChunkSpan, ChunkTask, ModelWritten, Progress, Saved, StateSaved, Values
+from tunefleet_common.policies import Every, rung_step
+from tunefleet_common.store import Store
+from tunefleet_gpuworker.cadence import Clock
+from tunefleet_gpuworker.lease import Lease
+from tunefleet_gpuworker.live import LiveRuns
+from tunefleet_gpuworker.snapshot import StateFiles
+from tunefleet_gpuworker.training import Training
+
+_REPORT_SECONDS = 0.25
+
+
+class Diverged(TunefleetError):
+    """The run's loss or weights are not finite."""
+
+
+class Chunk:
+    def __init__(
+        self, task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles, store: Store, worker: str
+    ) -> None:
+        self._task, self._lease, self._live = task, lease, live
+        self._files, self._store, self._worker = files, store, worker
+        self._reported_at = time.monotonic()
+        self._span: ChunkSpan | None = None
+
+    def run(self) -> ChunkDone:
+        task, training = self._task, self._live.take(self._task)
+        try:
+            if task.only_model:
+                self._write_model(training)
+            done = ChunkDone(lease=task.lease) if task.only_model else self._run(training)
+        except BaseException:
+            self._live.discard(training)
+            raise
+        state = None if task.only_model or done.model else done.state or task.state
+        self._live.put_back(task, training, state.id if state else None)
+        return done
+
+    def _run(self, training: Training) -> ChunkDone:
+        task, total = self._task, training.total_steps
+        if training.over or training.step >= total:
+            raise InputError(f"The run is at step {training.step} already, and its arguments end it at {total}.")
+        if training.step == 0 and task.baseline is None:
+            training.evaluate()
+        elif training.step == 0:
+            training.record(task.baseline or {})
+        self._report(training)
+        if self._lease.should_stop():
+            return ChunkDone(lease=task.lease)
+
+        rungs = {rung_step(share, total) for share in task.rungs}
+        end = min(
+            chunking.chunk_end(training.step, total, task.chunks), *(s for s in (*rungs, total) if s > training.step)
+        )
+        checkpoint_due = self._train(training, end, rungs)
+        means: Values = training.take_means() if training.step == end or training.over else {}
+        state, model = self._save(training), None
+        if training.over:
+            training.finish()
+            training.evaluate()
+            model = self._write_model(training, last=True, rotating=self._trl_saves(training))
+        self._report(training)
+        return ChunkDone(
+            lease=task.lease, state=state, span=self._span, means=means, checkpoint_due=checkpoint_due, model=model
+        )
+
+    def _train(self, training: Training, end: int, rungs: set[int]) -> bool:
+        """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last one is due."""
+        cadence, clock = self._task.cadence, Clock(training, self._task.chunks)
+        evaluate = cadence.evaluate
+        if evaluate == Every():
+            evaluate = None if training.evaluates_itself else Every(chunks=1)
+        start, began = training.step, time.time()
+        while True:
+            clock.advance()
+            self._span = ChunkSpan(
+                worker=self._worker,
+                from_step=start,
+                to_step=training.step,
+                first_step_at=began,
+                last_step_at=time.time(),
+            )
+            if problem := training.divergence():
+                self._report(training)
+                raise Diverged(f"{problem} at step {training.step}")
+            if training.over:
+                return True
+            if clock.is_due("evaluate", evaluate) or training.step in rungs:
+                training.evaluate()
+            if (on_cadence := clock.is_due("model", cadence.model)) or self._trl_saves(training):
+                self._write_model(training, rotating=not on_cadence)
+            checkpoint_due = clock.is_due("checkpoint", cadence.checkpoint)
+            awaits_verdict = self._task.judged_at_evaluations and training.evaluated_at == training.step
+            if training.step >= end or awaits_verdict or self._lease.should_stop():
+                return checkpoint_due
+            # History must never be behind the state that a run goes on from, so it is reported first.
+            if checkpoint_due or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+                self._report(training)
+            if checkpoint_due:
+                self._lease.report(StateSaved(lease=self._task.lease, state=self._save(training)))
+
+    def _trl_saves(self, training: Training) -> bool:
+        """TRL's default of a save each 500 steps counts only if the spec asks for saves."""
+        return training.trl_saved_at == training.step and not {"save_strategy", "save_steps"}.isdisjoint(
+            self._task.config.args
+        )
+
+    def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
+        task = self._task
+        location = self._store.model_location(task.run, training.step, task.lease)
+        self._live.builder.write_model(training, task.config, task.run.sweep, self._store.path(location))
+        limit = task.config.args.get("save_total_limit") or 0
+        keep = limit if rotating and limit > 0 else None
+        if keep or not last:
+            self._lease.report(ModelWritten(lease=task.lease, step=training.step, location=location, keep=keep))
+        return location
+
+    def _save(self, training: Training) -> Saved:
+        return self._files.write(self._task, training.step, training.capture())
+
+    def _report(self, training: Training) -> None:
+        self._reported_at, span = time.monotonic(), self._span
+        progress = Progress(
+            lease=self._task.lease,
+            step=training.step,
+            total_steps=training.total_steps,
+            seconds_per_step=(time.time() - span.first_step_at) / max(1, span.to_step - span.from_step)
+            if span
+            else None,
+            rows=training.take_rows(),
+            warnings=[] if span else training.trainer.warnings,
+        )
+        self._lease.report(progress)

@@ -1,0 +1,60 @@
+"""Turns nested Python values into JSON plus named tensors, and back, exactly and without pickle."""
+
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy
+import torch
+
+_PLAIN = (type(None), bool, int, float, str)
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "Size": torch.Size}
+
+
+class Unencodable(TypeError):
+    pass
+
+
+def encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """The JSON for `value`. Its tensors and arrays are added to `tensors`, and are not copied."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is list:
+        return [encode(item, tensors) for item in value]
+    if kind is dict or (kind is defaultdict and value.default_factory is list):
+        return {kind.__name__: [[encode(key, tensors), encode(item, tensors)] for key, item in value.items()]}
+    if kind in _SEQUENCES.values():
+        return {kind.__name__: encode(list(value), tensors)}
+    if kind is deque:
+        return {"deque": [encode(list(value), tensors), value.maxlen]}
+    if kind is torch.Tensor:
+        tensors[name := str(len(tensors))] = value.detach()
+        return {"tensor": [name, value.device.type]}
+    if isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
+        tensors[name := str(len(tensors))] = torch.from_numpy(numpy.array(value))
+        return {"array" if kind is numpy.ndarray else "scalar": name}
+    raise Unencodable(f"a {kind.__module__}.{kind.__qualname__} cannot be written to a snapshot")
+
+
+def decode(tree: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """The value that `tree` stands for. Its tensors are copies, so that no mapped file is kept open."""
+    if isinstance(tree, list):
+        return [decode(item, tensors) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, body),) = tree.items()
+    match kind:
+        case "dict":
+            return dict(decode(body, tensors))
+        case "defaultdict":
+            return defaultdict(list, decode(body, tensors))
+        case "deque":
+            return deque(*decode(body, tensors))
+        case "tensor":
+            name, device = body
+            return tensors[name].to(device if torch.cuda.is_available() else "cpu", copy=True)
+        case "array":
+            return tensors[body].numpy().copy()
+        case "scalar":
+            return tensors[body].numpy()[()]
+    return _SEQUENCES[kind](decode(body, tensors))

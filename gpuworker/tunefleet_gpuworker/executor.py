@@ -1,0 +1,122 @@
+"""The edge of the training process: takes a task, and turns whatever happens into one report."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from tunefleet_common import broker
+from tunefleet_common.errors import InputError
+from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, FailureCause, WorkerInfo
+from tunefleet_common.settings import Settings
+from tunefleet_common.store import Store
+from tunefleet_gpuworker.builder import Builder
+from tunefleet_gpuworker.chunk import Chunk, Diverged
+from tunefleet_gpuworker.lease import Lease, LeaseLost
+from tunefleet_gpuworker.live import LiveRuns, default_budget
+from tunefleet_gpuworker.shm import HostFolder
+from tunefleet_gpuworker.snapshot import StateFiles, StateLost
+from tunefleet_gpuworker.usercode import describe
+
+_TIDY_SECONDS = 2
+_IDLE_SECONDS = 300
+"""A process that has trained ends after this long without a task, which gives its device's memory back."""
+
+
+class Executor:
+    def __init__(self, settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours: int) -> None:
+        self._redis = broker.connect(settings.require_redis_url(), patient=True)
+        self._worker, self._store = worker, Store(settings.store_dir)
+        self._files = StateFiles(folder, self._store)
+        budget = default_budget(neighbours) if settings.live_budget is None else int(settings.live_budget)
+        self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder.models), self._files, budget)
+        self._idle_since = 0.0
+        self._deterministic: bool | None = None
+
+    def execute(self, task: ChunkTask) -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        try:
+            self._execute(task)
+        finally:
+            self._idle_since = time.monotonic()
+            signal.signal(signal.SIGALRM, self._on_idle)  # Users' functions may have had a handler of their own.
+            signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
+
+    def _execute(self, task: ChunkTask) -> None:
+        lease = Lease(self._redis, task.lease)
+        if not lease.claim():
+            return
+        if self._collides(task):
+            lease.report(ChunkDone(lease=lease.id))
+            _make_way()
+        with contextlib.suppress(LeaseLost):
+            report = self._attempt(task, lease)
+            lease.report(report)
+            if self._live.worn_out or (isinstance(report, ChunkFailed) and report.cause == "device"):
+                _make_way()
+
+    def _on_idle(self, *_: object) -> None:
+        """Runs between tasks. It is a signal's handler because only the main thread can end a parked loop."""
+        if time.monotonic() - self._idle_since > _IDLE_SECONDS:
+            _make_way()
+        self._live.keep_only(self._redis.smembers(broker.NEEDED_MODELS))
+        signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
+
+    def _collides(self, task: ChunkTask) -> bool:
+        """`full_determinism` sizes cuBLAS's workspace, which is fixed once a process has used it."""
+        wanted = bool(task.config.args.get("full_determinism"))
+        previous, self._deterministic = self._deterministic, wanted
+        return torch.cuda.is_initialized() and previous not in (None, wanted)
+
+    def _attempt(self, task: ChunkTask, lease: Lease) -> ChunkDone | ChunkFailed:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(_output_to(self._store.log(task.run)))
+                done = Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
+                return done.model_copy(update={"holdings": self._live.holdings()})
+            except (Exception, SystemExit) as error:  # noqa: BLE001 - Users' code runs in here.
+                traceback.print_exc()
+                message = describe(error)
+                return ChunkFailed(
+                    lease=lease.id, cause=_cause(error), message=message[:2000], holdings=self._live.holdings()
+                )
+
+
+def _cause(error: BaseException) -> FailureCause:
+    # Weights can be finite and yet so large that GRPO cannot sample from what they give.
+    if isinstance(error, Diverged) or "probability tensor contains" in str(error):
+        return "diverged"
+    if isinstance(error, StateLost):
+        return "state"
+    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | MemoryError):
+        return "device"
+    return "input" if isinstance(error, InputError) else "exception"
+
+
+def _make_way() -> None:
+    """Ends this process. Celery starts a fresh one."""
+    os._exit(0)
+
+
+@contextlib.contextmanager
+def _output_to(path: Path) -> Iterator[None]:
+    """Redirects the descriptors themselves, so native code and child processes write to the file too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        originals = {stream: os.dup(stream) for stream in (1, 2)}
+        for stream in originals:
+            os.dup2(file.fileno(), stream)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for stream, original in originals.items():
+            os.dup2(original, stream)
+            os.close(original)

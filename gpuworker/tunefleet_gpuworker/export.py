@@ -1,0 +1,39 @@
+"""Writes a run's model as a standard PEFT or Transformers folder."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from peft import PeftModel
+
+from tunefleet_common.config import RunConfig
+from tunefleet_common.store import link_or_copy, replacing
+
+
+def write_model(trainer: Any, config: RunConfig, folder: Path, base: Path | None = None) -> None:
+    """`base` is a folder to include, as `base/`, and to name as the adapter's base."""
+    model = trainer.model
+    with replacing(folder) as partial:
+        # DPO and GRPO keep a copy of a starting adapter beside it, as their reference.
+        model.save_pretrained(partial, **({"selected_adapters": ["default"]} if isinstance(model, PeftModel) else {}))
+        trainer.processing_class.save_pretrained(partial)
+        resolved = config.model_dump(mode="json", exclude_defaults=True)
+        resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
+        resolved["embeddings"] = model.get_input_embeddings().weight.shape[0]
+        (partial / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
+        if base:
+            shutil.copytree(base, partial / "base", copy_function=link_or_copy)
+            path = partial / "adapter_config.json"
+            place = {"base_model_name_or_path": str(folder / "base"), "revision": None}
+            path.write_text(json.dumps(json.loads(path.read_bytes()) | place, indent=2))
+
+
+def write_base(make: Callable[[], tuple[Any, Any]], folder: Path) -> None:
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with replacing(folder) as partial:
+                for part in make():
+                    part.save_pretrained(partial)

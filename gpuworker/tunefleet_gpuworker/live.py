@@ -1,0 +1,111 @@
+"""The live tier: runs parked in this process. It is only a cache, so results are the same without it."""
+
+import gc
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from tunefleet_common import chunking
+from tunefleet_common.messages import ChunkTask, Holdings, RunKey
+from tunefleet_gpuworker import learned
+from tunefleet_gpuworker.builder import Builder
+from tunefleet_gpuworker.snapshot import StateFiles
+from tunefleet_gpuworker.training import Training
+
+_DEFAULT_SHARE = 0.25
+_MOST_LOST_BYTES = 4 << 30
+
+
+def default_budget(neighbours: int) -> int:
+    """A share of the GPU's memory, or of the main memory that this host's CPU workers divide."""
+    if torch.cuda.is_available():
+        return int(torch.cuda.get_device_properties(0).total_memory * _DEFAULT_SHARE)
+    return int(psutil.virtual_memory().total * _DEFAULT_SHARE / neighbours)
+
+
+@dataclass
+class _Parked:
+    training: Training
+    state_id: str
+    progress: float
+    models: list[str]
+    storages: dict[int, int]
+
+
+class LiveRuns:
+    def __init__(self, builder: Builder, files: StateFiles, budget: int) -> None:
+        self.builder, self._files, self._budget = builder, files, budget
+        self._parked: dict[RunKey, _Parked] = {}
+        self._models: list[str] = []
+        """Those of the run that is training, or that trained last."""
+        self._has_garbage = False
+        self._lost_bytes = 0
+
+    def take(self, task: ChunkTask) -> Training:
+        """The task's run, ready for its next step: the parked loop if that stands at the task's state."""
+        parked = self._parked.get(task.run)
+        if parked and task.state and parked.state_id == task.state.id:
+            del self._parked[task.run]
+        else:
+            parked = None
+        self._models = [model.key for model in task.config.models]
+        self._make_room({task.run, *task.evict})
+        if parked:
+            parked.training.unpark()
+            return parked.training
+        if task.state is None and task.weights:
+            return self.builder.build(task.config, None, weights_from=self._files.read(task.weights))
+        return self.builder.build(task.config, self._files.read(task.state) if task.state else None)
+
+    def put_back(self, task: ChunkTask, training: Training, state_id: str | None) -> None:
+        """Parks the run at `state_id`, or closes it if it has none to go on from.
+
+        The budget is applied at the next task, so a run that comes straight back is never rebuilt.
+        """
+        if state_id is None or self._budget == 0:
+            self.discard(training)
+            return
+        training.park()
+        progress = chunking.progress(training.step, training.total_steps, task.chunks)
+        self._parked[task.run] = _Parked(training, state_id, progress, self._models, training.storages())
+
+    def discard(self, training: Training) -> None:
+        self._lost_bytes += learned.paged_bytes(training.trainer)
+        training.close()
+        self._has_garbage = True
+
+    @property
+    def worn_out(self) -> bool:
+        """Whether so much memory is lost for good that the process should be replaced."""
+        return self._lost_bytes > _MOST_LOST_BYTES
+
+    def holdings(self) -> Holdings:
+        live = [(run, parked.state_id) for run, parked in self._parked.items()]
+        return Holdings(live=live, base=next(iter(self._models), None))
+
+    def keep_only(self, needed: Collection[str]) -> None:
+        """Lets go of the models that no active run needs, and of what is parked on them."""
+        self._models = [model for model in self._models if model in needed]
+        self._make_room({run for run, parked in self._parked.items() if not set(parked.models) <= set(needed)})
+
+    def _make_room(self, stale: set[RunKey]) -> None:
+        """Evicts stale runs, then those that the scheduler will need last, until the rest fit the budget."""
+        needed = self.builder.models.storages(self._models)
+        for run in stale & self._parked.keys():
+            self.discard(self._parked.pop(run).training)
+        while self._bytes_beyond(needed) > self._budget:
+            last = max(self._parked, key=lambda run: (self._parked[run].progress, run))
+            self.discard(self._parked.pop(last).training)
+        keep = {*self._models, *(model for parked in self._parked.values() for model in parked.models)}
+        if self.builder.models.keep_only(keep) or self._has_garbage:
+            self._has_garbage = False
+            gc.collect()  # A trainer is full of cycles.
+            torch.cuda.empty_cache()
+
+    def _bytes_beyond(self, needed: dict[int, int]) -> int:
+        held: dict[int, int] = {}
+        for parked in self._parked.values():
+            held |= parked.storages
+        return sum(size for address, size in held.items() if address not in needed)

@@ -1,0 +1,135 @@
+"""Makes a model and its tokenizer from their description, as a plain script would."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, load_peft_weights
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig, set_seed
+from transformers.quantizers import AutoQuantizationConfig
+from transformers.utils import cached_file
+from trl.trainer.utils import create_model_from_path
+
+from tunefleet_common.config import ModelSpec
+from tunefleet_common.errors import InputError
+from tunefleet_gpuworker.usercode import UserCode
+
+_SEED = 42
+"""For a factory's random weights and for added tokens' embeddings. Runs share these, so it is not the run's seed."""
+HARMLESS_INITS = (True, False, "gaussian", "orthogonal")
+"""The ways to initialize an adapter that leave the base's weights alone."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a model's starting weights."""
+
+    spec: ModelSpec
+    dtype: str
+    merged: bool = True
+    """Whether the spec's adapter is folded in. If not, the caller puts it on top."""
+    scorer: bool = False
+    trust_remote_code: bool = False
+
+    @property
+    def is_made(self) -> bool:
+        """Whether the weights are other than a checkpoint's, in some dtype."""
+        return bool(self.spec.factory or self.spec.is_quantized or self.merges)
+
+    @property
+    def merges(self) -> bool:
+        return bool(self.spec.adapter) and self.merged
+
+    def checkpoint_dtype(self) -> torch.dtype:
+        config = AutoConfig.from_pretrained(self.spec.name, revision=self.spec.revision, **self._trust())
+        return config.dtype or torch.float32
+
+    def _trust(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.spec.kwargs.get("trust_remote_code", self.trust_remote_code)}
+
+    def make(self, code: UserCode, seed: int = _SEED) -> tuple[Any, Any]:
+        """`seed` is for weights that the checkpoint lacks."""
+        spec = self.spec
+        if spec.factory:
+            set_seed(_SEED)
+            made = code.load(spec.factory)(**spec.model_dump()["kwargs"])
+            if not isinstance(made, tuple | list) or len(made) != 2 or not isinstance(made[0], torch.nn.Module):
+                raise InputError(f"{spec.factory.call} returned {made!r:.60}. Make it return (model, tokenizer).")
+            model, tokenizer = made
+            model = model.cuda() if torch.cuda.is_available() and model.device.type == "cpu" else model
+        else:
+            set_seed(seed)
+            model, tokenizer = self._from_pretrained(), self.tokenizer()
+            # Some stock tokenizers have a token more than their model, and TRL leaves those alone.
+            is_stock = not (spec.tokenizer or spec.tokenizer_kwargs or spec.adapter)
+            if not is_stock and len(tokenizer) > model.get_input_embeddings().num_embeddings:
+                set_seed(_SEED)
+                model.resize_token_embeddings(len(tokenizer))
+        if self.merges:
+            model = with_adapter(model, spec, trainable=False).merge_and_unload()
+            for parameter in model.parameters():  # PEFT froze them all.
+                parameter.requires_grad_(parameter.is_floating_point())
+        return model, tokenizer
+
+    def tokenizer(self) -> Any:
+        """The one that is named, or else the adapter's if it has one, or else the model's."""
+        spec = self.spec
+        name, options = spec.tokenizer, self._trust()
+        if name is None:
+            name, revision = (
+                (spec.adapter, spec.adapter_revision) if _has_tokenizer(spec) else (spec.name, spec.revision)
+            )
+            options["revision"] = revision
+        return AutoTokenizer.from_pretrained(name, **options | spec.model_dump()["tokenizer_kwargs"])
+
+    def _from_pretrained(self) -> Any:
+        options = self._trust() | self.spec.model_dump()["kwargs"] | {"revision": self.spec.revision}
+        options |= {"dtype": self.dtype, "device_map": {"": 0} if torch.cuda.is_available() else None}
+        if self.spec.is_quantized:
+            options["quantization_config"] = self._quantization(options.get("quantization_config"))
+        if self.scorer:
+            return AutoModelForSequenceClassification.from_pretrained(self.spec.name, **{"num_labels": 1} | options)
+        return create_model_from_path(self.spec.name, **options)
+
+    def _quantization(self, given: dict[str, Any] | None) -> Any:
+        if given:
+            return AutoQuantizationConfig.from_dict(given)
+        if self.spec.quantization == "int8":
+            return BitsAndBytesConfig(load_in_8bit=True)
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=self.spec.quantization,
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=self.checkpoint_dtype() if self.dtype == "auto" else self.dtype,
+        )
+
+
+def _has_tokenizer(spec: ModelSpec) -> bool:
+    with contextlib.suppress(OSError):
+        if spec.adapter:
+            return Path(
+                cached_file(spec.adapter, "tokenizer_config.json", revision=spec.adapter_revision) or ""
+            ).is_file()
+    return False
+
+
+def with_adapter(model: Any, spec: ModelSpec, trainable: bool) -> Any:
+    try:
+        return PeftModel.from_pretrained(model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable)
+    except (RuntimeError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(
+            f"The adapter {spec.adapter} does not fit {spec.label}: {str(error)[:300]} Name the base it was trained on."
+        ) from error
+
+
+def adapter_writes_into_base(spec: ModelSpec) -> bool:
+    """Whether loading it would: it may hold biases or embeddings, or have been initialized from the base."""
+    config = PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
+    names = load_peft_weights(spec.adapter, device="cpu", revision=spec.adapter_revision)
+    return getattr(config, "init_lora_weights", True) not in HARMLESS_INITS or not all(
+        "lora_" in name for name in names
+    )

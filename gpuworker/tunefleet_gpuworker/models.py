@@ -1,0 +1,113 @@
+"""Lets the runs on a worker, and the workers on a host, share one copy of each model's frozen weights."""
+
+import pickle
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from filelock import FileLock
+
+from tunefleet_common.config import digest
+from tunefleet_common.store import replacing, write_atomically
+from tunefleet_gpuworker.blueprint import Blueprint
+from tunefleet_gpuworker.loading import Recipe
+from tunefleet_gpuworker.usercode import UserCode
+
+
+def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
+    """Bytes by address, so that memory which is shared is counted once."""
+    return {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
+
+
+@dataclass(frozen=True)
+class _Base:
+    key: str
+    blueprint: Blueprint
+    tokenizer: bytes
+    """Pickled, which is the quickest way to a copy."""
+
+
+class Models:
+    """`shared` is the host's folder for made models. Without one, each process makes its own."""
+
+    def __init__(self, code: UserCode, shared: Path | None) -> None:
+        self._code, self._shared = code, shared
+        self._bases: dict[str, _Base] = {}
+
+    def view(self, recipe: Recipe) -> tuple[Any, Any]:
+        """A model on the shared weights, and a tokenizer. Call `unshare_trainable` before training it."""
+        name = _name(recipe)
+        self._import_factory(recipe)
+        if name not in self._bases:
+            self._bases[name] = self._from_host(recipe) if self._is_shared(recipe) else self._made(recipe)
+        return self._bases[name].blueprint.build(), pickle.loads(self._bases[name].tokenizer)
+
+    def private(self, recipe: Recipe, seed: int) -> tuple[Any, Any]:
+        """A model whose weights may be written to."""
+        if not (recipe.is_made and self._shared):
+            return recipe.make(self._code, seed)
+        self._import_factory(recipe)
+        base = self._from_host(recipe)
+        return base.blueprint.build(), pickle.loads(base.tokenizer)
+
+    def _import_factory(self, recipe: Recipe) -> None:
+        """A factory is called once per host, but every run needs the classes and patches of its module."""
+        if recipe.spec.factory:
+            self._code.load(recipe.spec.factory)
+
+    def _is_shared(self, recipe: Recipe) -> bool:
+        """Transformers maps a checkpoint's files, so those are shared already, unless the dtype is converted."""
+        if self._shared is None or recipe.is_made:
+            return self._shared is not None
+        on_cpu = not torch.cuda.is_available()
+        return on_cpu and recipe.dtype != "auto" and recipe.checkpoint_dtype() != getattr(torch, recipe.dtype)
+
+    def _made(self, recipe: Recipe) -> _Base:
+        model, tokenizer = recipe.make(self._code)
+        return _Base(recipe.spec.key, Blueprint.of(model), cloudpickle.dumps(tokenizer))
+
+    def _from_host(self, recipe: Recipe) -> _Base:
+        """A new mapping of the host's copy, which the first worker to ask makes."""
+        assert self._shared is not None
+        weights = self._shared / recipe.spec.key / f"{_name(recipe)}.weights"
+        tokenizer = weights.with_suffix(".tokenizer")
+        with FileLock(weights.with_suffix(".lock")):
+            if not weights.exists():
+                base = self._made(recipe)
+                try:
+                    write_atomically(tokenizer, base.tokenizer)
+                    with replacing(weights) as partial:
+                        base.blueprint.write(partial)
+                except OSError as error:
+                    print(f"Shared memory cannot take {recipe.spec.label}, so this worker keeps its own copy: {error}")
+                    return base
+                del base
+            elif not recipe.spec.factory:
+                recipe.checkpoint_dtype()  # Reading the configuration imports any code that came with the model.
+            return _Base(recipe.spec.key, Blueprint.read(weights), tokenizer.read_bytes())
+
+    def unshare_trainable(self, model: torch.nn.Module) -> None:
+        """Gives the run its own copy of each shared weight that it trains, such as a bias."""
+        shared = self.storages([base.key for base in self._bases.values()])
+        for parameter in model.parameters():
+            if parameter.requires_grad and parameter.data_ptr() in shared:
+                parameter.data = parameter.data.clone()
+
+    def storages(self, keys: Collection[str]) -> dict[int, int]:
+        return storages(
+            tensor for base in self._bases.values() if base.key in keys for tensor in base.blueprint.tensors
+        )
+
+    def keep_only(self, keys: Collection[str]) -> bool:
+        """True if that let go of anything."""
+        before, self._bases = self._bases, {name: base for name, base in self._bases.items() if base.key in keys}
+        return len(before) > len(self._bases)
+
+
+def _name(recipe: Recipe) -> str:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = None if recipe.spec.factory else recipe.dtype
+    return digest(recipe.spec, dtype, recipe.merges, recipe.scorer, recipe.trust_remote_code, device)

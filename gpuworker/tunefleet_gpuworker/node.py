@@ -1,0 +1,63 @@
+"""One Celery worker, on a queue of its own. Its parent process never imports torch; its one child trains."""
+
+import faulthandler
+import gc
+import multiprocessing
+import multiprocessing.process
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from celery import signals
+from celery.exceptions import SecurityWarning
+
+from tunefleet_common import broker
+from tunefleet_common.messages import ChunkTask, WorkerInfo
+from tunefleet_common.settings import Settings, load_settings
+from tunefleet_gpuworker.heartbeat import Heart
+from tunefleet_gpuworker.shm import HostFolder
+
+if TYPE_CHECKING:
+    from tunefleet_gpuworker.executor import Executor
+
+
+def _allow_children() -> None:
+    """Celery's child is a daemon, which may not start processes, and data loaders need to."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    config["daemon"] = False
+    config["authkey"] = multiprocessing.process.AuthenticationString(config["authkey"])  # type: ignore[attr-defined]
+    os.setpgid(0, 0)  # So that they can be killed together if this process is lost.
+
+
+def main(settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours: int) -> None:
+    app = broker.celery_app(settings.require_redis_url())
+    heart = Heart(settings, worker)
+    executor: Executor
+
+    @signals.worker_process_init.connect(weak=False)
+    def load_training_stack(**_: Any) -> None:
+        nonlocal executor
+        _allow_children()
+        faulthandler.enable()  # A crash in native code leaves its stack in the run's log.
+        from tunefleet_gpuworker.executor import Executor
+
+        executor = Executor(settings, worker, folder, neighbours)
+        gc.freeze()  # Building a trainer collects garbage, which would otherwise walk all that was imported.
+        heart.announce_child()
+
+    @app.task(name=broker.CHUNK_TASK)
+    def chunk(task: str) -> None:
+        executor.execute(ChunkTask.model_validate_json(task))
+
+    heart.start()
+    host, _, slot = worker.name.rpartition(".")
+    options = ["--pool=prefork", "--concurrency=1", "--without-gossip", "--without-mingle", "--loglevel=WARNING"]
+    app.start(["--quiet", "worker", f"--hostname={slot}@{host}", f"--queues={broker.queue_name(worker.id)}", *options])
+
+
+if __name__ == "__main__":
+    # Celery warns about root because of pickled messages, which this worker does not accept.
+    warnings.simplefilter("ignore", SecurityWarning)
+    main(load_settings(), WorkerInfo.model_validate_json(sys.argv[1]), HostFolder(Path(sys.argv[2])), int(sys.argv[3]))

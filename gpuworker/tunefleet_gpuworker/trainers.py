@@ -1,0 +1,118 @@
+"""TRL's trainers with what the fleet adds to them. All three take one path."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from datasets.fingerprint import Hasher
+from filelock import FileLock
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+from tunefleet_common.config import digest
+from tunefleet_common.errors import InputError
+from tunefleet_common.store import replacing
+from tunefleet_gpuworker.callbacks import UserCallbacks
+from tunefleet_gpuworker.prepare import Data
+from tunefleet_gpuworker.process_state import get_rng, set_rng
+from tunefleet_gpuworker.resume import Resumable
+from tunefleet_gpuworker.snapshot import State, read_state, write_state
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a fleet's trainer takes beside TRL's own arguments."""
+
+    data: Data
+    callbacks: UserCallbacks
+    warnings: list[str]
+    run_key: str
+    """Equal for runs with the same configuration on the same kind of device."""
+
+
+class FleetTrainer(Resumable):
+    tally: dict[str, tuple[float, float]]
+    """For each training value, its sum and count in the present chunk."""
+    losses_finite = True
+
+    def __init__(self, extras: Extras, **arguments: Any) -> None:
+        self.data, self.warnings, self.user_callbacks = extras.data, extras.warnings, extras.callbacks
+        self._run_key = extras.run_key
+        data, callbacks = extras.data, extras.callbacks.listening()
+        super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
+
+    def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, *arguments: Any) -> Any:
+        with self.data.lock:
+            prepared = super()._prepare_dataset(dataset, tokenizer, args, *arguments)
+        limit, name = f"args.max_length ({args.max_length})", arguments[-1]
+        if len(prepared) == 0:
+            raise InputError(f"{limit} leaves no {name} row with anything to learn from. Raise it.")
+        if (lost := len(dataset) - len(prepared)) and not (len(arguments) > 1 and arguments[0]):  # Unless packed.
+            self.warnings.append(
+                f"{limit} leaves {lost} of the {len(dataset)} {name} rows with nothing to learn from, so TRL "
+                "leaves them out. Raise it to keep them."
+            )
+        return prepared
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        if len(loader) == 0:
+            raise InputError(
+                f"The {len(self.train_dataset)} train rows do not fill one batch. Add rows, or make the batch smaller."
+            )
+        return loader
+
+    def training_step(self, *arguments: Any) -> torch.Tensor:
+        sizes = self.window_sizes()
+        loss = super().training_step(*arguments)
+        self.losses_finite &= math.isfinite(value := loss.item())
+        self._count("loss", value, 1 / self.current_gradient_accumulation_steps)
+        for name, values in self.window_since(sizes).items():
+            for value in values:
+                if not math.isnan(value):  # TRL's mark for a value that does not apply to a batch.
+                    self._count(name, value, 1)
+        return loss
+
+    def _count(self, name: str, value: float, weight: float) -> None:
+        total, count = self.tally.get(name, (0, 0))
+        self.tally[name] = (total + value, count + weight)
+
+
+class Sft(FleetTrainer, SFTTrainer):
+    pass
+
+
+class Dpo(FleetTrainer, DPOTrainer):
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+        """Computed once for each configuration, and read from the data's cache after that.
+
+        TRL keys that cache by the rows and the weights alone, though the batch size, the length limit and the
+        precision count too. And computing draws random numbers, which reading does not.
+        """
+        dataset = dataset.with_format(None)
+        dataset._fingerprint = key = digest(dataset._fingerprint, self._run_key)
+        path = self.data.folder / f"generators-{key}.safetensors"
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():  # Values that a crash left without their generators must be computed again.
+                for stale in self.data.folder.glob(f"cache-{self._logps_name(dataset)}*"):
+                    stale.unlink()
+            result = super()._precompute_ref_logps(dataset, name, batch_size)
+            if not path.exists():
+                with replacing(path) as partial:
+                    write_state(State({}, get_rng()), partial)
+        set_rng(read_state(path).rest)
+        return result
+
+    def _logps_name(self, dataset: Any) -> str:
+        return Hasher.hash((dataset._fingerprint, self._precompute_model_hash))
+
+
+class Grpo(FleetTrainer, GRPOTrainer):
+    def __init__(self, extras: Extras, ref_model: Any, **arguments: Any) -> None:
+        # GRPO takes no reference, and loads a copy of its own by the model's name, whatever the revision.
+        with mock.patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: ref_model):
+            super().__init__(extras, **arguments)
+
+
+TRAINERS: dict[str, tuple[Any, Any]] = {"sft": (Sft, SFTConfig), "dpo": (Dpo, DPOConfig), "grpo": (Grpo, GRPOConfig)}
