@@ -1,0 +1,128 @@
+"""The controller's HTTP API, with its errors as tunefleet's own."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+
+from tunefleet_common.config import RunConfig
+from tunefleet_common.errors import Fault, FleetError, InputError, NotFoundError, SpecError
+from tunefleet_common.results import FleetView, RunView, SweepView
+from tunefleet_common.space import Tree
+
+_RESTART_SECONDS = 60
+
+
+class Unreachable(FleetError):
+    """The controller does not answer now, but may be restarting."""
+
+    def __init__(self, message: str, maybe_done: bool = False) -> None:
+        super().__init__(message)
+        self.maybe_done = maybe_done
+
+
+class Api:
+    def __init__(
+        self, url: str, token: str, *, local: bool = False, coming_back: Callable[[], object] | None = None
+    ) -> None:
+        """While `coming_back` says that the controller is being restarted, a call waits for it."""
+        self._coming_back = coming_back
+        if not url.startswith(("http://", "https://")):
+            raise InputError(f"'{url}' is not the controller's URL. Write it as http://HOST:PORT.")
+        self.url = url
+        self._http = httpx2.Client(
+            base_url=f"{url.rstrip('/')}/api/v1",
+            headers={"Authorization": f"Bearer {token}"},
+            timeout=httpx2.Timeout(600, connect=10),
+            trust_env=not local,  # A proxy from the environment cannot reach this machine's loopback.
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    @contextmanager
+    def _stream(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._error(response)
+                yield response
+        except httpx2.TransportError as error:
+            message = f"Cannot reach the controller at {self.url} ({error}). Is it running?"
+            raise Unreachable(message, maybe_done=not isinstance(error, httpx2.ConnectError)) from None
+
+    def _call(self, method: str, path: str, **options: Any) -> bytes:
+        deadline = time.monotonic() + _RESTART_SECONDS
+        while True:
+            try:
+                with self._stream(method, path, **options) as response:
+                    return response.read()
+            except Unreachable as error:
+                safe = method in ("GET", "HEAD") or not error.maybe_done
+                if not (safe and self._coming_back and self._coming_back() and time.monotonic() < deadline):
+                    raise
+            time.sleep(0.1)
+
+    def _error(self, response: httpx2.Response) -> Exception:
+        is_json = response.content and response.headers.get("content-type") == "application/json"
+        body = response.json() if is_json else {}
+        detail = str(body.get("detail", f"{self.url} answered {response.status_code} {response.reason_phrase}."))
+        if "faults" in body:
+            return SpecError(Fault(tuple(fault["path"]), fault["message"], fault["config"]) for fault in body["faults"])
+        if response.status_code == 401:
+            return InputError(f"{self.url} refused the token. Set TUNEFLEET_TOKEN to the controller's token.")
+        kinds = {400: InputError, 404: NotFoundError, 422: InputError, 502: Unreachable, 503: Unreachable}
+        return kinds.get(response.status_code, FleetError)(detail)
+
+    def status(self) -> FleetView:
+        return FleetView.model_validate_json(self._call("GET", "/status"))
+
+    def upload(self, sha256: str, path: Path) -> None:
+        try:
+            self._call("HEAD", f"/uploads/{sha256}")
+        except NotFoundError:
+            with path.open("rb") as file:
+                self._call("PUT", f"/uploads/{sha256}", content=file)
+
+    def submit(self, spec: Tree, user: str, replace: bool) -> SweepView:
+        body = {"spec": spec, "user": user, "replace": replace}
+        return SweepView.model_validate_json(self._call("POST", "/sweeps", json=body))
+
+    def order(self, verb: str, name: str, runs: list[int] | None) -> None:
+        self._call("POST", f"{_path(name)}/{verb}", json={"runs": runs})
+
+    def config(self, name: str, run: int) -> RunConfig:
+        return RunConfig.model_validate_json(self._call("GET", f"{_path(name)}/runs/{run}/config"))
+
+    def clone(self, name: str, run: int, changes: Tree, start: str) -> RunView:
+        body = {"set": changes, "start": start}
+        return RunView.model_validate_json(self._call("POST", f"{_path(name)}/runs/{run}/clone", json=body))
+
+    def sweep(self, name: str, history: bool = False) -> SweepView:
+        return SweepView.model_validate_json(self._call("GET", _path(name), params={"history": history}))
+
+    def log(self, name: str, run: int) -> str:
+        return self._call("GET", f"{_path(name)}/runs/{run}/log").decode()
+
+    def model_files(self, name: str, run: int, step: int | None) -> list[str]:
+        return json.loads(self._call("GET", f"{_path(name)}/runs/{run}/model", params=_at(step)))
+
+    def read_model_file(self, name: str, run: int, step: int | None, file: str) -> Iterator[bytes]:
+        with self._stream("GET", f"{_path(name)}/runs/{run}/model/{quote(file)}", params=_at(step)) as response:
+            yield from response.iter_bytes(1 << 20)
+
+
+def _at(step: int | None) -> dict[str, int]:
+    return {} if step is None else {"step": step}
+
+
+def _path(sweep: str) -> str:
+    if "/" in sweep or not sweep.strip("."):
+        raise NotFoundError(f"There is no sweep named '{sweep}'. Give a sweep's name, not a path.")
+    return f"/sweeps/{quote(sweep, safe='')}"

@@ -1,0 +1,57 @@
+"""The way into a fleet from Python."""
+
+import os
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from pydantic import SecretStr
+
+from tunefleet.connection import Connection
+from tunefleet.specfile import load_spec
+from tunefleet.submission import submit_all
+from tunefleet.sweep import Sweep
+from tunefleet_common.settings import load_settings
+
+
+class Client:
+    """Talks to the controller at `url` or TUNEFLEET_URL, or else to the local fleet.
+
+    The local fleet is started at the first submit if it is not up, with `workers` and `gpus` as for `tunefleet up`.
+    Results can be read without it.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, workers: int | None = None, gpus: str | None = None
+    ) -> None:
+        settings = load_settings()
+        settings.url = url or settings.url
+        settings.token = SecretStr(token) if token else settings.token
+        self._connection = Connection(settings, workers, gpus)
+
+    def submit(self, spec: Mapping[str, Any] | str | os.PathLike[str], *, replace: bool = False) -> Sweep:
+        """Submits a spec, or the file that holds one. Once this returns, the sweep outlives this process.
+
+        A sweep of the same name is continued, or with `replace` set aside as `NAME.1`.
+        """
+        (sweep,) = submit_all(self._connection, [load_spec(spec)], replace)
+        return Sweep(self._connection, sweep.name)
+
+    def sweep(self, name: str) -> Sweep:
+        return Sweep(self._connection, self._connection.reader().sweep(name).name)
+
+    def sweeps(self) -> list[Sweep]:
+        return [Sweep(self._connection, sweep.name) for sweep in self._connection.reader().status().sweeps]
+
+    def close(self) -> None:
+        """Ends a fleet that this client started, unless a sweep is still active on it."""
+        self._connection.end_own_fleet()
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()

@@ -1,0 +1,198 @@
+"""What each command does. Results go to stdout, and all else to stderr."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from rich.live import Live
+
+from tunefleet import steering, tables
+from tunefleet.api import Api
+from tunefleet.connection import Connection
+from tunefleet.localfleet import control
+from tunefleet.progress import follow
+from tunefleet.specfile import load_spec, parse_override
+from tunefleet.submission import submit_all
+from tunefleet.sweep import Sweep
+from tunefleet.terminal import notify
+from tunefleet_common.errors import InputError
+from tunefleet_common.processes import python_module
+from tunefleet_common.results import SweepView
+from tunefleet_common.settings import load_settings
+
+
+def _connect(workers: int | None = None, gpus: str | None = None) -> Connection:
+    return Connection(load_settings(), workers, gpus)
+
+
+def run(
+    specs: Sequence[Path],
+    overrides: Sequence[str],
+    workers: int | None,
+    gpus: str | None,
+    json: bool,
+    history: bool,
+    replace: bool,
+) -> int:
+    _check_format(json, history)
+    connection, names = _connect(workers, gpus), list[str]()
+    try:
+        for sweep in submit_all(connection, [load_spec(spec, overrides) for spec in specs], replace):
+            names.append(sweep.name)
+        return _conclude(connection, follow(connection, names), json, history)
+    except KeyboardInterrupt:
+        if connection.started_fleet:
+            notify("Checkpointing and stopping. The same command goes on from here.")
+        elif names:
+            notify(f"Detached, and the sweep goes on. Follow it with: tunefleet wait {shlex.quote(names[0])}")
+        return 130
+    finally:
+        connection.end_own_fleet(despite=names)
+
+
+def submit(specs: Sequence[Path], overrides: Sequence[str], replace: bool) -> None:
+    connection = _connect()
+    try:
+        for sweep in submit_all(connection, [load_spec(spec, overrides) for spec in specs], replace):
+            print(sweep.name)
+    finally:
+        connection.end_own_fleet()
+
+
+def wait(name: str, json: bool, history: bool) -> int:
+    _check_format(json, history)
+    connection = _connect()
+    return _conclude(connection, follow(connection, [name]), json, history)
+
+
+def _check_format(json: bool, history: bool) -> None:
+    if history and not json:
+        raise InputError("--history adds to the JSON output. Give --json too.")
+
+
+def _print_sweep(connection: Connection, sweep: SweepView, json: bool, history: bool) -> None:
+    if json:
+        print((connection.reader().sweep(sweep.name, history=True) if history else sweep).to_json())
+    else:
+        tables.print_ranking(sweep)
+
+
+def _conclude(connection: Connection, sweeps: list[SweepView], json: bool, history: bool) -> int:
+    """Prints finished sweeps, and returns the exit status."""
+    failed = False
+    for sweep in sweeps:
+        _print_sweep(connection, sweep, json, history)
+        if first := next((run for run in sweep.runs if run.state == "failed" and not run.bad_input), None):
+            notify(f"See the traceback with: tunefleet logs {shlex.quote(sweep.name)} {first.id}")
+        failed |= any(run.state == "failed" for run in sweep.runs)
+    for sweep in sweeps:
+        if sweep.runs and all(run.bad_input for run in sweep.runs):  # A fault that only a worker could find.
+            raise InputError(f"{sweep.name}: {sweep.runs[0].error}")
+    return int(failed)
+
+
+def status(name: str | None, json: bool, history: bool, watch: bool) -> None:
+    _check_format(json, history)
+    connection = _connect()
+    if not isinstance(connection.reader(), Api):
+        notify("The local fleet is down. This is what its store holds.")
+    if name is not None:
+        (sweep,) = follow(connection, [name]) if watch else [connection.reader().sweep(name)]
+        connection.warn(sweep)
+        _print_sweep(connection, sweep, json, history)
+    elif watch:
+        _watch_fleet(connection, json)
+    elif json:
+        print(connection.reader().status().model_dump_json())
+    else:
+        tables.console().print(tables.fleet_tables(connection.reader().status()))
+
+
+def _watch_fleet(connection: Connection, json: bool) -> None:
+    console, shown = tables.console(), None
+    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            if shown != (shown := connection.reader().status()):
+                if json:
+                    print(shown.model_dump_json(), flush=True)
+                elif console.is_terminal:
+                    live.update(tables.fleet_tables(shown), refresh=True)
+                else:
+                    console.print(tables.fleet_tables(shown))
+            time.sleep(1)
+
+
+def logs(name: str, run: int | None) -> None:
+    sweep = Sweep(_connect(), name)
+    print(sweep.logs() if run is None else sweep.runs[run].logs(), end="")
+
+
+def export(name: str, run: int | None, to: Path, merge: bool, step: Any) -> None:
+    sweep = Sweep(_connect(), name)
+    print((sweep.best() if run is None else sweep.runs[run]).export(to, merge=merge, step=step))
+
+
+def order(verb: Literal["stop", "resume", "delete"], name: str, runs: list[int] | None, confirmed: bool = True) -> None:
+    connection = _connect()
+    what = f"run{'s' * (len(runs) > 1)} {', '.join(map(str, runs))} of {name}" if runs else f"the sweep {name}"
+    if not confirmed:
+        sweep = connection.reader().sweep(name)
+        for number in runs or ():
+            sweep.run(number)
+        _confirm(f"Delete {what}, with all models, checkpoints and logs?")
+    try:
+        steering.order(connection, verb, name, runs or None)
+    finally:
+        connection.end_own_fleet()
+    notify(f"{'Stopped' if verb == 'stop' else f'{verb.title()}d'} {what}.")
+
+
+def _confirm(question: str) -> None:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise InputError("Nothing was deleted. Answer y, or give --yes.")
+
+
+def clone(name: str, run: int, overrides: Sequence[str], start: str) -> None:
+    connection = _connect()
+    try:
+        made = steering.clone(connection, name, run, dict(map(parse_override, overrides)), start)
+    finally:
+        connection.end_own_fleet()
+    notify(f"Run {made.id} of {name} is a clone of run {run}.")
+    print(made.id)
+
+
+def up(workers: int | None, gpus: str | None) -> None:
+    settings = load_settings()
+    record, started = control.start(settings, workers, gpus, pages=True)
+    if not started:
+        notify("The local fleet is up already, and keeps its workers. To change them, run `tunefleet down` first.")
+    api = Api(record.url, settings.api_token(), local=True)
+    print(f"API      {record.url} (token: {'TUNEFLEET_TOKEN' if settings.token else settings.home / 'token'})")
+    if record.mlflow_url:
+        print(f"MLflow   {record.mlflow_url}")
+    for worker in control.ready_workers(api, settings):
+        print(f"Worker   {worker.name} on {worker.device}")
+    print(f"Logs     {settings.home / 'logs'}")
+
+
+def down() -> None:
+    notify("The local fleet is down." if control.stop(load_settings()) else "No local fleet was up.")
+
+
+def controller(host: str, port: int) -> None:
+    _become("tunefleet_controller", host, str(port))
+
+
+def worker(workers: int | None, gpus: str | None) -> None:
+    _become("tunefleet_gpuworker", *control.worker_options(workers, gpus))
+
+
+def _become(module: str, *arguments: str) -> None:
+    command = python_module(module, *arguments)
+    os.execve(command[0], command, load_settings().environment())

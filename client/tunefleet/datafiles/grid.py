@@ -1,0 +1,88 @@
+"""Finds the table in a grid of text cells, as a spreadsheet holds it: under a title, and among empty rows."""
+
+import itertools
+import statistics
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tunefleet.datafiles.base import Located, Reading
+from tunefleet_common.errors import InputError
+from tunefleet_common.rows import fold
+
+Record = tuple[int, list[str]]
+"""A line's number and its cells."""
+
+SAMPLE_RECORDS = 200
+_TITLE_RECORDS = 30
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def not_empty(records: Iterable[Record]) -> Iterator[Record]:
+    return (record for record in records if any(map(str.strip, record[1])))
+
+
+@dataclass(frozen=True, order=True)
+class Layout:
+    """One way to read a grid. The greater is the likelier."""
+
+    recognized: int
+    """How many of the header's names are expected ones."""
+    regular: bool
+    """Whether there are several columns, and most rows have a cell for each."""
+    share_fitting: float
+    header: int
+
+
+def find_layout(sample: list[Record], reading: Reading) -> Layout:
+    """The header is the row with the most expected names or, with none, the first that is as full as the data."""
+    if not sample:
+        return Layout(0, False, 0, 0)
+    expected = set(map(fold, reading.expected))
+    usual = max(statistics.multimode(_filled(cells) for _, cells in sample[len(sample) // 2 :]))
+    # pandas writes its index under an empty name.
+    full = [index for index, (_, cells) in enumerate(sample) if _filled(cells) + (not cells[0] and usual > 2) >= usual]
+    if _filled(sample[0][1]) >= max(2, usual - 1) and len(sample[0][1]) == len(sample[-1][1]):
+        full.insert(0, 0)  # A header that leaves one column unnamed is still no title.
+    counts = [len(expected & set(map(fold, cells))) for _, cells in sample[:_TITLE_RECORDS]]
+    header = counts.index(max(counts))
+    # One such word in a row of data, below a header that has none, does not make that row the header.
+    if not counts[header] or (counts[header] == 1 and usual > 1 and full[0] < header):
+        header = full[0]
+    width, rows = len(sample[header][1]), sample[header:]
+    share = sum(len(cells) == width for _, cells in rows) / len(rows)
+    return Layout(counts[header] if header < len(counts) else 0, width > 1 and share > 0.5, share, header)
+
+
+def read_grid(records: Iterable[Record], reading: Reading, name: str, unit: str) -> Located:
+    """`unit` is what the records' numbers count: lines or rows."""
+    records = not_empty(records)
+    sample = list(itertools.islice(records, SAMPLE_RECORDS))
+    if not sample:
+        return
+    index = find_layout(sample, reading).header
+    number, header = sample[index]
+    if index:
+        reading.notes.append(f"{name}: the header is taken to be {unit} {number}, and what is above it a title.")
+    names = {position: cell.strip() for position, cell in enumerate(header) if cell.strip()}
+    if repeated := next((each for each in names.values() if list(names.values()).count(each) > 1), None):
+        raise InputError(f"{name}, {unit} {number}: the header has '{repeated}' twice. Rename one of them.")
+    first, last = min(names), max(names)
+    for number, cells in itertools.chain(sample[index + 1 :], records):
+        if cells == header:
+            reading.notes.append(f"{name}: {unit} {number} repeats the header, and is left out.")
+            continue
+        unnamed = [
+            position for position in range(first, len(cells)) if position not in names and cells[position].strip()
+        ]
+        if unnamed or len(cells) <= last:
+            problem = (
+                f"its cell {unnamed[0] + 1} has no column" if unnamed else f"it has only {len(cells)} of its cells"
+            )
+            raise InputError(
+                f"{name}, {unit} {number}: this row is broken: {problem}. The columns are: "
+                f"{', '.join(names.values())}. Check its separators and quotes."
+            )
+        yield f"{name}, {unit} {number}", {column: cells[position] for position, column in names.items()}

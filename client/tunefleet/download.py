@@ -1,0 +1,88 @@
+"""Copies a run's model out of the fleet."""
+
+import json
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from tunefleet.api import Api
+from tunefleet.connection import Connection
+from tunefleet.terminal import notify
+from tunefleet_common.errors import FleetError, InputError, TunefleetError
+from tunefleet_common.processes import python_module
+from tunefleet_common.results import SweepView, badness
+
+
+def download_model(
+    connection: Connection, sweep: str, run: int, folder: Path, merge: bool, at: int | str | None
+) -> Path:
+    """The files appear in `folder` only once all are ready. `at` is a step, "best", or None for the run's last."""
+    reader = connection.reader()
+    if isinstance(reader, Api) and reader.sweep(sweep).run(run).saving:
+        notify("Waiting for a worker to write the model...")
+        while reader.sweep(sweep).run(run).saving:
+            time.sleep(0.2)
+    step = _best_step(reader.sweep(sweep, history=True), run) if at == "best" else _as_step(at)
+    files = reader.model_files(sweep, run, step)
+    with _scratch_in(folder) as scratch:
+        ready = Path(scratch).resolve() / "downloaded"
+        for name in files:
+            if not (path := (ready / name).resolve()).is_relative_to(ready):
+                raise FleetError(f"The controller named a file outside the model's folder: {name}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.writelines(reader.read_model_file(sweep, run, step, name))
+        if merge and "adapter_config.json" in files:
+            _point_at_base(ready, ready)
+            ready = _merged(ready, connection.settings.environment())
+        _point_at_base(ready, folder.absolute())
+        for path in list(ready.iterdir()):
+            path.rename(folder / path.name)
+    return folder
+
+
+def _as_step(at: int | str | None) -> int | None:
+    if at is not None and not str(at).isdecimal():
+        raise InputError(f"'{at}' is no step. Give a step's number, or best.")
+    return None if at is None else int(at)
+
+
+def _best_step(sweep: SweepView, run_id: int) -> int:
+    run, direction = sweep.run(run_id), sweep.objective[sweep.metric]
+    scores = {row["step"]: row[sweep.metric] for row in run.history or () if sweep.metric in row}
+    if not (steps := [step for step in run.models if step in scores]):
+        raise InputError(
+            f"Run {run.id} has no model at a step that logged {sweep.metric}. Name a step, or leave it out."
+        )
+    return min(steps, key=lambda step: (badness(scores[step], direction), -step))
+
+
+def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise InputError(f"{folder} is not empty, and an export overwrites nothing. Give a new or empty folder.")
+        return tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+    except OSError as error:
+        raise InputError(f"Cannot export to {folder}: {error.strerror}. Give a new or empty folder.") from None
+
+
+def _point_at_base(folder: Path, destination: Path) -> None:
+    """An adapter that comes with its base names that by its path, which changes with the download."""
+    if (folder / "base").is_dir():
+        path = folder / "adapter_config.json"
+        config = json.loads(path.read_bytes()) | {"base_model_name_or_path": str(destination / "base")}
+        path.write_text(json.dumps(config, indent=2))
+
+
+def _merged(adapter: Path, environment: dict[str, str]) -> Path:
+    merged = adapter.with_name("merged")
+    command = python_module("tunefleet_gpuworker.merge", str(adapter), str(merged))
+    result = subprocess.run(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True)
+    if result.returncode:
+        reason = (
+            result.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed, perhaps for memory"
+        )
+        raise TunefleetError(f"The adapter could not be merged on this machine: {reason}")
+    return merged

@@ -1,0 +1,1 @@
+"""A fleet on this machine, in the background: Redis, the controller and the workers, under one daemon."""

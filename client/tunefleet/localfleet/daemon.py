@@ -1,0 +1,128 @@
+"""The daemon: starts the fleet's processes, restarts those that die, and stops them in order."""
+
+import argparse
+import fcntl
+import os
+import shutil
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from redis import RedisError
+
+from tunefleet.api import Api, Unreachable
+from tunefleet.localfleet.control import redis_server
+from tunefleet.localfleet.record import FleetRecord, lock_path, record_path
+from tunefleet_common import broker
+from tunefleet_common.config import digest
+from tunefleet_common.errors import FleetError
+from tunefleet_common.processes import Child, python_module, run_service, supervise, termination_event
+from tunefleet_common.settings import Settings, load_settings
+from tunefleet_common.store import write_atomically
+
+_START_SECONDS = 120
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def _socket_folder(home: Path) -> Iterator[Path]:
+    """A socket's path must stay under 108 bytes, so it cannot be in the home, which may be anywhere."""
+    folder = Path("/tmp", f"tunefleet-{os.getuid()}-{digest(str(home))[:10]}")
+    shutil.rmtree(folder, ignore_errors=True)  # What a crash left.
+    folder.mkdir(mode=0o700)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Daemon:
+    def __init__(self, settings: Settings, stack: ExitStack, stopping: threading.Event) -> None:
+        self.children: list[Child] = []
+        self._settings, self._stack, self._stopping = settings, stack, stopping
+        self._environment = settings.environment()
+
+    def _start(self, name: str, command: list[str], stop_seconds: float) -> None:
+        """Children are stopped in the reverse order of their start."""
+        child = Child(name, command, self._environment, self._settings.home / "logs" / f"{name}.log")
+        self._stack.callback(child.stop, stop_seconds)
+        self.children.append(child)
+
+    def _await(self, what: str, ready: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._stopping.wait(0.02):
+            for child in self.children:
+                if not child.alive and child.log_file:
+                    tail = "\n".join(child.log_file.read_text(errors="replace").splitlines()[-5:])
+                    raise FleetError(f"{child.name} ended while starting. {child.log_file} ends with:\n{tail}")
+            try:
+                if ready():
+                    return
+            except (RedisError, Unreachable) as error:
+                if time.monotonic() > deadline:
+                    raise FleetError(f"{what} did not answer in {_START_SECONDS} s: {error}") from None
+        raise FleetError("The fleet was stopped while it started.")
+
+    def start_redis(self) -> None:
+        url = self._settings.redis_url
+        if url is None:
+            path = self._stack.enter_context(_socket_folder(self._settings.home)) / "redis.sock"
+            data = self._settings.home / "redis"
+            data.mkdir(mode=0o700, exist_ok=True)
+            options = ["--port", "0", "--unixsocket", str(path), "--dir", str(data), "--save", ""]
+            # Plain commands, unlike a dump, can be read by an older Redis or by Valkey, if that is on PATH next time.
+            options += ["--appendonly", "yes", "--appendfsync", "always", "--aof-use-rdb-preamble", "no"]
+            self._start("redis", [redis_server(), *options], 30)
+            url = self._environment["TUNEFLEET_REDIS_URL"] = f"unix://{path}"
+        redis = broker.connect(url)
+        self._await("Redis", redis.ping)
+        if self._settings.redis_url is None:
+            redis.delete(broker.CONTROLLER_LOCK)  # Only this daemon's controller uses this Redis.
+
+    def start_services(self, worker_options: list[str], workers: int) -> str:
+        port = _free_port()
+        self._start("controller", python_module("tunefleet_controller", "127.0.0.1", str(port)), 150)
+        self._start("workers", python_module("tunefleet_gpuworker", *worker_options), 1800)
+        api = Api(f"http://127.0.0.1:{port}", self._settings.api_token(), local=True)
+        self._await("The controller", lambda: len(api.status().workers) >= workers)
+        api.close()
+        return api.url
+
+    def start_mlflow(self) -> str:
+        if uri := self._environment.get("MLFLOW_TRACKING_URI"):
+            return uri
+        port = str(_free_port())
+        self._start("mlflow", python_module("tunefleet_controller.trackers.mlflow_ui", port), 5)
+        return f"http://127.0.0.1:{port}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--device", action="append")
+    parser.add_argument("--pages", action="store_true")
+    options, worker_options = parser.parse_known_args()
+    settings, stopping = load_settings(), termination_event()
+    # The lock is left for the process's exit to release, so that whoever waits for it outlasts all the rest.
+    lock = os.open(lock_path(settings.home), os.O_RDWR | os.O_CREAT, 0o600)
+    record_path(settings.home).unlink(missing_ok=True)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    with ExitStack() as stack:
+        daemon = _Daemon(settings, stack, stopping)
+        daemon.start_redis()
+        url = daemon.start_services(worker_options, len(options.device))
+        mlflow_url = daemon.start_mlflow() if options.pages else None
+        record = FleetRecord(pid=os.getpid(), url=url, mlflow_url=mlflow_url, devices=options.device)
+        write_atomically(record_path(settings.home), record.model_dump_json().encode())
+        stack.callback(record_path(settings.home).unlink, missing_ok=True)
+        supervise(daemon.children, until=stopping)
+
+
+if __name__ == "__main__":
+    run_service(main)

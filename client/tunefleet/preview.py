@@ -1,0 +1,94 @@
+"""The commands that show what would be trained, and train nothing."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+
+from tunefleet import datafiles
+from tunefleet.sources import Source, json_line
+from tunefleet.specfile import load_spec
+from tunefleet.staging import stage
+from tunefleet.submission import explaining
+from tunefleet.terminal import notify
+from tunefleet_common.catalog import load_catalog
+from tunefleet_common.config import RunConfig, TrainerName, params_of
+from tunefleet_common.errors import InputError, TunefleetError, suggest
+from tunefleet_common.lookup import look_up
+from tunefleet_common.messages import CheckReport
+from tunefleet_common.pinning import pin_all
+from tunefleet_common.processes import python_module
+from tunefleet_common.results import label
+from tunefleet_common.rows import Shape
+from tunefleet_common.settings import load_settings
+from tunefleet_common.spec import make_plan
+from tunefleet_common.store import Store
+
+
+def data(files: Sequence[Path], trainer: str, columns: Sequence[str]) -> None:
+    if trainer not in (trainers := typing.get_args(TrainerName)):
+        raise InputError(f"--trainer {trainer}: there is no such trainer. {suggest(trainer, trainers, 'trainers')}")
+    pairs = [column.partition("=") for column in columns]
+    for name, equals, source_name in pairs:
+        if not (name and source_name):
+            raise InputError(f"--column {name}{equals}{source_name}: expected NAME=SOURCE, such as prompt=question.")
+    shape = Shape(trainer, tuple((name, source_name) for name, _, source_name in pairs))
+    source = Source(("data",), [file for name in files for file in datafiles.matching(Path(), name)], shapes=[shape])
+    try:
+        for _, (row,) in source.read():
+            sys.stdout.buffer.write(json_line(source.name, row))
+        sys.stdout.flush()
+    except BrokenPipeError:  # As with `| head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except InputError as error:
+        raise InputError(re.sub(r"data\.columns: \{(.*)\}", _as_options, str(error))) from None
+    for note in source.notes:
+        notify(f"warning: {note}")
+
+
+def _as_options(mapping: re.Match[str]) -> str:
+    return " ".join(f"--column {pair.replace(': ', '=')}" for pair in mapping[1].split(", "))
+
+
+def check(spec: Path, overrides: Sequence[str]) -> None:
+    settings, source = load_settings(), load_spec(spec, overrides)
+    catalog = load_catalog(settings.cache_dir)
+    with explaining(source), stage(source, catalog) as staged, tempfile.TemporaryDirectory() as scratch:
+        store = Store(Path(scratch))
+        for sha256, file in staged.uploads.items():
+            store.upload(sha256).parent.mkdir(exist_ok=True)
+            store.upload(sha256).symlink_to(file)
+        plan = make_plan(staged.spec, catalog)
+        os.environ.update(settings.environment())  # HF_TOKEN and HF_HOME may be in `.env`.
+        runs = pin_all(plan.runs, store, look_up, {})
+        for warning in (*staged.notes, *plan.warnings):
+            notify(f"warning: {warning}")
+        search, ranked = plan.settings.search, ", ".join(f"{name} ({way})" for name, way in plan.objective.items())
+        count = search.trials or len(runs)
+        print(f"{plan.settings.name}: {count} run{'s' * (count > 1)}, ranked by {ranked}")
+        if search.trials:
+            print(f"The {search.method} search draws them. These show each option, and each end of a range:")
+        for number, params in enumerate(params_of(runs), 1):
+            print(f"  {number:>3}  {label(params)}".rstrip(), flush=True)
+        report = _try_out(runs, store)
+    for warning in dict.fromkeys(report.warnings):
+        notify(f"warning: {warning}")
+    print("\n".join(report.lines))
+    if report.problem:
+        raise InputError(report.problem)
+
+
+def _try_out(runs: list[RunConfig], store: Store) -> CheckReport:
+    """Only the worker package runs users' code. It does so on the CPU here, so it takes no GPU from anyone."""
+    notify("Loading the model and calling the functions...")
+    (store.root / "runs.jsonl").write_text("".join(f"{run.model_dump_json()}\n" for run in runs))
+    command = python_module("tunefleet_gpuworker.check", str(store.root))
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if result.returncode:
+        raise TunefleetError(f"The check crashed:\n{result.stdout.decode(errors='replace')[-3000:]}")
+    return CheckReport.model_validate_json((store.root / "report.json").read_bytes())

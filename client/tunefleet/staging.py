@@ -1,0 +1,121 @@
+"""Makes a user's spec fit to send: checked, and with its data and functions in files to upload."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tunefleet import functions
+from tunefleet.plain import make_plain
+from tunefleet.sources import Source
+from tunefleet.specfile import SpecSource
+from tunefleet_common import space
+from tunefleet_common.catalog import Catalog
+from tunefleet_common.config import Upload, digest
+from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
+from tunefleet_common.rows import Shape
+from tunefleet_common.spec import DATA_KEYS, FUNCTION_KEYS, Plan, by_content, make_plan, normalize
+
+
+@dataclass(frozen=True)
+class Staged:
+    spec: space.Tree
+    uploads: dict[str, Path]
+    """Files by their SHA-256."""
+    notes: list[str]
+
+
+@contextmanager
+def stage(source: SpecSource, catalog: Catalog) -> Iterator[Staged]:
+    """Raises a SpecError with all the faults in the spec and in each file's first row, before it reads the rest."""
+    with tempfile.TemporaryDirectory(prefix="tunefleet-") as scratch:
+        yield _Stager(source.folder, Path(scratch)).stage(source.values, catalog)
+
+
+class _Stager:
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        self._folder, self._scratch = folder, scratch
+        self._sources: dict[str, Source] = {}
+        """By a number that stands in for the hash until the source has been read."""
+        self._uploads: dict[str, Path] = {}
+        self._faults: list[Fault] = []
+
+    def stage(self, values: space.Tree, catalog: Catalog) -> Staged:
+        spec = normalize(values)
+        for keys, replace in ((DATA_KEYS, self._source), (FUNCTION_KEYS, self._function)):
+            for key in keys:
+                spec = space.rewrite(spec, key, partial(replace, tuple(key.partition(".*")[0].split("."))))
+        spec = make_plain(spec, self._folder)
+        try:
+            self._find_shapes(make_plan({"name": "unnamed"} | spec, catalog))
+        except SpecError as error:
+            self._faults[:0] = error.faults
+        for source in self._sources.values():
+            with self._collecting(source.key):
+                source.check_first_rows()
+        self._raise_faults()
+
+        hashes = {}
+        for number, source in self._sources.items():
+            with self._collecting(source.key):
+                hashes[number] = self._write(line for line, _ in source.read())
+        self._raise_faults()
+        spec = space.rewrite_all(spec, DATA_KEYS, partial(_with_hash, hashes))
+        notes = [note for source in self._sources.values() for note in source.notes]
+        return Staged({"name": f"sweep-{digest(by_content(spec))[:8]}"} | spec, self._uploads, notes)
+
+    @contextmanager
+    def _collecting(self, key: KeyPath) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._faults.append(Fault(key, str(error)))
+
+    def _raise_faults(self) -> None:
+        if self._faults:
+            raise SpecError(self._faults)
+
+    def _write(self, blocks: Iterable[bytes]) -> str:
+        checksum = hashlib.sha256()
+        with tempfile.NamedTemporaryFile(dir=self._scratch, delete=False) as file:
+            for block in blocks:
+                checksum.update(block)
+                file.write(block)
+        self._uploads[checksum.hexdigest()] = Path(file.name)
+        return checksum.hexdigest()
+
+    def _source(self, key: KeyPath, value: Any) -> Any:
+        number = f"{len(self._sources):064x}"
+        with self._collecting(key):
+            if (source := Source.of(key, value, self._folder)) is None:
+                return value
+            same = (n for n, each in self._sources.items() if each.files == source.files and each.rows is source.rows)
+            number = next(same, number)
+            return {"upload": number, "name": self._sources.setdefault(number, source).name}
+        return {"upload": "f" * 64, "name": "faulty"}
+
+    def _function(self, key: KeyPath, value: Any) -> Any:
+        if not isinstance(value, str) and not callable(value):
+            return value
+        with self._collecting(key):
+            function, bundle = functions.pack(value, self._folder)
+            code = bundle and self._write([bundle.model_dump_json().encode()])
+            return function.model_copy(update={"code": code}).model_dump(exclude_none=True)
+        return {"call": "faulty"}
+
+    def _find_shapes(self, plan: Plan) -> None:
+        for run in plan.runs:
+            for upload in (run.data.train, run.data.eval) if run.data.format is None else ():
+                source = self._sources.get(upload.upload) if isinstance(upload, Upload) else None
+                if source and Shape.of(run) not in source.shapes:
+                    source.shapes.append(Shape.of(run))
+
+
+def _with_hash(hashes: dict[str, str], value: Any) -> Any:
+    if isinstance(value, dict) and value.get("upload") in hashes:
+        return value | {"upload": hashes[value["upload"]]}
+    return value

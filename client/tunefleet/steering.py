@@ -1,0 +1,44 @@
+"""Stops, resumes, deletes and clones. Each needs the controller, so each starts the local fleet if that is down."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from tunefleet.connection import Connection
+from tunefleet.progress import POLL_SECONDS
+from tunefleet.specfile import SpecSource
+from tunefleet.staging import stage
+from tunefleet_common.catalog import load_catalog
+from tunefleet_common.cloning import Start, clone_values
+from tunefleet_common.errors import InputError, suggest
+from tunefleet_common.results import RunView
+
+
+def order(
+    connection: Connection, verb: Literal["stop", "resume", "delete"], name: str, runs: Sequence[int] | None
+) -> None:
+    """For the given runs or, with None, the whole sweep. A stop returns once the runs have left their workers."""
+    sweep = connection.reader().sweep(name)  # A wrong name is refused before a fleet is started for it.
+    numbers = None if runs is None else [sweep.run(number).id for number in runs]
+    api = connection.controller()
+    api.order(verb, name, numbers)
+    while verb == "stop" and any(
+        run.worker and run.saving for run in api.sweep(name).runs if numbers is None or run.id in numbers
+    ):
+        time.sleep(POLL_SECONDS / 5)
+
+
+def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any], start: str) -> RunView:
+    """Paths in `changes` are relative to the current folder."""
+    if start not in get_args(Start):
+        raise InputError(f"A clone cannot start from '{start}'. {suggest(start, get_args(Start), 'starts')}")
+    connection.reader().sweep(name).run(run)
+    api = connection.controller()
+    parent = api.config(name, run)
+    spec = clone_values(parent, dict(changes)) | {"trainer": parent.trainer}
+    with stage(SpecSource(spec, Path.cwd()), load_catalog(connection.settings.cache_dir)) as staged:
+        for sha256, file in staged.uploads.items():
+            api.upload(sha256, file)
+    blocks = {key.partition(".")[0] for key in changes}
+    return api.clone(name, run, {block: staged.spec[block] for block in blocks}, start)

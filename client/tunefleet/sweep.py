@@ -1,0 +1,194 @@
+"""Handles on a sweep and its runs. They hold no results: each call asks the fleet."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from tunefleet import notebook, steering
+from tunefleet.connection import Connection
+from tunefleet.download import download_model
+from tunefleet.progress import follow
+from tunefleet_common.cloning import Start
+from tunefleet_common.errors import NotFoundError
+from tunefleet_common.messages import Sample
+from tunefleet_common.results import RunView, SweepView
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Sweep:
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection = connection
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<Sweep {self.name!r}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(self._view())
+
+    def _view(self, history: bool = False) -> SweepView:
+        return self._connection.reader().sweep(self.name, history)
+
+    @property
+    def state(self) -> str:
+        return self._view().state
+
+    @property
+    def runs(self) -> dict[int, "Run"]:
+        """The runs by id, from 1."""
+        return _Runs(self, self._view())
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Shows progress until every run has ended. Interrupting it leaves the sweep running.
+
+        Raises TimeoutError after `timeout` seconds.
+        """
+        follow(self._connection, [self.name], timeout)
+        return self
+
+    def results(self) -> "pandas.DataFrame":
+        """A row per run, best first: its id, state, step, the values that set it apart, and its latest metrics."""
+        import pandas
+
+        sweep = self._view()
+        rows = [
+            {"run": run.id, "state": run.state, "step": run.step, "total_steps": run.total_steps}
+            | run.params
+            | run.scores
+            | ({"pareto": run.pareto} if len(sweep.objective) > 1 else {})
+            | {name: value for name, value in run.metrics.items() if name not in run.scores}
+            | {"parent": run.parent, "reason": run.reason, "error": run.error}
+            for run in sweep.ranking()
+        ]
+        return pandas.DataFrame(rows)
+
+    def history(self) -> "pandas.DataFrame":
+        """A row per run and step at which it logged something."""
+        import pandas
+
+        rows = [{"run": run.id, **row} for run in self._view(history=True).runs for row in run.history or []]
+        return pandas.DataFrame(rows, columns=None if rows else ["run", "step"])
+
+    def best(self) -> "Run":
+        """The run that ranks first."""
+        sweep = self._view()
+        if sweep.best is None:
+            raise NotFoundError(f"No run of '{self.name}' has a value of {sweep.metric}. Name a run by its id.")
+        return Run(self, sweep.best)
+
+    def stop(self) -> None:
+        """Stops every run at its next step."""
+        steering.order(self._connection, "stop", self.name, None)
+
+    def resume(self) -> None:
+        """Goes on with the stopped and failed runs. Pruned ones are resumed one by one."""
+        steering.order(self._connection, "resume", self.name, None)
+
+    def delete(self) -> None:
+        """Removes the sweep, with its models, checkpoints and logs."""
+        steering.order(self._connection, "delete", self.name, None)
+
+    def logs(self) -> str:
+        """Every run's log, under a heading each."""
+        return "\n".join(f"==> run {run.id} <==\n{run.logs()}" for run in self.runs.values())
+
+
+class _Runs(dict[int, "Run"]):
+    def __init__(self, sweep: Sweep, view: SweepView) -> None:
+        super().__init__({run.id: Run(sweep, run.id) for run in view.runs})
+        self._view = view
+
+    def __missing__(self, run_id: int) -> "Run":
+        raise self._view.unknown_run(run_id)
+
+
+class Run:
+    def __init__(self, sweep: Sweep, id: int) -> None:
+        self.sweep, self.id = sweep, id
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} of {self.sweep.name!r}>"
+
+    def _repr_html_(self) -> str:
+        sweep = self.sweep._view()
+        return notebook.as_html(sweep, [sweep.run(self.id)])
+
+    def _view(self) -> RunView:
+        return self.sweep._view().run(self.id)
+
+    @property
+    def state(self) -> str:
+        return self._view().state
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The values in which this run differs from the others, under dotted keys."""
+        return self._view().params
+
+    @property
+    def step(self) -> int:
+        return self._view().step
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The latest of each logged value."""
+        return dict(self._view().metrics)
+
+    @property
+    def error(self) -> str | None:
+        return self._view().error
+
+    @property
+    def reason(self) -> str | None:
+        """Why it was stopped or pruned, or how it diverged."""
+        return self._view().reason
+
+    @property
+    def parent(self) -> int | None:
+        """The id of the run that it was cloned from."""
+        return self._view().parent
+
+    def stop(self) -> None:
+        """Returns once the run has ended its step and left its worker."""
+        steering.order(self.sweep._connection, "stop", self.sweep.name, [self.id])
+
+    def resume(self) -> None:
+        """Goes on with a stopped, pruned or failed run. A pruned one is not pruned again."""
+        steering.order(self.sweep._connection, "resume", self.sweep.name, [self.id])
+
+    def delete(self) -> None:
+        """Removes the run, with its models, checkpoints and log. Its clones stay whole."""
+        steering.order(self.sweep._connection, "delete", self.sweep.name, [self.id])
+
+    def clone(self, changes: Mapping[str, Any] | None = None, *, start: Start = "fresh") -> "Run":
+        """A new run with this one's configuration and `changes`, such as `{"args.learning_rate": 3e-4}`.
+
+        It starts `fresh`, from this run's `weights` with a new optimizer and schedule, or from its whole `state`.
+        """
+        return Run(
+            self.sweep, steering.clone(self.sweep._connection, self.sweep.name, self.id, changes or {}, start).id
+        )
+
+    def logs(self) -> str:
+        """All that the run's trainer printed."""
+        return self.sweep._connection.reader().log(self.sweep.name, self.id)
+
+    def samples(self) -> "pandas.DataFrame":
+        """Texts that were generated for the spec's `metrics`: a few at each evaluation."""
+        import pandas
+
+        samples = self.sweep._view(history=True).run(self.id).samples or []
+        return pandas.DataFrame([sample.model_dump() for sample in samples], columns=list(Sample.model_fields))
+
+    def export(
+        self, to: str | os.PathLike[str], *, merge: bool = False, step: int | Literal["best"] | None = None
+    ) -> Path:
+        """Downloads the model, with its tokenizer and configuration, into a new or empty folder.
+
+        `merge` folds an adapter into an unquantized copy of its base, on this machine's CPU. `step` chooses among the
+        models that the cadence wrote.
+        """
+        return download_model(self.sweep._connection, self.sweep.name, self.id, Path(to).expanduser(), merge, step)

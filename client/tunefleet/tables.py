@@ -1,0 +1,166 @@
+"""Sweeps and the fleet as tables. Users' text always goes in as `Text`, so it is never read as markup."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from tunefleet_common.results import FleetView, RunView, SweepView
+
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_STYLES = {
+    "running": "cyan",
+    "completed": "green",
+    "failed": "red",
+    "diverged": "red",
+    "pruned": "yellow",
+    "stopped": "yellow",
+}
+
+
+def console(stderr: bool = False) -> Console:
+    """Off a terminal, rows are never wrapped, so that each stays one line of a log."""
+    result = Console(stderr=stderr, highlight=False)
+    if not result.is_terminal:
+        result.width = 1000
+    return result
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
+
+def sparkline(values: Sequence[float], width: int = 12) -> str:
+    if len(values) > width:
+        values = [values[index * (len(values) - 1) // (width - 1)] for index in range(width)]
+    low, high = min(values, default=0), max(values, default=0)
+    return "".join(_BLOCKS[round((value - low) / ((high - low) or 1) * (len(_BLOCKS) - 1))] for value in values)
+
+
+def steps(run: RunView) -> str:
+    return f"{run.step}/{run.total_steps}" if run.total_steps else "-"
+
+
+def describe(run: RunView) -> str:
+    return f"{run.label} (clone of {run.parent})".strip() if run.parent else run.label
+
+
+def savings(sweep: SweepView) -> str | None:
+    if not sweep.steps_saved:
+        return None
+    total = sum(run.total_steps or 0 for run in sweep.runs)
+    return f"Ending runs early saved {sweep.steps_saved:,} of {total:,} steps ({sweep.steps_saved / total:.0%})."
+
+
+def _table(*columns: str | Column) -> Table:
+    return Table(*columns, box=None, pad_edge=False, header_style="bold")
+
+
+def _fixed(header: str, right: bool = True) -> Column:
+    return Column(Text(header), justify="right" if right else "left", no_wrap=True)
+
+
+def _state(run: RunView) -> Text:
+    return Text(run.state, style=_STYLES.get(run.state, "dim"))
+
+
+def heading(sweep: SweepView) -> Text:
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in sweep.runs).items())
+    to_come = f", {sweep.trials_left} to be drawn" if sweep.trials_left else ""
+    return Text.assemble((sweep.name, "bold"), f": {sweep.state} ({counts}{to_come})")
+
+
+def time_left(sweep: SweepView) -> float | None:
+    """A run that has not begun is taken to need as long as the others do on average."""
+    active = [run for run in sweep.runs if run.state in ("waiting", "running")]
+    timed = [run for run in active if run.seconds_left is not None and run.total_steps and run.step < run.total_steps]
+    if not timed:
+        return None
+    whole = [(run.seconds_left or 0) / (1 - run.step / (run.total_steps or 1)) for run in timed]
+    total = sum(sum(whole) / len(whole) if run.seconds_left is None else run.seconds_left for run in active)
+    return total / max(1, sum(run.state == "running" for run in active))
+
+
+def progress_table(sweep: SweepView, most_rows: int) -> RenderableType:
+    """If the runs do not fit, it shows those that are running and then the best."""
+    shown = sorted(sweep.ranking(), key=lambda run: run.state != "running")[:most_rows]
+    table = _table(
+        _fixed("run"),
+        Column("configuration", overflow="fold"),
+        _fixed("state", right=False),
+        Column("progress", width=8),
+        _fixed("step"),
+        _fixed("loss", right=False),
+        _fixed(sweep.metric if sweep.metric != "loss" else "chunk loss"),
+        _fixed("left"),
+    )
+    for run in sorted(shown, key=lambda run: run.id):
+        table.add_row(
+            str(run.id),
+            Text(describe(run)),
+            _state(run),
+            ProgressBar(total=run.total_steps or 1, completed=run.step, complete_style="cyan"),
+            steps(run),
+            f"{number(run.metrics.get('loss'))} {sparkline(run.curve, 8)}",
+            Text(number(run.score), style="bold" if run.id == sweep.best else ""),
+            duration(run.seconds_left),
+        )
+    title = heading(sweep)
+    if (seconds := time_left(sweep)) is not None:
+        title.append(f", about {duration(seconds)} left")
+    hidden = len(sweep.runs) - len(shown)
+    return Group(title, table, *([Text(f"and {hidden} more", style="dim")] if hidden else []))
+
+
+def print_ranking(sweep: SweepView) -> None:
+    fronts = ["Pareto"] * (len(sweep.objective) > 1)
+    table = _table(
+        _fixed("rank"),
+        _fixed("run"),
+        Column("configuration", overflow="fold"),
+        _fixed("state", right=False),
+        *map(_fixed, ["step", *sweep.objective, *fronts, "at step 0"]),
+    )
+    for rank, run in enumerate(sweep.ranking(), 1):
+        values = [
+            steps(run),
+            *map(number, run.scores.values()),
+            *("*" * run.pareto for _ in fronts),
+            number(run.baseline),
+        ]
+        style = "bold" if run.id == sweep.best else ""
+        table.add_row(str(rank), str(run.id), Text(describe(run)), _state(run), *values, style=style)
+    console().print(heading(sweep), table)
+    for run in sweep.runs:
+        if run.reason:
+            print(f"Run {run.id} {'diverged' if run.state == 'diverged' else f'was {run.state}'}: {run.reason}.")
+    if saved := savings(sweep):
+        print(saved)
+    errors: dict[str, list[int]] = {}
+    for run in sweep.runs:
+        if run.error:
+            errors.setdefault(run.error, []).append(run.id)
+    for error, runs in errors.items():
+        print(f"Run{'s' * (len(runs) > 1)} {', '.join(map(str, runs))} failed: {error}")
+    if sweep.best and (model := sweep.run(sweep.best).model):
+        print(f"Best model (run {sweep.best}): {model}")
+
+
+def fleet_tables(fleet: FleetView) -> RenderableType:
+    workers, sweeps = _table("worker", "device", "pid", "training"), _table("sweep", "state")
+    for worker in fleet.workers:
+        doing = f"{worker.sweep}, run {worker.run}" if worker.run else "idle" if worker.pid else "starting"
+        workers.add_row(Text(worker.name), Text(worker.device), str(worker.pid or "-"), Text(doing))
+    for sweep in fleet.sweeps:
+        sweeps.add_row(Text(sweep.name), sweep.state)
+    return Group(workers if fleet.workers else "No workers.", "", sweeps if fleet.sweeps else "No sweeps.")

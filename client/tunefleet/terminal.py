@@ -1,0 +1,7 @@
+"""Messages for the person at the terminal. They go to stderr, so that stdout holds only results."""
+
+import sys
+
+
+def notify(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
