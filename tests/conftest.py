@@ -1,0 +1,123 @@
+import gc
+import json
+import os
+import sys
+
+# Set before torch loads: results are the same only at the same thread count, and the workers get one thread.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+for variable in [name for name in os.environ if name.startswith("TUNEFLEET_") or name == "MLFLOW_TRACKING_URI"]:
+    del os.environ[variable]
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+pytest.register_assert_rewrite("support")
+
+from support import cases, tiny  # noqa: E402
+from support.fleets import Fleet  # noqa: E402
+from support.plain import plain_trl  # noqa: E402
+from tunefleet_common.catalog import load_catalog  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each `train()` collects garbage, which takes half a second with all the imports in view.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """The worker's code, where a test calls it directly, puts users' folders on the path."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory, model):
+    return {"model": model} | tiny.make_companions(tmp_path_factory.mktemp("companions"), model)
+
+
+@pytest.fixture
+def spec(model, request):
+    """A small LoRA run, named after the test."""
+    return {"name": request.node.name[5:95].replace("/", " "), "trainer": "sft", "model": model, **cases.case()}
+
+
+@pytest.fixture(scope="session")
+def expected():
+    """`plain_trl`, trained once for each configuration."""
+    outcomes = {}
+
+    def outcome(spec, device="cpu"):
+        spec = {key: value for key, value in spec.items() if key not in ("name", "chunks")}
+        key = json.dumps([spec, device], sort_keys=True, default=repr)
+        if key not in outcomes:
+            outcomes[key] = plain_trl(spec, device)
+        return outcomes[key]
+
+    return outcome
+
+
+@pytest.fixture(scope="session")
+def fields(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    load_catalog(cache)
+    return cache / "fields"
+
+
+@pytest.fixture(scope="session")
+def catalog(fields):
+    return load_catalog(fields.parent)
+
+
+@pytest.fixture(scope="session")
+def shared_fleet(tmp_path_factory, fields):
+    """Fleets by their settings, which stay up for all the tests."""
+    fleets = {}
+
+    def get(workers, live=True, gpu=False):
+        if (workers, live, gpu) not in fleets:
+            variables = {} if live else {"TUNEFLEET_LIVE_BUDGET": "0"}
+            variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")} if gpu else {}
+            fleet = fleets[workers, live, gpu] = Fleet(tmp_path_factory.mktemp("home"), fields, workers, **variables)
+            with fleet.environment():
+                fleet.client()._connection.controller()
+        fleets[workers, live, gpu].wait_for_workers()  # One that has long been idle may be starting anew.
+        return fleets[workers, live, gpu]
+
+    yield get
+    for fleet in fleets.values():
+        fleet.close()
+
+
+@pytest.fixture
+def fleet(shared_fleet):
+    """The usual fleet: two workers, with the live tier on."""
+    return shared_fleet(2)
+
+
+@pytest.fixture
+def new_fleet(tmp_path_factory, fields):
+    """Makes homes whose fleets are not up, and sees that they leave nothing behind."""
+    fleets = []
+
+    def make(workers=1, **variables):
+        fleets.append(Fleet(tmp_path_factory.mktemp("home"), fields, workers, **variables))
+        return fleets[-1]
+
+    yield make
+    for fleet in fleets:
+        fleet.close()

@@ -1,0 +1,1 @@
+"""What the tests share: a tiny model, fleets, and plain TRL to compare with."""

@@ -1,0 +1,122 @@
+"""Real fleets for tests, each with a home and a shared-memory folder of its own."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+from tunefleet import Client
+
+TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
+
+
+def wait_until(condition, seconds=120):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.05)
+    return value
+
+
+class Fleet:
+    """A home. Its fleet starts with the first command that needs one."""
+
+    def __init__(self, home, fields, workers=1, **variables):
+        self.home, self.workers = Path(home), workers
+        self.shm = Path(tempfile.mkdtemp(prefix="tunefleet-test-", dir="/dev/shm"))
+        shutil.copytree(fields, self.home / "cache" / "fields")  # Reading them anew takes seconds.
+        self.env = os.environ | {
+            "TUNEFLEET_HOME": str(self.home),
+            "TUNEFLEET_SHM_DIR": str(self.shm),
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+        }
+        self.env = {name: value for name, value in (self.env | variables).items() if value is not None}
+
+    @contextmanager
+    def environment(self):
+        with mock.patch.dict(os.environ, self.env, clear=True):
+            yield
+
+    def client(self):
+        with self.environment():
+            return Client(workers=self.workers)
+
+    def submit(self, spec):
+        with self.environment():
+            return self.client().submit(spec)
+
+    def train(self, spec):
+        """Submits and waits, and returns the sweep as `status --json --history` has it."""
+        return self.sweep(self.submit(spec).wait(timeout=600).name)
+
+    def sweep(self, name):
+        return json.loads(self.client()._connection.reader().sweep(name, history=True).to_json())
+
+    def status(self):
+        return self.client()._connection.reader().status().model_dump()
+
+    def wait_for_workers(self):
+        wait_until(lambda: sum(bool(worker["pid"]) for worker in self.status()["workers"]) == self.workers)
+        return self.status()["workers"]
+
+    def cli(self, *arguments, expect=0, cwd=None):
+        command = [TUNEFLEET, *map(str, arguments)]
+        result = subprocess.run(command, env=self.env, cwd=cwd, capture_output=True, text=True, timeout=600)
+        assert result.returncode == expect, f"{command}\n{result.stdout}\n{result.stderr}"
+        assert "Traceback" not in result.stderr
+        return result
+
+    def spawn(self, *arguments, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        # A shell starts background jobs with Ctrl-C ignored, and the tests may be one.
+        pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen([TUNEFLEET, *map(str, arguments)], **{"env": self.env} | pipes | options)
+
+    def processes(self):
+        """Every process that has this home, other than the tests' own."""
+        found = []
+        for process in psutil.process_iter():
+            try:
+                is_redis = "redis" in process.name() and process.cwd() == str(self.home / "redis")
+                if is_redis or process.environ().get("TUNEFLEET_HOME") == str(self.home):
+                    found.append(process)
+            except psutil.Error:
+                continue
+        return [process for process in found if process.pid != os.getpid()]
+
+    def snapshots(self):
+        return sorted(self.shm.rglob("*.safetensors"))
+
+    def assert_nothing_left(self):
+        assert [process.cmdline() for process in self.processes()] == []
+        assert list(self.shm.iterdir()) == []
+
+    def close(self):
+        try:
+            self.cli("down")
+            self.assert_nothing_left()
+        finally:
+            shutil.rmtree(self.shm)
+
+
+def write_spec(folder, spec, name="sweep"):
+    """Writes a spec as a file, with its rows in files beside it."""
+    data = dict(spec["data"])
+    for key in ("train", "eval"):
+        if isinstance(data.get(key), list):
+            (folder / f"{key}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in data[key]))
+            data[key] = f"{key}.jsonl"
+    path = folder / f"{name}.yaml"
+    path.write_text(json.dumps(spec | {"data": data}, indent=1))
+    return path

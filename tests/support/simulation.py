@@ -1,0 +1,152 @@
+"""The real scheduler with imaginary workers, and a stored copy of its records that only its changes update."""
+
+import copy
+import dataclasses
+import itertools
+
+from tunefleet_common import chunking
+from tunefleet_common import messages as m
+from tunefleet_common.policies import rung_step
+from tunefleet_controller.scheduler import events as e
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.machine import Scheduler
+from tunefleet_controller.scheduler.state import Run, Sweep
+
+LEASE_SECONDS = 30
+CHECKPOINT_SECONDS = 300
+
+
+class Simulation:
+    """A worker's name starts with its host's."""
+
+    def __init__(self, live=100, loss=lambda run, step: 1.0):
+        self.loss = loss
+        self.scheduler = Scheduler(Fleet("fleet"), LEASE_SECONDS)
+        self.now, self.live = 0.0, live
+        self.tasks, self.total_steps, self.holdings = {}, {}, {}
+        self.store_files, self.leases_seen = set(), set()
+        self.stored = {"sweeps": {}, "runs": {}, "workers": {}}
+        self._numbers = itertools.count(1)
+
+    @property
+    def fleet(self):
+        return self.scheduler.fleet
+
+    def apply(self, event):
+        commands = self.scheduler.apply(event, self.now)
+        changes = self.fleet.take_changes()
+        self.stored["sweeps"] |= {id: copy.deepcopy(self.fleet.sweeps[id]) for id in changes.sweeps}
+        self.stored["runs"] |= {key: copy.deepcopy(self.fleet.run(key)) for key in changes.runs}
+        for id in changes.workers:
+            self.stored["workers"].pop(id, None)
+            if id in self.fleet.workers:
+                self.stored["workers"][id] = copy.deepcopy(self.fleet.workers[id])
+        for command in commands:
+            self._obey(command, resent=isinstance(event, e.Recovered))
+        return commands
+
+    def _obey(self, command, resent):
+        match command:
+            case e.Dispatch():
+                assert resent or command.lease not in self.leases_seen, "a lease was issued twice"
+                assert resent or command.worker not in self.tasks, "a worker got a second task"
+                self.leases_seen.add(command.lease)
+                self.tasks[command.worker] = command
+            case e.Release():
+                self.tasks = {worker: task for worker, task in self.tasks.items() if task.lease != command.lease}
+            case e.RemoveFromStore():
+                self.store_files -= {each for each in self.store_files if f"{each}/".startswith(f"{command.location}/")}
+
+    def records(self):
+        runs = {run.key: run for runs in self.fleet.runs.values() for run in runs.values()}
+        return copy.deepcopy({"sweeps": self.fleet.sweeps, "runs": runs, "workers": self.fleet.workers})
+
+    def restart(self):
+        stored = {kind: copy.deepcopy(list(records.values())) for kind, records in self.stored.items()}
+        self.scheduler = Scheduler(Fleet("fleet", self.fleet.leases_issued, **stored), LEASE_SECONDS)
+        return self.apply(e.Recovered())
+
+    def new_runs(self, sweep, steps, bases=None):
+        first = len(self.fleet.runs.get(sweep, ())) + 1
+        runs = [Run(m.RunKey(sweep, first + n), [bases[n] if bases else "base"], "start") for n in range(len(steps))]
+        self.total_steps |= {run.key: total for run, total in zip(runs, steps, strict=True)}
+        return runs
+
+    def submit(self, name, steps, chunks=4, bases=None, **settings):
+        sweep = Sweep(name, name, "owner", chunks, {"eval_loss": "min"}, **settings)
+        self.apply(e.Submitted(sweep, self.new_runs(name, steps, bases)))
+        return self
+
+    def resubmit(self, name, steps=(), unlisted=(), **settings):
+        sweep = dataclasses.replace(self.fleet.sweeps[name], **settings)
+        self.apply(e.Resubmitted(name, sweep, self.new_runs(name, steps), set(unlisted)))
+
+    def sample(self):
+        """Adds what the searches want. True if that was anything."""
+        wanted = {id: self.fleet.trials_wanted(sweep) for id, sweep in self.fleet.sweeps.items()}
+        for id, count in wanted.items():
+            if count:
+                self.apply(e.RunsAdded(id, self.new_runs(id, [8] * count), count))
+        return any(wanted.values())
+
+    def join(self, worker):
+        info = m.WorkerInfo(id=worker, name=worker, host=worker[0], device="CPU", session=str(next(self._numbers)))
+        self.holdings[worker] = m.Holdings()
+        self.apply(m.Heartbeat(worker=info, pid=next(self._numbers)))
+        return self
+
+    def replace_child(self, worker):
+        self.holdings[worker] = m.Holdings()
+        self.apply(m.Heartbeat(worker=self.fleet.workers[worker].info, pid=next(self._numbers)))
+
+    def pass_time(self, seconds, silent=()):
+        self.now += seconds
+        for id, worker in list(self.fleet.workers.items()):
+            if id not in silent:
+                self.apply(m.Heartbeat(worker=worker.info, pid=worker.pid))
+        self.apply(e.Tick())
+
+    def start(self, worker):
+        self.apply(m.Started(lease=self.tasks[worker].lease))
+
+    def fail(self, worker, cause):
+        self.start(worker)
+        self.apply(m.ChunkFailed(lease=self.tasks[worker].lease, cause=cause, message="it broke"))
+
+    def finish_chunk(self, worker, at_most=None, spill=False, loss=None):
+        """A step takes a second. Returns the report that ended the task."""
+        self.start(worker)
+        task = self.tasks[worker]
+        if task.only_model:
+            self.apply(m.ModelWritten(lease=task.lease, step=task.state.step, location=f"model of {task.run}"))
+            self.apply(done := m.ChunkDone(lease=task.lease))
+            return done
+        start, total = task.state.step if task.state else 0, self.total_steps[task.run]
+        step = min(total, chunking.chunk_end(start, total, self.fleet.sweeps[task.run.sweep].chunks))
+        rungs = [rung_step(share, total) for share in self.fleet.sweeps[task.run.sweep].rungs]
+        step = min(step, start + (at_most or total), *(rung for rung in rungs if rung > start))
+        self.now += step - start
+        rows = [
+            m.Row(step=step, at=self.now, values={"eval_loss": self.loss(task.run.run, step) if loss is None else loss})
+        ]
+        self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows))
+        id = f"{task.run.location}/{task.lease}-{step}"
+        state = m.Saved(id=id, step=step, host=None if spill else worker[0], location=id, bytes=1)
+        if spill:
+            self.store_files.add(id)
+        held = [entry for entry in self.holdings[worker].live if entry[0] not in (task.run, *task.evict)]
+        live = [*held, (task.run, id)][-self.live :] if self.live else []
+        self.holdings[worker] = m.Holdings(live=live, base=self.fleet.run(task.run).models[0])
+        model = f"model of {task.run}" if step == total else None
+        self.apply(done := m.ChunkDone(lease=task.lease, state=state, model=model, holdings=self.holdings[worker]))
+        return done
+
+    def copy(self, run):
+        """The report of a janitor that has copied the run's snapshot."""
+        self.store_files.add(run.snapshot.id)
+        return m.Checkpointed(run=run.key, checkpoint=run.snapshot.model_copy(update={"host": None}))
+
+    def run_janitors(self):
+        for run in list(self.fleet.in_shm.values()):
+            if run.checkpoint_wanted:
+                self.apply(self.copy(run))

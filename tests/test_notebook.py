@@ -1,0 +1,46 @@
+"""Sweeps in a real kernel."""
+
+import queue
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from support.fleets import wait_until
+
+
+@pytest.fixture
+def kernel(fleet):
+    manager, client = start_new_kernel(env=fleet.env)
+    yield manager, client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def next_message(client, kind):
+    def receive():
+        try:
+            message = client.get_iopub_msg(timeout=1)
+        except queue.Empty:
+            return None
+        return message["msg_type"] == kind and message["content"]
+
+    return wait_until(receive)
+
+
+def test_wait_draws_in_the_cell_and_an_interrupt_leaves_the_sweep_running(fleet, spec, kernel):
+    manager, client = kernel
+    spec["args"] |= {"max_steps": 100_000, "run_name": {"choice": ["<b>one", "two"]}}
+    sweep = fleet.submit(spec)
+    client.execute(f"from tunefleet import Client; sweep = Client().sweep({sweep.name!r}); sweep.wait()")
+    frames = {next_message(client, "update_display_data")["data"]["text/html"] for _ in range(3)}
+    assert len(frames) > 1
+    assert all("<progress" in frame and "&lt;b&gt;one" in frame for frame in frames)
+
+    manager.interrupt_kernel()
+    assert next_message(client, "error")["ename"] == "KeyboardInterrupt"
+    step = sweep.runs[1].step
+    wait_until(lambda: sweep.runs[1].step > step)
+    for code, rows in (("sweep", 3), ("sweep.runs[2]", 2)):
+        client.execute(code)
+        assert next_message(client, "execute_result")["data"]["text/html"].count("<tr>") == rows
+    sweep.delete()

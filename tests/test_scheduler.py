@@ -1,0 +1,151 @@
+"""The scheduler's choices, one situation at a time."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
+from tunefleet_common import chunking
+from tunefleet_common.messages import ChunkDone, Leaving
+from tunefleet_controller.scheduler.events import Dispatch, Interrupt
+from tunefleet_controller.scheduler.reports import MAX_STRIKES
+
+
+@given(total=st.integers(1, 5000), chunks=st.integers(1, 64))
+def test_chunk_k_of_n_ends_at_the_ceiling_of_its_share(total, chunks):
+    ends, count = [0], min(total, chunks)
+    while ends[-1] < total:
+        ends.append(chunking.chunk_end(ends[-1], total, chunks))
+    assert ends[1:] == [math.ceil(k * total / count) for k in range(1, count + 1)]
+    assert [chunking.chunks_done(end, total, chunks) for end in ends] == list(range(count + 1))
+    assert chunking.chunk_end(ends[-1] - 1, total, chunks) == total
+
+
+def order(sim, worker="a0"):
+    """Lets one worker do all the work, and returns the runs in the order in which it got them."""
+    runs = []
+    while worker in sim.tasks:
+        runs.append(sim.tasks[worker].run)
+        sim.finish_chunk(worker)
+    return runs
+
+
+def test_runs_take_turns():
+    sim = Simulation().join("a0").submit("s", steps=[8, 8, 8], chunks=2)
+    assert [key.run for key in order(sim)] == [1, 2, 3, 1, 2, 3]
+    assert sim.fleet.sweep_state("s") == "finished"
+
+
+def test_progress_is_a_share_of_chunks_so_short_runs_do_not_finish_first():
+    sim = Simulation().join("a0").submit("s", steps=[2, 400], chunks=4)
+    assert [key.run for key in order(sim)] == [1, 2, 2, 1, 2, 2]
+
+
+def test_a_tie_goes_to_the_run_that_the_worker_holds_live():
+    sim = Simulation(live=1).join("a0").submit("s", steps=[8, 8, 8], chunks=2)
+    assert [key.run for key in order(sim)] == [1, 2, 3, 3, 1, 2]
+
+
+def test_a_tie_then_goes_to_the_loaded_base():
+    sim = Simulation(live=0).join("a0").submit("s", steps=[8] * 4, chunks=1, bases="xyxy")
+    assert [key.run for key in order(sim)] == [1, 3, 2, 4]
+
+
+def test_only_so_many_runs_are_in_progress():
+    sim = Simulation().join("a0").submit("s", steps=[8] * 3, chunks=2, concurrent=2)
+    assert [key.run for key in order(sim)] == [1, 2, 1, 3, 2, 3]
+
+
+def test_sweeps_share_a_worker_by_time():
+    sim = Simulation().join("a0").submit("long", steps=[400], chunks=4).submit("short", steps=[400] * 5, chunks=40)
+    assert [key.sweep for key in order(sim)][:12] == ["long", *["short"] * 10, "long"]
+
+
+def test_sweeps_share_the_workers_evenly():
+    sim = Simulation().submit("big", steps=[8] * 20).submit("small", steps=[8] * 2)
+    sim.join("a0").join("a1").join("a2").join("a3")
+    assert sorted(task.run.sweep for task in sim.tasks.values()) == ["big", "big", "small", "small"]
+
+
+def test_a_report_under_a_stale_lease_changes_nothing():
+    sim = Simulation().join("a0").submit("s", steps=[8])
+    stale = sim.tasks["a0"].lease
+    sim.start("a0")
+    sim.replace_child("a0")
+    before = sim.records()
+    assert sim.apply(ChunkDone(lease=stale, model="elsewhere")) == []
+    assert sim.records() == before
+
+
+def test_a_run_that_keeps_killing_its_worker_fails_alone_and_can_be_submitted_again():
+    sim = Simulation().join("a0").submit("s", steps=[8, 8], chunks=1)
+    for _ in range(MAX_STRIKES + 1):
+        sim.start("a0")
+        sim.replace_child("a0")
+    order(sim)
+    first, second = sim.fleet.runs["s"].values()
+    assert (first.state, first.retries, second.state) == ("failed", MAX_STRIKES, "completed")
+    assert "training process died" in first.error
+    sim.resubmit("s")
+    order(sim)
+    assert (first.state, first.error) == ("completed", None)
+
+
+@pytest.mark.parametrize(("cause", "state"), [("exception", "failed"), ("input", "failed"), ("device", "running")])
+def test_only_a_devices_fault_is_retried(cause, state):
+    sim = Simulation().join("a0").submit("s", steps=[8])
+    sim.fail("a0", cause)
+    assert sim.fleet.runs["s"][1].state == state
+
+
+def test_a_task_that_never_starts_is_sent_again_without_blame():
+    sim = Simulation().join("a0").submit("s", steps=[8])
+    lost = sim.tasks["a0"].lease
+    sim.pass_time(LEASE_SECONDS + 1)
+    assert sim.tasks["a0"].lease != lost
+    assert sim.fleet.runs["s"][1].retries == 0
+
+
+def test_an_unreadable_state_sends_the_run_back_to_its_checkpoint_and_then_its_start():
+    sim = Simulation().join("a0").submit("s", steps=[8], chunks=4)
+    sim.finish_chunk("a0")
+    sim.start("a0")
+    sim.pass_time(CHECKPOINT_SECONDS)
+    sim.run_janitors()
+    sim.finish_chunk("a0")
+    steps = [sim.tasks["a0"].state.step]
+    sim.fail("a0", "state")
+    steps.append(sim.tasks["a0"].state.step)
+    sim.fail("a0", "state")
+    assert (steps, sim.tasks["a0"].state) == ([4, 2], None)
+
+
+def test_a_run_stays_on_the_host_of_its_snapshot_until_that_host_is_silent():
+    sim = Simulation().join("a0").submit("s", steps=[8, 8], chunks=4)
+    sim.finish_chunk("a0")
+    sim.start("a0")
+    sim.join("b0")
+    assert "b0" not in sim.tasks
+    sim.pass_time(LEASE_SECONDS + 1, silent={"a0"})
+    assert (sim.tasks["b0"].run.run, sim.tasks["b0"].state) == (1, None)
+
+
+def test_a_leaving_worker_is_interrupted_and_gets_nothing_more():
+    sim = Simulation().join("a0").submit("s", steps=[8])
+    lease = sim.tasks["a0"].lease
+    sim.start("a0")
+    assert sim.apply(Leaving(worker=sim.fleet.workers["a0"].info)) == [Interrupt(lease)]
+    sim.finish_chunk("a0")
+    assert sim.tasks == {}
+
+
+def test_a_restart_sends_unstarted_tasks_again_and_forgives_the_time_away():
+    sim = Simulation().join("a0").join("a1").submit("s", steps=[8, 8])
+    sim.start("a0")
+    sim.now += 10 * LEASE_SECONDS
+    assert [(type(command), command.worker) for command in sim.restart()] == [(Dispatch, "a1")]
+    leases = set(sim.fleet.holders)
+    sim.pass_time(1, silent={"a0", "a1"})
+    assert set(sim.fleet.holders) == leases
