@@ -65,6 +65,9 @@ class Store:
     def upload(self, sha256: str) -> Path:
         return self.root / "uploads" / sha256
 
+    def uploads(self) -> list[Path]:
+        return list(self.root.glob("uploads/[!.]*"))
+
     def sweep(self, sweep: str) -> Path:
         return self.root / "sweeps" / sweep
 

@@ -1,12 +1,11 @@
 """The HTTP API. Whoever can submit can run code on the workers, so all but the health check needs the token."""
 
-import hashlib
 import secrets
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
@@ -17,14 +16,14 @@ from tunefleet_common.cloning import Start
 from tunefleet_common.config import RunConfig
 from tunefleet_common.errors import InputError, NotFoundError, SpecError, TunefleetError
 from tunefleet_common.results import FleetView, RunView, SweepView
-from tunefleet_common.store import Store, replacing
+from tunefleet_common.store import Store
 from tunefleet_controller.controls import Controls
 from tunefleet_controller.scheduler.events import Delete, Resume, Stop
 from tunefleet_controller.submissions import Submissions
+from tunefleet_controller.uploads import upload_routes
 from tunefleet_controller.views import Views
 
 PREFIX = "/api/v1"
-Sha256 = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Submission(BaseModel):
@@ -65,7 +64,7 @@ def create_app(views: Views, submissions: Submissions, controls: Controls, store
         description,
         _sweep_routes(views, submissions, store),
         _steering_routes(views, controls),
-        _upload_routes(store),
+        upload_routes(submissions.uploads),
     ):
         app.include_router(router, prefix=PREFIX, dependencies=[Depends(authorize)])
     return app
@@ -134,25 +133,5 @@ def _steering_routes(views: Views, controls: Controls) -> APIRouter:
     def clone(name: str, run: int, request: CloneRequest) -> RunView:
         number = controls.clone(name, run, request.set, request.start)
         return views.named(name).run(number)
-
-    return router
-
-
-def _upload_routes(store: Store) -> APIRouter:
-    router = APIRouter()
-
-    @router.head("/uploads/{sha256}")
-    def has_upload(sha256: Sha256) -> Response:
-        return Response(status_code=200 if store.upload(sha256).exists() else 404)
-
-    @router.put("/uploads/{sha256}", status_code=204)
-    async def upload(sha256: Sha256, request: Request) -> None:
-        checksum = hashlib.sha256()
-        with replacing(store.upload(sha256)) as partial, partial.open("wb") as file:
-            async for block in request.stream():
-                checksum.update(block)
-                file.write(block)
-            if checksum.hexdigest() != sha256:
-                raise InputError(f"The upload's SHA-256 is {checksum.hexdigest()}, not {sha256}. Send it again.")
 
     return router

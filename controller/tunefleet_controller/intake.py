@@ -19,11 +19,13 @@ from tunefleet_controller.definitions import Definitions, RunDefinition, SweepDe
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.events import RunsAdded
 from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.uploads import Uploads
 
 
 class Intake:
     def __init__(self, controller: Controller, redis: Any, cache_dir: Path) -> None:
         self._controller, self._redis, self._cache_dir = controller, redis, cache_dir
+        self.uploads = Uploads(controller.store, redis)
         self.lock = threading.RLock()
         """Held from numbering runs until they are committed."""
 

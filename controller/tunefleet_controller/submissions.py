@@ -26,7 +26,7 @@ _FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "ref
 
 class Submissions:
     def __init__(self, controller: Controller, intake: Intake) -> None:
-        self._controller, self._intake = controller, intake
+        self._controller, self._intake, self.uploads = controller, intake, intake.uploads
 
     def submit(self, spec: space.Tree, user: str, replace: bool) -> str:
         """Returns the sweep's id once it is durable. If it raises, nothing has changed."""

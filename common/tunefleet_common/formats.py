@@ -1,0 +1,34 @@
+"""The versions of what users store. A change that an older release would misread needs a new one, and a migration."""
+
+from pathlib import Path
+from typing import Any
+
+from tunefleet_common.errors import InputError
+
+RECORDS = 1
+STORE = 1
+SNAPSHOT = 1
+
+RECORDS_KEY = "tunefleet:format"
+STORE_FILE = "format"
+
+
+class NewerFormat(InputError):
+    """It was written by a later release, and has been left untouched."""
+
+
+def require_known(what: object, found: str | None, known: int) -> None:
+    if found is not None and not (found.strip().isdecimal() and int(found) <= known):
+        raise NewerFormat(
+            f"{what} has format {found.strip():.20}, and this tunefleet reads formats up to {known}. It was written "
+            "by a newer release, and is left untouched. Upgrade tunefleet."
+        )
+
+
+def check_records(redis: Any) -> None:
+    require_known("The fleet's Redis", redis.get(RECORDS_KEY), RECORDS)
+
+
+def check_store(root: Path) -> None:
+    path = root / STORE_FILE
+    require_known(f"The store {root}", path.read_text() if path.exists() else None, STORE)
