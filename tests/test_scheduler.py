@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
 from tunefleet_common import chunking
 from tunefleet_common.messages import ChunkDone, Leaving
-from tunefleet_controller.scheduler.events import Dispatch, Interrupt
-from tunefleet_controller.scheduler.reports import MAX_STRIKES
+from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Restart
+from tunefleet_controller.scheduler.outcomes import MAX_SETBACKS
 
 
 @given(total=st.integers(1, 5000), chunks=st.integers(1, 64))
@@ -81,23 +81,74 @@ def test_a_report_under_a_stale_lease_changes_nothing():
 
 def test_a_run_that_keeps_killing_its_worker_fails_alone_and_can_be_submitted_again():
     sim = Simulation().join("a0").submit("s", steps=[8, 8], chunks=1)
-    for _ in range(MAX_STRIKES + 1):
+    for _ in range(4):
         sim.start("a0")
         sim.replace_child("a0")
     order(sim)
     first, second = sim.fleet.runs["s"].values()
-    assert (first.state, first.retries, second.state) == ("failed", MAX_STRIKES, "completed")
+    assert (first.state, first.retries, second.state) == ("failed", 3, "completed")
     assert "training process died" in first.error
     sim.resubmit("s")
     order(sim)
     assert (first.state, first.error) == ("completed", None)
 
 
-@pytest.mark.parametrize(("cause", "state"), [("exception", "failed"), ("input", "failed"), ("device", "running")])
-def test_only_a_devices_fault_is_retried(cause, state):
+@pytest.mark.parametrize(
+    ("cause", "retries"), [("exception", 0), ("input", 0), ("stall", 1), ("memory", 2), ("device", 3), ("state", 3)]
+)
+def test_each_kind_of_failure_has_its_number_of_retries(cause, retries):
     sim = Simulation().join("a0").submit("s", steps=[8])
-    sim.fail("a0", cause)
-    assert sim.fleet.runs["s"][1].state == state
+    while sim.tasks:
+        sim.fail("a0", cause)
+    run = sim.fleet.runs["s"][1]
+    assert (run.state, run.retries, run.alone) == ("failed", retries, cause == "memory")
+
+
+def test_failures_between_chunks_that_succeed_do_not_add_up():
+    sim = Simulation().join("a0").submit("s", steps=[40], chunks=40)
+    while sim.tasks:
+        sim.fail("a0", "device")
+        sim.finish_chunk("a0")
+    assert (sim.fleet.runs["s"][1].state, sim.fleet.runs["s"][1].retries) == ("completed", 40)
+
+
+def test_a_run_that_always_loses_its_state_fails_in_the_end():
+    sim = Simulation().join("a0").submit("s", steps=[8])
+    while sim.tasks:
+        sim.finish_chunk("a0")
+        sim.fail("a0", "state")
+    assert sim.fleet.runs["s"][1].error.startswith(f"Gave up after {MAX_SETBACKS} tries")
+
+
+def test_a_full_disk_pauses_its_sweep_for_longer_and_longer_and_spends_no_retries():
+    sim, pauses = Simulation().join("a0").submit("s", steps=[8, 8]), []
+    for _ in range(8):
+        sim.fail("a0", "disk")
+        began = sim.now
+        while not sim.tasks:
+            sim.pass_time(1)
+        pauses.append(sim.now - began)
+    assert (pauses, sim.fleet.sweeps["s"].paused) == ([1, 2, 4, 8, 16, 32, 60, 60], "it broke")
+    order(sim)
+    assert [(run.state, run.retries) for run in sim.fleet.runs["s"].values()] == [("completed", 0)] * 2
+    assert sim.fleet.sweeps["s"].paused is None
+
+
+def test_a_worker_that_is_silent_or_takes_no_task_is_restarted():
+    sim = Simulation().join("a0").submit("s", steps=[8])
+    restart = Restart(sim.fleet.workers["a0"].info.session)
+    assert [restart in sim.pass_time(LEASE_SECONDS + 1) for _ in range(2)] == [False, True]
+    assert restart in sim.pass_time(LEASE_SECONDS + 1, silent={"a0"})
+
+
+def test_a_lease_ends_when_its_worker_is_no_longer_busy_with_it():
+    sim = Simulation().join("a0").submit("s", steps=[8])
+    lease = sim.tasks["a0"].lease
+    sim.start("a0")
+    sim.pass_time(10 * LEASE_SECONDS)
+    assert sim.tasks["a0"].lease == lease
+    sim.pass_time(LEASE_SECONDS + 1, idle={"a0"})
+    assert sim.tasks["a0"].lease != lease
 
 
 def test_a_task_that_never_starts_is_sent_again_without_blame():

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
-from tunefleet_common.messages import Leaving, Left
+from tunefleet_common.messages import CheckpointFailed, Leaving, Left, SnapshotLost
 from tunefleet_common.policies import Halving, Plateau
 from tunefleet_controller.scheduler.events import Delete, Dispatch, Renamed, Resume, RunsAdded, Secure, Stop
+from tunefleet_controller.scheduler.outcomes import OUTCOMES
 
 WORKERS = ["a0", "a1", "b0"]
 PICK = st.integers(0, 100)
@@ -104,11 +105,13 @@ class Anything(RuleBasedStateMachine):
         self.sim.join(worker)
 
     @precondition(lambda self: self.sim.fleet.workers)
-    @rule(number=PICK, how=st.sampled_from(["child dies", "silent", "leaving", "left"]))
+    @rule(number=PICK, how=st.sampled_from(["child dies", "silent", "drops its task", "leaving", "left"]))
     def lose(self, number, how):
         worker = pick(self.sim.fleet.workers, number)
         if how == "child dies":
             self.sim.replace_child(worker)
+        elif how == "drops its task":
+            self.sim.pass_time(LEASE_SECONDS + 1, idle={worker})
         elif how == "silent":
             self.sim.pass_time(LEASE_SECONDS + 1, silent={worker})
         else:
@@ -128,7 +131,7 @@ class Anything(RuleBasedStateMachine):
                 self.sent.append(self.sim.finish_chunk(pick(self.sim.tasks, number + turn), at_most, spill))
 
     @precondition(lambda self: self.sim.tasks)
-    @rule(number=PICK, cause=st.sampled_from(["input", "exception", "device", "state", "diverged"]))
+    @rule(number=PICK, cause=st.sampled_from(list(OUTCOMES)))
     def fail(self, number, cause):
         self.sim.fail(pick(self.sim.tasks, number), cause)
 
@@ -145,6 +148,13 @@ class Anything(RuleBasedStateMachine):
         run = pick(self.sim.fleet.in_shm.values(), number)
         if not run.checkpointed and all(copy.checkpoint.id != run.snapshot.id for copy in self.copies):
             self.copies.append(self.sim.copy(run))
+
+    @precondition(lambda self: self.sim.fleet.in_shm)
+    @rule(number=PICK, lost=st.booleans())
+    def fail_to_copy(self, number, lost):
+        run = pick(self.sim.fleet.in_shm.values(), number)
+        failed = CheckpointFailed(run=run.key, message="no room")
+        self.sim.apply(SnapshotLost(run=run.key, id=run.snapshot.id) if lost else failed)
 
     @precondition(lambda self: self.copies)
     @rule(number=PICK)
@@ -184,6 +194,7 @@ class Anything(RuleBasedStateMachine):
         waiting = [run for run in waiting if not run.held] + [
             run for run in self.runs() if run.needs_model and not run.leased
         ]
+        waiting = [run for run in waiting if self.sim.fleet.sweeps[run.key.sweep].paused_until is None]
         for worker in self.sim.fleet.workers.values():
             assert not (worker.free and any(reachable(run, worker) for run in waiting))
 
@@ -218,7 +229,7 @@ class Anything(RuleBasedStateMachine):
         def timeless(records):
             for worker in records["workers"].values():
                 worker.heard_at = 0
-                worker.lease = worker.lease and dataclasses.replace(worker.lease, granted_at=0)
+                worker.lease = worker.lease and dataclasses.replace(worker.lease, granted_at=0, confirmed_at=0)
             return records
 
         assert timeless(self.sim.records()) == timeless(self.sim.stored)
@@ -229,6 +240,7 @@ class Anything(RuleBasedStateMachine):
             self.sim.apply(copy)
         for worker in WORKERS:
             self.sim.join(worker)
+        self.sim.pass_time(CHECKPOINT_SECONDS)
         while self.sim.tasks or self.sim.sample():
             for worker in list(self.sim.tasks)[:1]:
                 self.sim.finish_chunk(worker)

@@ -20,6 +20,7 @@ class Connection:
         self.started_fleet = False
         self._workers, self._gpus = workers, gpus
         self._api: Api | None = None
+        self._pauses: dict[str, str | None] = {}
         self._warned: set[tuple[str, str]] = set()
 
     def _api_at(self, url: str) -> Api:
@@ -56,6 +57,9 @@ class Connection:
             if (sweep.id, warning) not in self._warned:
                 self._warned.add((sweep.id, warning))
                 notify(f"warning: {warning}")
+        if sweep.paused and self._pauses.get(sweep.id) != sweep.paused:
+            notify(f"warning: {sweep.name} is paused. {sweep.paused}")
+        self._pauses[sweep.id] = sweep.paused
 
     def end_own_fleet(self, despite: Collection[str] = ()) -> bool:
         """Stops the fleet if this connection started it and no sweep is active, other than those named."""

@@ -77,7 +77,7 @@ def _state(run: RunView) -> Text:
 def heading(sweep: SweepView) -> Text:
     counts = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in sweep.runs).items())
     to_come = f", {sweep.trials_left} to be drawn" if sweep.trials_left else ""
-    return Text.assemble((sweep.name, "bold"), f": {sweep.state} ({counts}{to_come})")
+    return Text.assemble((sweep.name, "bold"), f": {'paused' if sweep.paused else sweep.state} ({counts}{to_come})")
 
 
 def time_left(sweep: SweepView) -> float | None:

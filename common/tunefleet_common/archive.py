@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tunefleet_common.errors import NotFoundError
+from tunefleet_common.formats import check_store
 from tunefleet_common.messages import RunKey
 from tunefleet_common.results import FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
 from tunefleet_common.store import Store, write_atomically
@@ -23,6 +24,7 @@ class Archive:
         write_atomically(self._store.history(run), history.model_dump_json().encode())
 
     def _sweeps(self) -> dict[str, SweepView]:
+        check_store(self._store.root)
         sweeps = (SweepView.model_validate_json(path.read_bytes()) for path in self._store.summaries())
         return {sweep.name: sweep for sweep in sweeps}
 

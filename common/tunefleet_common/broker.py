@@ -17,6 +17,8 @@ SNAPSHOTS = "tunefleet:snapshots"
 """A hash from a run to its SnapshotEntry."""
 NEEDED_MODELS = "tunefleet:needed-models"
 """A set of the keys of the models that active runs load."""
+KEPT_SWEEPS = "tunefleet:kept-sweeps"
+"""A set of the sweeps that have not been deleted."""
 LOOKUPS = "tunefleet:lookups"
 """A list of questions about models and data sets, for any host to answer."""
 CONTROLLER_LOCK = "tunefleet:controller"
@@ -34,6 +36,16 @@ def lease_key(lease: str) -> str:
 def janitor_key(host: str) -> str:
     """A list that wakes the host's janitor."""
     return f"tunefleet:janitor:{host}"
+
+
+def data_key(sweep: str) -> str:
+    """A set of the keys under which the hosts cache the sweep's data."""
+    return f"tunefleet:data:{sweep}"
+
+
+def restart_key(session: str) -> str:
+    """A list that tells a worker's supervisor to kill the worker, and start it anew."""
+    return f"tunefleet:restart:{session}"
 
 
 def released_key(worker: str) -> str:

@@ -11,6 +11,9 @@ from tunefleet_common import space
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
+_DATA_LAYOUT = 1
+"""Raised when the same data comes to give other rows, so that no cached ones are used."""
+
 TrainerName = Literal["sft", "dpo", "grpo"]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Name = Annotated[str, Field(min_length=1)]
@@ -173,6 +176,15 @@ class RunConfig(Strict):
         rewards = [reward for reward in self.rewards if isinstance(reward, Function)]
         others = [self.data.format, self.metrics and self.metrics.function, self.trainer_kwargs]
         return [each for each in (*(model.factory for model in self.models), *rewards, *others) if each]
+
+    @property
+    def data_key(self) -> str:
+        """Equal for runs with the same rows.
+
+        `trainer_kwargs` may give a formatting function, which `datasets` knows by its name and not by its code.
+        """
+        text_field = self.args.get("dataset_text_field", "text")
+        return digest(_DATA_LAYOUT, self.data, self.trainer, text_field, self.trainer_kwargs)
 
     @property
     def optimization_key(self) -> str:

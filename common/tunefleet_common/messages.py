@@ -39,7 +39,7 @@ class Saved(Message):
     host: str | None
     location: str
     bytes: int
-    sha256: str | None = None
+    checksum: str
 
 
 class SnapshotEntry(Message):
@@ -97,6 +97,8 @@ class ChunkTask(Message):
     """The evaluation at step 0, if a run with the same start has made it."""
     evict: list[RunKey]
     """Runs that the worker holds live, but that have moved on or ended."""
+    alone: bool
+    """The run has lacked memory, so the worker keeps no other beside it."""
 
 
 class WorkerInfo(Message):
@@ -116,11 +118,12 @@ class Holdings(Message):
 
 
 class Heartbeat(Message):
-    """`pid` is the process that trains, and None while one is starting."""
+    """`pid` is the process that trains, and None while one is starting. `lease` is what it is busy with."""
 
     type: Literal["heartbeat"] = "heartbeat"
     worker: WorkerInfo
     pid: int | None
+    lease: str | None = None
 
 
 class Leaving(Message):
@@ -182,7 +185,7 @@ class ChunkDone(Message):
     holdings: Holdings = Holdings()
 
 
-FailureCause = Literal["input", "exception", "device", "state", "diverged"]
+FailureCause = Literal["input", "exception", "device", "state", "diverged", "memory", "stall", "crash", "disk"]
 
 
 class ChunkFailed(Message):
@@ -199,8 +202,25 @@ class Checkpointed(Message):
     checkpoint: Saved
 
 
+class CheckpointFailed(Message):
+    """The janitor will try again."""
+
+    type: Literal["checkpoint_failed"] = "checkpoint_failed"
+    run: RunKey
+    message: str
+
+
+class SnapshotLost(Message):
+    """The janitor found the snapshot missing or damaged."""
+
+    type: Literal["snapshot_lost"] = "snapshot_lost"
+    run: RunKey
+    id: str
+
+
+JanitorReport = Checkpointed | CheckpointFailed | SnapshotLost
 LeaseReport = Started | Progress | StateSaved | ModelWritten | ChunkDone | ChunkFailed
-Report = Heartbeat | Leaving | Left | Checkpointed | LeaseReport
+Report = Heartbeat | Leaving | Left | JanitorReport | LeaseReport
 REPORT: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
 
 

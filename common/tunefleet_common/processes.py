@@ -32,6 +32,19 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
+def _kill_session(leader: int) -> None:
+    """Descendants stay in the session when their parent dies, and when they start a group of their own."""
+    for pid in psutil.pids():
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
+
+
+def on_parents_death(number: signal.Signals) -> None:
+    """Has this process sent the signal when its parent dies."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
 def is_running(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -76,7 +89,6 @@ class Child:
         self._start()
 
     def _start(self) -> None:
-        prctl = ctypes.CDLL(None).prctl
         with self.log_file.open("ab") if self.log_file else contextlib.nullcontext() as output:
             self._process = subprocess.Popen(
                 self._command,
@@ -85,7 +97,7 @@ class Child:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=lambda: on_parents_death(signal.SIGKILL),
             )
         self._started_at = time.monotonic()
 
@@ -96,11 +108,15 @@ class Child:
     def keep_alive(self) -> None:
         if not self.alive and time.monotonic() - self._started_at > _RESTART_SECONDS:
             log.warning("%s ended with status %s; starting it again", self.name, self._process.returncode)
-            kill_group(self._process.pid)
+            _kill_session(self._process.pid)
             self._start()
 
-    def stop(self, seconds: float) -> None:
-        """Gives the process `seconds` to end by itself, then kills it and all that it started."""
+    def kill(self) -> None:
+        """May be called from any thread. `keep_alive` starts the process anew."""
+        self._process.kill()
+
+    def stop(self, seconds: float) -> int:
+        """Gives the process `seconds` to end by itself, kills it and all that it started, and returns its status."""
         descendants: list[psutil.Process] = []
         with contextlib.suppress(psutil.NoSuchProcess):
             descendants = psutil.Process(self._process.pid).children(recursive=True) if self.alive else []
@@ -108,15 +124,16 @@ class Child:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(seconds)
-        kill_group(self._process.pid)
+        _kill_session(self._process.pid)
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        self._process.wait()
         wait_for_end(descendants)
+        return self._process.wait()
 
 
-def supervise(children: Iterable[Child], until: threading.Event) -> None:
+def supervise(children: Iterable[Child], until: threading.Event, chore: Callable[[], None] = lambda: None) -> None:
     while not until.wait(0.2):
+        chore()
         for child in children:
             child.keep_alive()

@@ -92,6 +92,8 @@ class SweepView(BaseModel):
     objective: dict[str, Literal["min", "max"]]
     best: int | None = None
     warnings: list[str]
+    paused: str | None = None
+    """Why it cannot go on for now. It goes on by itself once that has passed."""
     trials_left: int
     """Runs that the search has yet to add."""
     runs: list[RunView]

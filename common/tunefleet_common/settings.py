@@ -28,8 +28,10 @@ class Settings(BaseSettings):
     redis_url: str | None = None
     store: Path | None = None
     shm_dir: Path = Path("/dev/shm")
+    shm_budget: ByteSize | None = None
     live_budget: ByteSize | None = None
     lease_seconds: PositiveFloat = 30
+    stall_seconds: PositiveFloat = 1800
 
     @field_validator("home", "store", "shm_dir", mode="before")
     @classmethod

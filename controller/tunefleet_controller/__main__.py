@@ -22,6 +22,8 @@ from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.registry import Registry
 from tunefleet_controller.submissions import Submissions
+from tunefleet_controller.sweeper import Sweeper
+from tunefleet_controller.trackers.feed import Feed
 from tunefleet_controller.trackers.mlflow import MlflowTracker
 from tunefleet_controller.views import Views
 
@@ -41,6 +43,7 @@ def main() -> None:
     host, port = sys.argv[1], int(sys.argv[2])
     settings, stop = load_settings(), termination_event()
     redis, store = broker.connect(settings.require_redis_url()), Store(settings.store_dir)
+    store.open()
     controller = Controller(
         Registry(redis), broker.celery_app(settings.require_redis_url()), store, settings.lease_seconds
     )
@@ -54,10 +57,16 @@ def main() -> None:
     token = "TUNEFLEET_TOKEN" if settings.token else settings.home / "token"
     log.info("The API is at http://%s:%d, and its token is in %s", host, port, token)
 
-    archive, track = Archiver(controller), MlflowTracker(controller, redis, settings.home)
-    followers = [
+    archive, track = Archiver(controller), Feed("mlflow", MlflowTracker(settings.home), controller, redis)
+    sweep_up = Sweeper(controller, intake)
+
+    def keep_store(sweep: str, runs: set[int]) -> None:
+        sweep_up(sweep, runs)
+        archive(views.sweep(sweep), runs)
+
+    followers = views.followers = [
         Follower("the searches", lambda sweep, _: intake.add_trials(sweep), pause_seconds=0.1),
-        Follower("the store", lambda sweep, runs: archive(views.sweep(sweep), runs)),
+        Follower("the store", keep_store),
         Follower("MLflow", lambda sweep, runs: track(views.sweep(sweep), runs)),
     ]
     controller.listeners += [follower.mark for follower in followers]

@@ -3,7 +3,6 @@
 from tunefleet_common.archive import Archive
 from tunefleet_common.messages import RunKey
 from tunefleet_common.results import SweepView
-from tunefleet_common.store import remove
 from tunefleet_controller.loop import Controller
 
 
@@ -13,15 +12,9 @@ class Archiver:
         self._written: dict[RunKey, tuple[int, str]] = {}
 
     def __call__(self, sweep: SweepView, changed: set[int]) -> None:
-        store = self._controller.store
         with self._controller.reading() as fleet:
-            deleted = fleet.sweeps[sweep.id].deleted
-        # This thread may have written them again just after they were deleted.
-        if deleted:
-            remove(store.sweep(sweep.id))
-            return
-        for number in changed - {run.id for run in sweep.runs}:
-            remove(store.path(RunKey(sweep.id, number).location))
+            if fleet.sweeps[sweep.id].deleted:
+                return
         for run in sweep.runs:
             key = RunKey(sweep.id, run.id)
             # A history is rewritten whole, so that is done a bounded number of times, not at every step.

@@ -1,5 +1,7 @@
 """What sweeps and runs are made from. The scheduler does not need it, so it is kept beside its records."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +33,12 @@ class Definitions:
     runs: dict[RunKey, RunDefinition] = field(default_factory=dict)
     histories: dict[RunKey, list[Row]] = field(default_factory=dict)
     """The rows that new runs inherit. They are stored with the runs, and not kept here."""
+
+    def uploads(self, sweeps: Collection[str]) -> set[str]:
+        """The hashes that these sweeps name, in runs or in options that a search may yet draw."""
+        texts = {self.sweeps[sweep].model_dump_json() for sweep in sweeps}
+        texts |= {run.config.model_dump_json() for key, run in self.runs.items() if key.sweep in sweeps}
+        return {sha256 for text in texts for sha256 in re.findall(r'"(?:upload|code)":"([0-9a-f]{64})"', text)}
 
     def update(self, added: "Definitions") -> None:
         self.sweeps |= added.sweeps

@@ -5,7 +5,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 
+from redis import RedisError
+
 from tunefleet_common.messages import RunKey
+from tunefleet_controller.loop import NotScheduling
 from tunefleet_controller.scheduler.state import Changes
 
 log = logging.getLogger(__name__)
@@ -13,7 +16,7 @@ log = logging.getLogger(__name__)
 Publish = Callable[[str, set[int]], None]
 """Brings a destination up to date with these runs of a sweep, even deleted ones. It may be called twice."""
 
-_RETRY_SECONDS = 5
+_RETRY_SECONDS = 3
 
 
 class Follower:
@@ -23,6 +26,8 @@ class Follower:
         self._pause_seconds = pause_seconds
         self._name, self._publish = name, publish
         self._pending: defaultdict[str, set[int]] = defaultdict(set)
+        self.problems: dict[str, str] = {}
+        """For each sweep whose last try failed, what its user should know."""
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._follow, name=name, daemon=True)
@@ -43,19 +48,22 @@ class Follower:
     def _follow(self) -> None:
         succeeded = True
         while not self._closing.wait(self._pause_seconds if succeeded else _RETRY_SECONDS):
-            succeeded = self._flush(quiet=not succeeded)
-        self._flush(quiet=False)
+            succeeded = self._flush()
+        self._flush()
 
-    def _flush(self, quiet: bool) -> bool:
+    def _flush(self) -> bool:
         with self._lock:
             pending, self._pending = self._pending, defaultdict(set)
         succeeded = True
         for sweep, runs in pending.items():
             try:
                 self._publish(sweep, runs)
+                self.problems.pop(sweep, None)
             except Exception as error:  # noqa: BLE001 - Whatever a destination raises must not end the thread.
-                if succeeded and not quiet:
-                    log.warning("Cannot update %s now, and will try again: %s", self._name, error)
+                # A controller that waits for Redis says so itself.
+                if sweep not in self.problems and not isinstance(error, RedisError | NotScheduling):
+                    self.problems[sweep] = f"Cannot update {self._name} now, and will keep trying: {error!s:.300}"
+                    log.warning("%s", self.problems[sweep])
                 self.mark(Changes(sweeps={sweep}, runs={RunKey(sweep, run) for run in runs}))
                 succeeded = False
         return succeeded

@@ -51,6 +51,7 @@ class Intake:
         for number, (config, each) in enumerate(zip(self.pin(definition, configs), values, strict=True), first):
             runs.append(Run(RunKey(sweep_id, number), [model.key for model in config.models], config.start_key))
             added.runs[runs[-1].key] = RunDefinition(config=config, values=by_content(each))
+        self.uploads.claim(added.uploads([sweep_id]))
         return runs, added
 
     def draw(self, sweep: Sweep, definition: SweepDefinition, wanted: int) -> tuple[list[Tree], int]:

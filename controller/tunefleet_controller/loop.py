@@ -4,15 +4,16 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from celery import Celery
 from celery.exceptions import OperationalError
+from pydantic import ValidationError
 from redis import RedisError
 
 from tunefleet_common import broker
 from tunefleet_common.errors import FleetError
-from tunefleet_common.messages import REPORT, ChunkTask
+from tunefleet_common.messages import REPORT, ChunkTask, Report
 from tunefleet_common.policies import Plateau
 from tunefleet_common.store import Store, remove
 from tunefleet_controller.definitions import Definitions
@@ -23,6 +24,18 @@ from tunefleet_controller.scheduler.machine import Scheduler
 from tunefleet_controller.scheduler.state import Changes
 
 log = logging.getLogger(__name__)
+
+
+class NotScheduling(FleetError):
+    """The controller is waiting for Redis or for its lock."""
+
+
+def _parsed(reports: Iterable[str]) -> Iterator[Report]:
+    for text in reports:
+        try:
+            yield REPORT.validate_json(text)
+        except ValidationError:
+            log.warning("Skipping a report that this release cannot read. Do the workers run another? %.200s", text)
 
 
 class Controller:
@@ -37,23 +50,24 @@ class Controller:
         self._lock = threading.RLock()
         self._scheduler: Scheduler | None = None
         self._ticked_at = 0.0
+        self._complaint: str | None = None
 
     def run(self, stop: threading.Event) -> None:
         """Schedules until `stop` is set and the reports so far are applied. Outlasts a restart of Redis."""
-        complaint = None
         while True:
             stopping = stop.is_set()
             try:
                 if self._scheduler is None:
                     self._recover()
                     log.info("Scheduling")
-                    complaint = None
+                    self._complaint = None
                 if self._turn(block=not stopping):
                     continue
             except (RedisError, OperationalError, FleetError) as error:
                 self._scheduler = None
-                if complaint != (complaint := str(error)):
-                    log.warning("Waiting: %s", complaint)
+                if self._complaint != str(error):
+                    self._complaint = str(error)
+                    log.warning("Waiting: %s", error)
                 stop.wait(0.1)
             if stopping:
                 return
@@ -72,7 +86,7 @@ class Controller:
         """Applies the next reports or, once there is no backlog, the passing of time. True if there were any."""
         reports = self.registry.read_reports(block)
         if reports:
-            self.apply([REPORT.validate_json(text) for _, text in reports], position=reports[-1][0])
+            self.apply(list(_parsed(text for _, text in reports)), position=reports[-1][0])
         # Heartbeats that are still in the stream must be heard before anyone is judged silent.
         if time.monotonic() - self._ticked_at >= broker.BLOCK_SECONDS and len(reports) < BATCH:
             self._ticked_at = time.monotonic()
@@ -87,7 +101,10 @@ class Controller:
 
     def _ready(self) -> Scheduler:
         if self._scheduler is None:
-            raise FleetError("The controller is waiting for Redis or for its lock. Try again in a moment.")
+            raise NotScheduling(
+                f"The controller is waiting ({self._complaint or 'it is starting'}). Try again in a moment. "
+                "If this lasts, `tunefleet doctor` on its machine checks Redis and the disk."
+            )
         return self._scheduler
 
     def apply(self, events: Iterable[Event], added: Definitions | None = None, position: str | None = None) -> None:
@@ -109,7 +126,8 @@ class Controller:
 
     def _send(self, fleet: Fleet, command: Command) -> None:
         if isinstance(command, RemoveFromStore):
-            remove(self.store.path(command.location))
+            with suppress(OSError):  # The sweeper removes what is missed here.
+                remove(self.store.path(command.location))
         elif isinstance(command, Dispatch):
             sweep, run = fleet.sweeps[command.run.sweep], fleet.run(command.run)
             task = ChunkTask(
@@ -125,6 +143,7 @@ class Controller:
                 only_model=command.only_model,
                 baseline=command.baseline,
                 evict=command.evict,
+                alone=run.alone,
             )
             self._celery.send_task(
                 broker.CHUNK_TASK,

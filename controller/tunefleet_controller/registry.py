@@ -6,12 +6,21 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tunefleet_common import broker
+from tunefleet_common import broker, formats
 from tunefleet_common.errors import FleetError
 from tunefleet_common.messages import ChunkSpan, Row, RunKey, SnapshotEntry
 from tunefleet_common.results import RunHistory
 from tunefleet_controller.definitions import Definitions, RunDefinition, SweepDefinition
-from tunefleet_controller.scheduler.events import Command, Dispatch, Forget, Interrupt, RecordRows, RecordSpan, Release
+from tunefleet_controller.scheduler.events import (
+    Command,
+    Dispatch,
+    Forget,
+    Interrupt,
+    RecordRows,
+    RecordSpan,
+    Release,
+    Restart,
+)
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.state import Changes, Run, Sweep, Worker
 
@@ -37,17 +46,33 @@ class Registry:
     def __init__(self, redis: Any) -> None:
         self._redis = redis
         self._me = secrets.token_hex(8)
+        self._presence = redis.pubsub()
         self._position = "0-0"
         self._entries: dict[str, str] = {}
 
     def lock(self) -> bool:
+        """A controller shows that it lives by listening on a channel, so a dead one's lock need not run out first.
+
+        Taking a lock from a living one would be safe too, since each commit checks who has it.
+        """
+        formats.check_records(self._redis)
+        if not self._lives(self._me):
+            self._presence.close()
+            self._presence.subscribe(f"{_LOCK}:{self._me}")
+            self._presence.get_message(timeout=broker.BLOCK_SECONDS)
+        if (holder := self._redis.get(_LOCK)) and not self._lives(holder):
+            self._redis.eval(_UNLOCK, 1, _LOCK, holder)
         self._redis.set(_LOCK, self._me, nx=True, ex=LOCK_SECONDS)
         return self._redis.get(_LOCK) == self._me
+
+    def _lives(self, controller: str) -> bool:
+        return bool(self._redis.pubsub_numsub(f"{_LOCK}:{controller}")[0][1])
 
     def unlock(self) -> None:
         self._redis.eval(_UNLOCK, 1, _LOCK, self._me)
 
     def load(self) -> tuple[Fleet, Definitions]:
+        self._redis.set(formats.RECORDS_KEY, formats.RECORDS)
         pipe = self._redis.pipeline().mget(_POSITION, _LEASES_ISSUED)
         pipe.hvals(_SWEEPS).hvals(_RUNS).hvals(_WORKERS).hgetall(_CONFIGS).hgetall(_SPECS).hgetall(broker.SNAPSHOTS)
         (position, issued), sweeps, runs, workers, configs, specs, self._entries = pipe.execute()
@@ -91,8 +116,9 @@ class Registry:
                 pipe.set(_POSITION, position).xtrim(broker.REPORTS, minid=position)
             for key, run in added.runs.items():
                 pipe.hset(_CONFIGS, str(key), run.model_dump_json())
+                pipe.sadd(broker.data_key(key.sweep), run.config.data_key)
             for sweep, definition in added.sweeps.items():
-                pipe.hset(_SPECS, sweep, definition.model_dump_json())
+                pipe.hset(_SPECS, sweep, definition.model_dump_json()).sadd(broker.KEPT_SWEEPS, sweep)
             for key, rows in added.histories.items():
                 _write_command(pipe, RecordRows(key, rows))
             self._write_records(pipe, fleet, changes)
@@ -104,6 +130,8 @@ class Registry:
     def _write_records(self, pipe: Any, fleet: Fleet, changes: Changes) -> None:
         for sweep in changes.sweeps:
             pipe.hset(_SWEEPS, sweep, _SWEEP.dump_json(fleet.sweeps[sweep]))
+            if fleet.sweeps[sweep].deleted:
+                pipe.srem(broker.KEPT_SWEEPS, sweep).delete(broker.data_key(sweep))
         for key in changes.runs:
             pipe.hset(_RUNS, str(key), _RUN.dump_json(fleet.run(key)))
             self._write_snapshot_entry(pipe, fleet.run(key))
@@ -137,8 +165,9 @@ class Registry:
             key = broker.janitor_key(str(host))
             pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
 
-    def rows(self, run: RunKey, after: int = -1) -> list[Row]:
-        return list(map(Row.model_validate_json, self._redis.zrangebyscore(_rows_key(run), f"({after}", "+inf")))
+    def rows(self, run: RunKey, after: int = -1, most: int = -1) -> list[Row]:
+        texts = self._redis.zrangebyscore(_rows_key(run), f"({after}", "+inf", start=0, num=most)
+        return list(map(Row.model_validate_json, texts))
 
     def history(self, run: RunKey) -> RunHistory:
         rows = self.rows(run)
@@ -165,6 +194,9 @@ def _write_command(pipe: Any, command: Command) -> None:
             pipe.hset(broker.lease_key(command.lease), "stop", 1)
         case Release():
             pipe.delete(broker.lease_key(command.lease))
+        case Restart():
+            key = broker.restart_key(command.session)
+            pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
         case Forget():
             pipe.delete(_rows_key(command.run), _spans_key(command.run))
         case RecordSpan():

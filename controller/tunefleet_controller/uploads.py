@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Path, Request, Response
 
+from tunefleet_common.capacity import require_room
 from tunefleet_common.errors import InputError
 from tunefleet_common.limits import MAX_UPLOAD_BYTES
-from tunefleet_common.store import Store, remove, replacing
+from tunefleet_common.store import Store, remove, remove_abandoned, replacing
 
 Sha256 = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$")]
 
@@ -39,6 +40,7 @@ class Uploads:
     async def receive(self, sha256: str, size: int, blocks: AsyncIterator[bytes]) -> None:
         """`size` is what the client announced, and 0 if it did not."""
         _require_within_limit(size)
+        require_room(self._store.root, size)
         self.offer(sha256)
         checksum = hashlib.sha256()
         with replacing(self._store.upload(sha256)) as partial, partial.open("wb") as file:
@@ -55,6 +57,7 @@ class Uploads:
             self._redis.delete(*map(_offer_key, hashes))
 
     def keep_only(self, named: Collection[str]) -> None:
+        remove_abandoned(self._store.root / "uploads")
         for path in self._store.uploads():
             if path.name not in named and not self._redis.exists(_offer_key(path.name)):
                 remove(path)

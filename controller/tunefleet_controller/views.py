@@ -4,6 +4,7 @@ from tunefleet_common import space
 from tunefleet_common.config import params_of
 from tunefleet_common.messages import RunKey
 from tunefleet_common.results import FleetView, RunView, SweepBrief, SweepView, WorkerView, unknown_sweep
+from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.state import Run, Sweep
 
@@ -11,6 +12,7 @@ from tunefleet_controller.scheduler.state import Run, Sweep
 class Views:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
+        self.followers: list[Follower] = []
         self._params: dict[str, list[space.Tree]] = {}
 
     def fleet(self) -> FleetView:
@@ -37,6 +39,7 @@ class Views:
             if (sweep := fleet.named(name)) is None:
                 raise unknown_sweep(name, [each.name for each in fleet.sweeps.values() if not each.deleted])
             view = self.sweep(sweep.id)
+        view.warnings += filter(None, (follower.problems.get(view.id) for follower in self.followers))
         for run in view.runs if history else []:
             run.add(self._controller.registry.history(RunKey(view.id, run.id)))
         return view
@@ -48,21 +51,24 @@ class Views:
             if len(self._params.get(sweep_id, ())) != len(runs):  # Runs are only ever added.
                 self._params[sweep_id] = params_of([self._controller.definitions.runs[run.key].config for run in runs])
             workers = {worker.lease.run: worker.info.name for worker in fleet.workers.values() if worker.lease}
+            state = fleet.sweep_state(sweep_id)
+            problems = {run.checkpoint_problem for run in runs if run.checkpoint_problem and run.checkpoint_wanted}
             view = SweepView(
                 id=sweep.id,
                 name=sweep.name,
-                state=fleet.sweep_state(sweep_id),
+                state=state,
                 owner=sweep.owner,
                 objective=sweep.objective,
                 trials_left=sweep.trials_left,
-                warnings=sweep.warnings,
+                warnings=[*sweep.warnings, *sorted(problems)],
+                paused=sweep.paused if state in ("waiting", "running") else None,
                 runs=[
                     self._run(sweep, run, params, workers.get(run.key))
                     for run, params in zip(runs, self._params.get(sweep_id, ()), strict=True)
                     if run.state != "deleted"
                 ],
             )
-        if view.state == "waiting" and any(run.step for run in view.runs) and workers:
+        if view.state == "waiting" and not view.paused and any(run.step for run in view.runs) and workers:
             view.state = "running"  # Between two of its chunks, while another sweep has the workers.
         view.mark_leaders()
         if view.best is None and any(run.state == "completed" for run in view.runs):

@@ -9,17 +9,17 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from redis import RedisError
 
-from tunefleet_common import broker, lookup
+from tunefleet_common import broker, formats, lookup
 from tunefleet_common.devices import Device, choose_devices, find_gpus
 from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.messages import Leaving, Left, WorkerInfo
 from tunefleet_common.processes import Child, python_module, run_service, supervise, termination_event
 from tunefleet_common.settings import Settings, load_settings
-from tunefleet_common.store import Store
 from tunefleet_gpuworker.janitor import Janitor
 from tunefleet_gpuworker.shm import Membership
 
@@ -38,13 +38,13 @@ def _identify(device: Device, membership: Membership) -> WorkerInfo:
             raise InputError(f"{device.description} already has a worker. Name the others with --gpus.")
     else:
         slot = next(filter(membership.take_slot, (f"cpu{number}" for number in itertools.count())))
-    host, name = membership.folder.host, f"{socket.gethostname()}.{slot}"
+    host, name = membership.host, f"{socket.gethostname()}.{slot}"
     return WorkerInfo(
         id=f"{host}.{slot}", name=name, host=host, device=device.description, session=secrets.token_hex(4)
     )
 
 
-def _keep_doing(name: str, work: Callable[[], None], until: threading.Event) -> None:
+def _keep_doing(name: str, work: Callable[[], None], until: threading.Event) -> threading.Thread:
     def repeat() -> None:
         complaint = None
         while not until.is_set():
@@ -56,7 +56,17 @@ def _keep_doing(name: str, work: Callable[[], None], until: threading.Event) -> 
                     log.warning("The %s will try again: %s", name, error)
                 until.wait(1)
 
-    threading.Thread(target=repeat, name=name, daemon=True).start()
+    thread = threading.Thread(target=repeat, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _restart_next(redis: Any, workers: list[WorkerInfo], children: list[Child]) -> None:
+    """Kills a worker that the controller finds silent or deaf, if it names one within the blocking time."""
+    by_key = {broker.restart_key(worker.session): child for worker, child in zip(workers, children, strict=True)}
+    if asked := redis.blpop(list(by_key), broker.BLOCK_SECONDS):
+        log.warning("%s does not answer, so it is killed", by_key[asked[0]].name)
+        by_key[asked[0]].kill()
 
 
 def _hand_back(redis: Any, workers: list[WorkerInfo]) -> bool:
@@ -73,7 +83,13 @@ def _hand_back(redis: Any, workers: list[WorkerInfo]) -> bool:
     return False
 
 
-def _leave(settings: Settings, membership: Membership, workers: list[WorkerInfo], children: list[Child]) -> None:
+def _leave(
+    settings: Settings,
+    membership: Membership,
+    workers: list[WorkerInfo],
+    children: list[Child],
+    janitor: threading.Thread,
+) -> None:
     """Checkpoints, then frees the shared memory. If the work cannot be secured, the snapshots stay."""
     redis = broker.connect(settings.require_redis_url())
     try:
@@ -81,7 +97,9 @@ def _leave(settings: Settings, membership: Membership, workers: list[WorkerInfo]
     finally:
         for child in children:
             child.stop(seconds=0)
-    Janitor(redis, membership.folder, Store(settings.store_dir)).tidy(checkpoint_all=True)
+    redis.lpush(broker.janitor_key(membership.host), 1)
+    janitor.join()  # It would make the folder again.
+    Janitor(redis, membership, settings).tidy(leaving=True)
     for worker in workers:
         broker.send(redis, Left(worker=worker.id))
     if not handed_back:
@@ -98,7 +116,9 @@ def main() -> None:
     devices = choose_devices(find_gpus(), os.environ, options.workers, options.gpus)
     redis = broker.connect(settings.require_redis_url())
     try:
-        membership = Membership(settings.shm_dir, broker.fleet_id(redis))
+        formats.check_store(settings.store_dir)
+        formats.check_records(redis)
+        membership = Membership(settings, broker.fleet_id(redis))
     except RedisError as error:
         raise FleetError(f"Cannot reach Redis ({error}). Start it, or correct TUNEFLEET_REDIS_URL.") from None
 
@@ -109,11 +129,12 @@ def main() -> None:
         command = python_module("tunefleet_gpuworker.node", *arguments)
         children.append(Child(worker.name, command, device.environment(environment)))
         log.info("Started %s on %s", worker.name, worker.device)
-    _keep_doing("janitor", Janitor(redis, membership.folder, Store(settings.store_dir)).wait_and_tidy, stopping)
+    janitor = _keep_doing("janitor", Janitor(redis, membership, settings).wait_and_tidy, stopping)
+    _keep_doing("restart service", partial(_restart_next, redis, workers, children), stopping)
     _keep_doing("lookup service", lambda: lookup.answer_next(redis), stopping)
     supervise(children, until=stopping)
     try:
-        _leave(settings, membership, workers, children)
+        _leave(settings, membership, workers, children, janitor)
     except (RedisError, OSError) as error:
         raise FleetError(f"Could not checkpoint ({error}). The snapshots stay in {membership.folder.root}.") from None
 

@@ -73,9 +73,9 @@ class Blueprint:
         return Unpickler(io.BytesIO(self.structure)).load()
 
     def write(self, path: Path) -> None:
-        """Each tensor keeps its address's alignment, on which the last bits of a matrix product can depend."""
+        """Fills a reserved file. Each tensor keeps its alignment, on which a matrix product's last bits depend."""
         layout, places = [], dict[tuple[int, int], int]()
-        with path.open("wb") as file:
+        with path.open("r+b") as file:
             for tensor in self.tensors:
                 # A view is written in the order of its memory, so that it keeps its strides.
                 span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -88,6 +88,7 @@ class Blueprint:
             start = file.tell()
             pickle.dump((self.structure, layout), file)
             file.write(start.to_bytes(8))
+            file.truncate()
 
     @classmethod
     def read(cls, path: Path) -> "Blueprint":

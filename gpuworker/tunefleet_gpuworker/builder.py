@@ -14,14 +14,16 @@ from transformers import set_seed
 from tunefleet_common.config import Function, ModelSpec, RunConfig, digest
 from tunefleet_common.conflicts import eval_generations
 from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.messages import RunKey
 from tunefleet_common.store import Store
-from tunefleet_gpuworker import advice, export, learned
+from tunefleet_gpuworker import advice, export, learned, pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
 from tunefleet_gpuworker.generation import Scorer
 from tunefleet_gpuworker.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
 from tunefleet_gpuworker.models import Models
 from tunefleet_gpuworker.prepare import Data, load_data
 from tunefleet_gpuworker.process_state import ProcessState
+from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.snapshot import State
 from tunefleet_gpuworker.trainers import TRAINERS, Extras
 from tunefleet_gpuworker.training import Pins, Training
@@ -40,13 +42,15 @@ def first_pins(config: RunConfig) -> Pins:
 
 
 class Builder:
-    def __init__(self, store: Store, cache_dir: Path, shared_models: Path | None = None) -> None:
+    def __init__(self, store: Store, cache_dir: Path, host: HostFolder | None = None) -> None:
         self._store, self._cache_dir = store, cache_dir
         self.code = UserCode(store, cache_dir)
-        self.models = Models(self.code, shared_models)
+        self.models = Models(self.code, host)
         self._untouched = ProcessState.capture()
 
-    def build(self, config: RunConfig, saved: State | None, weights_from: State | None = None) -> Training:
+    def build(
+        self, config: RunConfig, saved: State | None, weights_from: State | None = None, run: RunKey | None = None
+    ) -> Training:
         """A run at `saved`, or at its start, which for a clone may have the weights of another run.
 
         It is always built from its starting weights and restored after, because DPO and GRPO take their reference
@@ -65,16 +69,18 @@ class Builder:
         }
         if saved:
             _drop_what_a_clone_changes(saved.rest, identity)
-        trainer, scorer = self.trainer(config, pins, saved.rest["callbacks"] if saved else None)
+        trainer, scorer = self.trainer(config, pins, saved.rest["callbacks"] if saved else None, run)
         if weights_from:
             learned.copy_weights(trainer.model, weights_from.weights)
         return Training(trainer, saved, pins, scorer, identity)
 
-    def trainer(self, config: RunConfig, pins: Pins, callback_states: Any = None) -> tuple[Any, Scorer | None]:
+    def trainer(
+        self, config: RunConfig, pins: Pins, callback_states: Any = None, run: RunKey | None = None
+    ) -> tuple[Any, Scorer | None]:
         self._untouched.install()
         torch.set_num_threads(pins.threads)
         trainer_class, config_class = TRAINERS[config.trainer]
-        args = _checked("args", config_class, self._arguments(config, pins))
+        args = _checked("args", config_class, self._arguments(config, pins, run))
         data = load_data(config, self._store, self._cache_dir, self.code)
         arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
         model, tokenizer = self._model(config, pins, args.seed)
@@ -84,6 +90,8 @@ class Builder:
             tokenizer.padding_side = tokenizer.truncation_side = "left"  # As when GRPO loads it.
             data, rewards = self._rewards(config, data, pins)
             arguments |= rewards
+        for each in filter(None, [model, arguments.get("ref_model")]) if not args.torch_compile else ():
+            each.get_input_embeddings().register_forward_pre_hook(pulse.beat)
         arguments |= {"model": model, "processing_class": tokenizer}
         if config.trainer_kwargs:
             set_seed(args.seed)
@@ -97,13 +105,13 @@ class Builder:
         scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
         return trainer, scorer
 
-    def _arguments(self, config: RunConfig, pins: Pins) -> dict[str, Any]:
+    def _arguments(self, config: RunConfig, pins: Pins, run: RunKey | None) -> dict[str, Any]:
         arguments = {"disable_tqdm": True} | config.model_dump()["args"]  # A copy, since TRL changes nested values.
         if arguments.get("bf16") is None and not pins.bf16:
             arguments["bf16"] = False
         if config.trainer == "grpo":  # TRL's default of 8 fits only some numbers of generations.
             arguments.setdefault("per_device_eval_batch_size", -(-8 // (group := eval_generations(config))) * group)
-        output_dir = str(self._cache_dir / "trainer-output")
+        output_dir = str(self._store.output(run) if run else self._cache_dir / "output")
         return arguments | {"output_dir": output_dir, "report_to": "none", "use_cpu": not torch.cuda.is_available()}
 
     def _recipe(self, config: RunConfig, spec: ModelSpec, dtype: str) -> Recipe:

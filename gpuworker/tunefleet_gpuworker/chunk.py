@@ -3,21 +3,19 @@
 import time
 
 from tunefleet_common import chunking
-from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.capacity import require_room
+from tunefleet_common.errors import InputError
 from tunefleet_common.messages import ChunkDone, ChunkSpan, ChunkTask, ModelWritten, Progress, Saved, StateSaved, Values
 from tunefleet_common.policies import Every, rung_step
-from tunefleet_common.store import Store
+from tunefleet_common.store import Store, remove
+from tunefleet_gpuworker import failures
 from tunefleet_gpuworker.cadence import Clock
-from tunefleet_gpuworker.lease import Lease
+from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns
 from tunefleet_gpuworker.snapshot import StateFiles
 from tunefleet_gpuworker.training import Training
 
 _REPORT_SECONDS = 0.25
-
-
-class Diverged(TunefleetError):
-    """The run's loss or weights are not finite."""
 
 
 class Chunk:
@@ -35,7 +33,9 @@ class Chunk:
             if task.only_model:
                 self._write_model(training)
             done = ChunkDone(lease=task.lease) if task.only_model else self._run(training)
-        except BaseException:
+        except BaseException as error:
+            if failures.cause_of(error) == "memory":
+                error.add_note(failures.sizes(training.trainer))
             self._live.discard(training)
             raise
         state = None if task.only_model or done.model else done.state or task.state
@@ -46,6 +46,12 @@ class Chunk:
         task, total = self._task, training.total_steps
         if training.over or training.step >= total:
             raise InputError(f"The run is at step {training.step} already, and its arguments end it at {total}.")
+        rungs = {rung_step(share, total) for share in task.rungs}
+        end = min(
+            chunking.chunk_end(training.step, total, task.chunks), *(s for s in (*rungs, total) if s > training.step)
+        )
+        if end == total:  # A full disk should show before the chunk is trained, and not after.
+            require_room(self._store.root, training.model_bytes)
         if training.step == 0 and task.baseline is None:
             training.evaluate()
         elif training.step == 0:
@@ -54,10 +60,6 @@ class Chunk:
         if self._lease.should_stop():
             return ChunkDone(lease=task.lease)
 
-        rungs = {rung_step(share, total) for share in task.rungs}
-        end = min(
-            chunking.chunk_end(training.step, total, task.chunks), *(s for s in (*rungs, total) if s > training.step)
-        )
         checkpoint_due = self._train(training, end, rungs)
         means: Values = training.take_means() if training.step == end or training.over else {}
         state, model = self._save(training), None
@@ -88,7 +90,7 @@ class Chunk:
             )
             if problem := training.divergence():
                 self._report(training)
-                raise Diverged(f"{problem} at step {training.step}")
+                raise failures.Diverged(f"{problem} at step {training.step}")
             if training.over:
                 return True
             if clock.is_due("evaluate", evaluate) or training.step in rungs:
@@ -114,7 +116,9 @@ class Chunk:
     def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
         task = self._task
         location = self._store.model_location(task.run, training.step, task.lease)
+        require_room(self._store.root, training.model_bytes)
         self._live.builder.write_model(training, task.config, task.run.sweep, self._store.path(location))
+        self._withdraw_if_late(location)
         limit = task.config.args.get("save_total_limit") or 0
         keep = limit if rotating and limit > 0 else None
         if keep or not last:
@@ -122,7 +126,18 @@ class Chunk:
         return location
 
     def _save(self, training: Training) -> Saved:
-        return self._files.write(self._task, training.step, training.capture())
+        saved = self._files.write(self._task, training.step, training.capture())
+        if saved.host is None:
+            self._withdraw_if_late(saved.location)
+        return saved
+
+    def _withdraw_if_late(self, location: str) -> None:
+        """What reaches the store after the lease has ended would have nobody to remove it."""
+        try:
+            self._lease.should_stop()
+        except LeaseLost:
+            remove(self._store.path(location))
+            raise
 
     def _report(self, training: Training) -> None:
         self._reported_at, span = time.monotonic(), self._span
@@ -134,6 +149,6 @@ class Chunk:
             if span
             else None,
             rows=training.take_rows(),
-            warnings=[] if span else training.trainer.warnings,
+            warnings=[*([] if span else training.trainer.warnings), *self._files.folder.take_warnings()],
         )
         self._lease.report(progress)

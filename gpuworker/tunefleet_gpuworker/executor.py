@@ -12,17 +12,17 @@ from pathlib import Path
 import torch
 
 from tunefleet_common import broker
-from tunefleet_common.errors import InputError
-from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, FailureCause, WorkerInfo
+from tunefleet_common.capacity import require_room
+from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, WorkerInfo
 from tunefleet_common.settings import Settings
 from tunefleet_common.store import Store
+from tunefleet_gpuworker import failures
 from tunefleet_gpuworker.builder import Builder
-from tunefleet_gpuworker.chunk import Chunk, Diverged
+from tunefleet_gpuworker.chunk import Chunk
 from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns, default_budget
 from tunefleet_gpuworker.shm import HostFolder
-from tunefleet_gpuworker.snapshot import StateFiles, StateLost
-from tunefleet_gpuworker.usercode import describe
+from tunefleet_gpuworker.snapshot import StateFiles
 
 _TIDY_SECONDS = 2
 _IDLE_SECONDS = 300
@@ -33,9 +33,10 @@ class Executor:
     def __init__(self, settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours: int) -> None:
         self._redis = broker.connect(settings.require_redis_url(), patient=True)
         self._worker, self._store = worker, Store(settings.store_dir)
-        self._files = StateFiles(folder, self._store)
+        self._files = StateFiles(folder, worker.host, self._store)
         budget = default_budget(neighbours) if settings.live_budget is None else int(settings.live_budget)
-        self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder.models), self._files, budget)
+        self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder), self._files, budget)
+        self._folders = [self._store.root, settings.cache_dir]
         self._idle_since = 0.0
         self._deterministic: bool | None = None
 
@@ -58,7 +59,7 @@ class Executor:
         with contextlib.suppress(LeaseLost):
             report = self._attempt(task, lease)
             lease.report(report)
-            if self._live.worn_out or (isinstance(report, ChunkFailed) and report.cause == "device"):
+            if self._live.worn_out or (isinstance(report, ChunkFailed) and report.cause in ("device", "memory")):
                 _make_way()
 
     def _on_idle(self, *_: object) -> None:
@@ -77,26 +78,18 @@ class Executor:
     def _attempt(self, task: ChunkTask, lease: Lease) -> ChunkDone | ChunkFailed:
         with contextlib.ExitStack() as stack:
             try:
+                for folder in self._folders:
+                    require_room(folder)
                 stack.enter_context(_output_to(self._store.log(task.run)))
                 done = Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
                 return done.model_copy(update={"holdings": self._live.holdings()})
             except (Exception, SystemExit) as error:  # noqa: BLE001 - Users' code runs in here.
-                traceback.print_exc()
-                message = describe(error)
-                return ChunkFailed(
-                    lease=lease.id, cause=_cause(error), message=message[:2000], holdings=self._live.holdings()
-                )
-
-
-def _cause(error: BaseException) -> FailureCause:
-    # Weights can be finite and yet so large that GRPO cannot sample from what they give.
-    if isinstance(error, Diverged) or "probability tensor contains" in str(error):
-        return "diverged"
-    if isinstance(error, StateLost):
-        return "state"
-    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | MemoryError):
-        return "device"
-    return "input" if isinstance(error, InputError) else "exception"
+                cause = failures.cause_of(error)
+                if cause != "disk":
+                    with contextlib.suppress(OSError):
+                        traceback.print_exc()
+                message = failures.explain(error, task.config, self._folders)
+                return ChunkFailed(lease=lease.id, cause=cause, message=message, holdings=self._live.holdings())
 
 
 def _make_way() -> None:
@@ -115,8 +108,9 @@ def _output_to(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
         for stream, original in originals.items():
             os.dup2(original, stream)
             os.close(original)

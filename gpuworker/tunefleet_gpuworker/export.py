@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from peft import PeftModel
 
 from tunefleet_common.config import RunConfig
 from tunefleet_common.store import link_or_copy, replacing
+from tunefleet_gpuworker import pulse
 
 
 def write_model(trainer: Any, config: RunConfig, folder: Path, base: Path | None = None) -> None:
@@ -32,7 +32,7 @@ def write_model(trainer: Any, config: RunConfig, folder: Path, base: Path | None
 
 
 def write_base(make: Callable[[], tuple[Any, Any]], folder: Path) -> None:
-    with FileLock(folder.with_suffix(".lock")):
+    with pulse.locked(folder.with_suffix(".lock")):
         if not folder.exists():
             with replacing(folder) as partial:
                 for part in make():

@@ -1,45 +1,96 @@
-"""Heartbeats, from the Celery parent: they go on while the child is busy, and say when it has been replaced."""
+"""Heartbeats, from the Celery parent: they go on while the child is busy, and say when it has hung or been replaced."""
 
 import contextlib
 import multiprocessing
 import os
 import threading
 import time
+from collections.abc import Iterator
 
 import psutil
 from redis import RedisError
 
 from tunefleet_common import broker
-from tunefleet_common.messages import Heartbeat, WorkerInfo
+from tunefleet_common.messages import ChunkFailed, ChunkTask, Heartbeat, Report, WorkerInfo
 from tunefleet_common.processes import is_running, kill_group
 from tunefleet_common.settings import Settings
+from tunefleet_common.store import Store
+from tunefleet_gpuworker.watchdog import Watchdog
+
+_LOOK_SECONDS = 0.2
 
 
 class Heart:
     def __init__(self, settings: Settings, worker: WorkerInfo) -> None:
         self._redis = broker.connect(settings.require_redis_url())
-        self._worker = worker
-        self._interval = settings.lease_seconds / 6
-        self._from_child, self._to_parent = multiprocessing.Pipe(duplex=False)
+        self._settings, self._worker, self._store = settings, worker, Store(settings.store_dir)
+        self._parents_end, self._childs_end = multiprocessing.Pipe()
+        self._child: psutil.Process | None = None
+        self._lease: str | None = None
+        self._watchdog: Watchdog | None = None
 
     def start(self) -> None:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
+    # In the child
+
     def announce_child(self) -> None:
-        """Called in the child, once it can train. Only the parent reports, so its reports are in order."""
-        self._to_parent.send(os.getpid())
+        """Returns once the parent has reported this process, so that the controller hears of it before its work."""
+        self._childs_end.send(os.getpid())
+        while self._childs_end.recv() != os.getpid():
+            pass
+
+    @contextlib.contextmanager
+    def watching(self, task: ChunkTask) -> Iterator[None]:
+        self._childs_end.send((task.lease, task.run))
+        try:
+            yield
+        finally:
+            self._childs_end.send(None)
+
+    # In the parent
 
     def _beat(self) -> None:
-        child, reported, due = None, None, 0.0
+        reported, due = None, 0.0
         while True:
-            pid = child.pid if child else None
-            if pid != reported or time.monotonic() >= due:
-                with contextlib.suppress(RedisError):
-                    broker.send(self._redis, Heartbeat(worker=self._worker, pid=pid))
-                    reported, due = pid, time.monotonic() + self._interval
-            if child and not is_running(child):
-                kill_group(child.pid)
-                child = None
-            elif self._from_child.poll(0.2):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    child = psutil.Process(self._from_child.recv())
+            self._watch()
+            pid = self._child.pid if self._child else None
+            beat = Heartbeat(worker=self._worker, pid=pid, lease=self._lease)
+            if (pid != reported or time.monotonic() >= due) and self._send(beat):
+                if pid and pid != reported:
+                    self._parents_end.send(pid)
+                reported, due = pid, time.monotonic() + self._settings.lease_seconds / 6
+            # Waking at each of the child's messages would take time from it between two chunks.
+            time.sleep(_LOOK_SECONDS) if self._child else self._parents_end.poll(_LOOK_SECONDS)
+
+    def _send(self, report: Report) -> bool:
+        try:
+            broker.send(self._redis, report)
+        except RedisError:
+            if self._watchdog:
+                self._watchdog.forgive()  # The child waits for Redis too.
+            return False
+        return True
+
+    def _watch(self) -> None:
+        while self._parents_end.poll():
+            match self._parents_end.recv():
+                case int(pid):
+                    self._bury_child()
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        self._child = psutil.Process(pid)
+                case (lease, run) if self._child:
+                    self._lease = lease
+                    self._watchdog = Watchdog(self._child, self._store.log(run), self._settings.stall_seconds)
+                case _:
+                    self._lease = self._watchdog = None
+        if self._lease and self._watchdog and self._watchdog.is_stalled():
+            self._send(ChunkFailed(lease=self._lease, cause="stall", message=self._watchdog.kill()))
+            self._bury_child()
+        elif self._child and not is_running(self._child):
+            self._bury_child()
+
+    def _bury_child(self) -> None:
+        if self._child:
+            kill_group(self._child.pid)
+        self._child = self._lease = self._watchdog = None

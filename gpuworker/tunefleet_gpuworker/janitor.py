@@ -1,45 +1,50 @@
-"""Looks after a host's snapshots: copies them to the store as checkpoints, and removes those that do not count."""
+"""Looks after a host's files: copies snapshots to the store as checkpoints, and removes what does not count."""
 
-import contextlib
-import hashlib
-import logging
 import shutil
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from tunefleet_common import broker
-from tunefleet_common.messages import Checkpointed, SnapshotEntry
-from tunefleet_common.store import Store, remove, replacing
-from tunefleet_gpuworker.shm import HostFolder
+from tunefleet_common.capacity import require_room
+from tunefleet_common.messages import Checkpointed, CheckpointFailed, SnapshotEntry, SnapshotLost
+from tunefleet_common.settings import Settings
+from tunefleet_common.store import Store, checksum, remove, remove_abandoned, replacing
+from tunefleet_gpuworker.shm import Membership
 
-log = logging.getLogger(__name__)
+_RETRY_SECONDS = 2
 
 
 class Janitor:
-    """Works from the registry alone, so it needs no memory of its own and any pass may be repeated."""
+    """Works from the registry alone, so any pass may be repeated, and a new janitor takes over at any point."""
 
-    def __init__(self, redis: Any, folder: HostFolder, store: Store) -> None:
-        self._redis, self._folder, self._store = redis, folder, store
-        self._host = folder.host
+    def __init__(self, redis: Any, membership: Membership, settings: Settings) -> None:
+        self._redis, self._membership, self._folder = redis, membership, membership.folder
+        self._store, self._data_cache = Store(settings.store_dir), settings.cache_dir / "data"
         self._copied: set[str] = set()
+        self._retry_at = 0.0
+        self._kept_sweeps: set[str] | None = None
 
     def wait_and_tidy(self) -> None:
-        self._redis.blpop(broker.janitor_key(self._host), broker.BLOCK_SECONDS)
+        self._redis.blpop(broker.janitor_key(self._membership.host), broker.BLOCK_SECONDS)
         self.tidy()
 
-    def tidy(self, checkpoint_all: bool = False) -> None:
+    def tidy(self, leaving: bool = False) -> None:
+        """When `leaving`, it copies every snapshot, and raises an OSError if one cannot be."""
+        self._membership.renew()
         # One janitor works on a host at a time, so no file is removed while it is being copied.
         with FileLock(self._folder.root / "janitor.lock"):
             self._remove_unneeded_models()
+            self._remove_unneeded_data()
             entries = self._remove_garbage()
             self._copied &= {entry.snapshot.id for entry in entries}
-            for entry in entries:
-                due = entry.checkpoint == "wanted" or (checkpoint_all and entry.checkpoint == "none")
+            for entry in entries if leaving or time.monotonic() >= self._retry_at else ():
+                due = entry.checkpoint == "wanted" or (leaving and entry.checkpoint == "none")
                 if due and entry.snapshot.id not in self._copied:
-                    self._write_checkpoint(entry)
-                    self._copied.add(entry.snapshot.id)
+                    self._checkpoint(entry, leaving)
                     self._remove_garbage()  # Snapshots pile up during a slow copy.
 
     def _remove_garbage(self) -> list[SnapshotEntry]:
@@ -51,13 +56,13 @@ class Janitor:
             pipe.exists(broker.lease_key(folder.name))
         registry, *leased = pipe.execute()
         entries = [entry for entry in map(SnapshotEntry.model_validate_json, registry) if self._is_mine(entry)]
-        registered = {self._path(entry).parent: entry.snapshot for entry in entries}
+        registered = {self._path(entry).parent: entry.snapshot.step for entry in entries}
         for folder, is_leased in zip(files, leased, strict=True):
-            snapshot = registered.get(folder)
-            if snapshot is None and not is_leased:
+            step = registered.get(folder)
+            if step is None and not is_leased:
                 remove(folder)
-            for file in files[folder] if snapshot else []:
-                if snapshot and file.stem.isdigit() and int(file.stem) < snapshot.step:
+            for file in files[folder]:
+                if step is not None and (int(file.stem) < step or (int(file.stem) > step and not is_leased)):
                     remove(file)
         return entries
 
@@ -68,18 +73,46 @@ class Janitor:
                 if folder.name not in needed:
                     remove(folder)
 
+    def _remove_unneeded_data(self) -> None:
+        """Frees the tokenized data of deleted sweeps."""
+        kept = self._redis.smembers(broker.KEPT_SWEEPS)
+        if self._kept_sweeps is None or self._kept_sweeps - kept:
+            remove_abandoned(self._data_cache)
+            for folder in self._data_cache.glob("[!.]*/"):
+                # A sweep that is submitted from now on waits for the lock, and then makes the folder anew.
+                with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
+                    keys = list(map(broker.data_key, self._redis.smembers(broker.KEPT_SWEEPS)))
+                    if not keys or folder.name not in self._redis.sunion(keys):
+                        remove(folder.rename(folder.with_suffix(".unneeded")) if not folder.suffix else folder)
+        self._kept_sweeps = kept
+
     def _is_mine(self, entry: SnapshotEntry) -> bool:
-        return entry.snapshot.host == self._host
+        return entry.snapshot.host == self._membership.host
 
     def _path(self, entry: SnapshotEntry) -> Path:
         return self._folder.snapshots / entry.snapshot.location
 
-    def _write_checkpoint(self, entry: SnapshotEntry) -> None:
-        location = self._store.checkpoint_location(entry.run, entry.snapshot.id)
-        # A snapshot that is gone is noticed by the worker that next needs it.
-        with contextlib.suppress(FileNotFoundError), self._path(entry).open("rb") as source:
-            sha256 = hashlib.file_digest(source, "sha256").hexdigest()
+    def _checkpoint(self, entry: SnapshotEntry, leaving: bool) -> None:
+        snapshot, path = entry.snapshot, self._path(entry)
+        location = self._store.checkpoint_location(entry.run, snapshot.id)
+        try:
+            if path.exists() and checksum(path) != snapshot.checksum:  # It must not replace a sound checkpoint.
+                remove(path)
+            path.stat()
+            require_room(self._store.root, snapshot.bytes)
             with replacing(self._store.path(location)) as partial:
-                shutil.copyfile(self._path(entry), partial)
-            checkpoint = entry.snapshot.model_copy(update={"host": None, "location": location, "sha256": sha256})
+                shutil.copyfile(path, partial)
+        except OSError as error:
+            if not path.exists():
+                broker.send(self._redis, SnapshotLost(run=entry.run, id=snapshot.id))
+                return
+            if leaving:
+                raise
+            reason = str(error.strerror).partition(":")[0]
+            message = f"Checkpoints cannot be written to {self._store.root} ({reason}). The fleet keeps trying."
+            broker.send(self._redis, CheckpointFailed(run=entry.run, message=message))
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+        else:
+            checkpoint = snapshot.model_copy(update={"host": None, "location": location})
             broker.send(self._redis, Checkpointed(run=entry.run, checkpoint=checkpoint))
+            self._copied.add(snapshot.id)

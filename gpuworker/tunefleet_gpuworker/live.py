@@ -4,10 +4,10 @@ import gc
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from tunefleet_common import chunking
+from tunefleet_common.capacity import memory_limit
 from tunefleet_common.messages import ChunkTask, Holdings, RunKey
 from tunefleet_gpuworker import learned
 from tunefleet_gpuworker.builder import Builder
@@ -22,7 +22,7 @@ def default_budget(neighbours: int) -> int:
     """A share of the GPU's memory, or of the main memory that this host's CPU workers divide."""
     if torch.cuda.is_available():
         return int(torch.cuda.get_device_properties(0).total_memory * _DEFAULT_SHARE)
-    return int(psutil.virtual_memory().total * _DEFAULT_SHARE / neighbours)
+    return int(memory_limit() * _DEFAULT_SHARE / neighbours)
 
 
 @dataclass
@@ -51,13 +51,13 @@ class LiveRuns:
         else:
             parked = None
         self._models = [model.key for model in task.config.models]
-        self._make_room({task.run, *task.evict})
+        self._make_room(set(self._parked) if task.alone else {task.run, *task.evict})
         if parked:
             parked.training.unpark()
             return parked.training
         if task.state is None and task.weights:
-            return self.builder.build(task.config, None, weights_from=self._files.read(task.weights))
-        return self.builder.build(task.config, self._files.read(task.state) if task.state else None)
+            return self.builder.build(task.config, None, self._files.read(task.weights), task.run)
+        return self.builder.build(task.config, self._files.read(task.state) if task.state else None, run=task.run)
 
     def put_back(self, task: ChunkTask, training: Training, state_id: str | None) -> None:
         """Parks the run at `state_id`, or closes it if it has none to go on from.

@@ -3,17 +3,17 @@
 import pickle
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
-from filelock import FileLock
 
 from tunefleet_common.config import digest
 from tunefleet_common.store import replacing, write_atomically
+from tunefleet_gpuworker import pulse
 from tunefleet_gpuworker.blueprint import Blueprint
 from tunefleet_gpuworker.loading import Recipe
+from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.usercode import UserCode
 
 
@@ -31,9 +31,9 @@ class _Base:
 
 
 class Models:
-    """`shared` is the host's folder for made models. Without one, each process makes its own."""
+    """`shared` holds the models that were made on this host. Without one, each process makes its own."""
 
-    def __init__(self, code: UserCode, shared: Path | None) -> None:
+    def __init__(self, code: UserCode, shared: HostFolder | None) -> None:
         self._code, self._shared = code, shared
         self._bases: dict[str, _Base] = {}
 
@@ -72,22 +72,23 @@ class Models:
     def _from_host(self, recipe: Recipe) -> _Base:
         """A new mapping of the host's copy, which the first worker to ask makes."""
         assert self._shared is not None
-        weights = self._shared / recipe.spec.key / f"{_name(recipe)}.weights"
+        weights = self._shared.models / recipe.spec.key / f"{_name(recipe)}.weights"
         tokenizer = weights.with_suffix(".tokenizer")
-        with FileLock(weights.with_suffix(".lock")):
-            if not weights.exists():
-                base = self._made(recipe)
-                try:
-                    write_atomically(tokenizer, base.tokenizer)
-                    with replacing(weights) as partial:
-                        base.blueprint.write(partial)
-                except OSError as error:
-                    print(f"Shared memory cannot take {recipe.spec.label}, so this worker keeps its own copy: {error}")
-                    return base
-                del base
-            elif not recipe.spec.factory:
+        self._shared.make()
+        with pulse.locked(weights.with_suffix(".lock")):
+            made = None if weights.exists() else self._made(recipe)
+            if made is None and not recipe.spec.factory:
                 recipe.checkpoint_dtype()  # Reading the configuration imports any code that came with the model.
-            return _Base(recipe.spec.key, Blueprint.read(weights), tokenizer.read_bytes())
+            try:
+                if made:
+                    with replacing(weights) as partial:
+                        self._shared.reserve(partial, sum(storages(made.blueprint.tensors).values()))
+                        made.blueprint.write(partial)
+                        write_atomically(tokenizer, made.tokenizer)
+                return _Base(recipe.spec.key, Blueprint.read(weights), tokenizer.read_bytes())
+            except OSError as error:
+                print(f"Shared memory cannot hold {recipe.spec.label}, so this worker keeps its own copy: {error}")
+                return made or self._made(recipe)
 
     def unshare_trainable(self, model: torch.nn.Module) -> None:
         """Gives the run its own copy of each shared weight that it trains, such as a bias."""

@@ -1,12 +1,15 @@
-"""One Celery worker, on a queue of its own. Its parent process never imports torch; its one child trains."""
+"""One Celery worker, on a queue of its own. Its parent process never touches the device; its one child trains."""
 
 import faulthandler
 import gc
+import importlib
 import multiprocessing
 import multiprocessing.process
 import os
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +21,7 @@ from tunefleet_common.messages import ChunkTask, WorkerInfo
 from tunefleet_common.settings import Settings, load_settings
 from tunefleet_gpuworker.heartbeat import Heart
 from tunefleet_gpuworker.shm import HostFolder
+from tunefleet_gpuworker.watchdog import STACK_SIGNAL
 
 if TYPE_CHECKING:
     from tunefleet_gpuworker.executor import Executor
@@ -31,27 +35,47 @@ def _allow_children() -> None:
     os.setpgid(0, 0)  # So that they can be killed together if this process is lost.
 
 
-def main(settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours: int) -> None:
+def _preload() -> Callable[[], None]:
+    """Imports what a child can inherit, so that a new one starts at once. Returns what the child must call first.
+
+    CUDA does not survive a fork, and the libraries above torch start it when they are imported. Nor does a pool of
+    OpenMP threads.
+    """
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        importlib.import_module("tunefleet_gpuworker.executor")
+    gc.freeze()
+    return partial(torch.set_num_threads, threads)
+
+
+def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int) -> None:
     app = broker.celery_app(settings.require_redis_url())
     heart = Heart(settings, worker)
+    heart.start()
+    restore_threads = _preload()
     executor: Executor
 
     @signals.worker_process_init.connect(weak=False)
     def load_training_stack(**_: Any) -> None:
         nonlocal executor
         _allow_children()
+        restore_threads()
         faulthandler.enable()  # A crash in native code leaves its stack in the run's log.
+        faulthandler.register(STACK_SIGNAL)
         from tunefleet_gpuworker.executor import Executor
 
-        executor = Executor(settings, worker, folder, neighbours)
+        executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)
         gc.freeze()  # Building a trainer collects garbage, which would otherwise walk all that was imported.
         heart.announce_child()
 
     @app.task(name=broker.CHUNK_TASK)
-    def chunk(task: str) -> None:
-        executor.execute(ChunkTask.model_validate_json(task))
+    def chunk(text: str) -> None:
+        with heart.watching(task := ChunkTask.model_validate_json(text)):
+            executor.execute(task)
 
-    heart.start()
     host, _, slot = worker.name.rpartition(".")
     options = ["--pool=prefork", "--concurrency=1", "--without-gossip", "--without-mingle", "--loglevel=WARNING"]
     app.start(["--quiet", "worker", f"--hostname={slot}@{host}", f"--queues={broker.queue_name(worker.id)}", *options])
@@ -60,4 +84,4 @@ def main(settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours:
 if __name__ == "__main__":
     # Celery warns about root because of pickled messages, which this worker does not accept.
     warnings.simplefilter("ignore", SecurityWarning)
-    main(load_settings(), WorkerInfo.model_validate_json(sys.argv[1]), HostFolder(Path(sys.argv[2])), int(sys.argv[3]))
+    main(load_settings(), WorkerInfo.model_validate_json(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

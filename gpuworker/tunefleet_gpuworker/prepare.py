@@ -9,18 +9,16 @@ from typing import Any
 
 from datasets import Dataset, load_dataset
 from datasets.exceptions import DatasetsError
-from filelock import FileLock
 from pydantic_core import from_json
 from transformers import set_seed
 
-from tunefleet_common.config import DataSpec, HubData, RunConfig, Upload, digest
+from tunefleet_common.config import DataSpec, HubData, RunConfig, Upload
 from tunefleet_common.errors import InputError
 from tunefleet_common.rows import DataRow, Shape, fold
 from tunefleet_common.store import Store, replacing
+from tunefleet_gpuworker import pulse
 from tunefleet_gpuworker.tables import TableWriter
 from tunefleet_gpuworker.usercode import UserCode
-
-_CACHE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -28,18 +26,14 @@ class Data:
     train: Dataset
     eval: Dataset | None
     folder: Path
-    lock: FileLock
+    lock: Path
     """Held while tokenizing. `datasets` keeps the result beside the rows, keyed by all that went into it."""
 
 
 def load_data(config: RunConfig, store: Store, cache_dir: Path, code: UserCode) -> Data:
     shape = Shape.of(config)
-    # `trainer_kwargs` may give a formatting function, which `datasets` knows by its name and not by its code.
-    folder = (
-        cache_dir / "data" / digest(_CACHE_VERSION, config.data, shape.trainer, shape.text_field, config.trainer_kwargs)
-    )
-    lock = FileLock(folder.with_suffix(".lock"))
-    with lock:
+    folder = cache_dir / "data" / config.data_key
+    with pulse.locked(lock := folder.with_suffix(".lock")):
         if not folder.exists():
             with replacing(folder) as partial:
                 partial.mkdir()
@@ -55,6 +49,7 @@ def _write(data: DataSpec, shape: Shape, store: Store, folder: Path, format: Cal
         check = shape.checker()
         set_seed(0)  # A format function that draws random numbers gives the same rows on every pass and host.
         for number, row in enumerate(_read(source, store), 1):
+            pulse.beat()
             where = f"{source.name}, row {number}"
             yield check(where, _formatted(format, where, row) if format else row)
 

@@ -7,12 +7,12 @@ from unittest import mock
 
 import torch
 from datasets.fingerprint import Hasher
-from filelock import FileLock
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from tunefleet_common.config import digest
 from tunefleet_common.errors import InputError
 from tunefleet_common.store import replacing
+from tunefleet_gpuworker import pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
 from tunefleet_gpuworker.prepare import Data
 from tunefleet_gpuworker.process_state import get_rng, set_rng
@@ -43,7 +43,7 @@ class FleetTrainer(Resumable):
         super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
 
     def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, *arguments: Any) -> Any:
-        with self.data.lock:
+        with pulse.locked(self.data.lock):
             prepared = super()._prepare_dataset(dataset, tokenizer, args, *arguments)
         limit, name = f"args.max_length ({args.max_length})", arguments[-1]
         if len(prepared) == 0:
@@ -64,6 +64,7 @@ class FleetTrainer(Resumable):
         return loader
 
     def training_step(self, *arguments: Any) -> torch.Tensor:
+        pulse.beat()
         sizes = self.window_sizes()
         loss = super().training_step(*arguments)
         self.losses_finite &= math.isfinite(value := loss.item())
@@ -73,6 +74,10 @@ class FleetTrainer(Resumable):
                 if not math.isnan(value):  # TRL's mark for a value that does not apply to a batch.
                     self._count(name, value, 1)
         return loss
+
+    def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
+        pulse.beat()
+        return super().prediction_step(*arguments, **keywords)
 
     def _count(self, name: str, value: float, weight: float) -> None:
         total, count = self.tally.get(name, (0, 0))
@@ -93,7 +98,7 @@ class Dpo(FleetTrainer, DPOTrainer):
         dataset = dataset.with_format(None)
         dataset._fingerprint = key = digest(dataset._fingerprint, self._run_key)
         path = self.data.folder / f"generators-{key}.safetensors"
-        with FileLock(path.with_suffix(".lock")):
+        with pulse.locked(path.with_suffix(".lock")):
             if not path.exists():  # Values that a crash left without their generators must be computed again.
                 for stale in self.data.folder.glob(f"cache-{self._logps_name(dataset)}*"):
                     stale.unlink()

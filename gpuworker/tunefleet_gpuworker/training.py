@@ -71,6 +71,11 @@ class Training:
         """The last step at which TRL would have saved."""
         return self.trainer.saved_at
 
+    @property
+    def model_bytes(self) -> int:
+        """About the size of its exported model."""
+        return sum(parameter.nbytes for parameter in self.trainer.model.parameters() if parameter.requires_grad)
+
     def divergence(self) -> str | None:
         """This looks at each batch's own loss, which `logging_nan_inf_filter` hides from the logs."""
         if not self.trainer.losses_finite:

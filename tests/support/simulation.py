@@ -99,12 +99,14 @@ class Simulation:
         self.holdings[worker] = m.Holdings()
         self.apply(m.Heartbeat(worker=self.fleet.workers[worker].info, pid=next(self._numbers)))
 
-    def pass_time(self, seconds, silent=()):
+    def pass_time(self, seconds, silent=(), idle=()):
+        """Workers in `idle` have dropped their tasks. Returns what the scheduler then does."""
         self.now += seconds
         for id, worker in list(self.fleet.workers.items()):
             if id not in silent:
-                self.apply(m.Heartbeat(worker=worker.info, pid=worker.pid))
-        self.apply(e.Tick())
+                busy = worker.lease.id if worker.lease and worker.lease.started and id not in idle else None
+                self.apply(m.Heartbeat(worker=worker.info, pid=worker.pid, lease=busy))
+        return self.apply(e.Tick())
 
     def start(self, worker):
         self.apply(m.Started(lease=self.tasks[worker].lease))
@@ -131,7 +133,7 @@ class Simulation:
         ]
         self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows))
         id = f"{task.run.location}/{task.lease}-{step}"
-        state = m.Saved(id=id, step=step, host=None if spill else worker[0], location=id, bytes=1)
+        state = m.Saved(id=id, step=step, host=None if spill else worker[0], location=id, bytes=1, checksum="")
         if spill:
             self.store_files.add(id)
         held = [entry for entry in self.holdings[worker].live if entry[0] not in (task.run, *task.evict)]

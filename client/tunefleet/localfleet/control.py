@@ -17,6 +17,7 @@ from tunefleet.api import Api
 from tunefleet.localfleet.record import FleetRecord, daemon_lives, running_fleet
 from tunefleet_common.devices import choose_devices, find_gpus
 from tunefleet_common.errors import FleetError
+from tunefleet_common.formats import check_store
 from tunefleet_common.processes import python_module, wait_for_end
 from tunefleet_common.results import WorkerView
 from tunefleet_common.settings import Settings
@@ -44,6 +45,7 @@ def worker_options(workers: int | None, gpus: str | None) -> list[str]:
 
 def start(settings: Settings, workers: int | None, gpus: str | None, pages: bool) -> tuple[FleetRecord, bool]:
     """The home's fleet once it accepts sweeps, and whether this call started it. `pages` adds the web pages."""
+    check_store(settings.store_dir)
     (settings.home / "logs").mkdir(parents=True, exist_ok=True)
     with FileLock(settings.home / "start.lock"):
         while daemon_lives(settings.home):  # It is up, or on its way down.
@@ -106,6 +108,9 @@ def stop(settings: Settings) -> bool:
                 processes = [daemon, *daemon.children(recursive=True)]
                 daemon.send_signal(signal.SIGTERM)
                 wait_for_end(processes)
+            for line in (settings.home / "logs" / "fleet.log").read_text(errors="replace").splitlines():
+                if line.startswith("error: "):
+                    raise FleetError(f"The fleet is down. {line.removeprefix('error: ')} `tunefleet up` goes on.")
             break
         time.sleep(0.05)
     return was_up

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from redis import RedisError
@@ -16,7 +16,8 @@ from redis import RedisError
 from tunefleet.api import Api, Unreachable
 from tunefleet.localfleet.control import redis_server
 from tunefleet.localfleet.record import FleetRecord, lock_path, record_path
-from tunefleet_common import broker
+from tunefleet_common import broker, formats
+from tunefleet_common.capacity import disk_room
 from tunefleet_common.config import digest
 from tunefleet_common.errors import FleetError
 from tunefleet_common.processes import Child, python_module, run_service, supervise, termination_event
@@ -24,6 +25,7 @@ from tunefleet_common.settings import Settings, load_settings
 from tunefleet_common.store import write_atomically
 
 _START_SECONDS = 120
+_RESERVE_BYTES = 32 << 20
 
 
 def _free_port() -> int:
@@ -48,12 +50,20 @@ class _Daemon:
         self.children: list[Child] = []
         self._settings, self._stack, self._stopping = settings, stack, stopping
         self._environment = settings.environment()
+        self._reserve: Path | None = None
 
     def _start(self, name: str, command: list[str], stop_seconds: float) -> None:
         """Children are stopped in the reverse order of their start."""
         child = Child(name, command, self._environment, self._settings.home / "logs" / f"{name}.log")
-        self._stack.callback(child.stop, stop_seconds)
+        self._stack.callback(self._stop, child, stop_seconds)
         self.children.append(child)
+
+    def _stop(self, child: Child, seconds: float) -> None:
+        """A service that cannot end cleanly says why in its last line, which `down` passes on."""
+        if child.stop(seconds) == 1 and child.log_file:
+            last = child.log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+            if last.startswith("error: "):
+                print(last, flush=True)
 
     def _await(self, what: str, ready: Callable[[], object]) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -76,6 +86,9 @@ class _Daemon:
             path = self._stack.enter_context(_socket_folder(self._settings.home)) / "redis.sock"
             data = self._settings.home / "redis"
             data.mkdir(mode=0o700, exist_ok=True)
+            self._reserve = data / "reserve"
+            self._stack.callback(self._reserve.unlink, missing_ok=True)
+            self.keep_reserve()
             options = ["--port", "0", "--unixsocket", str(path), "--dir", str(data), "--save", ""]
             # Plain commands, unlike a dump, can be read by an older Redis or by Valkey, if that is on PATH next time.
             options += ["--appendonly", "yes", "--appendfsync", "always", "--aof-use-rdb-preamble", "no"]
@@ -83,8 +96,18 @@ class _Daemon:
             url = self._environment["TUNEFLEET_REDIS_URL"] = f"unix://{path}"
         redis = broker.connect(url)
         self._await("Redis", redis.ping)
-        if self._settings.redis_url is None:
-            redis.delete(broker.CONTROLLER_LOCK)  # Only this daemon's controller uses this Redis.
+        formats.check_records(redis)
+
+    def keep_reserve(self) -> None:
+        """Holds some of the disk for Redis, which exits when it cannot write, and hands it over when none is left."""
+        if self._reserve is None:
+            return
+        with suppress(OSError):
+            if shutil.disk_usage(self._reserve.parent).free < _RESERVE_BYTES // 8:
+                self._reserve.unlink(missing_ok=True)
+            elif not self._reserve.exists() and disk_room(self._reserve.parent) > 2 * _RESERVE_BYTES:
+                with self._reserve.open("wb") as file:
+                    os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
 
     def start_services(self, worker_options: list[str], workers: int) -> str:
         port = _free_port()
@@ -121,7 +144,7 @@ def main() -> None:
         record = FleetRecord(pid=os.getpid(), url=url, mlflow_url=mlflow_url, devices=options.device)
         write_atomically(record_path(settings.home), record.model_dump_json().encode())
         stack.callback(record_path(settings.home).unlink, missing_ok=True)
-        supervise(daemon.children, until=stopping)
+        supervise(daemon.children, until=stopping, chore=daemon.keep_reserve)
 
 
 if __name__ == "__main__":

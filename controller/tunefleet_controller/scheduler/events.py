@@ -105,6 +105,13 @@ class Release:
 
 
 @dataclass(frozen=True)
+class Restart:
+    """Have the worker's supervisor kill it and start it anew."""
+
+    session: str
+
+
+@dataclass(frozen=True)
 class RecordRows:
     run: RunKey
     rows: list[Row]
@@ -128,4 +135,4 @@ class Forget:
     run: RunKey
 
 
-Command = Forget | Dispatch | Interrupt | Release | RecordRows | RecordSpan | RemoveFromStore
+Command = Forget | Dispatch | Interrupt | Release | Restart | RecordRows | RecordSpan | RemoveFromStore

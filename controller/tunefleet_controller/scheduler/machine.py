@@ -4,8 +4,10 @@ from typing import assert_never
 
 from tunefleet_common.messages import (
     Checkpointed,
+    CheckpointFailed,
     ChunkDone,
     ChunkFailed,
+    FailureCause,
     Heartbeat,
     Holdings,
     LeaseReport,
@@ -13,10 +15,11 @@ from tunefleet_common.messages import (
     Left,
     ModelWritten,
     Progress,
+    SnapshotLost,
     Started,
     StateSaved,
 )
-from tunefleet_controller.scheduler import placement, pruning, reports, saves, steering
+from tunefleet_controller.scheduler import outcomes, placement, pruning, reports, saves, steering
 from tunefleet_controller.scheduler.events import (
     Command,
     Dispatch,
@@ -24,6 +27,7 @@ from tunefleet_controller.scheduler.events import (
     Interrupt,
     Recovered,
     Release,
+    Restart,
     Secure,
     Steering,
     Tick,
@@ -50,9 +54,9 @@ class Scheduler:
             case Left():
                 if worker := self.fleet.workers.get(event.worker):
                     self._remove(worker)
-            case Checkpointed():
+            case Checkpointed() | CheckpointFailed() | SnapshotLost():
                 run = self.fleet.run(event.run)
-                self._commands += saves.commit_checkpoint(run, event.checkpoint, now)
+                self._commands += saves.on_janitors_report(run, event, now)
                 self.fleet.touch(run)
             case Secure():
                 run = self.fleet.run(event.run)
@@ -115,9 +119,12 @@ class Scheduler:
             worker = self.fleet.workers.setdefault(beat.worker.id, Worker(beat.worker))
             self._take_back(worker, "Its training process died")
             worker.leaving &= worker.info == beat.worker
-            worker.info, worker.pid, worker.holdings = beat.worker, beat.pid, Holdings()
+            worker.info, worker.pid, worker.holdings, worker.missed_a_task = beat.worker, beat.pid, Holdings(), False
             self.fleet.changes.workers.add(worker.info.id)
         worker.heard_at = self._now
+        # A task may have to wait for the process to notice that its last lease is gone.
+        if worker.lease and beat.lease and (beat.lease == worker.lease.id or not worker.lease.started):
+            worker.lease.confirmed_at = self._now
 
     def _on_leaving(self, event: Leaving) -> None:
         worker = self.fleet.workers.setdefault(event.worker.id, Worker(event.worker))
@@ -145,8 +152,17 @@ class Scheduler:
         for worker in list(self.fleet.workers.values()):
             if worker.heard_at < cutoff:
                 self._remove(worker)
-            elif worker.lease and not worker.lease.started and worker.lease.granted_at < cutoff:
-                self._take_back(worker, "Its task was lost")
+                if worker.pid:  # It may be frozen, and hold its device.
+                    self._commands.append(Restart(worker.info.session))
+            elif worker.lease and worker.lease.confirmed_at < cutoff:
+                if worker.missed_a_task:
+                    self._commands.append(Restart(worker.info.session))
+                worker.missed_a_task = not worker.missed_a_task
+                self._take_back(worker, "Its report was lost")
+        for sweep in self.fleet.sweeps.values():
+            if sweep.paused_until is not None and sweep.paused_until <= self._now:
+                sweep.paused_until = None
+                self.fleet.touch_sweep(sweep)
         for run in list(self.fleet.in_shm.values()):
             if self._settle_saves(run):
                 self.fleet.touch(run)
@@ -156,10 +172,14 @@ class Scheduler:
             for run in runs.values():
                 if run.unsaved_since is not None:  # The clock starts anew at a reboot.
                     run.unsaved_since = min(run.unsaved_since, self._now)
+        for sweep in self.fleet.sweeps.values():
+            if sweep.paused_until is not None:
+                sweep.paused_until = None
+                self.fleet.touch_sweep(sweep)
         for worker in self.fleet.workers.values():
             worker.heard_at = self._now
             if worker.lease:
-                worker.lease.granted_at = self._now
+                worker.lease.granted_at = worker.lease.confirmed_at = self._now
                 if not worker.lease.started:
                     self._dispatch(worker, worker.lease)
 
@@ -168,7 +188,7 @@ class Scheduler:
     def _grant(self, worker: Worker, run: Run) -> None:
         self.fleet.leases_issued += 1
         worker.lease = Lease(
-            f"{self.fleet.id}-{self.fleet.leases_issued}", run.key, self._now, only_model=not run.active
+            f"{self.fleet.id}-{self.fleet.leases_issued}", run.key, self._now, self._now, only_model=not run.active
         )
         self.fleet.holders[worker.lease.id] = worker
         self.fleet.changes.workers.add(worker.info.id)
@@ -206,11 +226,12 @@ class Scheduler:
             # A run is not to blame for a task that never began, or for a worker that was told to leave.
             if lease.started and not worker.leaving:
                 advice = "Look for a crash or a lack of memory in its log."
-                reports.retry(run, f"{reason}, on {worker.info.name}. {advice}", lease.only_model)
-                self._fail_fast(run)
+                self._on_failure(run, lease, "crash", f"{reason}, on {worker.info.name}. {advice}")
 
-    def _fail_fast(self, run: Run) -> None:
-        if run.state == "failed" and (sweep := self.fleet.sweeps[run.key.sweep]).fail_fast:
+    def _on_failure(self, run: Run, lease: Lease, cause: FailureCause, message: str) -> None:
+        sweep = self.fleet.sweeps[run.key.sweep]
+        self._commands += outcomes.on_failure(sweep, run, cause, message, lease.only_model, self._now)
+        if run.state == "failed" and sweep.fail_fast:
             steering.stop_sweep(self.fleet, sweep, f"run {run.key.run} failed, and the spec has fail_fast")
 
     def _on_lease_report(self, report: LeaseReport) -> None:
@@ -220,12 +241,12 @@ class Scheduler:
         run, sweep = self.fleet.run(lease.run), self.fleet.sweeps[lease.run.sweep]
         match report:
             case Started():
-                lease.started = True
+                lease.started, lease.confirmed_at, worker.missed_a_task = True, self._now, False
                 self.fleet.changes.workers.add(worker.info.id)
             case Progress():
-                self._commands += reports.on_progress(sweep, run, report)
-                if report.warnings or any(row.step == 0 for row in report.rows):
+                if sweep.paused or report.warnings or any(row.step == 0 for row in report.rows):
                     self.fleet.touch_sweep(sweep)
+                self._commands += reports.on_progress(sweep, run, report)
             case StateSaved():
                 self._commands += saves.commit_state(run, report.state, self._now, checkpoint_due=True)
             case ModelWritten():
@@ -235,8 +256,7 @@ class Scheduler:
                 self._commands += reports.on_done(sweep, self._release(worker), report, self._now)
             case ChunkFailed():
                 worker.holdings = report.holdings
-                self._commands += reports.on_failed(self._release(worker), report, lease.only_model)
-                self._fail_fast(run)
+                self._on_failure(self._release(worker), lease, report.cause, report.message)
             case _:
                 assert_never(report)
         self.fleet.touch(run)

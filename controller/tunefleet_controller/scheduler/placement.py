@@ -33,7 +33,7 @@ def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
     # Somebody may be waiting to export these, and writing a model takes little time.
     for run in fleet.winding_up.values():
         able = [worker for worker in free if can_reach(worker, run)] if not run.leased else []
-        if able:
+        if able and fleet.sweeps[run.key.sweep].paused_until is None:
             return max(able, key=lambda worker: run.key in live_runs(fleet, worker)), run
 
     def share(sweep: str) -> tuple[int, float, str]:
@@ -41,6 +41,8 @@ def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
         return running, fleet.sweeps[sweep].seconds_served, sweep
 
     for sweep in sorted(fleet.admitted, key=share):
+        if fleet.sweeps[sweep].paused_until is not None:
+            continue
         waiting = [run for run in fleet.admitted[sweep].values() if not run.leased and not run.held]
         options = []
         for worker in free if waiting else []:

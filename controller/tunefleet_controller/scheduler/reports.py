@@ -1,26 +1,16 @@
 """What a worker's reports do to the run that it has leased."""
 
-from typing import Literal
-
-from tunefleet_common.messages import ChunkDone, ChunkFailed, FailureCause, ModelWritten, Progress
+from tunefleet_common.messages import ChunkDone, ModelWritten, Progress
 from tunefleet_controller.scheduler import pruning, saves
 from tunefleet_controller.scheduler.events import Command, RecordRows, RecordSpan, RemoveFromStore
 from tunefleet_controller.scheduler.state import Run, Sweep
 
-MAX_STRIKES = 3
-"""How often a run is retried without getting any further."""
 CURVE_POINTS = 24
-
-OUTCOMES: dict[FailureCause, Literal["end", "retry", "fall back"]] = {
-    "input": "end",
-    "exception": "end",
-    "diverged": "end",
-    "device": "retry",  # The worker replaces its process, which frees the memory and resets the device.
-    "state": "fall back",
-}
 
 
 def on_progress(sweep: Sweep, run: Run, report: Progress) -> list[Command]:
+    if sweep.paused_until is None:
+        sweep.paused = None
     run.reported_step, run.total_steps = report.step, report.total_steps
     run.seconds_per_step = report.seconds_per_step or run.seconds_per_step
     for row in report.rows:
@@ -46,6 +36,8 @@ def on_model(run: Run, report: ModelWritten) -> list[Command]:
 
 
 def on_done(sweep: Sweep, run: Run, report: ChunkDone, now: float) -> list[Command]:
+    if sweep.paused_until is None:
+        sweep.paused, sweep.pauses = None, 0
     commands = saves.commit_state(run, report.state, now, report.checkpoint_due) if report.state else []
     if report.span:
         commands.append(RecordSpan(run.key, report.span))
@@ -60,31 +52,3 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, now: float) -> list[Comma
     if report.state:
         pruning.note_rungs(sweep, run)
     return commands
-
-
-def on_failed(run: Run, report: ChunkFailed, only_model: bool) -> list[Command]:
-    outcome = OUTCOMES[report.cause]
-    if outcome != "end":
-        commands = saves.fall_back(run) if outcome == "fall back" else []
-        retry(run, report.message, only_model)
-        return commands
-    if report.cause == "diverged" and run.state != "deleted":
-        run.state, run.stopped_by, run.reason = "diverged", None, report.message
-    else:
-        _give_up(run, report.message, only_model, bad_input=report.cause == "input")
-    return []
-
-
-def retry(run: Run, message: str, only_model: bool) -> None:
-    if run.strikes >= MAX_STRIKES:
-        _give_up(run, f"Gave up after {MAX_STRIKES + 1} tries. {message}", only_model)
-    else:
-        run.strikes += 1
-        run.retries += 1
-
-
-def _give_up(run: Run, message: str, only_model: bool, bad_input: bool = False) -> None:
-    if only_model and run.needs_model:
-        run.unwritable_step, run.error = run.step, f"Its model could not be written. {message}"
-    elif run.active and not only_model:
-        run.state, run.error, run.bad_input = "failed", message, bad_input

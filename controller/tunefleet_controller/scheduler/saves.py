@@ -1,14 +1,15 @@
 """How a run's snapshots and checkpoints are committed, replaced and given up."""
 
-from tunefleet_common.messages import Saved
+from tunefleet_common.messages import Checkpointed, CheckpointFailed, JanitorReport, Saved
 from tunefleet_controller.scheduler.events import Command, Forget, RemoveFromStore
 from tunefleet_controller.scheduler.state import Run
 
 
 def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> list[Command]:
     """Commits what a worker wrote: a snapshot or, if shared memory had no room, a checkpoint."""
+    run.strikes = {}
     if state.step > run.furthest_step:
-        run.furthest_step, run.strikes = state.step, 0
+        run.furthest_step, run.setbacks = state.step, 0
     if checkpoint_due:
         run.checkpoint_due_at = max(run.checkpoint_due_at, state.step)
     if state.host is None:
@@ -20,7 +21,17 @@ def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> li
     return []
 
 
-def commit_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
+def on_janitors_report(run: Run, report: JanitorReport, now: float) -> list[Command]:
+    if isinstance(report, Checkpointed):
+        return _commit_checkpoint(run, report.checkpoint, now)
+    if isinstance(report, CheckpointFailed):
+        run.checkpoint_problem = report.message
+    elif run.snapshot and run.snapshot.id == report.id and not run.leased:  # A worker may have read it in time.
+        run.snapshot = None
+    return []
+
+
+def _commit_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
     """Commits a janitor's copy, unless the run has a later one or has gone back to before it."""
     if run.checkpoint and run.checkpoint.id == checkpoint.id:
         return []
@@ -31,7 +42,7 @@ def commit_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
 
 
 def _replace_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
-    old, run.checkpoint = run.checkpoint, checkpoint
+    old, run.checkpoint, run.checkpoint_problem = run.checkpoint, checkpoint, None
     run.unsaved_since = None if run.checkpointed and not run.leased else now
     return [RemoveFromStore(old.location)] if old and old.id != checkpoint.id else []
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tunefleet_common import chunking
 from tunefleet_common.cloning import Start
-from tunefleet_common.messages import Holdings, RunKey, Saved, Values, WorkerInfo
+from tunefleet_common.messages import FailureCause, Holdings, RunKey, Saved, Values, WorkerInfo
 from tunefleet_common.policies import DEFAULT_CONCURRENT, Cadence, Direction, Halving, Prune
 from tunefleet_common.results import RunState
 
@@ -27,8 +27,12 @@ class Run:
     error: str | None = None
     bad_input: bool = False
     retries: int = 0
-    strikes: int = 0
-    """Retries since the run last got further than ever."""
+    strikes: dict[FailureCause, int] = field(default_factory=dict)
+    """Its failures since it last committed a state."""
+    setbacks: int = 0
+    """Its failures since it last got further than ever."""
+    alone: bool = False
+    """It has lacked memory, so its worker keeps no other run beside it."""
 
     parent: int | None = None
     begins: Start = "fresh"
@@ -39,6 +43,7 @@ class Run:
     checkpoint_due_at: int = 0
     """A checkpoint is wanted until there is one at this step or later."""
     checkpoint_wanted: bool = False
+    checkpoint_problem: str | None = None
     unsaved_since: float | None = None
     """When the oldest work that no checkpoint holds began."""
     written: dict[int, str] = field(default_factory=dict)
@@ -131,6 +136,11 @@ class Sweep:
     stopped: bool = False
     deleted: bool = False
     misnamed_objective: bool = False
+    paused: str | None = None
+    """Why its last task could not be done, through no fault of the run."""
+    paused_until: float | None = None
+    pauses: int = 0
+    """How often it has been paused since it last finished a chunk."""
     baselines: dict[str, Values] = field(default_factory=dict)
     """The evaluation at step 0, by the runs' `start`."""
     seconds_served: float = 0
@@ -156,6 +166,8 @@ class Lease:
     id: str
     run: RunKey
     granted_at: float
+    confirmed_at: float
+    """When its worker was last known to be busy."""
     only_model: bool = False
     started: bool = False
     interrupted: bool = False
@@ -168,6 +180,7 @@ class Worker:
     heard_at: float = 0
     lease: Lease | None = None
     leaving: bool = False
+    missed_a_task: bool = False
     holdings: Holdings = field(default_factory=Holdings)
 
     @property

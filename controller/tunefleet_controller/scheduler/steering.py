@@ -82,9 +82,10 @@ def stop_sweep(fleet: Fleet, sweep: Sweep, reason: str | None) -> None:
 
 
 def _revive(fleet: Fleet, run: Run) -> None:
+    fleet.sweeps[run.key.sweep].misnamed_objective = False
     run.spared |= run.state == "pruned"
     run.state, run.stopped_by, run.reason = "waiting", None, None
-    run.error, run.bad_input, run.strikes = None, False, 0
+    run.error, run.bad_input, run.strikes, run.setbacks = None, False, {}, 0
     fleet.touch(run)
 
 

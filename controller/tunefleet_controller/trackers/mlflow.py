@@ -1,24 +1,19 @@
 """MLflow: an experiment per sweep, and in it one MLflow run per run."""
 
-import json
 import math
 import os
 import re
-from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from tunefleet_common.messages import RunKey
-from tunefleet_common.results import RunView, SweepView
-from tunefleet_controller.loop import Controller
+from tunefleet_common.messages import Row
+from tunefleet_controller.trackers.base import RunMissing, TrackedRun
 
-_CURSORS = "tunefleet:mlflow"
 _RUN_TAG = "tunefleet.run"
 _STATUS = {
-    **dict.fromkeys(("waiting", "running"), "RUNNING"),
     **dict.fromkeys(("stopped", "pruned"), "KILLED"),
     **dict.fromkeys(("diverged", "failed"), "FAILED"),
     "completed": "FINISHED",
@@ -41,81 +36,56 @@ def open_client(home: Path) -> Any:
         return MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or embedded_uri(home))
 
 
-@dataclass
-class _Cursor:
-    """How much of a run MLflow has."""
-
-    run_id: str
-    step: int = -1
-    status: str = "RUNNING"
-
-
 class MlflowTracker:
-    def __init__(self, controller: Controller, redis: Any, home: Path) -> None:
-        self._controller, self._redis, self._home = controller, redis, home
+    def __init__(self, home: Path) -> None:
+        self._home = home
 
     @cached_property
     def _client(self) -> Any:
         return open_client(self._home)
 
-    def __call__(self, sweep: SweepView, changed: set[int]) -> None:
-        for run in sweep.runs:
-            if run.id in changed and (run.total_steps or run.error):
-                self._update(sweep, run)
-        for deleted in changed - {run.id for run in sweep.runs}:  # Its curves stay, for MLflow's users to delete.
-            if stored := self._redis.hget(_CURSORS, key := str(RunKey(sweep.id, deleted))):
-                if (cursor := _Cursor(**json.loads(stored))).status == "RUNNING":
-                    self._client.set_terminated(cursor.run_id, "KILLED")
-                self._redis.hdel(_CURSORS, key)
+    def start(self, run: TrackedRun) -> str:
+        from mlflow.entities import Param
 
-    def _update(self, sweep: SweepView, run: RunView) -> None:
-        key = RunKey(sweep.id, run.id)
-        stored = self._redis.hget(_CURSORS, str(key))
-        cursor = _Cursor(**json.loads(stored)) if stored else _Cursor(self._start(sweep, run))
-        rows = self._controller.registry.rows(key, after=cursor.step)
-        if stored and not rows and cursor.status == _STATUS[run.state]:
-            return
-        if self._client.get_run(cursor.run_id).info.lifecycle_stage != "deleted":
-            from mlflow.entities import Metric
+        experiment = self._experiment(run.sweep.name)
+        found = self._client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run.key}'")
+        tags = {_RUN_TAG: str(run.key), "mlflow.user": run.sweep.owner}
+        tags |= {"tunefleet.parent": str(run.view.parent)} if run.view.parent else {}
+        run_id = (found[0] if found else self._client.create_run(experiment, tags=tags, run_name=run.name)).info.run_id
+        self._client.log_batch(run_id, params=[Param(_safe(name), str(value)) for name, value in run.params.items()])
+        return run_id
 
-            # MLflow ignores a row that it has, so a repeat after a crash adds nothing: the times are the same.
+    def log(self, handle: str, rows: list[Row]) -> None:
+        from mlflow.entities import Metric
+
+        if self._is_kept(handle):
+            # MLflow ignores a value that it has with the same step and time.
             metrics = [
                 Metric(_safe(name), math.nan if value is None else value, int(row.at * 1000), row.step)
                 for row in rows
                 for name, value in row.values.items()
             ]
-            self._client.log_batch(cursor.run_id, metrics=metrics)
-            if cursor.status != _STATUS[run.state]:
-                self._set_status(cursor.run_id, run)
-        cursor.step, cursor.status = rows[-1].step if rows else cursor.step, _STATUS[run.state]
-        self._redis.hset(_CURSORS, str(key), json.dumps(asdict(cursor)))
+            self._client.log_batch(handle, metrics=metrics)
 
-    def _set_status(self, run_id: str, run: RunView) -> None:
-        if _STATUS[run.state] == "RUNNING":
-            self._client.update_run(run_id, status="RUNNING")
+    def set_state(self, handle: str, state: str, outcome: str) -> None:
+        if not self._is_kept(handle):
             return
-        self._client.set_tag(
-            run_id, "tunefleet.outcome", f"{run.state}: {run.error or run.reason or run.model or 'on request'}"
-        )
-        self._client.set_terminated(run_id, _STATUS[run.state])
+        if state == "running":
+            self._client.update_run(handle, status="RUNNING")
+        else:
+            self._client.set_tag(handle, "tunefleet.outcome", f"{state}: {outcome}")
+            self._client.set_terminated(handle, _STATUS[state])
 
-    def _start(self, sweep: SweepView, run: RunView) -> str:
-        """The id of the run's MLflow run, which is created unless a try before a crash did that."""
-        from mlflow.entities import Param
+    def _is_kept(self, run_id: str) -> bool:
+        """False if somebody has deleted the run in MLflow, where it then takes nothing more."""
+        from mlflow.exceptions import MlflowException
 
-        key, experiment = RunKey(sweep.id, run.id), self._experiment(sweep.name)
-        found = self._client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{key}'")
-        tags = {_RUN_TAG: str(key), "mlflow.user": sweep.owner} | (
-            {"tunefleet.parent": str(run.parent)} if run.parent else {}
-        )
-        name = f"{run.id} {run.label}".strip()[:200]
-        run_id = (found[0] if found else self._client.create_run(experiment, tags=tags, run_name=name)).info.run_id
-        params = [
-            Param(_safe(name), str(value))
-            for name, value in self._controller.definitions.runs[key].config.flat().items()
-        ]
-        self._client.log_batch(run_id, params=params)
-        return run_id
+        try:
+            return self._client.get_run(run_id).info.lifecycle_stage != "deleted"
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                raise RunMissing from error
+            raise
 
     def _experiment(self, name: str) -> str:
         if experiment := self._client.get_experiment_by_name(name):

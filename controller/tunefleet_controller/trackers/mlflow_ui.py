@@ -1,15 +1,17 @@
 """Serves MLflow's pages for the embedded database, on the loopback port given as the argument."""
 
 import os
+import signal
 import sys
 
-from tunefleet_common.processes import python_module
+from tunefleet_common.processes import on_parents_death, python_module
 from tunefleet_common.settings import load_settings
 from tunefleet_controller.trackers.mlflow import embedded_uri, open_client
 
 
 def main(port: str) -> None:
     home = load_settings().home
+    on_parents_death(signal.SIGTERM)  # MLflow passes this on to the server that it starts, which SIGKILL would leave.
     open_client(home)
     command = python_module("mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", "1")
     command += ["--backend-store-uri", embedded_uri(home), "--no-serve-artifacts"]

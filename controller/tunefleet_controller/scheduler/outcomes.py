@@ -1,0 +1,77 @@
+"""What each kind of failure does to the run that met it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tunefleet_common.messages import FailureCause
+from tunefleet_controller.scheduler import saves
+from tunefleet_controller.scheduler.events import Command
+from tunefleet_controller.scheduler.state import Run, Sweep
+
+MAX_SETBACKS = 50
+"""The most failures, of all kinds together, that a run may have without getting further than ever."""
+_LONGEST_PAUSE = 60
+
+
+@dataclass(frozen=True)
+class Outcome:
+    action: Literal["fail", "diverge", "retry", "fall back", "pause"]
+    tries: int = 1
+    """How often in a row the run may fail in this way. The last time is its end."""
+    alone_after: int | None = None
+    """After so many in a row, its worker frees the other live runs for it."""
+
+
+OUTCOMES: dict[FailureCause, Outcome] = {
+    "input": Outcome("fail"),
+    "exception": Outcome("fail"),
+    "diverged": Outcome("diverge"),
+    # Each of these four ends the training process, so the next try on that worker is in a fresh one.
+    "memory": Outcome("retry", tries=3, alone_after=1),
+    "crash": Outcome("retry", tries=4, alone_after=2),  # It may have been the kernel, for lack of memory.
+    "device": Outcome("retry", tries=4),
+    "stall": Outcome("retry", tries=2),
+    "state": Outcome("fall back", tries=4),
+    "disk": Outcome("pause"),
+}
+
+
+def on_failure(
+    sweep: Sweep, run: Run, cause: FailureCause, message: str, only_model: bool, now: float
+) -> list[Command]:
+    outcome = OUTCOMES[cause]
+    if outcome.action == "pause":
+        _pause(sweep, message, now)
+    elif outcome.action == "diverge" and run.state != "deleted":
+        run.state, run.stopped_by, run.reason = "diverged", None, message
+    elif outcome.action in ("retry", "fall back"):
+        _retry(run, cause, message, only_model)
+    else:
+        _give_up(run, message, only_model, bad_input=cause == "input")
+    return saves.fall_back(run) if outcome.action == "fall back" else []
+
+
+def _pause(sweep: Sweep, message: str, now: float) -> None:
+    """A try may train a whole chunk before it meets the same end, so the pauses grow."""
+    if sweep.paused_until is None:
+        sweep.paused_until = now + min(2 ** min(sweep.pauses, 10), _LONGEST_PAUSE)
+        sweep.pauses += 1
+    sweep.paused = message
+
+
+def _retry(run: Run, cause: FailureCause, message: str, only_model: bool) -> None:
+    outcome = OUTCOMES[cause]
+    strikes = run.strikes[cause] = run.strikes.get(cause, 0) + 1
+    run.setbacks += 1
+    run.alone |= strikes == outcome.alone_after
+    if strikes >= outcome.tries or run.setbacks >= MAX_SETBACKS:
+        _give_up(run, f"Gave up after {run.setbacks} tries. {message}", only_model)
+    else:
+        run.retries += 1
+
+
+def _give_up(run: Run, message: str, only_model: bool, bad_input: bool = False) -> None:
+    if only_model and run.needs_model:
+        run.unwritable_step, run.error = run.step, f"Its model could not be written. {message}"
+    elif run.active and not only_model:
+        run.state, run.error, run.bad_input = "failed", message, bad_input

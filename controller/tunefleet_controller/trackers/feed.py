@@ -1,0 +1,73 @@
+"""Feeds a tracker from the recorded history, so that it gets each step of each run once."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from tunefleet_common.messages import Row, RunKey
+from tunefleet_common.results import RunView, SweepView
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.trackers.base import RunMissing, TrackedRun, Tracker
+
+_BATCH = 500
+
+
+class _Cursor(BaseModel):
+    """How much of a run the tracker has."""
+
+    handle: str
+    step: int = -1
+    state: str = "running"
+    sending: list[Row] = []
+    """Rows that it may have. They are sent again as they were, even if their steps have been trained again since."""
+
+
+class Feed:
+    def __init__(self, name: str, tracker: Tracker, controller: Controller, redis: Any) -> None:
+        self._tracker, self._controller, self._redis = tracker, controller, redis
+        self._cursors = f"tunefleet:{name}"
+
+    def __call__(self, sweep: SweepView, changed: set[int]) -> None:
+        runs = {run.id: run for run in sweep.runs}
+        for number in sorted(changed):
+            key = RunKey(sweep.id, number)
+            try:
+                if number not in runs:
+                    self._forget(key)
+                elif runs[number].total_steps or runs[number].error:
+                    self._update(key, sweep, runs[number])
+            except RunMissing:
+                self._redis.hdel(self._cursors, str(key))
+                if number in runs:
+                    self._update(key, sweep, runs[number])
+
+    def _load(self, key: RunKey) -> _Cursor | None:
+        stored = self._redis.hget(self._cursors, str(key))
+        return _Cursor.model_validate_json(stored) if stored else None
+
+    def _save(self, key: RunKey, cursor: _Cursor) -> None:
+        self._redis.hset(self._cursors, str(key), cursor.model_dump_json())
+
+    def _forget(self, key: RunKey) -> None:
+        """A deleted run's curves stay, for the tracker's users to delete."""
+        if cursor := self._load(key):
+            if cursor.state == "running":
+                self._tracker.set_state(cursor.handle, "stopped", "deleted")
+            self._redis.hdel(self._cursors, str(key))
+
+    def _update(self, key: RunKey, sweep: SweepView, run: RunView) -> None:
+        if (cursor := self._load(key)) is None:
+            params = self._controller.definitions.runs[key].config.flat()
+            self._save(key, cursor := _Cursor(handle=self._tracker.start(TrackedRun(key, sweep, run, params))))
+        while rows := cursor.sending or self._controller.registry.rows(key, after=cursor.step, most=_BATCH):
+            cursor.sending = rows
+            self._save(key, cursor)
+            self._tracker.log(cursor.handle, rows)
+            cursor.step, cursor.sending = rows[-1].step, []
+            self._save(key, cursor)
+            if len(rows) < _BATCH and run.state in ("waiting", "running"):
+                break  # A run that logs quickly must not keep the others waiting.
+        if cursor.state != (state := "running" if run.state == "waiting" else run.state):
+            self._tracker.set_state(cursor.handle, state, run.error or run.reason or run.model or "on request")
+            cursor.state = state
+            self._save(key, cursor)

@@ -1,0 +1,92 @@
+"""Says of which kind an error in a task is, and what its user can do about it."""
+
+import re
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunefleet_common.capacity import disk_room, is_disk_full, memory_limit, shown
+from tunefleet_common.config import RunConfig
+from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.formats import NewerFormat
+from tunefleet_common.messages import FailureCause
+from tunefleet_gpuworker.snapshot import StateLost
+from tunefleet_gpuworker.usercode import describe
+
+# Only CUDA's own allocator has an error class for it. The others, and CUDA's libraries, raise a RuntimeError.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|_ALLOC_FAILED|bad_alloc")
+_DEVICE_FAULT = re.compile(r"CUDA (driver )?error|CU(BLAS|DNN|SPARSE)_STATUS|cuDNN error|Triton Error \[CUDA\]")
+
+
+class Diverged(TunefleetError):
+    """The run's loss or weights are not finite."""
+
+
+def cause_of(error: BaseException) -> FailureCause:
+    native = str(error) if isinstance(error, RuntimeError | OSError) else ""
+    # Weights can be finite and yet so large that GRPO cannot sample from what they give.
+    if isinstance(error, Diverged) or "probability tensor contains" in native:
+        return "diverged"
+    if isinstance(error, StateLost):
+        return "state"
+    if is_disk_full(error):
+        return "disk"
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(native):
+        return "memory"
+    if isinstance(error, torch.AcceleratorError) or _DEVICE_FAULT.search(native):
+        return "device"
+    return "input" if isinstance(error, InputError) and not isinstance(error, NewerFormat) else "exception"
+
+
+def explain(error: BaseException, config: RunConfig, folders: list[Path]) -> str:
+    """`folders` are those to which a task writes."""
+    match cause_of(error):
+        case "disk":
+            fullest = min(folders, key=disk_room)
+            return (
+                f"The disk that holds {fullest} on {socket.gethostname()} is full. The sweep goes on by itself once "
+                "there is room. `tunefleet delete` frees what old sweeps hold."
+            )
+        case "memory":
+            room = " ".join([_memory_at_hand(), *getattr(error, "__notes__", [])])
+            changes = "; ".join(_savings(config))
+            return f"Out of memory. {room} To fit it, {changes}. The error was: {type(error).__name__}: {error!s:.400}"
+        case _:
+            return describe(error)[:2000]
+
+
+def _memory_at_hand() -> str:
+    if not torch.cuda.is_initialized():
+        return f"The machine has {shown(memory_limit())}."
+    total = torch.cuda.get_device_properties(0).total_memory
+    return f"The GPU has {shown(total)}, of which this worker held {shown(torch.cuda.max_memory_reserved())}."
+
+
+def sizes(trainer: Any) -> str:
+    parameters, args = list(trainer.model.parameters()), trainer.args
+    weights, trained = (sum(p.nbytes for p in parameters if p.requires_grad or frozen) for frozen in (True, False))
+    length = getattr(args, "max_completion_length", None) or getattr(args, "max_length", None)
+    return (
+        f"The weights take {shown(weights)}, and gradients and Adam's moments {shown(3 * trained)} more. "
+        f"A batch has {args.per_device_train_batch_size} rows{f' of up to {length} tokens' if length else ''}, "
+        f"and {args.per_device_eval_batch_size} in evaluation."
+    )
+
+
+def _savings(config: RunConfig) -> Iterator[str]:
+    """The changes that this run has not made yet, from the least to the most drastic."""
+    args = config.args
+    if args.get("per_device_train_batch_size") != 1:
+        yield "lower args.per_device_train_batch_size and raise args.gradient_accumulation_steps to match"
+    if config.data.eval and args.get("per_device_eval_batch_size") != 1:
+        yield "lower args.per_device_eval_batch_size"
+    if args.get("activation_checkpointing") is False:
+        yield "turn args.activation_checkpointing on"
+    yield f"lower args.{'max_completion_length' if config.trainer == 'grpo' else 'max_length'}"
+    if config.lora is None and not config.model.adapter:
+        yield "or add lora"
+    else:
+        yield "or take a smaller model" if config.model.is_quantized else "or set model.quantization to nf4"

@@ -1,0 +1,34 @@
+"""Signs of progress, which the training process gives and its parent watches for."""
+
+import mmap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_memory = mmap.mmap(-1, 8)
+"""Shared with every process that is forked after this module's import."""
+
+
+def beat(*_: object) -> None:
+    _memory[:] = time.monotonic_ns().to_bytes(8)
+
+
+def last_beat() -> bytes:
+    return _memory[:]
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Holds a lock that the host's workers share. Waiting is no stall, since the holder is watched itself."""
+    lock = FileLock(path)
+    while not lock.is_locked:
+        with suppress(Timeout):
+            lock.acquire(timeout=0.5)
+        beat()
+    try:
+        yield
+    finally:
+        lock.release()
