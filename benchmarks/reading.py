@@ -1,7 +1,4 @@
-"""The time and peak memory of reading JSON Lines, at 100 MB and 1 GB, beside a bare loop over `json.loads`.
-
-python benchmarks/reading.py
-"""
+"""The time and peak memory of reading JSON Lines, at 100 MB and 1 GB, beside a bare loop over `json.loads`."""
 
 import json
 import os

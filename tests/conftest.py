@@ -93,8 +93,7 @@ def shared_fleet(tmp_path_factory, fields):
             variables = {} if live else {"TUNEFLEET_LIVE_BUDGET": "0"}
             variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")} if gpu else {}
             fleet = fleets[workers, live, gpu] = Fleet(tmp_path_factory.mktemp("home"), fields, workers, **variables)
-            with fleet.environment():
-                fleet.client()._connection.controller()
+            fleet.start()
         fleets[workers, live, gpu].wait_for_workers()  # One that has long been idle may be starting anew.
         return fleets[workers, live, gpu]
 

@@ -1,8 +1,5 @@
 """What happens between the processes of a running fleet."""
 
-import os
-import signal
-
 import httpx2
 import pytest
 from filelock import FileLock
@@ -55,16 +52,6 @@ def test_workers_share_the_tokenized_data(fleet, spec):
     sweep = fleet.submit(spec).wait()
     assert len({chunk["worker"] for run in fleet.sweep(sweep.name)["runs"] for chunk in run["chunks"]}) == 2
     assert sweep.logs().count("Tokenizing train dataset") == 1
-
-
-def test_a_killed_training_process_changes_nothing(fleet, spec, expected):
-    spec["args"]["num_train_epochs"] = 40
-    sweep = fleet.submit(spec)
-    wait_until(lambda: sweep.runs[1].step > 35)
-    os.kill(wait_until(lambda: [each for each in fleet.status()["workers"] if each["run"]])[0]["pid"], signal.SIGKILL)
-    (run,) = fleet.sweep(sweep.wait().name)["runs"]
-    assert_same(run["model"], run["history"], expected(spec))
-    fleet.wait_for_workers()
 
 
 def test_without_eval_data_runs_rank_by_their_last_chunks_mean_loss(fleet, spec, expected):

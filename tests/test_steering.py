@@ -2,40 +2,21 @@
 
 import json
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
 from support import cases
 from support.fleets import TUNEFLEET, wait_until, write_spec
+from support.gates import gated, wait_at
 from support.plain import assert_same, read_weights
 from tunefleet import InputError, NotFoundError, choice
 
 CASES = {"sft": cases.case, "dpo": cases.dpo_case, "grpo": cases.grpo_case}
 
 
-def gated(spec, gate, step):
-    """The spec, whose runs wait at the end of `step` for as long as the file `gate` exists."""
-
-    def more(*_):
-        from transformers import TrainerCallback
-
-        class Gate(TrainerCallback):
-            def on_step_end(self, args, state, control, **kwargs):
-                if state.global_step == step and gate.exists():
-                    gate.with_suffix(".reached").touch()
-                    while gate.exists():
-                        time.sleep(0.02)
-
-        return {"callbacks": [Gate()]}
-
-    gate.touch()
-    return spec | {"trainer_kwargs": more}
-
-
 def stop_at_gate(fleet, name, gate, *runs):
-    wait_until(gate.with_suffix(".reached").exists)
+    wait_at(gate)
     stopping = fleet.spawn("stop", name, *runs)
     wait_until(lambda: fleet.sweep(name)["runs"][0]["state"] == "stopped")
     gate.unlink()

@@ -2,7 +2,6 @@
 
 import faulthandler
 import gc
-import importlib
 import multiprocessing
 import multiprocessing.process
 import os
@@ -19,12 +18,16 @@ from celery.exceptions import SecurityWarning
 from tunefleet_common import broker
 from tunefleet_common.messages import ChunkTask, WorkerInfo
 from tunefleet_common.settings import Settings, load_settings
+from tunefleet_gpuworker import stack
 from tunefleet_gpuworker.heartbeat import Heart
 from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.watchdog import STACK_SIGNAL
 
 if TYPE_CHECKING:
     from tunefleet_gpuworker.executor import Executor
+
+
+_EXECUTOR = "tunefleet_gpuworker.executor"
 
 
 def _allow_children() -> None:
@@ -46,7 +49,7 @@ def _preload() -> Callable[[], None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
-        importlib.import_module("tunefleet_gpuworker.executor")
+        stack.load(_EXECUTOR)
     gc.freeze()
     return partial(torch.set_num_threads, threads)
 
@@ -65,6 +68,7 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
         restore_threads()
         faulthandler.enable()  # A crash in native code leaves its stack in the run's log.
         faulthandler.register(STACK_SIGNAL)
+        stack.load(_EXECUTOR)
         from tunefleet_gpuworker.executor import Executor
 
         executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)

@@ -1,9 +1,11 @@
 """Real fleets for tests, each with a home and a shared-memory folder of its own."""
 
+import functools
 import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,7 @@ from unittest import mock
 import psutil
 
 from tunefleet import Client
+from tunefleet_common.processes import is_running
 
 TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
 
@@ -28,13 +31,19 @@ def wait_until(condition, seconds=120):
     return value
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Fleet:
     """A home. Its fleet starts with the first command that needs one."""
 
-    def __init__(self, home, fields, workers=1, **variables):
+    def __init__(self, home, fields, workers=1, shm=None, **variables):
         self.home, self.workers = Path(home), workers
-        self.shm = Path(tempfile.mkdtemp(prefix="tunefleet-test-", dir="/dev/shm"))
-        shutil.copytree(fields, self.home / "cache" / "fields")  # Reading them anew takes seconds.
+        self.shm = shm or Path(tempfile.mkdtemp(prefix="tunefleet-test-", dir="/dev/shm"))
+        if fields:  # Reading them anew takes seconds.
+            shutil.copytree(fields, self.home / "cache" / "fields")
         self.env = os.environ | {
             "TUNEFLEET_HOME": str(self.home),
             "TUNEFLEET_SHM_DIR": str(self.shm),
@@ -52,6 +61,15 @@ class Fleet:
         with self.environment():
             return Client(workers=self.workers)
 
+    @functools.cached_property
+    def _connection(self):
+        return self.client()._connection
+
+    def start(self):
+        with self.environment():
+            self._connection.controller()
+        return self
+
     def submit(self, spec):
         with self.environment():
             return self.client().submit(spec)
@@ -60,11 +78,11 @@ class Fleet:
         """Submits and waits, and returns the sweep as `status --json --history` has it."""
         return self.sweep(self.submit(spec).wait(timeout=600).name)
 
-    def sweep(self, name):
-        return json.loads(self.client()._connection.reader().sweep(name, history=True).to_json())
+    def sweep(self, name, history=True):
+        return json.loads(self._connection.reader().sweep(name, history).to_json())
 
     def status(self):
-        return self.client()._connection.reader().status().model_dump()
+        return self._connection.reader().status().model_dump()
 
     def wait_for_workers(self):
         wait_until(lambda: sum(bool(worker["pid"]) for worker in self.status()["workers"]) == self.workers)
@@ -93,7 +111,7 @@ class Fleet:
                     found.append(process)
             except psutil.Error:
                 continue
-        return [process for process in found if process.pid != os.getpid()]
+        return [process for process in found if process.pid != os.getpid() and is_running(process)]
 
     def snapshots(self):
         return sorted(self.shm.rglob("*.safetensors"))
@@ -107,7 +125,7 @@ class Fleet:
             self.cli("down")
             self.assert_nothing_left()
         finally:
-            shutil.rmtree(self.shm)
+            shutil.rmtree(self.shm, ignore_errors=True)
 
 
 def write_spec(folder, spec, name="sweep"):

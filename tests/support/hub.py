@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
@@ -22,7 +23,7 @@ def entry(path, name):
 
 
 @contextmanager
-def serving(repositories):
+def serving(repositories, seconds_per_mib=0):
     """Serves folders by their names, such as `team/model`, and yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -51,7 +52,9 @@ def serving(repositories):
                 self.send_header(name, str(value))
             self.end_headers()
             if self.command != "HEAD":
-                self.wfile.write(body)
+                for start in range(0, len(body), 1 << 20):
+                    time.sleep(seconds_per_mib if start else 0)
+                    self.wfile.write(body[start : start + (1 << 20)])
 
         def log_message(self, *_):
             pass

@@ -56,12 +56,12 @@ def make_tokenizer():
     )
 
 
-def make_model(folder, seed=0, model_class=LlamaForCausalLM, **settings):
+def make_model(folder, seed=0, model_class=LlamaForCausalLM, width=64, **settings):
     tokenizer = make_tokenizer()
     config = LlamaConfig(
         vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=64,
+        hidden_size=width,
+        intermediate_size=width,
         num_hidden_layers=1,
         num_attention_heads=2,
         max_position_embeddings=512,

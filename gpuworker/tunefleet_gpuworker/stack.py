@@ -1,0 +1,21 @@
+"""Imports the training stack."""
+
+import importlib
+import sys
+
+_TRACKERS = ("mlflow", "wandb")
+
+
+def load(module: str) -> None:
+    """Imports `module`, which imports TRL, without the trackers that TRL would import if it saw them.
+
+    They take a quarter of the time, and TRL uses them only under `report_to`, which the fleet turns off. Users'
+    functions can still import them.
+    """
+    hidden = [name for name in _TRACKERS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        importlib.import_module(module)
+    finally:
+        for name in hidden:
+            del sys.modules[name]

@@ -1,0 +1,21 @@
+"""The sweeps in the stored homes. They must stay as they are, or those homes no longer match them."""
+
+from support import hub, tiny
+
+_COMMON = {"model": "team/tiny", "chunks": 6, "lora": {"r": 2, "lora_dropout": 0.1, "target_modules": ["q_proj"]}}
+_ARGS = {"learning_rate": 5e-3, "per_device_train_batch_size": 2, "max_steps": 12, "logging_steps": 1}
+_GRPO = {"num_generations": 2, "max_completion_length": 4, "steps_per_generation": 3}
+
+SPECS = {
+    name: _COMMON | {"name": name, "trainer": trainer, "data": {"train": rows, "eval": rows[:2]}, "args": _ARGS | args}
+    for name, trainer, rows, args in [
+        ("finished", "sft", tiny.rows(9), {"max_steps": 4}),
+        ("sft", "sft", tiny.rows(9), {}),
+        ("dpo", "dpo", tiny.pairs(9), {}),
+        ("grpo", "grpo", tiny.rows(9), _GRPO),
+    ]
+}
+
+
+def hub_variables(url, folder):
+    return {"HF_ENDPOINT": url, "HF_HOME": str(folder / "hf"), "HF_TOKEN": hub.TOKEN, "NO_PROXY": "127.0.0.1"}
