@@ -4,14 +4,15 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import httpx2
 
+from tunefleet.spool import Spooled
 from tunefleet_common.config import RunConfig
-from tunefleet_common.errors import Fault, FleetError, InputError, NotFoundError, SpecError
+from tunefleet_common.errors import Fault, FleetError, InputError, NotFoundError, SpecError, excerpt
+from tunefleet_common.limits import MAX_NAME_LENGTH
 from tunefleet_common.results import FleetView, RunView, SweepView
 from tunefleet_common.space import Tree
 
@@ -26,9 +27,18 @@ class Unreachable(FleetError):
         self.maybe_done = maybe_done
 
 
+_ERRORS = {400: InputError, 404: NotFoundError, 413: InputError, 422: InputError, 502: Unreachable, 503: Unreachable}
+
+
 class Api:
     def __init__(
-        self, url: str, token: str, *, local: bool = False, coming_back: Callable[[], object] | None = None
+        self,
+        url: str,
+        token: str,
+        *,
+        local: bool = False,
+        coming_back: Callable[[], object] | None = None,
+        timeout: float = 600,
     ) -> None:
         """While `coming_back` says that the controller is being restarted, a call waits for it."""
         self._coming_back = coming_back
@@ -38,7 +48,7 @@ class Api:
         self._http = httpx2.Client(
             base_url=f"{url.rstrip('/')}/api/v1",
             headers={"Authorization": f"Bearer {token}"},
-            timeout=httpx2.Timeout(600, connect=10),
+            timeout=httpx2.Timeout(timeout, connect=10),
             trust_env=not local,  # A proxy from the environment cannot reach this machine's loopback.
         )
 
@@ -64,10 +74,15 @@ class Api:
                 with self._stream(method, path, **options) as response:
                     return response.read()
             except Unreachable as error:
-                safe = method in ("GET", "HEAD") or not error.maybe_done
+                safe = method in ("GET", "HEAD", "PUT") or not error.maybe_done
                 if not (safe and self._coming_back and self._coming_back() and time.monotonic() < deadline):
                     raise
             time.sleep(0.1)
+
+    def _post(self, path: str, body: Tree) -> bytes:
+        # A login that is not Unicode can only be sent as escapes. The controller says what is wrong with it.
+        content = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+        return self._call("POST", path, content=content, headers={"Content-Type": "application/json"})
 
     def _error(self, response: httpx2.Response) -> Exception:
         is_json = response.content and response.headers.get("content-type") == "application/json"
@@ -77,32 +92,30 @@ class Api:
             return SpecError(Fault(tuple(fault["path"]), fault["message"], fault["config"]) for fault in body["faults"])
         if response.status_code == 401:
             return InputError(f"{self.url} refused the token. Set TUNEFLEET_TOKEN to the controller's token.")
-        kinds = {400: InputError, 404: NotFoundError, 422: InputError, 502: Unreachable, 503: Unreachable}
-        return kinds.get(response.status_code, FleetError)(detail)
+        return _ERRORS.get(response.status_code, FleetError)(detail)
 
     def status(self) -> FleetView:
         return FleetView.model_validate_json(self._call("GET", "/status"))
 
-    def upload(self, sha256: str, path: Path) -> None:
+    def upload(self, sha256: str, content: Spooled) -> None:
         try:
             self._call("HEAD", f"/uploads/{sha256}")
         except NotFoundError:
-            with path.open("rb") as file:
-                self._call("PUT", f"/uploads/{sha256}", content=file)
+            self._call("PUT", f"/uploads/{sha256}", content=content, headers={"Content-Length": str(content.size)})
 
     def submit(self, spec: Tree, user: str, replace: bool) -> SweepView:
         body = {"spec": spec, "user": user, "replace": replace}
-        return SweepView.model_validate_json(self._call("POST", "/sweeps", json=body))
+        return SweepView.model_validate_json(self._post("/sweeps", body))
 
     def order(self, verb: str, name: str, runs: list[int] | None) -> None:
-        self._call("POST", f"{_path(name)}/{verb}", json={"runs": runs})
+        self._post(f"{_path(name)}/{verb}", {"runs": runs})
 
     def config(self, name: str, run: int) -> RunConfig:
         return RunConfig.model_validate_json(self._call("GET", f"{_path(name)}/runs/{run}/config"))
 
     def clone(self, name: str, run: int, changes: Tree, start: str) -> RunView:
         body = {"set": changes, "start": start}
-        return RunView.model_validate_json(self._call("POST", f"{_path(name)}/runs/{run}/clone", json=body))
+        return RunView.model_validate_json(self._post(f"{_path(name)}/runs/{run}/clone", body))
 
     def sweep(self, name: str, history: bool = False) -> SweepView:
         return SweepView.model_validate_json(self._call("GET", _path(name), params={"history": history}))
@@ -125,4 +138,6 @@ def _at(step: int | None) -> dict[str, int]:
 def _path(sweep: str) -> str:
     if "/" in sweep or not sweep.strip("."):
         raise NotFoundError(f"There is no sweep named '{sweep}'. Give a sweep's name, not a path.")
+    if not sweep.isprintable() or len(sweep) > 10 * MAX_NAME_LENGTH:  # Each `--replace` can add to a name.
+        raise NotFoundError(f"There is no sweep named {excerpt(sweep)}. `tunefleet status` lists them.")
     return f"/sweeps/{quote(sweep, safe='')}"

@@ -20,8 +20,9 @@ from typing import Any
 import cloudpickle
 
 from tunefleet.fingerprint import fingerprint
+from tunefleet.paths import is_file, neighbours, resolve
 from tunefleet_common.config import PYTHON, Bundle, Function
-from tunefleet_common.errors import InputError, suggest
+from tunefleet_common.errors import InputError, shortened, suggest
 
 
 def pack(function: Any, folder: Path) -> tuple[Function, Bundle | None]:
@@ -31,15 +32,14 @@ def pack(function: Any, folder: Path) -> tuple[Function, Bundle | None]:
     place, _, name = function.rpartition(":")
     if not re.fullmatch(r"\w+(\.\w+)*", name) or not (place.endswith(".py") or re.fullmatch(r"\w+(\.\w+)*", place)):
         raise InputError(f"'{function}' does not name a function. Write file.py:name or package.module:name.")
-    path = folder / Path(place).expanduser()
+    path = resolve(folder, place)
     if not place.endswith(".py"):
         path = folder / f"{place.replace('.', '/')}.py"  # `rewards:accuracy` means rewards.py, if that is there.
-        if not path.is_file():
+        if not is_file(path):
             return Function(call=function), None
-    if not path.is_file():
-        raise InputError(
-            f"{path} is not there. {suggest(path.name, (p.name for p in path.parent.glob('*.py')), 'files')}"
-        )
+    if not is_file(path):
+        others = (other.name for other in neighbours(path, "*.py"))
+        raise InputError(f"{shortened(str(path))} is not there. {suggest(path.name, others, 'files')}")
     _require_name(path, name.partition(".")[0])
     root = path.parent
     while (root / "__init__.py").exists():

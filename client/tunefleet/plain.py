@@ -2,12 +2,12 @@
 
 import dataclasses
 import enum
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tunefleet.paths import resolve
 from tunefleet_common import space
 from tunefleet_common.errors import Fault, KeyPath, SpecError
 from tunefleet_common.spec import MODEL_KEYS
@@ -24,7 +24,7 @@ def _absolute(name: Any, folder: Path) -> Any:
     """A path is made absolute. Anything else, such as a Hub name, stays."""
     if not isinstance(name, str | os.PathLike) or not name:
         return name
-    path = folder / Path(name).expanduser()
+    path = resolve(folder, name)
     is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or os.path.exists(path)  # noqa: PTH110
     return os.path.abspath(path) if is_path else name  # noqa: PTH100 - A link may not resolve alike for the workers.
 
@@ -53,8 +53,6 @@ def _plain(value: Any, path: KeyPath) -> Any:
     if isinstance(value, list | tuple | set | range):
         items = sorted(value) if isinstance(value, set) else value
         return [_plain(item, (*path, index)) for index, item in enumerate(items)]
-    if isinstance(value, float) and not math.isfinite(value):
-        raise SpecError([Fault(path, f"{value} is not a finite number. Give one that is.")])
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise SpecError([Fault(path, f"a {type(value).__name__} cannot be sent to the workers. Give plain values.")])

@@ -59,9 +59,8 @@ def check(spec: Path, overrides: Sequence[str]) -> None:
     catalog = load_catalog(settings.cache_dir)
     with explaining(source), stage(source, catalog) as staged, tempfile.TemporaryDirectory() as scratch:
         store = Store(Path(scratch))
-        for sha256, file in staged.uploads.items():
-            store.upload(sha256).parent.mkdir(exist_ok=True)
-            store.upload(sha256).symlink_to(file)
+        for sha256, content in staged.uploads.items():
+            content.copy_to(store.upload(sha256))
         plan = make_plan(staged.spec, catalog)
         os.environ.update(settings.environment())  # HF_TOKEN and HF_HOME may be in `.env`.
         runs = pin_all(plan.runs, store, look_up, {})

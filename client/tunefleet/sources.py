@@ -1,5 +1,6 @@
 """Data that the client reads: checked row by row, and written as JSON Lines."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,9 +10,11 @@ from typing import Any
 from pydantic_core import to_json
 
 from tunefleet import datafiles
-from tunefleet.datafiles.base import Located, Reading
+from tunefleet.datafiles.base import Located, Reading, too_large
 from tunefleet.datafiles.objects import read_objects
+from tunefleet.paths import is_file
 from tunefleet_common.errors import InputError, KeyPath
+from tunefleet_common.limits import MAX_ROW_BYTES
 from tunefleet_common.rows import KNOWN_COLUMNS, DataRow, Shape
 
 
@@ -37,21 +40,30 @@ class Source:
         if isinstance(names, list | tuple) and names and all(isinstance(name, str | os.PathLike) for name in names):
             return cls(key, [file for name in names for file in datafiles.matching(folder, name)])
         if isinstance(value, Iterable):
-            return cls(key, [], list(value) if isinstance(value, Iterator) else value)
+            return cls(key, [], value)
         return None
 
     @property
     def name(self) -> str:
         more = f" and {len(self.files) - 3} more" if len(self.files) > 3 else ""
-        return ", ".join(file.name for file in self.files[:3]) + more or f"the {self.key[-1]} data"
+        names = ", ".join(os.fsencode(file.name).decode(errors="replace") for file in self.files[:3])
+        return names + more or f"the {self.key[-1]} data"
 
-    def _parts(self) -> list[Located]:
+    @property
+    def size_on_disk(self) -> int:
+        return sum(file.stat().st_size for file in self.files if is_file(file))
+
+    def _parts(self, rows: Any) -> list[Located]:
         self.notes = []
         reading = Reading(KNOWN_COLUMNS.union(*(shape.expected for shape in self.shapes)), self.notes)
-        return [datafiles.read_file(file, reading) for file in self.files] or [read_objects(self.rows, self.name)]
+        return [datafiles.read_file(file, reading) for file in self.files] or [read_objects(rows, self.name)]
 
     def check_first_rows(self) -> None:
-        for part in self._parts():
+        rows = self.rows
+        if isinstance(rows, Iterator):  # It can be read only once, and may be too long to hold.
+            head = list(itertools.islice(rows, 1))
+            rows, self.rows = head, itertools.chain(head, rows)
+        for part in self._parts(rows):
             first = next(part)
             for shape in self.shapes:
                 shape.checker()(*first)
@@ -60,7 +72,7 @@ class Source:
         """Each row as a line of JSON, and in each of the shapes."""
         checkers = [shape.checker() for shape in self.shapes]
         oddities: dict[str, tuple[str, int]] = {}
-        for part in self._parts():
+        for part in self._parts(self.rows):
             for where, row in part:
                 shaped = [check(where, row) for check in checkers]
                 for oddity in {each for pair in zip(self.shapes, shaped, strict=True) for each in _oddities(*pair)}:
@@ -84,6 +96,9 @@ def _is_blank(value: Any) -> bool:
 
 def json_line(where: str, row: DataRow) -> bytes:
     try:
-        return to_json(row, serialize_unknown=True, bytes_mode="base64", inf_nan_mode="null") + b"\n"
+        line = to_json(row, serialize_unknown=True, bytes_mode="base64", inf_nan_mode="null") + b"\n"
     except ValueError as error:
         raise InputError(f"{where}: this row cannot be stored ({error}). Correct or remove it.") from None
+    if len(line) > MAX_ROW_BYTES:
+        raise too_large(where)
+    return line

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from tunefleet.text import read_text
-from tunefleet_common import space
-from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError, dotted
+from tunefleet.paths import resolve
+from tunefleet.text import open_text
+from tunefleet_common import bounds, space
+from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError, dotted, shortened
+from tunefleet_common.limits import MAX_CHANGES, MAX_SPEC_BYTES
 from tunefleet_common.spec import normalize
 
 
@@ -25,10 +27,29 @@ class _Constructor(SafeConstructor):
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
-def _yaml() -> YAML:
+def _parts(_: KeyPath, node: Node | None) -> Iterable[tuple[str | int, Node]]:
+    if isinstance(node, MappingNode):
+        for key, child in node.value:
+            if not isinstance(key, ScalarNode):
+                yield "?", key
+            yield key.value if isinstance(key, ScalarNode) else "?", child
+    elif isinstance(node, SequenceNode):
+        yield from enumerate(node.value)
+
+
+def _read_yaml(text: str) -> tuple[Any, Node | None]:
+    """Raises a YAMLError or a SpecError. The nodes are measured first, as building values writes merges out."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
-    return yaml
+    try:
+        nodes = yaml.compose(text)
+        for _ in bounds.walk(nodes, _parts):
+            pass
+        return nodes and yaml.constructor.construct_document(nodes), nodes
+    except RecursionError:
+        raise SpecError([Fault((), bounds.TOO_DEEP)]) from None
+    except (ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:  # As for `!!int x`.
+        raise YAMLError(f"a value cannot be read ({shortened(str(error))})") from None
 
 
 @dataclass(frozen=True)
@@ -76,7 +97,9 @@ def load_spec(spec: Mapping[str, Any] | str | os.PathLike[str], overrides: Seque
     """`overrides` are `KEY=VALUE` texts, with dotted keys and YAML values."""
     if isinstance(spec, Mapping):
         return SpecSource(dict(spec), Path.cwd())
-    path = Path(spec).expanduser()
+    if len(overrides) > MAX_CHANGES:
+        raise InputError(f"--set can be given at most {MAX_CHANGES:,} times. Put the values in the spec.")
+    path = resolve(Path(), spec)
     values, nodes = _parse(path)
     values, keys = normalize({"name": path.stem} | values), []
     for override in overrides:
@@ -101,29 +124,48 @@ def _without(entry: Any, path: list[str]) -> Any:
 
 
 def _parse(path: Path) -> tuple[space.Tree, Node | None]:
-    text = read_text(path)
+    with open_text(path, MAX_SPEC_BYTES) as file:
+        text = file.read(MAX_SPEC_BYTES + 1)
+    if len(text) > MAX_SPEC_BYTES:
+        raise InputError(f"{path}: {bounds.TOO_LARGE}")
+    nodes = None
     try:
-        if path.suffix.lower() == ".json":
-            values, nodes = json.loads(text), None
-        else:
-            values, nodes = _yaml().load(text), _yaml().compose(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}. Correct it.") from None
+        values, nodes = (_read_json(path, text), None) if path.suffix.lower() == ".json" else _read_yaml(text)
+        if not isinstance(values, dict):
+            raise InputError(
+                f"{path}: this is not a spec. Write a mapping with at least trainer, model and data.train."
+            )
+        bounds.require_bounded(values)
+    except SpecError as error:
+        raise SpecSource({}, path.parent, path, nodes).explain(error) from None
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or error
         raise InputError(f"{where}: this is not valid YAML: {problem}. Correct it there or just above.") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: this is not a spec. Write a mapping with at least trainer, model and data.train.")
     return values, nodes
+
+
+def _read_json(path: Path, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise SpecError([Fault((), bounds.TOO_DEEP)]) from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}. Correct it.") from None
+    except ValueError:
+        raise InputError(f"{path}: a whole number is past the limit of 2^64. Give a smaller one.") from None
 
 
 def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
-        raise InputError(f"--set {override}: expected KEY=VALUE, such as args.learning_rate=1e-4.")
+        raise InputError(f"--set {shortened(override)}: expected KEY=VALUE, such as args.learning_rate=1e-4.")
     try:
-        return key, _yaml().load(text)
+        value, _ = _read_yaml(text)
+        bounds.require_bounded(space.nest(key, value))
+    except SpecError as error:
+        raise InputError(f"--set {shortened(key)}: {error.faults[0].message}") from None
     except YAMLError:
-        raise InputError(f"--set {override}: the value is not valid YAML. Put text in quotes.") from None
+        raise InputError(f"--set {shortened(override)}: the value is not valid YAML. Put text in quotes.") from None
+    return key, value

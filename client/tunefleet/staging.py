@@ -1,9 +1,7 @@
 """Makes a user's spec fit to send: checked, and with its data and functions in files to upload."""
 
-import hashlib
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +11,9 @@ from tunefleet import functions
 from tunefleet.plain import make_plain
 from tunefleet.sources import Source
 from tunefleet.specfile import SpecSource
+from tunefleet.spool import Spool, Spooled, require_uploadable
 from tunefleet_common import space
+from tunefleet_common.bounds import require_bounded
 from tunefleet_common.catalog import Catalog
 from tunefleet_common.config import Upload, digest
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
@@ -24,24 +24,25 @@ from tunefleet_common.spec import DATA_KEYS, FUNCTION_KEYS, Plan, by_content, ma
 @dataclass(frozen=True)
 class Staged:
     spec: space.Tree
-    uploads: dict[str, Path]
-    """Files by their SHA-256."""
+    uploads: dict[str, Spooled]
+    """By their SHA-256. They can be read until the staging ends."""
     notes: list[str]
 
 
 @contextmanager
 def stage(source: SpecSource, catalog: Catalog) -> Iterator[Staged]:
     """Raises a SpecError with all the faults in the spec and in each file's first row, before it reads the rest."""
-    with tempfile.TemporaryDirectory(prefix="tunefleet-") as scratch:
-        yield _Stager(source.folder, Path(scratch)).stage(source.values, catalog)
+    require_bounded(source.values, with_rows=True)
+    with closing(Spool()) as spool:
+        yield _Stager(source.folder, spool).stage(source.values, catalog)
 
 
 class _Stager:
-    def __init__(self, folder: Path, scratch: Path) -> None:
-        self._folder, self._scratch = folder, scratch
+    def __init__(self, folder: Path, spool: Spool) -> None:
+        self._folder, self._spool = folder, spool
         self._sources: dict[str, Source] = {}
         """By a number that stands in for the hash until the source has been read."""
-        self._uploads: dict[str, Path] = {}
+        self._uploads: dict[str, Spooled] = {}
         self._faults: list[Fault] = []
 
     def stage(self, values: space.Tree, catalog: Catalog) -> Staged:
@@ -56,6 +57,7 @@ class _Stager:
             self._faults[:0] = error.faults
         for source in self._sources.values():
             with self._collecting(source.key):
+                require_uploadable(source.size_on_disk)
                 source.check_first_rows()
         self._raise_faults()
 
@@ -80,13 +82,9 @@ class _Stager:
             raise SpecError(self._faults)
 
     def _write(self, blocks: Iterable[bytes]) -> str:
-        checksum = hashlib.sha256()
-        with tempfile.NamedTemporaryFile(dir=self._scratch, delete=False) as file:
-            for block in blocks:
-                checksum.update(block)
-                file.write(block)
-        self._uploads[checksum.hexdigest()] = Path(file.name)
-        return checksum.hexdigest()
+        content = self._spool.add(blocks)
+        self._uploads[content.sha256] = content
+        return content.sha256
 
     def _source(self, key: KeyPath, value: Any) -> Any:
         number = f"{len(self._sources):064x}"

@@ -40,5 +40,5 @@ def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any
     with stage(SpecSource(spec, Path.cwd()), load_catalog(connection.settings.cache_dir)) as staged:
         for sha256, file in staged.uploads.items():
             api.upload(sha256, file)
-    blocks = {key.partition(".")[0] for key in changes}
+    blocks = {str(key).partition(".")[0] for key in changes}
     return api.clone(name, run, {block: staged.spec[block] for block in blocks}, start)

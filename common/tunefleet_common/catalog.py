@@ -11,7 +11,7 @@ from filelock import FileLock
 from pydantic import BaseModel, TypeAdapter
 
 from tunefleet_common.config import digest
-from tunefleet_common.errors import Fault, FleetError, suggest
+from tunefleet_common.errors import Fault, FleetError, shortened, suggest
 from tunefleet_common.processes import python_module
 from tunefleet_common.store import write_atomically
 
@@ -121,12 +121,12 @@ def _mismatch(value: Any, field: FieldInfo) -> str | None:
     kind = type(value).__name__
     if field.kinds and kind not in field.kinds and not (kind == "int" and "float" in field.kinds):
         expected = " or ".join(_KINDS[name] for name in field.kinds)
-        shown = json.dumps(value, ensure_ascii=False)
+        shown = shortened(json.dumps(value, ensure_ascii=False))
         fix = f" To try each value, write {{choice: {shown}}}." if kind == "list" else ""
         return f"expected {expected}, but got {_KINDS[kind]}: {shown}.{fix}"
     for text in value if kind == "list" else [value]:
         if isinstance(text, str) and field.choices and text not in field.choices:
-            return f"unknown value '{text}'. {suggest(text, field.choices, 'values')}"
+            return f"unknown value '{shortened(text)}'. {suggest(text, field.choices, 'values')}"
     return None
 
 

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Literal
 
 from tunefleet_common import space
+from tunefleet_common.bounds import require_bounded
 from tunefleet_common.config import RunConfig
 from tunefleet_common.errors import Fault, SpecError, suggest
+from tunefleet_common.limits import MAX_CHANGES
 from tunefleet_common.spec import RUN_KEYS, by_content, normalize
 
 Start = Literal["fresh", "weights", "state"]
@@ -28,11 +30,15 @@ def _written(config: RunConfig) -> space.Tree:
 
 def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
     """The parent's values with `changes`, whose keys may be dotted, laid over them."""
+    if len(changes) > MAX_CHANGES:
+        raise SpecError([Fault((), f"a clone can change at most {MAX_CHANGES:,} keys. Give whole blocks instead.")])
+    nested = [space.nest(str(key), value) for key, value in changes.items()]
+    require_bounded(*nested, with_rows=True)
     before = values = _written(parent)
-    for key, value in changes.items():
-        if (head := key.partition(".")[0]) not in RUN_KEYS:
+    for change in nested:
+        if (head := next(iter(change))) not in RUN_KEYS:
             raise SpecError([Fault((head,), f"a clone cannot change this. {suggest(head, RUN_KEYS)}")])
-        values = space.overlay(values, normalize(space.nest(key, value)))
+        values = space.overlay(values, normalize(change))
     for block in ("model", "reference"):  # A pinned revision belongs to the name that it was pinned for.
         old, new = before.get(block) or {}, values.get(block)
         for name, revision in (("name", "revision"), ("adapter", "adapter_revision")) if isinstance(new, dict) else ():

@@ -4,8 +4,14 @@ import json
 from typing import Any
 
 from tunefleet_common.errors import InputError
+from tunefleet_common.limits import MAX_NESTING
 
 Messages = list[dict[str, Any]]
+
+TOO_DEEP = (
+    f"this row is nested more deeply than the limit of {MAX_NESTING} levels, or it contains itself. "
+    "Flatten or remove it."
+)
 
 _SHAREGPT_ROLES = {
     "system": "system",
@@ -17,6 +23,15 @@ _SHAREGPT_ROLES = {
 
 class RowError(InputError):
     """What is wrong with one row. The caller knows where the row is, and adds that."""
+
+
+def is_too_deep(row: dict[str, Any]) -> bool:
+    level: list[Any] = [row]
+    for _ in range(MAX_NESTING):
+        inner = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
+            return False
+    return True
 
 
 def as_content(name: str, value: Any) -> str | Messages:
@@ -33,6 +48,10 @@ def as_messages(name: str, value: Any) -> Messages:
             value = json.loads(value)
         except ValueError:
             raise RowError(f"'{name}' is text that is not JSON. Write it as a list of messages.") from None
+        except RecursionError:
+            raise RowError(TOO_DEEP) from None
+        if is_too_deep({name: value}):
+            raise RowError(TOO_DEEP)
     if not value or not isinstance(value, list | dict):
         raise RowError(f"'{name}' is {_excerpt(value)}, which holds no messages. Fill it in, or remove the row.")
     return [_as_message(name, message) for message in (value if isinstance(value, list) else [value])]

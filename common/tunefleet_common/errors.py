@@ -1,8 +1,13 @@
 """The errors that tunefleet raises on purpose. Each message names a cause and a fix."""
 
 import difflib
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from tunefleet_common.limits import MAX_FAULTS
+
+_SHOWN_LENGTH = 200
 
 KeyPath = tuple[str | int, ...]
 
@@ -36,20 +41,38 @@ class Fault:
 
 
 class SpecError(InputError):
-    """All that is wrong with a spec, each fault once."""
+    """All that is wrong with a spec, each fault once. Of very many, it holds the first."""
 
     def __init__(self, faults: Iterable[Fault]) -> None:
-        self.faults = list({str(fault): fault for fault in faults}.values())
+        distinct: dict[str, Fault] = {}
+        for fault in faults:
+            if len(distinct) == MAX_FAULTS and str(fault) not in distinct:
+                distinct[""] = Fault((), f"there are more faults than these {MAX_FAULTS}. Correct these first.")
+                break
+            distinct[str(fault)] = fault
+        self.faults = list(distinct.values())
         super().__init__("\n".join(map(str, self.faults)))
 
 
 def dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path))
+    return ".".join(shortened(str(key)) for key in path)
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN_LENGTH else f"{text[:_SHOWN_LENGTH]}..."
+
+
+def excerpt(value: object) -> str:
+    return shortened(repr(value))
 
 
 def suggest(word: object, known: Iterable[str], noun: str = "keys") -> str:
     """A sentence that offers the nearest known word, or else lists the known ones."""
-    names = sorted(known)
-    if nearest := difflib.get_close_matches(str(word), names, n=1, cutoff=0.6 if len(names) <= 30 else 0):
+    return _suggestion(shortened(str(word)), tuple(sorted(known)), noun)
+
+
+@functools.lru_cache(maxsize=2 * MAX_FAULTS)  # Each of a grid's runs has the same misspelt key.
+def _suggestion(word: str, names: tuple[str, ...], noun: str) -> str:
+    if nearest := difflib.get_close_matches(word, names, n=1, cutoff=0.6 if len(names) <= 30 else 0):
         return f"Did you mean '{nearest[0]}'?"
     return f"The {noun} are: {', '.join(names)}." if names else f"There are no {noun}."

@@ -8,7 +8,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tunefleet_common import space
-from tunefleet_common.errors import Fault, suggest
+from tunefleet_common.errors import Fault, excerpt, suggest
+from tunefleet_common.limits import MAX_FAULTS
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -18,7 +19,7 @@ def validate(model: type[M], values: space.Tree, faults: list[Fault], also_known
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        faults += [_as_fault(model, each, also_known) for each in error.errors()]
+        faults += [_as_fault(model, each, also_known) for each in error.errors()[: MAX_FAULTS + 1]]
         return None
 
 
@@ -33,11 +34,11 @@ def _as_fault(model: type[BaseModel], error: ErrorDetails, also_known: list[str]
     if space.is_choice(value) or space.range_kind(value):
         return Fault(path, "this holds for the whole sweep, so it cannot be a choice or a range. Give one value.")
     if error["type"] == "model_type" and error["ctx"]["class_name"] == "Function":
-        return Fault(path, f"expected a function, as file.py:name or package.module:name, but got {value!r}.")
+        return Fault(path, f"expected a function, as file.py:name or package.module:name, but got {excerpt(value)}.")
     if error["type"] in ("model_type", "dict_type"):
-        return Fault(path, f"expected a mapping of keys to values, but got {value!r}.")
+        return Fault(path, f"expected a mapping of keys to values, but got {excerpt(value)}.")
     problem = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    return Fault(path, f"{problem.replace(' after validation', '')}; got {value!r}.")
+    return Fault(path, f"{problem.replace(' after validation', '')}; got {excerpt(value)}.")
 
 
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:

@@ -4,13 +4,14 @@ The workers' folders and HF_TOKEN are the ones that count, so the controller ask
 """
 
 import json
+import os
 import secrets
 from pathlib import Path
 from typing import Any, Literal
 
 from tunefleet_common import broker
 from tunefleet_common.config import python_mismatch
-from tunefleet_common.errors import FleetError
+from tunefleet_common.errors import FleetError, shortened
 from tunefleet_common.messages import Message
 
 _ANSWER_SECONDS = 120
@@ -32,11 +33,12 @@ def look_up(lookup: Lookup) -> Answer:
         return Answer(problem=python_mismatch(lookup.name))
     marker = "config.json" if lookup.kind == "model" else f"{lookup.kind}_config.json"
     if lookup.kind != "dataset" and (folder := Path(lookup.name)).is_absolute():
-        if not folder.is_dir():
-            return Answer(problem=f"the workers see no folder {folder}. Give a folder or a Hub name.")
-        if lookup.kind == "model" and (folder / "adapter_config.json").exists() and not (folder / marker).exists():
+        if not os.path.isdir(folder):  # noqa: PTH112 - pathlib raises for a path that is too long, or closed to us.
+            return Answer(problem=f"the workers see no folder {shortened(lookup.name)}. Give a folder or a Hub name.")
+        has_marker, has_adapter = (os.access(folder / name, os.R_OK) for name in (marker, "adapter_config.json"))
+        if lookup.kind == "model" and has_adapter and not has_marker:
             return Answer(problem=f"{folder} holds an adapter. Write {{name: ITS BASE, adapter: {folder}}}.")
-        if not (folder / marker).exists():
+        if not has_marker:
             return Answer(problem=f"{folder} has no {marker}. Give a folder that save_pretrained wrote.")
         return Answer()
 

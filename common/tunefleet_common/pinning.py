@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from tunefleet_common.config import HubData, ModelSpec, RewardModel, RunConfig, Upload
-from tunefleet_common.errors import Fault, KeyPath, SpecError
+from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
+from tunefleet_common.limits import MAX_FAULTS
 from tunefleet_common.lookup import Answer, Lookup
 from tunefleet_common.store import Store
 
@@ -16,7 +17,8 @@ def pin_all(
     `answers` holds what was pinned before, which stays so, and gets what is pinned now.
     """
     pinner = _Pinner(store, ask, answers)
-    pinned = list(map(pinner.pin, configs))
+    # Each name costs a question to the Hub, so it stops once there are more faults than can be shown.
+    pinned = [pinner.pin(config) for config in configs if len(pinner.faults) <= MAX_FAULTS]
     if pinner.faults:
         raise SpecError(pinner.faults)
     return pinned
@@ -24,7 +26,7 @@ def pin_all(
 
 class _Pinner:
     def __init__(self, store: Store, ask: Callable[[Lookup], Answer], answers: dict[str, Answer]) -> None:
-        self.faults: list[Fault] = []
+        self.faults: dict[Fault, None] = {}
         self._store, self._ask, self._answers = store, ask, answers
 
     def pin(self, config: RunConfig) -> RunConfig:
@@ -64,12 +66,12 @@ class _Pinner:
 
     def _require_upload(self, sha256: str, name: str) -> None:
         if not self._store.upload(sha256).exists():
-            self.faults.append(Fault((), f"{name} has not been uploaded. Upload it first."))
+            self.faults[Fault((), f"{shortened(name)} has not been uploaded. Upload it first.")] = None
 
     def _revision(self, path: KeyPath, lookup: Lookup) -> str | None:
         if (key := lookup.model_dump_json()) not in self._answers:
             self._answers[key] = self._ask(lookup)
         answer = self._answers[key]
         if answer.problem:
-            self.faults.append(Fault(path, answer.problem))
+            self.faults[Fault(path, answer.problem)] = None
         return answer.revision

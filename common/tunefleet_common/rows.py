@@ -130,6 +130,8 @@ class Shape:
             if self.chat:
                 turns = [{"role": "system", "content": row["system"]}] if row.get("system") else []
                 for pair in row["history"] if isinstance(row.get("history"), list) else ():
+                    if not isinstance(pair, list):
+                        raise RowError("'history' must hold pairs of a question and an answer. Correct or remove it.")
                     turns += [
                         {"role": role, "content": text} for role, text in zip(("user", "assistant"), pair, strict=False)
                     ]
@@ -187,4 +189,5 @@ def _renaming(shape: Shape, names: tuple[str, ...]) -> list[tuple[str, str]]:
             raise RowError(f"data.columns.{name} names the column '{source}', which is not there. {hint}")
     renamed = {new: old for new, old in spelt.items() if new not in wanted}
     renamed |= {name: spelt[source] for name, source in shape.columns}
-    return sorted(renamed.items(), key=lambda pair: names.index(pair[1]))
+    positions = {name: position for position, name in enumerate(names)}
+    return sorted(renamed.items(), key=lambda pair: positions[pair[1]])

@@ -1,11 +1,11 @@
 """Specs as trees of plain values: choices in them, laying one over another, and the runs they span."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
-from tunefleet_common.errors import Fault, KeyPath
+from tunefleet_common.errors import Fault, KeyPath, excerpt, shortened
+from tunefleet_common.limits import MAX_NUMBER
 
 Tree = dict[str, Any]
 
@@ -27,7 +27,7 @@ def _is_block(value: object) -> TypeGuard[Tree]:
     return isinstance(value, dict) and {"choice", *RANGES, *_ATOMS}.isdisjoint(value)
 
 
-def _children(value: Any) -> Iterator[tuple[str | int, Any]]:
+def children(value: Any) -> Iterator[tuple[str | int, Any]]:
     if isinstance(value, dict):
         yield from value.items()
     elif isinstance(value, list):
@@ -42,20 +42,22 @@ def searched_faults(value: Any, path: KeyPath = ()) -> Iterator[Fault]:
     """Every malformed choice or range in `value`. The other functions here assume that there is none."""
     kind = "choice" if is_choice(value) else range_kind(value)
     if kind and len(value) > 1:
-        others = ", ".join(key for key in value if key != kind)
+        others = shortened(", ".join(key for key in value if key != kind))
         yield Fault(path, f"a {kind} stands alone, but has {others} beside it. Move that elsewhere.")
     elif kind == "choice" and (not isinstance(value[kind], list) or not value[kind]):
         yield Fault(path, "a choice needs a list of at least one value, such as {choice: [8, 16]}.")
     elif kind in RANGES and (problem := _range_problem(kind, value[kind])):
         yield Fault(path, problem)
-    for key, child in _children(value):
+    for key, child in children(value):
         yield from searched_faults(child, (*path, key))
 
 
 def _range_problem(kind: str, ends: Any) -> str | None:
     types, noun = ((int,), "whole numbers") if kind == "randint" else ((int, float), "numbers")
     if not isinstance(ends, list) or len(ends) != 2 or any(type(end) not in types for end in ends):
-        return f"a {kind} needs two {noun}, the low end and the high end, but has {ends!r}."
+        return f"a {kind} needs two {noun}, the low end and the high end, but has {excerpt(ends)}."
+    if max(map(abs, ends)) > MAX_NUMBER:
+        return "the range goes past the limit of 2^64. Narrow it."
     if ends[0] > ends[1]:
         return f"the range from {ends[0]} to {ends[1]} is empty. Write the low end first: {{{kind}: {ends[::-1]}}}."
     return (
@@ -68,8 +70,13 @@ def _range_problem(kind: str, ends: Any) -> str | None:
 def range_paths(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
     if range_kind(value):
         yield path
-    for key, child in _children(value):
+    for key, child in children(value):
         yield from range_paths(child, (*path, key))
+
+
+def is_searched(value: Any) -> bool:
+    """Whether there is a choice or a range anywhere in `value`."""
+    return bool(is_choice(value) or range_kind(value)) or any(is_searched(child) for _, child in children(value))
 
 
 def overlay(base: Any, top: Any) -> Any:
@@ -83,15 +90,9 @@ def overlay(base: Any, top: Any) -> Any:
 
 def nest(key: str, value: Any) -> Tree:
     """`nest("args.seed", 1)` is `{"args": {"seed": 1}}`."""
-    head, _, rest = key.partition(".")
-    return {head: nest(rest, value) if rest else value}
-
-
-def count(value: Any) -> int:
-    """How many values `expand` would yield, without making them."""
-    if is_choice(value):
-        return sum(map(count, value["choice"]))
-    return math.prod(count(child) for _, child in _children(value))
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
 
 
 def expand(value: Any) -> Iterator[Any]:
@@ -114,7 +115,7 @@ def cover(value: Any) -> list[Any]:
         return [each for option in value["choice"] for each in cover(option)]
     if kind := range_kind(value):
         return [end if kind == "randint" else float(end) for end in value[kind]]
-    parts = {key: cover(child) for key, child in _children(value)}
+    parts = {key: cover(child) for key, child in children(value)}
     rows = [
         {key: options[index % len(options)] for key, options in parts.items()}
         for index in range(max(map(len, parts.values()), default=0))

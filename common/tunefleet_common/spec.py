@@ -1,6 +1,7 @@
 """Turns a spec into a plan: the sweep's settings, the space that it searches, and checked configurations."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any
@@ -8,15 +9,17 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt, field_validator
 
 from tunefleet_common import objectives, space
+from tunefleet_common.bounds import require_bounded
 from tunefleet_common.catalog import SET_BY_FLEET, Catalog, field_faults
 from tunefleet_common.config import RunConfig, Strict, TrainerName, digest, params_of
 from tunefleet_common.conflicts import conflicts
 from tunefleet_common.errors import Fault, SpecError, dotted, suggest
+from tunefleet_common.extent import Extent, Ruler
 from tunefleet_common.faults import validate
+from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
 from tunefleet_common.policies import Cadence, Direction, Prune, Search
 from tunefleet_common.space import Tree
 
-MAX_RUNS = 20_000
 RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
 
 MODEL_KEYS = ("model", "reference", "rewards.*.model")
@@ -51,9 +54,18 @@ class SweepSettings(Strict):
     @field_validator("name")
     @classmethod
     def _usable(cls, name: str) -> str:
-        if not 0 < len(name) <= 100 or not name.isprintable() or "/" in name or name[0] in ".- ":
-            raise ValueError("use 1 to 100 printable characters, with no slash and no leading dot or dash")
+        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable() or "/" in name or name[0] in ".- ":
+            raise ValueError(
+                f"use 1 to {MAX_NAME_LENGTH} printable characters, with no slash and no leading dot or dash"
+            )
         return name
+
+    @field_validator("chunks")
+    @classmethod
+    def _within_limit(cls, chunks: int) -> int:
+        if chunks > MAX_CHUNKS:
+            raise ValueError(f"the limit is {MAX_CHUNKS:,}, so ask for fewer")
+        return chunks
 
 
 @dataclass(frozen=True)
@@ -84,10 +96,11 @@ def by_content(spec: Tree) -> Tree:
     """`spec` for comparing. Data counts by its rows and a function by its source."""
 
     def data(source: Any) -> Any:
-        return f"rows {source['upload'][:12]}" if isinstance(source, dict) and "upload" in source else source
+        is_upload = isinstance(source, dict) and isinstance(source.get("upload"), str)
+        return f"rows {source['upload'][:12]}" if is_upload else source
 
     def function(value: Any) -> Any:
-        if not space.is_function(value) or not value.get("code"):
+        if not space.is_function(value) or not value.get("code") or space.is_searched(value):
             return value
         return f"{value['call'].rpartition(':')[2]}, source {(value.get('source') or value['code'])[:12]}"
 
@@ -96,26 +109,27 @@ def by_content(spec: Tree) -> Tree:
 
 def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     """Raises a SpecError that holds every fault in the spec."""
-    if faults := list(space.searched_faults(spec)):
+    require_bounded(spec)
+    if faults := list(itertools.islice(space.searched_faults(spec), MAX_FAULTS + 1)):
         raise SpecError(faults)
     spec = {key: value for key, value in normalize(spec).items() if value is not None}
     settings = validate(SweepSettings, {key: spec[key] for key in spec if key not in RUN_KEYS}, faults, RUN_KEYS)
-    templates = dict(_templates(spec, faults))
+    templates, extents = _measured(_templates(spec, faults), faults)
     is_grid = settings is not None and settings.search.method == "grid"
     if settings:
-        faults += _search_faults(settings.search, spec, sum(map(space.count, templates.values())))
+        faults += _search_faults(settings.search, spec, extents)
     # The runs of a sweep whose own settings are wrong are still checked, so that one message holds it all.
     whole = is_grid and not any(fault.path in ((), ("search", "method")) for fault in faults)
-    found = [
-        (config, values)
+    candidates = (
+        (index, values)
         for index, template in templates.items()
         for values in (space.expand(template) if whole else space.cover(template))
-        if (config := check_run(spec.get("trainer"), values, catalog, faults, index))
-    ]
+    )
+    found = list(_checked(spec.get("trainer"), candidates, catalog, faults))
     distinct = list({digest(config): (config, values) for config, values in found}.values())
     runs = [config for config, _ in distinct]
     for metric in settings.objective or () if settings else ():
-        faults += objectives.objective_faults(metric, runs)
+        faults += objectives.objective_faults(metric, runs) if len(faults) <= MAX_FAULTS else ()
     if faults or settings is None:
         raise SpecError(faults)
     warnings = list(_warnings(runs, repeats=len(found) - len(runs) if is_grid else 0))
@@ -123,6 +137,21 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     return Plan(
         settings, objective, {"choice": list(templates.values())}, runs, [each for _, each in distinct], warnings
     )
+
+
+def _checked(
+    trainer: Any, candidates: Iterable[tuple[int, Tree]], catalog: Catalog, faults: list[Fault]
+) -> Iterator[tuple[RunConfig, Tree]]:
+    """Adds each fault once, and ends when there are more than can be shown."""
+    known = set(map(str, faults))
+    for entry, values in candidates:
+        found: list[Fault] = []
+        if config := check_run(trainer, values, catalog, found, entry):
+            yield config, values
+        faults += [fault for fault in found if str(fault) not in known]
+        known.update(map(str, found))
+        if len(known) > MAX_FAULTS:
+            return
 
 
 def as_config(trainer: str, values: Tree, faults: list[Fault]) -> RunConfig | None:
@@ -140,20 +169,45 @@ def check_run(
     config = as_config(trainer or "sft", values, found)
     for block, fields in (("args", trainer), ("lora", "lora")):
         if fields and isinstance(values.get(block), dict):
-            found += field_faults(block, values[block], catalog[fields])
+            found += itertools.islice(field_faults(block, values[block], catalog[fields]), MAX_FAULTS + 1)
     if config and trainer:
         found += conflicts(config)
     faults += [Fault(fault.path, fault.message, entry) for fault in found]
     return config
 
 
-def _search_faults(search: Search, spec: Tree, grid_size: int) -> Iterator[Fault]:
-    size = grid_size if search.method == "grid" else search.trials
-    if size is None:
+def _measured(templates: Iterable[tuple[int, Tree]], faults: list[Fault]) -> tuple[dict[int, Tree], list[Extent]]:
+    """Raises a SpecError as soon as it would take too many runs even to check each option once."""
+    ruler, kept, extents, runs, size = Ruler(), {}, [], 0, 0
+    for index, template in templates:
+        kept[index] = template
+        extents.append(extent := ruler.measure(template))
+        runs, size = runs + extent.covering, size + extent.covering * extent.size
+        if runs > MAX_RUNS:
+            problem = f"the spec lists more configurations than a sweep can have runs: the limit is {MAX_RUNS:,}."
+            raise SpecError([*faults, Fault((), f"{problem} List fewer, or search a range.")])
+        if too_large := list(_size_faults(runs, size)):
+            raise SpecError([*faults, *too_large])
+    return kept, extents
+
+
+def _size_faults(runs: int, size: int) -> Iterator[Fault]:
+    if runs > MAX_RUNS:
+        count = f"{runs:,}" if runs < 10**15 else "over 10^15"
+        yield Fault((), f"the spec makes {count} runs, and the limit is {MAX_RUNS:,}. Ask for fewer.")
+    elif size > MAX_SWEEP_BYTES:
+        problem = f"the runs' configurations together are larger than the limit of {MAX_SWEEP_BYTES >> 20} MiB."
+        yield Fault((), f"{problem} Ask for fewer runs, or keep long texts in files.")
+
+
+def _search_faults(search: Search, spec: Tree, extents: list[Extent]) -> Iterator[Fault]:
+    if search.method != "grid" and search.trials is None:
         yield Fault(("search", "trials"), f"a {search.method} search needs the number of runs to try, such as 20.")
-    elif size > MAX_RUNS:
-        yield Fault((), f"the spec makes {size:,} runs, and the limit is {MAX_RUNS:,}. Ask for fewer.")
-    if search.method == "grid":
+    elif search.method != "grid" and search.trials:
+        yield from _size_faults(search.trials, search.trials * max((each.size for each in extents), default=0))
+    else:
+        runs = sum(each.combinations for each in extents)
+        yield from _size_faults(runs, sum(each.combinations * each.size for each in extents))
         if search.trials:
             yield Fault(("search", "trials"), "a grid tries every combination. Set search.method to random or tpe.")
         for path in space.range_paths(spec):
@@ -168,7 +222,7 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
     for index, entry in enumerate(entries if isinstance(entries, list) and entries else [{}]):
         if not isinstance(entry, dict):
             continue
-        for key in entry.keys() - RUN_KEYS:
+        for key in [key for key in entry if key not in RUN_KEYS][: max(0, MAX_FAULTS + 1 - len(faults))]:
             problem = (
                 "this holds for the whole sweep. Move it to the top of the spec."
                 if key in SweepSettings.model_fields

@@ -3,6 +3,7 @@
 import time
 
 from tunefleet_common import space
+from tunefleet_common.bounds import require_bounded
 from tunefleet_common.cloning import Start, clone_values, warm_faults
 from tunefleet_common.config import RunConfig, digest
 from tunefleet_common.errors import Fault, FleetError, InputError, SpecError
@@ -27,6 +28,7 @@ class Controls:
         """Runs that are as ordered already are left alone."""
         with self._controller.reading():
             sweep = self._views.named(name)
+            numbers = numbers and list(dict.fromkeys(numbers))
             for run in [sweep.run(number) for number in numbers or ()]:
                 if kind is Resume and run.state == "diverged":
                     raise InputError(
@@ -47,17 +49,20 @@ class Controls:
         """Returns the clone's id. It has its own copy of all that it takes from its parent."""
         key, parent = self._key(name, number), self.config(name, number)
         values = clone_values(parent, changes)
-        faults = list(space.searched_faults(values))
-        if not faults and len(space.cover(values)) > 1:
+        require_bounded(values)
+        faults = []
+        if space.is_searched(values):
             faults.append(Fault((), "a clone is one run, so it takes no choice or range. Make a clone for each value."))
         if not faults and (config := check_run(parent.trainer, values, self._intake.catalog, faults)):
             faults += warm_faults(parent, config, start)
         if faults or config is None:
             raise SpecError(faults)
+        self._require_room(key.sweep)
         if start != "fresh":
             self._secure(key, start, same_length=_length(config) == _length(parent))
 
         with self._intake.lock:
+            self._require_room(key.sweep)  # Others may have been added during the wait.
             definition = self._controller.definitions.sweeps[key.sweep].model_copy(deep=True)
             (run,), added = self._intake.make(key.sweep, definition, [values])
             run.parent, run.begins, run.spared = number, start, True
@@ -66,6 +71,10 @@ class Controls:
                     added.histories[run.key] = self._inherit(run, fleet.run(key))
                 self._controller.apply([RunsAdded(key.sweep, [run])], added)
         return run.key.run
+
+    def _require_room(self, sweep_id: str) -> None:
+        with self._controller.reading() as fleet:
+            self._intake.require_room(fleet.sweeps[sweep_id], 1)
 
     def _secure(self, key: RunKey, start: Start, same_length: bool) -> None:
         """Waits until the store holds the parent at the step that it has now, or a later one."""

@@ -8,7 +8,8 @@ from typing import Any
 
 from tunefleet_common.catalog import Catalog, load_catalog
 from tunefleet_common.config import RunConfig
-from tunefleet_common.errors import Fault, SpecError
+from tunefleet_common.errors import Fault, InputError, SpecError
+from tunefleet_common.limits import MAX_RUNS
 from tunefleet_common.lookup import ask_a_host, look_up
 from tunefleet_common.messages import RunKey
 from tunefleet_common.pinning import pin_all
@@ -38,6 +39,16 @@ class Intake:
             has_hosts = any(not worker.leaving for worker in fleet.workers.values())
         ask = partial(ask_a_host, self._redis) if has_hosts else look_up
         return pin_all(configs, self._controller.store, ask, definition.pins)
+
+    def require_room(self, sweep: Sweep, more: int) -> None:
+        """The trials that the sweep has left count as its runs, so that a search never comes to the limit."""
+        with self._controller.reading() as fleet:
+            total = len(fleet.runs[sweep.id]) + sweep.trials_left + more
+        if total > MAX_RUNS:
+            raise InputError(
+                f"The sweep '{sweep.name}' would have {total:,} runs, with those that were stopped or deleted, and "
+                f"the limit is {MAX_RUNS:,}. Go on in a sweep of another name."
+            )
 
     def make(self, sweep_id: str, definition: SweepDefinition, values: list[Tree]) -> tuple[list[Run], Definitions]:
         """The sweep's next runs, and what to commit with them."""

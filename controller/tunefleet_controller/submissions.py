@@ -9,12 +9,13 @@ from typing import Any
 
 from tunefleet_common import space
 from tunefleet_common.config import digest
-from tunefleet_common.errors import InputError
+from tunefleet_common.errors import InputError, excerpt
+from tunefleet_common.limits import MAX_USER_LENGTH
 from tunefleet_common.policies import DEFAULT_CONCURRENT
 from tunefleet_common.spec import Plan, by_content, make_plan, normalize
-from tunefleet_common.store import write_atomically
+from tunefleet_common.store import remove, replacing
 from tunefleet_controller import search
-from tunefleet_controller.definitions import SweepDefinition
+from tunefleet_controller.definitions import Definitions, SweepDefinition
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
@@ -30,6 +31,11 @@ class Submissions:
 
     def submit(self, spec: space.Tree, user: str, replace: bool) -> str:
         """Returns the sweep's id once it is durable. If it raises, nothing has changed."""
+        if not 0 < len(user) <= MAX_USER_LENGTH or not user.isprintable():
+            raise InputError(
+                f"{excerpt(user)} cannot be a user's name. Set TUNEFLEET_USER to 1 to {MAX_USER_LENGTH} printable "
+                "characters."
+            )
         plan = make_plan(spec, self._intake.catalog)
         with self._intake.lock:
             with self._controller.reading() as fleet:
@@ -41,11 +47,20 @@ class Submissions:
                 raise InputError(f"The sweep '{old.name}' belongs to {old.owner}. Give yours another name.")
             if old is None or replace or never_began:
                 retiring: list[Event] = [] if old is None else [Delete(old.id)] if never_began else self._set_aside(old)
-                sweep_id = self._create(plan, user, retiring)
-            else:
-                sweep_id = self._change(old, plan)
-            write_atomically(self._controller.store.spec(sweep_id), json.dumps(normalize(spec), indent=2).encode())
-            return sweep_id
+                return self._create(spec, plan, user, retiring)
+            return self._change(spec, plan, old)
+
+    def _commit(self, sweep_id: str, spec: space.Tree, events: list[Event], added: Definitions) -> None:
+        """The spec is written before the commit and put in place after it, so a full disk changes nothing."""
+        path = self._controller.store.spec(sweep_id)
+        is_new = not path.parent.exists()
+        with replacing(path) as partial:
+            try:
+                partial.write_text(json.dumps(normalize(spec), indent=2))
+            except OSError:
+                remove(path.parent if is_new else partial)
+                raise
+            self._controller.apply(events, added)
 
     def _set_aside(self, old: Sweep) -> list[Event]:
         with self._controller.reading() as fleet:
@@ -87,16 +102,16 @@ class Submissions:
         sweep.trials_left -= used
         return values
 
-    def _create(self, plan: Plan, user: str, retiring: list[Event]) -> str:
+    def _create(self, spec: space.Tree, plan: Plan, user: str, retiring: list[Event]) -> str:
         slug = re.sub(r"[^A-Za-z0-9_]+", "-", plan.settings.name).strip("-") or "sweep"
         sweep, definition = self._sweep(f"{slug}-{secrets.token_hex(4)}", plan, user), self._definition(plan)
         is_grid = definition.search.method == "grid"
         values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
         runs, added = self._intake.make(sweep.id, definition, values)
-        self._controller.apply([*retiring, Submitted(sweep, runs)], added)
+        self._commit(sweep.id, spec, [*retiring, Submitted(sweep, runs)], added)
         return sweep.id
 
-    def _change(self, old: Sweep, plan: Plan) -> str:
+    def _change(self, spec: space.Tree, plan: Plan, old: Sweep) -> str:
         before = self._controller.definitions.sweeps[old.id]
         if changes := list(_fixed_changes(old, before, plan)):
             raise InputError(
@@ -119,14 +134,16 @@ class Submissions:
             )
             unlisted = {number for number, each in present.items() if _identity(each) not in listed}
             sweep, values = self._sweep(old.id, plan, old.owner), [listed[key] for key in listed if key not in had]
+            self._intake.require_room(sweep, len(values))
         else:
             template = search.template_by_content(plan.template)
             inside = sorted(number for number, each in present.items() if search.locate(template, each) is not None)
             unlisted = present.keys() - inside[: definition.search.trials]
             sweep = self._sweep(old.id, plan, old.owner, trials_done=len(present) - len(unlisted))
+            self._intake.require_room(sweep, 0)
             values = self._first_draws(sweep, definition, room=0)
         runs, added = self._intake.make(old.id, definition, values)
-        self._controller.apply([Resubmitted(old.id, sweep, runs, unlisted)], added)
+        self._commit(old.id, spec, [Resubmitted(old.id, sweep, runs, unlisted)], added)
         return old.id
 
 

@@ -3,7 +3,7 @@
 from tunefleet.specfile import load_spec
 from tunefleet.staging import stage
 from tunefleet_common.spec import make_plan
-from tunefleet_common.store import Store, write_atomically
+from tunefleet_common.store import Store
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.export import write_model
 from tunefleet_gpuworker.snapshot import read_state, write_state
@@ -12,8 +12,8 @@ from tunefleet_gpuworker.snapshot import read_state, write_state
 def run_config(store, spec, catalog):
     """The configuration of a spec's first run, with its uploads in the store."""
     with stage(load_spec(spec), catalog) as staged:
-        for sha256, file in staged.uploads.items():
-            write_atomically(store.upload(sha256), file.read_bytes())
+        for sha256, content in staged.uploads.items():
+            content.copy_to(store.upload(sha256))
     return make_plan(staged.spec, catalog).runs[0]
 
 

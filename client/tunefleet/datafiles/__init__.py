@@ -8,7 +8,8 @@ from tunefleet.datafiles.delimited import read_delimited, read_lines
 from tunefleet.datafiles.jsonfiles import read_json
 from tunefleet.datafiles.objects import read_parquet
 from tunefleet.datafiles.workbooks import read_workbook
-from tunefleet_common.errors import InputError, suggest
+from tunefleet.paths import is_file, is_folder, neighbours, resolve
+from tunefleet_common.errors import InputError, shortened, suggest
 
 _TEXT_READERS: dict[str, Callable[[Path, Reading], Located]] = {
     ".csv": read_delimited,
@@ -31,17 +32,18 @@ def _reader(path: Path) -> Callable[[Path, Reading], Located] | None:
 
 def matching(folder: Path, name: str | Path) -> list[Path]:
     """The file `name` or, if there is none, the files that it matches as a pattern."""
-    path = folder / Path(name).expanduser()
-    if path.exists() or not set("*?[") & set(path.name):
+    path = resolve(folder, name)
+    if is_file(path) or not set("*?[") & set(path.name):
         return [path]
-    return sorted(path.parent.glob(path.name)) or [path]
+    return neighbours(path, path.name) or [path]
 
 
 def read_file(path: Path, reading: Reading) -> Located:
-    if not path.is_file():
-        neighbours = [other.name for other in path.parent.glob("*") if _reader(other)]
-        hint = suggest(path.name, neighbours, "data files there") if neighbours else "Check the path."
-        raise InputError(f"{path} is {'a folder, not a file' if path.is_dir() else 'not there'}. {hint}")
+    if not is_file(path):
+        others = [other.name for other in neighbours(path, "*") if _reader(other)]
+        hint = suggest(path.name, others, "data files there") if others else "Check the path."
+        problem = "a folder, not a file" if is_folder(path) else "not there"
+        raise InputError(f"{shortened(str(path))} is {problem}. {hint}")
     if (reader := _reader(path)) is None:
         kinds = ", ".join(suffix for suffix in _READERS if not suffix.endswith(".gz"))
         raise InputError(f"{path}: this kind of file cannot be read. Save it as one of {kinds}.")

@@ -5,43 +5,69 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tunefleet.datafiles.base import Located, Reading
+from tunefleet.datafiles.base import Located, Reading, lines_of, too_large
 from tunefleet.datafiles.grid import SAMPLE_RECORDS, Layout, Record, find_layout, not_empty, read_grid
 from tunefleet.text import open_text
 from tunefleet_common.errors import InputError
+from tunefleet_common.limits import MAX_ROW_BYTES
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _SAMPLE_LINES = 5000
+_SAMPLE_CHARACTERS = 8 << 20
+_SAMPLE_CELLS = 1000
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+
+
+class _BrokenQuote(InputError):
+    def __init__(self, message: str, line: int) -> None:
+        super().__init__(message)
+        self.line = line
 
 
 @dataclass(frozen=True)
 class _Dialect:
     separator: str
     spaced: bool = False
-    quoted: bool = True
+    stray_quote: int | None = None
+    """A line whose quotes cannot be quoting. If there is one, all quotes are text."""
 
     def records(self, lines: Iterable[str], path: Path, strict: bool) -> Iterator[Record]:
+        line, size = 1, 0
+
+        def measured() -> Iterator[str]:
+            nonlocal size
+            for text in lines:
+                if (size := size + len(text)) > MAX_ROW_BYTES and strict:
+                    error = too_large(f"{path}, line {line}", "Close its quote if that is open, or else shorten it.")
+                    raise _BrokenQuote(str(error), line)
+                yield text
+
         csv.field_size_limit(sys.maxsize)
-        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_NONE if self.stray_quote else csv.QUOTE_MINIMAL
         reader = csv.reader(
-            lines, delimiter=self.separator, skipinitialspace=self.spaced, quoting=quoting, strict=strict
+            measured(), delimiter=self.separator, skipinitialspace=self.spaced, quoting=quoting, strict=strict
         )
-        line = 1
         try:
             for cells in reader:
                 yield line, cells
-                line = reader.line_num + 1
+                line, size = reader.line_num + 1, 0
         except csv.Error as error:
-            raise InputError(
+            raise _BrokenQuote(
                 f"{path}, line {line}: this row is broken: a quote in it is stray or never closed ({error}). "
-                "Put quotes around the cell, and double those within it."
+                "Put quotes around the cell, and double those within it.",
+                line,
             ) from None
+
+    def sample(self, lines: list[str], path: Path) -> list[Record]:
+        records = self.records(_content(lines), path, strict=False)
+        return list(
+            itertools.islice(not_empty((line, cells[:_SAMPLE_CELLS]) for line, cells in records), SAMPLE_RECORDS)
+        )
 
 
 def _content(file: Iterable[str]) -> Iterator[str]:
@@ -50,54 +76,81 @@ def _content(file: Iterable[str]) -> Iterator[str]:
         yield "\n" if number == 0 and _SEP_LINE.fullmatch(line) else line
 
 
-def _sniff(path: Path, reading: Reading) -> tuple[Layout, _Dialect]:
+def _first_lines(path: Path) -> list[str]:
+    lines, size = [], 0
     with open_text(path) as file:
-        lines = list(itertools.islice(file, _SAMPLE_LINES))
+        for line in itertools.islice(lines_of(file, path), _SAMPLE_LINES):
+            lines.append(line)
+            if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+                break
+    return lines
+
+
+def _sniff(path: Path, reading: Reading) -> tuple[Layout, _Dialect]:
+    lines = _first_lines(path)
     declared = _SEP_LINE.fullmatch(lines[0]) if lines else None
     options = []
     for separator in declared[1] if declared else "\t" * (".tsv" in path.name.lower()) + _SEPARATORS:
-        records = _Dialect(separator).records(_content(lines), path, strict=False)
-        sample = list(itertools.islice(not_empty(records), SAMPLE_RECORDS))
+        sample = _Dialect(separator).sample(lines, path)
         layout = find_layout(sample, reading)
-        first, *later = sample[layout.header][1] if sample else [""]
+        line, (first, *later) = sample[layout.header] if sample else (0, [""])
         if later and not first.startswith(" ") and all(name.startswith(" ") for name in later):
-            records = _Dialect(separator, spaced=True).records(_content(lines), path, strict=False)
-            layout = find_layout(list(itertools.islice(not_empty(records), SAMPLE_RECORDS)), reading)
-            options.append((layout, _Dialect(separator, spaced=True)))
+            spaced = _Dialect(separator, spaced=True)
+            options.append((find_layout(spaced.sample(lines, path), reading), spaced, line))
         else:
             # Under a header of one name, every separator in a row is part of its text.
-            options.append((layout, _Dialect(separator if later else _NO_SEPARATOR)))
-    layout, dialect = max(
+            options.append((layout, _Dialect(separator if later else _NO_SEPARATOR), line))
+    layout, dialect, header_line = max(
         options,
         key=lambda option: (option[0].recognized, option[0].regular, -option[0].header, option[0].share_fitting),
     )
-    if dialect.separator == "\t" and _quotes_are_text(path, dialect):
-        return layout, _Dialect("\t", quoted=False)
+    if dialect.separator == "\t" and (stray := _stray_quote(path, dialect, lines[header_line - 1 :])):
+        return layout, replace(dialect, spaced=False, stray_quote=stray)
     return layout, dialect
 
 
-def _quotes_are_text(path: Path, dialect: _Dialect) -> bool:
-    """Programs that join cells with tabs leave quotes as they are. Read as quoting, those break or swallow rows."""
+def _stray_quote(path: Path, dialect: _Dialect, table: list[str]) -> int | None:
+    """Programs that join cells with tabs leave quotes as they are. Read as quoting, those break or swallow rows.
+
+    `table` is the first lines, from the header on. Where they show quoting, a broken quote is just that.
+    """
+    if _shows_quoting(table):
+        return None
     with open_text(path) as file:
+        records = dialect.records(_content(lines_of(file, path)), path, strict=True)
         try:
-            records = dialect.records(_content(file), path, strict=True)
-            return any(
-                "\t" in cell.partition("\n")[2] and len(cells) > 1 for _, cells in records for cell in cells
-            ) and _is_even(path)
-        except InputError:
-            return True
+            for line, cells in records:
+                if len(cells) > 1 and any("\t" in cell.partition("\n")[2] for cell in cells):
+                    return line if _is_even(path) else None
+        except _BrokenQuote as error:
+            return error.line
+    return None
+
+
+def _shows_quoting(table: list[str]) -> bool:
+    """Whether the header's names are in quotes, or a quote ends a cell that began on an earlier line."""
+    names = table[0].rstrip("\n").split("\t")
+    return all(len(name) > 1 and name[0] == name[-1] == '"' for name in names) or any(
+        line.count("\t") < len(names) - 1 and line.count('"') % 2 for line in table
+    )
 
 
 def _is_even(path: Path) -> bool:
     with open_text(path) as file:
-        return len({line.count("\t") for line in file if line.strip()}) == 1
+        return len({line.count("\t") for line in lines_of(file, path) if line.strip()}) == 1
 
 
 def read_delimited(path: Path, reading: Reading) -> Located:
     _, dialect = _sniff(path, reading)
+    if dialect.stray_quote:
+        reading.notes.append(
+            f"{path}: a quote in line {dialect.stray_quote} is stray or never closed, so all quotes are read as text. "
+            "If the file's cells are quoted, correct that line."
+        )
     with open_text(path) as file:
         reading.note_encoding(path, file)
-        yield from read_grid(dialect.records(_content(file), path, strict=True), reading, str(path), "line")
+        records = dialect.records(_content(lines_of(file, path)), path, strict=True)
+        yield from read_grid(records, reading, str(path), "line")
 
 
 def read_lines(path: Path, reading: Reading) -> Located:
@@ -108,6 +161,6 @@ def read_lines(path: Path, reading: Reading) -> Located:
         return
     with open_text(path) as file:
         reading.note_encoding(path, file)
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(lines_of(file, path), 1):
             if line.strip():
                 yield f"{path}, line {number}", {"text": line.removesuffix("\n")}

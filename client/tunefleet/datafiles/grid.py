@@ -2,11 +2,13 @@
 
 import itertools
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tunefleet.datafiles.base import Located, Reading
 from tunefleet_common.errors import InputError
+from tunefleet_common.limits import MAX_COLUMNS
 from tunefleet_common.rows import fold
 
 Record = tuple[int, list[str]]
@@ -56,9 +58,19 @@ def find_layout(sample: list[Record], reading: Reading) -> Layout:
     return Layout(counts[header] if header < len(counts) else 0, width > 1 and share > 0.5, share, header)
 
 
+def _within_limit(records: Iterable[Record], name: str, unit: str) -> Iterator[Record]:
+    for number, cells in records:
+        if len(cells) > MAX_COLUMNS:
+            raise InputError(
+                f"{name}, {unit} {number}: this row has {len(cells):,} cells, and the limit is {MAX_COLUMNS:,}. "
+                "Check its separators and line ends."
+            )
+        yield number, cells
+
+
 def read_grid(records: Iterable[Record], reading: Reading, name: str, unit: str) -> Located:
     """`unit` is what the records' numbers count: lines or rows."""
-    records = not_empty(records)
+    records = not_empty(_within_limit(records, name, unit))
     sample = list(itertools.islice(records, SAMPLE_RECORDS))
     if not sample:
         return
@@ -67,7 +79,7 @@ def read_grid(records: Iterable[Record], reading: Reading, name: str, unit: str)
     if index:
         reading.notes.append(f"{name}: the header is taken to be {unit} {number}, and what is above it a title.")
     names = {position: cell.strip() for position, cell in enumerate(header) if cell.strip()}
-    if repeated := next((each for each in names.values() if list(names.values()).count(each) > 1), None):
+    if repeated := next((each for each, count in Counter(names.values()).items() if count > 1), None):
         raise InputError(f"{name}, {unit} {number}: the header has '{repeated}' twice. Rename one of them.")
     first, last = min(names), max(names)
     for number, cells in itertools.chain(sample[index + 1 :], records):

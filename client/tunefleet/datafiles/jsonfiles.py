@@ -1,78 +1,55 @@
-"""JSON and JSON Lines, whichever the file's name says. JSON Lines are read a line at a time."""
+"""JSON and JSON Lines, whichever the file's name says. Lines and an array's items are read one at a time."""
 
 import itertools
 import json
-import re
-from collections.abc import Iterator
+from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
-from tunefleet.datafiles.base import Located, Reading, as_row
+from tunefleet.datafiles.base import Located, Reading, as_row, lines_of, too_deep
+from tunefleet.datafiles.jsonstream import JsonStream, invalid
 from tunefleet.text import open_text
 from tunefleet_common.errors import InputError
+from tunefleet_common.limits import MAX_ROW_BYTES
 from tunefleet_common.rows import fold
-
-_DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"\s*")
 
 
 def read_json(path: Path, reading: Reading) -> Located:
     with open_text(path) as file:
         reading.note_encoding(path, file)
-        lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
-        head = list(itertools.islice(lines, 2))
-        if len(head) == 2 and head[0][1].lstrip().startswith("{") and head[0][1].rstrip().endswith("}"):
-            for number, line in itertools.chain(head, lines):
-                try:
-                    yield as_row(f"{path}, line {number}", json.loads(line))
-                except (ValueError, RecursionError) as error:
-                    raise _invalid(path, number, error) from None
-            return
+        is_lines = _has_a_row_per_line(file)
         file.seek(0)
-        text = file.read()
-    try:
-        yield from _read_document(text, path, reading)
-    except (ValueError, RecursionError) as error:
-        raise _invalid(path, getattr(error, "lineno", 1), error) from None
+        yield from _read_lines(file, path) if is_lines else _read_document(JsonStream(file, path), path, reading)
 
 
-def _invalid(path: Path, line: int, error: Exception) -> InputError:
-    return InputError(f"{path}, line {line}: this is not valid JSON: {getattr(error, 'msg', error)}. Correct it.")
+def _has_a_row_per_line(file: TextIOWrapper) -> bool:
+    lines = (line for line in iter(partial(file.readline, MAX_ROW_BYTES), "") if not line.isspace())
+    first = next(lines, "")
+    return first.endswith("\n") and first.lstrip().startswith("{") and first.rstrip().endswith("}") and any(lines)
 
 
-def _read_document(text: str, path: Path, reading: Reading) -> Located:
-    line, counted = 1, 0
-    values = _values(text)
+def _read_lines(file: TextIOWrapper, path: Path) -> Located:
+    for number, line in enumerate(lines_of(file, path), 1):
+        if not line.isspace():
+            where = f"{path}, line {number}"
+            try:
+                value = json.loads(line)
+            except ValueError as error:
+                raise invalid(where, error) from None
+            except RecursionError:
+                raise too_deep(where) from None
+            yield as_row(where, value)
+
+
+def _read_document(stream: JsonStream, path: Path, reading: Reading) -> Located:
+    is_object, values = stream.peek() == "{", stream.values()
     head = list(itertools.islice(values, 2))
-    if len(head) == 1 and text.lstrip().startswith("{") and (rows := _unwrap(head[0][1], path, reading)) is not None:
+    if len(head) == 1 and is_object and (rows := _unwrap(head[0][1], path, reading)) is not None:
         yield from (as_row(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
         return
-    for number, (position, value) in enumerate(itertools.chain(head, values), 1):
-        line, counted = line + text.count("\n", counted, position), position
+    for number, (line, value) in enumerate(itertools.chain(head, values), 1):
         yield as_row(f"{path}, line {line}" if line > 1 else f"{path}, row {number}", value)
-
-
-def _values(text: str) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or values that follow one another, each with its position."""
-
-    def skip(position: int) -> int:
-        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
-
-    position = skip(0)
-    in_array = text.startswith("[", position)
-    position = skip(position + in_array)
-    while in_array or position < len(text):
-        if in_array and text.startswith("]", position):
-            if skip(position + 1) < len(text):
-                raise json.JSONDecodeError("There is more after the array's end", text, skip(position + 1))
-            return
-        value, end = _DECODER.raw_decode(text, position)
-        yield position, value
-        position = skip(end)
-        if text.startswith(",", position):
-            position = skip(position + 1)
-        elif in_array and not text.startswith("]", position):
-            raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
 
 
 def _unwrap(document: dict[str, Any], path: Path, reading: Reading) -> list[Any] | None:

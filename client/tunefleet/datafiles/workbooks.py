@@ -13,6 +13,7 @@ from xml.etree.ElementTree import ParseError
 
 from tunefleet.datafiles.base import Located, Reading
 from tunefleet.datafiles.grid import SAMPLE_RECORDS, Record, find_layout, not_empty, read_grid
+from tunefleet.packing import require_plausible
 from tunefleet_common.errors import InputError
 
 
@@ -21,6 +22,9 @@ def read_workbook(path: Path, reading: Reading) -> Located:
 
     try:
         with path.open("rb") as file:
+            with zipfile.ZipFile(file) as archive:  # A part is never read past the size that it declares.
+                unpacked = sum(part.file_size for part in archive.infolist())
+            require_plausible(path, path.stat().st_size, unpacked, "Save its rows as CSV.")
             with warnings.catch_warnings(action="ignore"):  # They are about styles.
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             with closing(book):
