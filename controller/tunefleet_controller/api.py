@@ -1,23 +1,22 @@
 """The HTTP API. Whoever can submit can run code on the workers, so all but the health check needs the token."""
 
-import secrets
-from dataclasses import asdict
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi.responses import FileResponse, PlainTextResponse
+from fastapi.security import HTTPBearer
 from pydantic import BaseModel
-from redis import RedisError
 
 from tunefleet_common import archive
 from tunefleet_common.cloning import Start
 from tunefleet_common.config import RunConfig
-from tunefleet_common.errors import InputError, NotFoundError, SpecError, TunefleetError
+from tunefleet_common.errors import NotFoundError
 from tunefleet_common.results import FleetView, RunView, SweepView
 from tunefleet_common.store import Store
 from tunefleet_controller.controls import Controls
+from tunefleet_controller.gate import Gate
+from tunefleet_controller.refusals import RESPONSES, answer_errors
 from tunefleet_controller.scheduler.events import Delete, Resume, Stop
 from tunefleet_controller.submissions import Submissions
 from tunefleet_controller.uploads import upload_routes
@@ -46,12 +45,9 @@ class CloneRequest(BaseModel):
 def create_app(views: Views, submissions: Submissions, controls: Controls, store: Store, token: str) -> FastAPI:
     # The generated documentation pages load scripts from the internet, and would need no token.
     app = FastAPI(title="tunefleet", version=version("tunefleet"), openapi_url=None)
-    app.add_exception_handler(TunefleetError, _error_response)
-    app.add_exception_handler(RedisError, _error_response)
-
-    def authorize(given: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]) -> None:
-        if not secrets.compare_digest(given.credentials.encode(), token.encode()):
-            raise HTTPException(401, "The token is wrong.", headers={"WWW-Authenticate": "Bearer"})
+    app.add_middleware(Gate, token=token, open_path=f"{PREFIX}/health", upload_prefix=f"{PREFIX}/uploads/")
+    answer_errors(app)
+    described_token = Depends(HTTPBearer())  # This puts it in the description. The gate checks it.
 
     @app.get(f"{PREFIX}/health")
     def health() -> dict[str, str]:
@@ -66,14 +62,8 @@ def create_app(views: Views, submissions: Submissions, controls: Controls, store
         _steering_routes(views, controls),
         upload_routes(submissions.uploads),
     ):
-        app.include_router(router, prefix=PREFIX, dependencies=[Depends(authorize)])
+        app.include_router(router, prefix=PREFIX, dependencies=[described_token], responses=RESPONSES)
     return app
-
-
-def _error_response(_: Request, error: Exception) -> JSONResponse:
-    status = 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, InputError) else 503
-    faults = {"faults": [asdict(fault) for fault in error.faults]} if isinstance(error, SpecError) else {}
-    return JSONResponse({"detail": str(error), **faults}, status)
 
 
 def _sweep_routes(views: Views, submissions: Submissions, store: Store) -> APIRouter:
