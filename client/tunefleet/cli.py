@@ -225,6 +225,14 @@ def worker(workers: Workers = None, gpus: Gpus = None) -> None:
     commands.worker(workers, gpus)
 
 
+@app.command()
+def doctor() -> None:
+    """Check this machine and the settings, and say how to fix what is wrong. It changes nothing."""
+    from tunefleet.doctor import examine
+
+    raise typer.Exit(examine())
+
+
 def main() -> None:
     try:
         app(prog_name="tunefleet")

@@ -1,0 +1,1 @@
+"""The checks that `tunefleet doctor` runs. Each only reads."""

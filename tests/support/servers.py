@@ -1,0 +1,83 @@
+"""A Redis, and a controller in the tests' own process. It has no workers, so what it accepts is never trained."""
+
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import httpx2
+import uvicorn
+
+from support.fleets import wait_until
+from tunefleet.localfleet.control import redis_server
+from tunefleet_common import broker, lookup
+from tunefleet_common.errors import FleetError
+from tunefleet_common.store import Store
+from tunefleet_controller.api import create_app
+from tunefleet_controller.controls import Controls
+from tunefleet_controller.intake import Intake
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.registry import Registry
+from tunefleet_controller.submissions import Submissions
+from tunefleet_controller.views import Views
+
+TOKEN = "the-token"
+
+
+@contextmanager
+def running_redis(folder, *options):
+    """Its URL and a client."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path must stay under 108 bytes.
+        path = Path(short, "redis.sock")
+        command = [redis_server(), "--port", "0", "--unixsocket", path, "--save", "", *options]
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
+            try:
+                wait_until(path.exists)
+                with broker.connect(f"unix://{path}") as redis:
+                    yield f"unix://{path}", redis
+            finally:
+                server.kill()
+
+
+def _without_the_hub(question):
+    if question.kind == "python" or (question.kind != "dataset" and question.name.startswith("/")):
+        return lookup.look_up(question)
+    return lookup.Answer(problem="there is no Hub here.")
+
+
+def _is_scheduling(views):
+    try:
+        return views.fleet()
+    except FleetError:
+        return None
+
+
+@contextmanager
+def running_controller(folder, fields):
+    shutil.copytree(fields, folder / "cache" / "fields")
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch("tunefleet_controller.intake.look_up", _without_the_hub))
+        redis_url, redis = stack.enter_context(running_redis(folder))
+        store, stop = Store(folder / "store"), threading.Event()
+        controller = Controller(Registry(redis), broker.celery_app(redis_url), store, 30)
+        views, intake = Views(controller), Intake(controller, redis, folder / "cache")
+        app = create_app(views, Submissions(controller, intake), Controls(controller, views, intake), store, TOKEN)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for target, argument in ((controller.run, stop), (server.run, [listener])):
+            (thread := threading.Thread(target=target, args=[argument])).start()
+            stack.callback(thread.join)
+        stack.callback(stop.set)
+        stack.callback(setattr, server, "should_exit", True)
+        wait_until(lambda: _is_scheduling(views))
+        url, headers = f"http://127.0.0.1:{listener.getsockname()[1]}", {"Authorization": f"Bearer {TOKEN}"}
+        http = stack.enter_context(
+            httpx2.Client(base_url=f"{url}/api/v1", headers=headers, trust_env=False, timeout=120)
+        )
+        yield SimpleNamespace(url=url, http=http, home=folder, store=store, controller=controller)
