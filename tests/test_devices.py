@@ -87,6 +87,6 @@ def test_each_worker_is_pinned_to_its_gpu_and_never_falls_back_to_the_cpu(new_fl
     assert [worker["name"].rpartition(".")[2] for worker in workers] == ["gpu2", "gpu3"]
     assert [psutil.Process(worker["pid"]).environ()["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["2", "3"]
     assert "Install a CUDA build of torch" in run["error"]
-    for worker in workers:
+    for worker in workers:  # Importing the libraries above torch would start CUDA, which a fork cannot inherit.
         parent = psutil.Process(worker["pid"]).parent()
-        assert not any("libtorch" in mapping.path for mapping in parent.memory_maps())
+        assert not any("tokenizers" in mapping.path for mapping in parent.memory_maps())

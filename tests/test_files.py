@@ -189,6 +189,7 @@ def test_an_empty_answer_is_kept_and_warned_of(data):
             "a.csv, line 3: this row is broken: it has only 2 of its cells",
         ),
         ("a.csv", "title\n\nprompt,completion\na,b\nc, too,d\n", "a.csv, line 5: this row is broken"),
+        ("a.tsv", '"prompt"\t"completion"\n"a"\t"b\n"c"\t"d"\n', "a.tsv, line 2: this row is broken"),
         ("a.csv", "prompt,completion,prompt\na,b,c\n", "the header has 'prompt' twice"),
         ("a.csv", "a,b\nc,d\n", "as in --column prompt=question --column completion=answer"),
         ("a.json", '[\n{"text": "a"},\n{"text": null}\n]', "a.json, line 3: 'text' has no value"),

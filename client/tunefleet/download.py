@@ -10,7 +10,7 @@ from tunefleet.api import Api
 from tunefleet.connection import Connection
 from tunefleet.terminal import notify
 from tunefleet_common.errors import FleetError, InputError, TunefleetError
-from tunefleet_common.processes import python_module
+from tunefleet_common.processes import worker_program
 from tunefleet_common.results import SweepView, badness
 
 
@@ -78,7 +78,7 @@ def _point_at_base(folder: Path, destination: Path) -> None:
 
 def _merged(adapter: Path, environment: dict[str, str]) -> Path:
     merged = adapter.with_name("merged")
-    command = python_module("tunefleet_gpuworker.merge", str(adapter), str(merged))
+    command = worker_program("merge", str(adapter), str(merged))
     result = subprocess.run(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True)
     if result.returncode:
         reason = (

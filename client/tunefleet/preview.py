@@ -21,7 +21,7 @@ from tunefleet_common.errors import InputError, TunefleetError, suggest
 from tunefleet_common.lookup import look_up
 from tunefleet_common.messages import CheckReport
 from tunefleet_common.pinning import pin_all
-from tunefleet_common.processes import python_module
+from tunefleet_common.processes import worker_program
 from tunefleet_common.results import label
 from tunefleet_common.rows import Shape
 from tunefleet_common.settings import load_settings
@@ -85,7 +85,7 @@ def _try_out(runs: list[RunConfig], store: Store) -> CheckReport:
     """Only the worker package runs users' code. It does so on the CPU here, so it takes no GPU from anyone."""
     notify("Loading the model and calling the functions...")
     (store.root / "runs.jsonl").write_text("".join(f"{run.model_dump_json()}\n" for run in runs))
-    command = python_module("tunefleet_gpuworker.check", str(store.root))
+    command = worker_program("check", str(store.root))
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if result.returncode:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from tunefleet_common.config import digest
 from tunefleet_common.errors import Fault, FleetError, shortened, suggest
-from tunefleet_common.processes import python_module
+from tunefleet_common.processes import worker_program
 from tunefleet_common.store import write_atomically
 
 _LAYOUT = 2
@@ -89,7 +89,7 @@ def load_catalog(cache_dir: Path) -> Catalog:
     path = cache_dir / "fields" / f"{digest(versions)}.json"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            result = subprocess.run(python_module("tunefleet_gpuworker.fields"), capture_output=True)
+            result = subprocess.run(worker_program("fields"), capture_output=True)
             if result.returncode:
                 raise FleetError(f"TRL cannot be imported:\n{result.stderr.decode(errors='replace')[-2000:]}")
             write_atomically(path, result.stdout.splitlines()[-1])

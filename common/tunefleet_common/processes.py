@@ -27,6 +27,11 @@ def python_module(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
+def worker_program(name: str, *arguments: str) -> list[str]:
+    """The command that runs a module of the worker package, which alone may import the training stack."""
+    return python_module("tunefleet_gpuworker.stack", name, *arguments)
+
+
 def kill_group(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)

@@ -1,7 +1,6 @@
 """Builds a spec's trainers and calls its functions, without training. The argument is a folder that serves as store."""
 
 import itertools
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -111,7 +110,8 @@ def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[s
         yield _metrics(scorer, trainer)
 
 
-def main(folder: Path) -> None:
+def main(store: str) -> None:
+    folder = Path(store)
     builder = Builder(Store(folder), folder / "cache")
     configs = list(map(RunConfig.model_validate_json, (folder / "runs.jsonl").read_text().splitlines()))
     groups: dict[tuple[str, str], list[int]] = {}
@@ -130,7 +130,3 @@ def main(folder: Path) -> None:
         f"\nRun{'s' * (len(runs) > 1)} {', '.join(map(str, sorted(runs)))}: {text}" for text, runs in shown.items()
     ]
     (folder / "report.json").write_text(CheckReport(lines=lines, warnings=warnings, problem=problem).model_dump_json())
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -52,6 +52,6 @@ def _dpo_fields() -> dict[str, Any]:
     return _fields(DPOConfig) | {"loss_type": losses.model_dump()}
 
 
-if __name__ == "__main__":
+def main() -> None:
     trainers = {"sft": _fields(SFTConfig), "dpo": _dpo_fields(), "grpo": _fields(GRPOConfig)}
     print(json.dumps(trainers | {"lora": _fields(LoraConfig)}))

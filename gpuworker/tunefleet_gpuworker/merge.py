@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 from peft import PeftConfig, PeftModel
@@ -10,7 +9,8 @@ from transformers import AutoTokenizer
 from trl.trainer.utils import create_model_from_path
 
 
-def merge(adapter: Path, folder: Path) -> None:
+def main(source: str, destination: str) -> None:
+    adapter, folder = Path(source), Path(destination)
     run = json.loads((adapter / "tunefleet.json").read_bytes())
     spec, config = run["model"], PeftConfig.from_pretrained(adapter)
     options = {} if "factory" in spec else spec.get("kwargs", {})
@@ -41,7 +41,3 @@ def merge(adapter: Path, folder: Path) -> None:
 
 def _as_list(tokens: int | list[int] | None) -> list[int]:
     return [tokens] if isinstance(tokens, int) else tokens or []
-
-
-if __name__ == "__main__":
-    merge(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""Imports the training stack."""
+"""Imports the training stack. As a program, it does that for the module that it is given, and calls its `main`."""
 
 import importlib
 import sys
@@ -19,3 +19,9 @@ def load(module: str) -> None:
     finally:
         for name in hidden:
             del sys.modules[name]
+
+
+if __name__ == "__main__":
+    _, program, *arguments = sys.argv
+    load(name := f"tunefleet_gpuworker.{program}")
+    sys.modules[name].main(*arguments)
