@@ -10,6 +10,8 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in [name for name in os.environ if name.startswith("TUNEFLEET_") or name == "MLFLOW_TRACKING_URI"]:
     del os.environ[variable]
 
+gc.disable()  # Until all is imported, which it would slow down.
+
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
@@ -19,6 +21,7 @@ pytest.register_assert_rewrite("support")
 from support import cases, tiny  # noqa: E402
 from support.fleets import Fleet  # noqa: E402
 from support.plain import plain_trl  # noqa: E402
+from support.programs import chromium  # noqa: E402
 from tunefleet_common.catalog import load_catalog  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,6 +30,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # Each `train()` collects garbage, which takes half a second with all the imports in view.
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -52,8 +56,10 @@ def folders(tmp_path_factory, model):
 
 @pytest.fixture
 def spec(model, request):
-    """A small LoRA run, named after the test."""
-    return {"name": request.node.name[5:95].replace("/", " "), "trainer": "sft", "model": model, **cases.case()}
+    """A small LoRA run, named after the test. Tests that read a tracker name one."""
+    return {"name": request.node.name[5:95].replace("/", " "), "trainer": "sft", "model": model, **cases.case()} | {
+        "trackers": []
+    }
 
 
 @pytest.fixture(scope="session")
@@ -62,7 +68,7 @@ def expected():
     outcomes = {}
 
     def outcome(spec, device="cpu"):
-        spec = {key: value for key, value in spec.items() if key not in ("name", "chunks")}
+        spec = {key: value for key, value in spec.items() if key not in ("name", "chunks", "trackers")}
         key = json.dumps([spec, device], sort_keys=True, default=repr)
         if key not in outcomes:
             outcomes[key] = plain_trl(spec, device)
@@ -93,6 +99,8 @@ def shared_fleet(tmp_path_factory, fields):
             variables = {} if live else {"TUNEFLEET_LIVE_BUDGET": "0"}
             variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")} if gpu else {}
             fleet = fleets[workers, live, gpu] = Fleet(tmp_path_factory.mktemp("home"), fields, workers, **variables)
+            if (workers, live, gpu) == (2, True, False):
+                fleet.addresses = dict(line.split()[:2] for line in fleet.cli("up", "--workers", 2).stdout.splitlines())
             fleet.start()
         fleets[workers, live, gpu].wait_for_workers()  # One that has long been idle may be starting anew.
         return fleets[workers, live, gpu]
@@ -104,7 +112,7 @@ def shared_fleet(tmp_path_factory, fields):
 
 @pytest.fixture
 def fleet(shared_fleet):
-    """The usual fleet: two workers, with the live tier on."""
+    """The usual fleet: from `tunefleet up`, with two workers and the live tier on."""
     return shared_fleet(2)
 
 
@@ -120,3 +128,21 @@ def new_fleet(tmp_path_factory, fields):
     yield make
     for fleet in fleets:
         fleet.close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """It fails the test if one of our scripts raises."""
+    errors, context = [], browser.new_context(viewport={"width": 1500, "height": 1100})
+    context.set_default_timeout(60_000)
+    page = context.new_page()
+    page.on("pageerror", lambda error: "tunefleet" in page.title() and errors.append(error.stack))
+    yield page
+    context.close()
+    assert errors == []

@@ -1,51 +1,56 @@
 """The HTTP API, with requests that the client would not send."""
 
 import errno
-import hashlib
 import socket
+from collections import Counter
+from contextlib import suppress
+from unittest import SkipTest
 from urllib.parse import quote
 
 import httpx2
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings
+from hypothesis.errors import Unsatisfiable
 
 from support.fleets import wait_until
-from support.servers import TOKEN, running_controller
-from tunefleet_common import limits
-
-ROWS = b'{"text": "red cat"}\n'
-SHA256 = hashlib.sha256(ROWS).hexdigest()
+from support.servers import ROWS, SHA256, TOKEN, running_controller, submit_rows
+from tunefleet_common import limits, tickets
 
 
 @pytest.fixture(scope="module")
 def api(tmp_path_factory, fields, model):
     with running_controller(tmp_path_factory.mktemp("api"), fields) as api:
-        api.spec = {"trainer": "sft", "model": model, "data": {"train": {"upload": SHA256, "name": "rows"}}}
-        api.http.put(f"/uploads/{SHA256}", content=ROWS).raise_for_status()
+        api.model = model
+        submit(api, "target").raise_for_status()
         yield api
 
 
 def submit(api, name, **more):
-    return api.http.post("/sweeps", json={"spec": api.spec | {"name": name} | more, "user": "owner"})
+    return submit_rows(api, api.model, name, **more)
 
 
-@pytest.fixture(scope="module")
-def described(api):
-    return schemathesis.openapi.from_dict(api.http.get("/openapi.json").json())
-
-
-@schemathesis.pytest.from_fixture("described").parametrize()
-@settings(max_examples=15, suppress_health_check=list(HealthCheck))
-def test_generated_requests_get_no_server_error(api, case):
+def test_generated_requests_get_no_server_error(api):
     """Each is sent as it was made, and again with the name of a sweep that exists."""
-    submit(api, "target").raise_for_status()
-    made = dict(case.path_parameters or {})
-    for known in ({}, {"name": "target"}, {"name": "target", "run": 1}):
-        if known.keys() <= made.keys():
-            case.path_parameters = made | known
-            response = case.call(base_url=api.url, headers={"Authorization": f"Bearer {TOKEN}"})
-            assert response.status_code < 500, response.text
+    schema, answers = schemathesis.openapi.from_dict(api.http.get("/openapi.json").json()), Counter()
+
+    def send(case):
+        made = dict(case.path_parameters or {})
+        for known in ({}, {"name": "target"}, {"name": "target", "run": 1}):
+            if known.keys() <= made.keys():
+                case.path_parameters = made | known
+                response = case.call(base_url=api.url, headers={"Authorization": f"Bearer {TOKEN}"})
+                answers[response.status_code] += 1
+                assert response.status_code < 500, response.text
+
+    for operation in schema.get_all_operations():
+        api.http.post("/sweeps/target/delete")
+        submit(api, "target").raise_for_status()
+        for mode in schemathesis.GenerationMode:
+            checked = given(operation.ok().as_strategy(generation_mode=mode))(send)
+            with suppress(SkipTest, Unsatisfiable):  # No wrong request can be made of one that takes nothing.
+                settings(max_examples=12, suppress_health_check=list(HealthCheck))(checked)()
+    assert min(answers[status] for status in (200, 204, 400, 404, 422)) > 0
 
 
 def test_every_route_but_the_health_check_needs_the_token(api):
@@ -58,6 +63,17 @@ def test_every_route_but_the_health_check_needs_the_token(api):
             address = path.format_map({"name": "a", "run": 1, "file": "f", "sha256": "0"})
             for headers in ({}, {"Authorization": "Bearer wrong"}):
                 assert http.request(method, address, headers=headers).status_code == 401, (method, path)
+
+
+def test_a_links_ticket_only_logs_in_and_expires(api, monkeypatch):
+    def status(path, token=TOKEN):
+        ticket = tickets.login_link(api.url, token).partition("#login=")[2]
+        return api.http.post(path, headers={"Authorization": f"Bearer {ticket}"}).status_code
+
+    assert TOKEN not in tickets.login_link(api.url, TOKEN)
+    assert [status("/login"), status("/sweeps/target/stop"), status("/login", "another")] == [200, 401, 401]
+    monkeypatch.setattr(tickets, "_VALID_SECONDS", -1)
+    assert status("/login") == 401
 
 
 def begin(api, line, size, token=TOKEN):

@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 
-import httpx2
 import pytest
 
 from support import cases
@@ -39,6 +38,12 @@ def test_run_starts_a_fleet_ranks_and_leaves_nothing_but_results(new_fleet, spec
     assert [len(sweep["runs"][0][key]) for key in ("history", "chunks")] == [13, 8]
     assert "history" not in json.loads(fleet.cli("status", "menu", "--json").stdout)["runs"][0]
     assert "Tokenizing" in fleet.cli("logs", "menu").stdout
+    assert re.search(r"Dashboard: http://127.0.0.1:\d+/#login=\S+&sweep=menu", result.stderr)
+    fleet.cli("report", "menu", "--to", tmp_path / "menu.html")
+    held = json.loads(re.search('application/json">(.*?)</script>', (tmp_path / "menu.html").read_text())[1])
+    assert held["curves"]["loss"][0]["values"] == [row["loss"] for row in sweep["runs"][0]["history"][1:]]
+    assert held["runs"]["2"]["config"]["args"]["learning_rate"] == 1e-2
+    assert "is no HTML page" in fleet.cli("report", "menu", "--to", tmp_path / "train.jsonl", expect=2).stderr
     fleet.cli("export", "menu", "--to", tmp_path / "best")
     exported, stored = read_weights(tmp_path / "best"), read_weights(sweep["runs"][1]["model"])
     assert all(exported[name].equal(stored[name]) for name in stored)
@@ -67,7 +72,9 @@ def test_ctrl_c_and_down_checkpoint_and_the_sweep_goes_on_exactly(new_fleet, spe
     fleet.cli("down")
     fleet.assert_nothing_left()
     stops.append(step())
-    assert re.search(r"API +http://127.0.0.1:\d+.*\nMLflow +http://127.0.0.1:\d+\nWorker +\S+.cpu0 on CPU", addresses)
+    for name in ("Dashboard", "API", "MLflow", "Flower"):
+        assert re.search(rf"{name} +http://127.0.0.1:\d+", addresses)
+    assert re.search(r"Worker +\S+.cpu0 on CPU", addresses)
 
     (run,) = json.loads(fleet.cli("run", path, "--json", "--history", "--workers", 1).stdout)["runs"]
     assert 10 < stops[0] < stops[1] < 900
@@ -76,18 +83,9 @@ def test_ctrl_c_and_down_checkpoint_and_the_sweep_goes_on_exactly(new_fleet, spe
     assert_same(run["model"], run["history"], expected(spec))
 
 
-def test_up_serves_mlflows_pages(new_fleet):
-    fleet = new_fleet()
-    url = re.search(r"MLflow +(\S+)", fleet.cli("up", "--workers", 1).stdout)[1]
-
-    def experiments():
-        try:
-            return httpx2.get(f"{url}/api/2.0/mlflow/experiments/search?max_results=9", trust_env=False).json()
-        except httpx2.TransportError:
-            return None
-
-    assert wait_until(experiments)["experiments"][0]["name"] == "Default"
-    assert "up already" in fleet.cli("up").stderr
+def test_a_second_up_prints_the_addresses_again(fleet):
+    again = fleet.cli("up")
+    assert ("up already" in again.stderr, fleet.addresses["Flower"] in again.stdout) == (True, True)
 
 
 def test_a_run_that_raises_fails_alone(fleet, spec, tmp_path):

@@ -44,6 +44,7 @@ def test_there_is_no_gpu_without_nvidia_smi_or_its_driver(tmp_path, monkeypatch)
         (None, None, None, ["0", "2", "3"]),
         (None, 2, None, ["0", "2"]),
         (None, None, "1, 3", ["1", "3"]),
+        (None, None, "all", ["0", "1", "2", "3"]),
         ("3,2", None, None, ["3", "2"]),
         ("GPU-2222", None, None, ["2"]),
         ("MIG-a,MIG-b", None, None, ["MIG-a", "MIG-b"]),

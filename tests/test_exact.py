@@ -29,7 +29,7 @@ def sweep_of(family, folders, **args):
         for name, config in configs(folders).items()
     }
     entries = [{key: value for key, value in spec.items() if key != "trainer"} for spec in alone.values()]
-    return {"name": f"exact {family}", "trainer": trainer, "chunks": CHUNKS, "configs": entries}, alone
+    return {"name": f"exact {family}", "trainer": trainer, "chunks": CHUNKS, "trackers": [], "configs": entries}, alone
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_a_callback_hears_what_it_hears_under_plain_trl(shared_fleet, model, tmp
         }
 
     plain_trl(recording("plain"))
-    shared_fleet(2, live).train(recording("fleet") | {"chunks": 6})
+    shared_fleet(2, live).train(recording("fleet") | {"chunks": 6, "trackers": []})
     heard = (tmp_path / "fleet").read_text()
     assert heard == (tmp_path / "plain").read_text()
     assert (heard.count("on_train_begin"), heard.count("on_train_end")) == (1, 1)

@@ -27,6 +27,7 @@ def two_runs(spec):
     return spec | {
         "args": spec["args"] | {"seed": choice(*SEEDS)},
         "chunks": 4,
+        "trackers": ["mlflow"],
         "cadence": {"checkpoint": {"steps": 4}},
     }
 

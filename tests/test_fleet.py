@@ -69,6 +69,7 @@ def test_the_objective_decides_the_ranking(fleet, spec):
 
 def test_mlflow_gets_each_run_with_its_parameters_and_curves(fleet, spec):
     spec["args"]["learning_rate"] = choice(1e-2, 1e-3)
+    del spec["trackers"]
     sweep = fleet.train(spec)
     wait_until((fleet.home / "mlflow" / "mlflow.db").exists)
     with FileLock(fleet.home / "mlflow" / "schema.lock"):

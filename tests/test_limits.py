@@ -95,7 +95,7 @@ def too_long():
 
 
 FILES = {
-    "long.jsonl": (lambda: json.dumps({"text": too_long()}), "line 1: this row is larger than the limit of 32 MiB"),
+    "long.jsonl": (lambda: json.dumps({"text": too_long()}), "1: this row is larger than the limit of 32 MiB"),
     "long.csv": (lambda: f"text\na\n{too_long()}\n", "line 3: this row is larger than the limit of 32 MiB"),
     "open quote.csv": (lambda: 'text,id\na,1\n"b,2\n' + f"{'y' * 9999},3\n" * 3500, "line 3: this row is larger"),
     "deep.jsonl": (lambda: f'{{"text": "a", "more": {"[" * 60}{"]" * 60}}}', "limit of 50 levels"),

@@ -63,7 +63,7 @@ def is_up(fleet):
 
 def test_a_private_hub_model_and_data_set_train_with_the_workers_token(services, spec, expected):
     data = {"train": {"hub": "team/rows"}, "eval": {"hub": "team/rows", "split": "test"}}
-    sweep = services.train(spec | {"model": "team/tiny", "data": data})
+    sweep = services.train(spec | {"model": "team/tiny", "data": data, "trackers": "mlflow"})
     (run,) = sweep["runs"]
     assert run["error"] is None
     assert_same(run["model"], run["history"], expected(spec))

@@ -2,18 +2,21 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
 import httpx2
+from pydantic import TypeAdapter
 
 from tunefleet.spool import Spooled
+from tunefleet.transfers import transfer
+from tunefleet_common.catalog import Catalog
 from tunefleet_common.config import RunConfig
 from tunefleet_common.errors import Fault, FleetError, InputError, NotFoundError, SpecError, excerpt
 from tunefleet_common.limits import MAX_NAME_LENGTH
-from tunefleet_common.results import FleetView, RunView, SweepView
+from tunefleet_common.results import FleetView, RunHistory, RunView, SweepView
 from tunefleet_common.space import Tree
 
 _RESTART_SECONDS = 60
@@ -97,11 +100,23 @@ class Api:
     def status(self) -> FleetView:
         return FleetView.model_validate_json(self._call("GET", "/status"))
 
-    def upload(self, sha256: str, content: Spooled) -> None:
+    def catalog(self) -> Catalog:
+        return TypeAdapter(Catalog).validate_json(self._call("GET", "/fields"))
+
+    def upload(self, contents: Iterable[Spooled]) -> None:
+        """Sends those that the fleet does not have."""
+        missing = [content for content in contents if not self._has(content)]
+        with transfer("Uploading", sum(content.size for content in missing)) as counted:
+            for content in missing:
+                size = {"Content-Length": str(content.size)}
+                self._call("PUT", f"/uploads/{content.sha256}", content=counted(content), headers=size)
+
+    def _has(self, content: Spooled) -> bool:
         try:
-            self._call("HEAD", f"/uploads/{sha256}")
+            self._call("HEAD", f"/uploads/{content.sha256}")
         except NotFoundError:
-            self._call("PUT", f"/uploads/{sha256}", content=content, headers={"Content-Length": str(content.size)})
+            return False
+        return True
 
     def submit(self, spec: Tree, user: str, replace: bool) -> SweepView:
         body = {"spec": spec, "user": user, "replace": replace}
@@ -120,10 +135,17 @@ class Api:
     def sweep(self, name: str, history: bool = False) -> SweepView:
         return SweepView.model_validate_json(self._call("GET", _path(name), params={"history": history}))
 
-    def log(self, name: str, run: int) -> str:
-        return self._call("GET", f"{_path(name)}/runs/{run}/log").decode()
+    def history(self, sweep: SweepView, run: int) -> RunHistory:
+        return RunHistory.model_validate_json(self._call("GET", f"{_path(sweep.name)}/runs/{run}/history"))
 
-    def model_files(self, name: str, run: int, step: int | None) -> list[str]:
+    def configs(self, sweep: SweepView) -> dict[int, RunConfig]:
+        return {run.id: self.config(sweep.name, run.id) for run in sweep.runs}
+
+    def log(self, sweep: SweepView, run: int, tail: int | None = None) -> str:
+        params = {} if tail is None else {"tail": tail}
+        return self._call("GET", f"{_path(sweep.name)}/runs/{run}/log", params=params).decode()
+
+    def model_files(self, name: str, run: int, step: int | None) -> dict[str, int]:
         return json.loads(self._call("GET", f"{_path(name)}/runs/{run}/model", params=_at(step)))
 
     def read_model_file(self, name: str, run: int, step: int | None, file: str) -> Iterator[bytes]:

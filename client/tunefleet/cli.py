@@ -27,7 +27,8 @@ Workers = Annotated[
     int | None, typer.Option(metavar="N", help="Take N of the GPUs, or start N CPU workers where there is no GPU.")
 ]
 Gpus = Annotated[
-    str | None, typer.Option(metavar="4,5", help="The GPUs to take. By default, those on which nothing computes.")
+    str | None,
+    typer.Option(metavar="4,5", help="The GPUs to take, or all. By default, those on which nothing computes."),
 ]
 Replace = Annotated[bool, typer.Option("--replace", help="Start afresh, and keep a sweep of this name as NAME.1.")]
 RunIds = Annotated[
@@ -188,6 +189,14 @@ def export(
     from tunefleet import commands
 
     commands.export(sweep, run, to, merge, step)
+
+
+@app.command()
+def report(sweep: SweepName, to: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")]) -> None:
+    """Write a sweep's results as one self-contained page."""
+    from tunefleet import commands
+
+    commands.report(sweep, to)
 
 
 @app.command()

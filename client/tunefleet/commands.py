@@ -19,6 +19,7 @@ from tunefleet.specfile import load_spec, parse_override
 from tunefleet.submission import submit_all
 from tunefleet.sweep import Sweep
 from tunefleet.terminal import notify
+from tunefleet_common import tickets
 from tunefleet_common.errors import InputError
 from tunefleet_common.processes import python_module
 from tunefleet_common.results import SweepView
@@ -43,6 +44,7 @@ def run(
     try:
         for sweep in submit_all(connection, [load_spec(spec, overrides) for spec in specs], replace):
             names.append(sweep.name)
+        notify(f"Dashboard: {connection.dashboard(names[0])}")
         return _conclude(connection, follow(connection, names), json, history)
     except KeyboardInterrupt:
         if connection.started_fleet:
@@ -77,8 +79,10 @@ def _check_format(json: bool, history: bool) -> None:
 def _print_sweep(connection: Connection, sweep: SweepView, json: bool, history: bool) -> None:
     if json:
         print((connection.reader().sweep(sweep.name, history=True) if history else sweep).to_json())
-    else:
-        tables.print_ranking(sweep)
+        return
+    tables.print_ranking(sweep)
+    if connection.settings.url and sweep.best and sweep.run(sweep.best).model:
+        notify(f"That folder is the fleet's. Download it with: tunefleet export {shlex.quote(sweep.name)} --to DIR")
 
 
 def _conclude(connection: Connection, sweeps: list[SweepView], json: bool, history: bool) -> int:
@@ -136,6 +140,10 @@ def export(name: str, run: int | None, to: Path, merge: bool, step: Any) -> None
     print((sweep.best() if run is None else sweep.runs[run]).export(to, merge=merge, step=step))
 
 
+def report(name: str, to: Path) -> None:
+    print(Sweep(_connect(), name).report(to))
+
+
 def order(verb: Literal["stop", "resume", "delete"], name: str, runs: list[int] | None, confirmed: bool = True) -> None:
     connection = _connect()
     what = f"run{'s' * (len(runs) > 1)} {', '.join(map(str, runs))} of {name}" if runs else f"the sweep {name}"
@@ -173,12 +181,16 @@ def up(workers: int | None, gpus: str | None) -> None:
     if not started:
         notify("The local fleet is up already, and keeps its workers. To change them, run `tunefleet down` first.")
     api = Api(record.url, settings.api_token(), local=True)
-    print(f"API      {record.url} (token: {'TUNEFLEET_TOKEN' if settings.token else settings.home / 'token'})")
+    token = "TUNEFLEET_TOKEN" if settings.token else settings.home / "token"
+    print(f"Dashboard  {tickets.login_link(record.url, settings.api_token())}")
+    print(f"API        {record.url} (token: {token})")
     if record.mlflow_url:
-        print(f"MLflow   {record.mlflow_url}")
+        print(f"MLflow     {record.mlflow_url}")
+    if record.flower_url:
+        print(f"Flower     {record.flower_url} (user: tunefleet; password: the token)")
     for worker in control.ready_workers(api, settings):
-        print(f"Worker   {worker.name} on {worker.device}")
-    print(f"Logs     {settings.home / 'logs'}")
+        print(f"Worker     {worker.name} on {worker.device}")
+    print(f"Logs       {settings.home / 'logs'}")
 
 
 def down() -> None:

@@ -3,12 +3,16 @@
 from collections import Counter
 from collections.abc import Collection
 from functools import partial
+from urllib.parse import urlencode
 
 from tunefleet.api import Api
 from tunefleet.localfleet import control
 from tunefleet.localfleet.record import running_fleet
 from tunefleet.terminal import notify
+from tunefleet_common import tickets
 from tunefleet_common.archive import Archive
+from tunefleet_common.catalog import Catalog, load_catalog
+from tunefleet_common.errors import InputError
 from tunefleet_common.results import SweepView
 from tunefleet_common.settings import Settings
 from tunefleet_common.store import Store
@@ -27,6 +31,8 @@ class Connection:
         if self._api is None or self._api.url != url:
             self.close()
             local = not self.settings.url
+            if not (local or self.settings.token or (self.settings.home / "token").exists()):
+                raise InputError(f"There is no token for {url}. Set TUNEFLEET_TOKEN to the controller's token.")
             coming_back = partial(running_fleet, self.settings.home) if local else None  # Its daemon sees to that.
             self._api = Api(url, self.settings.api_token(), local=local, coming_back=coming_back)
         return self._api
@@ -50,6 +56,15 @@ class Connection:
         elif not self.started_fleet and (self._workers or self._gpus):
             notify("The fleet is up already, so it keeps the workers that it has.")
         return self._api_at(url)
+
+    def catalog(self) -> Catalog:
+        """A remote fleet's own libraries are the ones that count."""
+        return self._api_at(self.settings.url).catalog() if self.settings.url else load_catalog(self.settings.cache_dir)
+
+    def dashboard(self, sweep: str) -> str:
+        """A link that logs in, and shows a sweep that this connection has submitted."""
+        assert self._api is not None
+        return f"{tickets.login_link(self._api.url, self.settings.api_token())}&{urlencode({'sweep': sweep})}"
 
     def warn(self, sweep: SweepView) -> None:
         """Prints those of the sweep's warnings that this client has not printed yet."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from tunefleet.api import Api
 from tunefleet.connection import Connection
 from tunefleet.terminal import notify
+from tunefleet.transfers import transfer
 from tunefleet_common.errors import FleetError, InputError, TunefleetError
 from tunefleet_common.processes import worker_program
 from tunefleet_common.results import SweepView, badness
@@ -27,12 +28,13 @@ def download_model(
     files = reader.model_files(sweep, run, step)
     with _scratch_in(folder) as scratch:
         ready = Path(scratch).resolve() / "downloaded"
-        for name in files:
-            if not (path := (ready / name).resolve()).is_relative_to(ready):
-                raise FleetError(f"The controller named a file outside the model's folder: {name}")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                file.writelines(reader.read_model_file(sweep, run, step, name))
+        with transfer("Downloading", sum(files.values())) as counted:
+            for name in files:
+                if not (path := (ready / name).resolve()).is_relative_to(ready):
+                    raise FleetError(f"The controller named a file outside the model's folder: {name}")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    file.writelines(counted(reader.read_model_file(sweep, run, step, name)))
         if merge and "adapter_config.json" in files:
             _point_at_base(ready, ready)
             ready = _merged(ready, connection.settings.environment())

@@ -9,7 +9,6 @@ from tunefleet.connection import Connection
 from tunefleet.progress import POLL_SECONDS
 from tunefleet.specfile import SpecSource
 from tunefleet.staging import stage
-from tunefleet_common.catalog import load_catalog
 from tunefleet_common.cloning import Start, clone_values
 from tunefleet_common.errors import InputError, suggest
 from tunefleet_common.results import RunView
@@ -37,8 +36,7 @@ def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any
     api = connection.controller()
     parent = api.config(name, run)
     spec = clone_values(parent, dict(changes)) | {"trainer": parent.trainer}
-    with stage(SpecSource(spec, Path.cwd()), load_catalog(connection.settings.cache_dir)) as staged:
-        for sha256, file in staged.uploads.items():
-            api.upload(sha256, file)
+    with stage(SpecSource(spec, Path.cwd()), connection.catalog()) as staged:
+        api.upload(staged.uploads.values())
     blocks = {str(key).partition(".")[0] for key in changes}
     return api.clone(name, run, {block: staged.spec[block] for block in blocks}, start)

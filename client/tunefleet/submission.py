@@ -7,7 +7,6 @@ from tunefleet.connection import Connection
 from tunefleet.specfile import SpecSource
 from tunefleet.staging import stage
 from tunefleet.terminal import notify
-from tunefleet_common.catalog import load_catalog
 from tunefleet_common.errors import SpecError
 from tunefleet_common.results import SweepView
 
@@ -22,7 +21,7 @@ def explaining(source: SpecSource) -> Iterator[None]:
 
 
 def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: bool) -> Iterator[SweepView]:
-    catalog = load_catalog(connection.settings.cache_dir)
+    catalog = connection.catalog()
     with ExitStack() as stack:
         staged = []
         for source in sources:
@@ -32,8 +31,7 @@ def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: b
                 notify(f"warning: {note}")
         api = connection.controller()
         for source, each in zip(sources, staged, strict=True):
-            for sha256, file in each.uploads.items():
-                api.upload(sha256, file)
+            api.upload(each.uploads.values())
             with explaining(source):
                 sweep = api.submit(each.spec, connection.settings.user, replace)
             connection.warn(sweep)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from tunefleet import notebook, steering
 from tunefleet.connection import Connection
 from tunefleet.download import download_model
+from tunefleet.paths import resolve
 from tunefleet.progress import follow
+from tunefleet.report import write_report
 from tunefleet_common.cloning import Start
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.messages import Sample
@@ -90,6 +92,10 @@ class Sweep:
     def delete(self) -> None:
         """Removes the sweep, with its models, checkpoints and logs."""
         steering.order(self._connection, "delete", self.name, None)
+
+    def report(self, to: str | os.PathLike[str]) -> Path:
+        """Writes the results as one self-contained HTML page."""
+        return write_report(self._connection.reader(), self.name, resolve(Path(), to))
 
     def logs(self) -> str:
         """Every run's log, under a heading each."""
@@ -174,13 +180,14 @@ class Run:
 
     def logs(self) -> str:
         """All that the run's trainer printed."""
-        return self.sweep._connection.reader().log(self.sweep.name, self.id)
+        return self.sweep._connection.reader().log(self.sweep._view(), self.id)
 
     def samples(self) -> "pandas.DataFrame":
         """Texts that were generated for the spec's `metrics`: a few at each evaluation."""
         import pandas
 
-        samples = self.sweep._view(history=True).run(self.id).samples or []
+        sweep = self.sweep._view()
+        samples = self.sweep._connection.reader().history(sweep, sweep.run(self.id).id).samples
         return pandas.DataFrame([sample.model_dump() for sample in samples], columns=list(Sample.model_fields))
 
     def export(

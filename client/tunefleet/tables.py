@@ -80,17 +80,6 @@ def heading(sweep: SweepView) -> Text:
     return Text.assemble((sweep.name, "bold"), f": {'paused' if sweep.paused else sweep.state} ({counts}{to_come})")
 
 
-def time_left(sweep: SweepView) -> float | None:
-    """A run that has not begun is taken to need as long as the others do on average."""
-    active = [run for run in sweep.runs if run.state in ("waiting", "running")]
-    timed = [run for run in active if run.seconds_left is not None and run.total_steps and run.step < run.total_steps]
-    if not timed:
-        return None
-    whole = [(run.seconds_left or 0) / (1 - run.step / (run.total_steps or 1)) for run in timed]
-    total = sum(sum(whole) / len(whole) if run.seconds_left is None else run.seconds_left for run in active)
-    return total / max(1, sum(run.state == "running" for run in active))
-
-
 def progress_table(sweep: SweepView, most_rows: int) -> RenderableType:
     """If the runs do not fit, it shows those that are running and then the best."""
     shown = sorted(sweep.ranking(), key=lambda run: run.state != "running")[:most_rows]
@@ -116,7 +105,7 @@ def progress_table(sweep: SweepView, most_rows: int) -> RenderableType:
             duration(run.seconds_left),
         )
     title = heading(sweep)
-    if (seconds := time_left(sweep)) is not None:
+    if (seconds := sweep.seconds_left) is not None:
         title.append(f", about {duration(seconds)} left")
     hidden = len(sweep.runs) - len(shown)
     return Group(title, table, *([Text(f"and {hidden} more", style="dim")] if hidden else []))

@@ -1,8 +1,10 @@
 """Results as the store holds them, which can be read with the fleet down."""
 
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tunefleet_common.config import RunConfig
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.formats import check_store
 from tunefleet_common.messages import RunKey
@@ -39,15 +41,22 @@ class Archive:
         sweep = sweeps[name]
         _move_models(sweep, lambda location: str(self._store.path(location)))
         for run in sweep.runs if history else ():
-            path = self._store.history(RunKey(sweep.id, run.id))
-            run.add(RunHistory.model_validate_json(path.read_bytes()) if path.exists() else RunHistory())
+            run.add(self.history(sweep, run.id))
         return sweep
 
-    def log(self, name: str, run: int) -> str:
-        return read_log(self._store, self.sweep(name), run)
+    def history(self, sweep: SweepView, run: int) -> RunHistory:
+        path = self._store.history(RunKey(sweep.id, run))
+        return RunHistory.model_validate_json(path.read_bytes()) if path.exists() else RunHistory()
 
-    def model_files(self, name: str, run: int, step: int | None) -> list[str]:
-        return list(model_files(self.sweep(name), run, step))
+    def configs(self, sweep: SweepView) -> dict[int, RunConfig]:
+        runs = json.loads(self._store.definitions(sweep.id).read_bytes())["runs"]
+        return {run.id: RunConfig.model_validate(runs[str(run.id)]["config"]) for run in sweep.runs}
+
+    def log(self, sweep: SweepView, run: int, tail: int | None = None) -> str:
+        return read_log(self._store, RunKey(sweep.id, sweep.run(run).id), tail)
+
+    def model_files(self, name: str, run: int, step: int | None) -> dict[str, int]:
+        return {file: path.stat().st_size for file, path in model_files(self.sweep(name), run, step).items()}
 
     def read_model_file(self, name: str, run: int, step: int | None, file: str) -> Iterator[bytes]:
         with model_files(self.sweep(name), run, step)[file].open("rb") as source:
@@ -61,9 +70,15 @@ def _move_models(sweep: SweepView, move: Callable[[str], str]) -> None:
         run.models = {step: move(folder) for step, folder in run.models.items()}
 
 
-def read_log(store: Store, sweep: SweepView, run: int) -> str:
-    path = store.log(RunKey(sweep.id, sweep.run(run).id))
-    text = path.read_bytes().decode(errors="replace") if path.exists() else ""
+def read_log(store: Store, run: RunKey, tail: int | None) -> str:
+    """With a `tail`, only the lines within so many bytes of the end."""
+    if not (path := store.log(run)).exists():
+        return ""
+    with path.open("rb") as file:
+        start = file.seek(0 if tail is None else max(0, path.stat().st_size - tail))
+        text = file.read().decode(errors="replace")
+    if start:
+        text = "[Earlier lines are left out. `tunefleet logs` prints them all.]\n" + text.split("\n", 1)[-1]
     # A progress bar redraws itself after each carriage return; only its last frame is worth reading.
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
 

@@ -93,6 +93,7 @@ def celery_app(url: str) -> Celery:
         broker_connection_max_retries=None,
         # A new child imports the training stack before it answers, and Celery's default allows it 4 s.
         worker_proc_alive_timeout=600,
+        worker_send_task_events=True,  # Flower would turn them on only after it has missed some.
         worker_hijack_root_logger=False,
         worker_redirect_stdouts=False,
     )

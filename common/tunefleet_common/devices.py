@@ -53,7 +53,9 @@ def choose_devices(
     if workers is not None and workers < 1:
         raise InputError(f"{workers} workers would train nothing. Ask for 1 or more.")
     visible = _visible(found, environment.get("CUDA_VISIBLE_DEVICES"))
-    if gpus is not None:
+    if gpus == "all" and visible:
+        chosen = visible
+    elif gpus is not None:
         chosen = _named(visible, gpus)
     elif not (chosen := [gpu for gpu in visible if not gpu.busy]) and visible:
         raise InputError(

@@ -8,6 +8,7 @@ from pydantic import Discriminator, Field, NonNegativeFloat, NonNegativeInt, Pos
 from tunefleet_common.config import Strict
 
 Direction = Literal["min", "max"]
+TrackerName = Literal["mlflow", "tensorboard", "wandb"]
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 DEFAULT_CONCURRENT = 64

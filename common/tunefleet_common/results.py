@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from tunefleet_common.errors import NotFoundError, suggest
-from tunefleet_common.messages import ChunkSpan, Sample, Values
+from tunefleet_common.messages import ChunkSpan, Row, Sample, Values
 
 RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
 SweepState = Literal["waiting", "running", "stopped", "finished"]
@@ -20,14 +20,22 @@ def badness(score: float | None, direction: str) -> float:
 
 
 class RunHistory(BaseModel):
-    history: list[Values] = []
+    rows: list[Row] = []
     chunks: list[ChunkSpan] = []
-    samples: list[Sample] = []
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for row in self.rows for sample in row.samples]
+
+
+class RunChunk(ChunkSpan):
+    run: int
 
 
 class RunView(BaseModel):
     id: int
     state: RunState
+    rank: int = 0
     params: dict[str, Any]
     parent: int | None = None
     step: int
@@ -62,7 +70,8 @@ class RunView(BaseModel):
     samples: list[Sample] | None = None
 
     def add(self, recorded: RunHistory) -> None:
-        self.history, self.chunks, self.samples = recorded.history, recorded.chunks, recorded.samples
+        self.history = [{"step": row.step, **row.values} for row in recorded.rows]
+        self.chunks, self.samples = recorded.chunks, recorded.samples
 
     @property
     def label(self) -> str:
@@ -116,6 +125,22 @@ class SweepView(BaseModel):
             if run.state in ("pruned", "diverged") and run.total_steps
         )
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def seconds_left(self) -> float | None:
+        """A run that has not begun is taken to need as long as the others do on average."""
+        active = [run for run in self.runs if run.state in ("waiting", "running")]
+        whole = [
+            run.seconds_left / (1 - run.step / run.total_steps)
+            for run in active
+            if run.seconds_left is not None and run.total_steps and run.step < run.total_steps
+        ]
+        if not whole:
+            return None
+        known = [run.seconds_left for run in active if run.seconds_left is not None]
+        total = sum(known) + (len(active) - len(known) + self.trials_left) * sum(whole) / len(whole)
+        return total / max(1, sum(run.state == "running" for run in active))
+
     def ranking(self) -> list[RunView]:
         """Completed runs first, pruned ones late and broken ones last, each group from the best score on."""
         groups = {"completed": 0, "pruned": 2, "diverged": 3, "failed": 4}
@@ -127,8 +152,11 @@ class SweepView(BaseModel):
         return sorted(self.runs, key=place)
 
     def mark_leaders(self) -> None:
-        """Sets `best` and, with several objectives, each run's `pareto`."""
-        able = [run for run in self.ranking() if run.score is not None and run.state not in ("failed", "diverged")]
+        """Sets `best`, each run's `rank` and, with several objectives, its `pareto`."""
+        ranking = self.ranking()
+        for rank, run in enumerate(ranking, 1):
+            run.rank = rank
+        able = [run for run in ranking if run.score is not None and run.state not in ("failed", "diverged")]
         self.best = able[0].id if able else None
         rivals = [run for run in able if run.state == "completed"] or able
         costs = {run.id: [badness(run.scores[name], way) for name, way in self.objective.items()] for run in rivals}
@@ -152,7 +180,7 @@ class SweepView(BaseModel):
 
     def to_json(self) -> str:
         """One line of JSON, with the runs' histories only if they were asked for."""
-        absent = set(RunHistory.model_fields) if all(run.history is None for run in self.runs) else set()
+        absent = {"history", "chunks", "samples"} if all(run.history is None for run in self.runs) else set()
         return self.model_dump_json(exclude={"runs": {"__all__": absent}})
 
 

@@ -14,8 +14,10 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from tunefleet_common.errors import InputError
 
 PREFIX = "TUNEFLEET_"
-LIBRARY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "MLFLOW_TRACKING_URI", "HF_TOKEN", "HF_HOME", "OMP_NUM_THREADS")
-NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+_LIBRARY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "HF_", "MLFLOW_", "TENSORBOARD_", "WANDB_")
+"""Names, or how they begin."""
+_FOLDER_VARIABLES = ("HF_HOME", "TENSORBOARD_LOGGING_DIR", "WANDB_DIR")
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 
 class Settings(BaseSettings):
@@ -74,8 +76,8 @@ class Settings(BaseSettings):
             if value is not None:
                 text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
                 environment[PREFIX + name.upper()] = text
-        if hf_home := environment.get("HF_HOME"):
-            environment["HF_HOME"] = str(Path(hf_home).expanduser().absolute())
+        for name in filter(environment.get, _FOLDER_VARIABLES):
+            environment[name] = str(Path(environment[name]).expanduser().absolute())
         if (uri := environment.get("MLFLOW_TRACKING_URI", "")).startswith("sqlite:///"):
             environment["MLFLOW_TRACKING_URI"] = f"sqlite:///{Path(uri.removeprefix('sqlite:///')).absolute()}"
         return environment
@@ -84,7 +86,7 @@ class Settings(BaseSettings):
 def library_variables() -> dict[str, str]:
     """The other libraries' variables that tunefleet honours. The environment wins over `.env`."""
     values = dotenv_values(".env") | dict(os.environ)
-    return {name: value for name in LIBRARY_VARIABLES if (value := values.get(name)) is not None}
+    return {name: value for name, value in values.items() if name.startswith(_LIBRARY_VARIABLES) and value is not None}
 
 
 def load_settings() -> Settings:

@@ -17,7 +17,7 @@ from tunefleet_common.errors import Fault, SpecError, dotted, suggest
 from tunefleet_common.extent import Extent, Ruler
 from tunefleet_common.faults import validate
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
-from tunefleet_common.policies import Cadence, Direction, Prune, Search
+from tunefleet_common.policies import Cadence, Direction, Prune, Search, TrackerName
 from tunefleet_common.space import Tree
 
 RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
@@ -50,6 +50,7 @@ class SweepSettings(Strict):
     prune: Prune | None = None
     fail_fast: bool = False
     cadence: Cadence = Cadence()
+    trackers: list[TrackerName] = Field(default=["mlflow"])
 
     @field_validator("name")
     @classmethod
@@ -85,6 +86,7 @@ def normalize(spec: Tree) -> Tree:
     """`spec` with its short forms written out, so that they merge with the long ones."""
     for key in ("search", "prune"):
         spec = spec | ({key: {"method": spec[key]}} if isinstance(spec.get(key), str) else {})
+    spec = spec | ({"trackers": [spec["trackers"]]} if isinstance(spec.get("trackers"), str) else {})
     spec = space.rewrite(spec, "rewards", lambda value: list(value) if isinstance(value, list | tuple) else [value])
     spec = space.rewrite(spec, "metrics", lambda value: value if isinstance(value, dict) else {"function": value})
     return space.rewrite_all(

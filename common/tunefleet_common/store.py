@@ -114,6 +114,9 @@ class Store:
     def spec(self, sweep: str) -> Path:
         return self.sweep(sweep) / "spec.json"
 
+    def definitions(self, sweep: str) -> Path:
+        return self.sweep(sweep) / "definitions.json"
+
     def summary(self, sweep: str) -> Path:
         return self.sweep(sweep) / "summary.json"
 

@@ -16,15 +16,13 @@ from tunefleet_common.settings import load_settings
 from tunefleet_common.store import Store
 from tunefleet_controller.api import create_app
 from tunefleet_controller.archiver import Archiver
-from tunefleet_controller.controls import Controls
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.registry import Registry
-from tunefleet_controller.submissions import Submissions
 from tunefleet_controller.sweeper import Sweeper
+from tunefleet_controller.trackers import TRACKERS
 from tunefleet_controller.trackers.feed import Feed
-from tunefleet_controller.trackers.mlflow import MlflowTracker
 from tunefleet_controller.views import Views
 
 log = logging.getLogger(__name__)
@@ -49,16 +47,14 @@ def main() -> None:
     )
     views = Views(controller)
     intake = Intake(controller, redis, settings.cache_dir)
-    app = create_app(
-        views, Submissions(controller, intake), Controls(controller, views, intake), store, settings.api_token()
-    )
+    app = create_app(controller, views, intake, settings.api_token())
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
     threading.Thread(target=server.run, args=[[_listen(host, port)]], daemon=True).start()
     token = "TUNEFLEET_TOKEN" if settings.token else settings.home / "token"
-    log.info("The API is at http://%s:%d, and its token is in %s", host, port, token)
+    log.info("The dashboard and the API are at http://%s:%d, and their token is in %s", host, port, token)
 
-    archive, track = Archiver(controller), Feed("mlflow", MlflowTracker(settings.home), controller, redis)
-    sweep_up = Sweeper(controller, intake)
+    archive, sweep_up = Archiver(controller), Sweeper(controller, intake)
+    trackers = {name: make(settings.home) for name, make in TRACKERS.items()}
 
     def keep_store(sweep: str, runs: set[int]) -> None:
         sweep_up(sweep, runs)
@@ -67,7 +63,7 @@ def main() -> None:
     followers = views.followers = [
         Follower("the searches", lambda sweep, _: intake.add_trials(sweep), pause_seconds=0.1),
         Follower("the store", keep_store),
-        Follower("MLflow", lambda sweep, runs: track(views.sweep(sweep), runs)),
+        *(Follower(each.title, Feed(name, each, controller, views, redis)) for name, each in trackers.items()),
     ]
     controller.listeners += [follower.mark for follower in followers]
     controller.run(stop)

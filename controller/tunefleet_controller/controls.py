@@ -38,16 +38,12 @@ class Controls:
         if kind is Delete and numbers is None:
             remove(self._controller.store.sweep(sweep.id))
 
-    def _key(self, name: str, number: int) -> RunKey:
-        sweep = self._views.named(name)
-        return RunKey(sweep.id, sweep.run(number).id)
-
     def config(self, name: str, number: int) -> RunConfig:
-        return self._controller.definitions.runs[self._key(name, number)].config
+        return self._controller.definitions.runs[self._views.key(name, number)].config
 
     def clone(self, name: str, number: int, changes: space.Tree, start: Start) -> int:
         """Returns the clone's id. It has its own copy of all that it takes from its parent."""
-        key, parent = self._key(name, number), self.config(name, number)
+        key, parent = self._views.key(name, number), self.config(name, number)
         values = clone_values(parent, changes)
         require_bounded(values)
         faults = []
@@ -112,7 +108,7 @@ class Controls:
         if run.begins == "weights":
             run.start = digest(run.start, stored.id)
             return []
-        rows = [row for row in self._controller.registry.rows(parent.key) if row.step <= stored.step]
+        rows = [row for row in self._controller.registry.histories.rows(parent.key) if row.step <= stored.step]
         # The summary of a parent that has ended is not the clone's.
         summary = {
             name for row in rows[-1:] for name in row.values if name.startswith("train_") or name == "total_flos"

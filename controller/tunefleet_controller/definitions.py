@@ -27,6 +27,13 @@ class RunDefinition(BaseModel):
     """The run as its spec has it, by content. It says whether a later spec still lists the run."""
 
 
+class StoredDefinitions(BaseModel):
+    """A sweep's, as the store holds them."""
+
+    sweep: SweepDefinition
+    runs: dict[int, RunDefinition]
+
+
 @dataclass
 class Definitions:
     sweeps: dict[str, SweepDefinition] = field(default_factory=dict)

@@ -7,9 +7,13 @@ from fastapi.security.utils import get_authorization_scheme_param
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tunefleet_common import tickets
 from tunefleet_common.limits import MAX_REQUEST_BYTES, MAX_SPEC_BYTES
 from tunefleet_controller.refusals import refusal
 
+PREFIX = "/api/v1"
+_OPEN_PATHS = (f"{PREFIX}/health", "/", "/plotly.js")
+"""The dashboard's two files are the same for everyone, and ask the API for all that they show."""
 _TOO_LARGE = (
     f"The request is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB, and a spec may have "
     f"{MAX_SPEC_BYTES >> 20} MiB. Send rows and functions as uploads."
@@ -19,27 +23,29 @@ _TOO_LARGE = (
 class Gate:
     """Refuses a request without the token before any of its body is read, and one that is too large once that shows.
 
-    `open_path` needs no token. Bodies under `upload_prefix` are streamed to disk, and have a limit of their own.
+    No cookie is ever taken for the token, and no other origin may send the header, so only our own page can steer.
     """
 
-    def __init__(self, app: ASGIApp, token: str, open_path: str, upload_prefix: str) -> None:
-        self._app, self._token = app, token.encode()
-        self._open_path, self._upload_prefix = open_path, upload_prefix
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self._app, self._token = app, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] != self._open_path:
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
             headers = Headers(scope=scope)
-            if not self._has_token(headers):
+            if not self._admits(scope["path"], headers):
                 detail = "The token is missing or wrong. Send it as `Authorization: Bearer TOKEN`."
                 app = refusal(401, detail, headers={"WWW-Authenticate": "Bearer"})
-            elif not scope["path"].startswith(self._upload_prefix):
+            elif not scope["path"].startswith(f"{PREFIX}/uploads/"):  # Those have a limit of their own.
                 receive = _limited(receive, int(headers.get("content-length", 0)))
         await app(scope, receive, send)
 
-    def _has_token(self, headers: Headers) -> bool:
+    def _admits(self, path: str, headers: Headers) -> bool:
         scheme, given = get_authorization_scheme_param(headers.get("authorization"))
-        return scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), self._token)
+        has_ticket = path == f"{PREFIX}/login" and tickets.is_valid(given, self._token)
+        return scheme.lower() == "bearer" and (
+            has_ticket or secrets.compare_digest(given.encode(), self._token.encode())
+        )
 
 
 def _limited(receive: Receive, announced: int) -> Receive:

@@ -11,7 +11,7 @@ from celery.exceptions import OperationalError
 from pydantic import ValidationError
 from redis import RedisError
 
-from tunefleet_common import broker
+from tunefleet_common import broker, chunking
 from tunefleet_common.errors import FleetError
 from tunefleet_common.messages import REPORT, ChunkTask, Report
 from tunefleet_common.policies import Plateau
@@ -21,7 +21,7 @@ from tunefleet_controller.registry import BATCH, Registry
 from tunefleet_controller.scheduler.events import Command, Dispatch, Event, Recovered, RemoveFromStore, Tick
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.machine import Scheduler
-from tunefleet_controller.scheduler.state import Changes
+from tunefleet_controller.scheduler.state import Changes, Run, Sweep
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,16 @@ def _parsed(reports: Iterable[str]) -> Iterator[Report]:
             yield REPORT.validate_json(text)
         except ValidationError:
             log.warning("Skipping a report that this release cannot read. Do the workers run another? %.200s", text)
+
+
+def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
+    """What Flower shows of a task, beside its sweep and run."""
+    if command.only_model:
+        return "writing its model"
+    if run.total_steps is None:
+        return "chunk 1"
+    done = chunking.chunks_done(run.step, run.total_steps, sweep.chunks)
+    return f"chunk {done + 1} of {min(sweep.chunks, run.total_steps)}"
 
 
 class Controller:
@@ -148,7 +158,7 @@ class Controller:
             self._celery.send_task(
                 broker.CHUNK_TASK,
                 args=[task.model_dump_json()],
-                argsrepr=f"sweep {sweep.name}, run {command.run.run}",
+                argsrepr=f"sweep {sweep.name}, run {command.run.run}, {_part(sweep, run, command)}",
                 queue=broker.queue_name(command.worker),
                 ignore_result=True,
             )

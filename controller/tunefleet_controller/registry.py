@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 
 from tunefleet_common import broker, formats
 from tunefleet_common.errors import FleetError
-from tunefleet_common.messages import ChunkSpan, Row, RunKey, SnapshotEntry
-from tunefleet_common.results import RunHistory
+from tunefleet_common.messages import SnapshotEntry
+from tunefleet_controller import history
 from tunefleet_controller.definitions import Definitions, RunDefinition, SweepDefinition
 from tunefleet_controller.scheduler.events import (
     Command,
@@ -44,7 +44,7 @@ class LockLost(FleetError):
 
 class Registry:
     def __init__(self, redis: Any) -> None:
-        self._redis = redis
+        self._redis, self.histories = redis, history.Histories(redis)
         self._me = secrets.token_hex(8)
         self._presence = redis.pubsub()
         self._position = "0-0"
@@ -165,26 +165,6 @@ class Registry:
             key = broker.janitor_key(str(host))
             pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
 
-    def rows(self, run: RunKey, after: int = -1, most: int = -1) -> list[Row]:
-        texts = self._redis.zrangebyscore(_rows_key(run), f"({after}", "+inf", start=0, num=most)
-        return list(map(Row.model_validate_json, texts))
-
-    def history(self, run: RunKey) -> RunHistory:
-        rows = self.rows(run)
-        return RunHistory(
-            history=[{"step": row.step, **row.values} for row in rows],
-            samples=[sample for row in rows for sample in row.samples],
-            chunks=list(map(ChunkSpan.model_validate_json, self._redis.lrange(_spans_key(run), 0, -1))),
-        )
-
-
-def _rows_key(run: RunKey) -> str:
-    return f"tunefleet:history:{run}"
-
-
-def _spans_key(run: RunKey) -> str:
-    return f"tunefleet:chunks:{run}"
-
 
 def _write_command(pipe: Any, command: Command) -> None:
     match command:
@@ -198,10 +178,8 @@ def _write_command(pipe: Any, command: Command) -> None:
             key = broker.restart_key(command.session)
             pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
         case Forget():
-            pipe.delete(_rows_key(command.run), _spans_key(command.run))
+            history.forget(pipe, command.run, command.metrics)
         case RecordSpan():
-            pipe.rpush(_spans_key(command.run), command.span.model_dump_json())
+            history.add_span(pipe, command.run, command.span)
         case RecordRows():
-            for row in command.rows:  # Keyed by step, so a chunk that runs twice adds nothing twice.
-                pipe.zremrangebyscore(_rows_key(command.run), row.step, row.step)
-                pipe.zadd(_rows_key(command.run), {row.model_dump_json(): row.step})
+            history.add_rows(pipe, command.run, command.rows)

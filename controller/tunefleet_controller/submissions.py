@@ -14,7 +14,7 @@ from tunefleet_common.limits import MAX_USER_LENGTH
 from tunefleet_common.policies import DEFAULT_CONCURRENT
 from tunefleet_common.spec import Plan, by_content, make_plan, normalize
 from tunefleet_common.store import remove, replacing
-from tunefleet_controller import search
+from tunefleet_controller import search, trackers
 from tunefleet_controller.definitions import Definitions, SweepDefinition
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
@@ -27,7 +27,7 @@ _FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "ref
 
 class Submissions:
     def __init__(self, controller: Controller, intake: Intake) -> None:
-        self._controller, self._intake, self.uploads = controller, intake, intake.uploads
+        self._controller, self._intake = controller, intake
 
     def submit(self, spec: space.Tree, user: str, replace: bool) -> str:
         """Returns the sweep's id once it is durable. If it raises, nothing has changed."""
@@ -37,6 +37,7 @@ class Submissions:
                 "characters."
             )
         plan = make_plan(spec, self._intake.catalog)
+        trackers.require_installed(plan.settings.trackers)
         with self._intake.lock:
             with self._controller.reading() as fleet:
                 old = fleet.named(plan.settings.name)
@@ -82,6 +83,7 @@ class Submissions:
             prune=settings.prune,
             cadence=settings.cadence,
             fail_fast=settings.fail_fast,
+            trackers=settings.trackers,
             warnings=plan.warnings,
         )
 

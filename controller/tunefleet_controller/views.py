@@ -6,7 +6,14 @@ from tunefleet_common.messages import RunKey
 from tunefleet_common.results import FleetView, RunView, SweepBrief, SweepView, WorkerView, unknown_sweep
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
+from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.state import Run, Sweep
+
+
+def _named(fleet: Fleet, name: str) -> Sweep:
+    if (sweep := fleet.named(name)) is None:
+        raise unknown_sweep(name, [each.name for each in fleet.sweeps.values() if not each.deleted])
+    return sweep
 
 
 class Views:
@@ -36,13 +43,22 @@ class Views:
 
     def named(self, name: str, history: bool = False) -> SweepView:
         with self._controller.reading() as fleet:
-            if (sweep := fleet.named(name)) is None:
-                raise unknown_sweep(name, [each.name for each in fleet.sweeps.values() if not each.deleted])
-            view = self.sweep(sweep.id)
+            view = self.sweep(_named(fleet, name).id)
         view.warnings += filter(None, (follower.problems.get(view.id) for follower in self.followers))
         for run in view.runs if history else []:
-            run.add(self._controller.registry.history(RunKey(view.id, run.id)))
+            run.add(self._controller.registry.histories.whole(RunKey(view.id, run.id)))
         return view
+
+    def keys(self, name: str) -> list[RunKey]:
+        with self._controller.reading() as fleet:
+            return [run.key for run in fleet.runs[_named(fleet, name).id].values() if run.state != "deleted"]
+
+    def key(self, name: str, number: int) -> RunKey:
+        with self._controller.reading() as fleet:
+            run = fleet.runs[_named(fleet, name).id].get(number)
+            if run is None or run.state == "deleted":
+                raise self.named(name).unknown_run(number)
+            return run.key
 
     def sweep(self, sweep_id: str) -> SweepView:
         with self._controller.reading() as fleet:

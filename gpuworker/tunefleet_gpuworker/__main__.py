@@ -114,6 +114,8 @@ def main() -> None:
     parser.add_argument("--gpus")
     options, settings, stopping = parser.parse_args(), load_settings(), termination_event()
     devices = choose_devices(find_gpus(), os.environ, options.workers, options.gpus)
+    if not devices[0].pin:
+        log.warning("No GPU is visible, so the workers train on the CPU, which suits only small models")
     redis = broker.connect(settings.require_redis_url())
     try:
         formats.check_store(settings.store_dir)

@@ -1,7 +1,6 @@
 """One Celery worker, on a queue of its own. Its parent process never touches the device; its one child trains."""
 
 import faulthandler
-import gc
 import multiprocessing
 import multiprocessing.process
 import os
@@ -44,13 +43,13 @@ def _preload() -> Callable[[], None]:
     CUDA does not survive a fork, and the libraries above torch start it when they are imported. Nor does a pool of
     OpenMP threads.
     """
+    stack.load("torch")
     import torch
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         stack.load(_EXECUTOR)
-    gc.freeze()
     return partial(torch.set_num_threads, threads)
 
 
@@ -72,7 +71,6 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
         from tunefleet_gpuworker.executor import Executor
 
         executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)
-        gc.freeze()  # Building a trainer collects garbage, which would otherwise walk all that was imported.
         heart.announce_child()
 
     @app.task(name=broker.CHUNK_TASK)

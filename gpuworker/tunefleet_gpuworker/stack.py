@@ -1,5 +1,6 @@
 """Imports the training stack. As a program, it does that for the module that it is given, and calls its `main`."""
 
+import gc
 import importlib
 import sys
 
@@ -14,9 +15,12 @@ def load(module: str) -> None:
     """
     hidden = [name for name in _TRACKERS if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()  # It would walk all that has been imported again and again, and find next to nothing.
     try:
         importlib.import_module(module)
     finally:
+        gc.freeze()  # Building a trainer collects garbage too.
+        gc.enable()
         for name in hidden:
             del sys.modules[name]
 

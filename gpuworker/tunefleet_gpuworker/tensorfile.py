@@ -34,4 +34,5 @@ class TensorFile:
                 data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
                 checksum.update(data)
                 file.write(data)
+            file.truncate()
         return checksum.hexdigest()

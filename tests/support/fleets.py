@@ -22,12 +22,12 @@ from tunefleet_common.processes import is_running
 TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.05):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -1,5 +1,6 @@
 """A Redis, and a controller in the tests' own process. It has no workers, so what it accepts is never trained."""
 
+import hashlib
 import shutil
 import socket
 import subprocess
@@ -16,17 +17,18 @@ import uvicorn
 from support.fleets import wait_until
 from tunefleet.localfleet.control import redis_server
 from tunefleet_common import broker, lookup
+from tunefleet_common import messages as m
 from tunefleet_common.errors import FleetError
 from tunefleet_common.store import Store
 from tunefleet_controller.api import create_app
-from tunefleet_controller.controls import Controls
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.registry import Registry
-from tunefleet_controller.submissions import Submissions
 from tunefleet_controller.views import Views
 
 TOKEN = "the-token"
+ROWS = b'{"text": "red cat"}\n'
+SHA256 = hashlib.sha256(ROWS).hexdigest()
 
 
 @contextmanager
@@ -66,7 +68,7 @@ def running_controller(folder, fields):
         store, stop = Store(folder / "store"), threading.Event()
         controller = Controller(Registry(redis), broker.celery_app(redis_url), store, 30)
         views, intake = Views(controller), Intake(controller, redis, folder / "cache")
-        app = create_app(views, Submissions(controller, intake), Controls(controller, views, intake), store, TOKEN)
+        app = create_app(controller, views, intake, TOKEN)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -80,4 +82,30 @@ def running_controller(folder, fields):
         http = stack.enter_context(
             httpx2.Client(base_url=f"{url}/api/v1", headers=headers, trust_env=False, timeout=120)
         )
-        yield SimpleNamespace(url=url, http=http, home=folder, store=store, controller=controller)
+        yield SimpleNamespace(
+            url=url, http=http, home=folder, store=store, controller=controller, views=views, redis=redis
+        )
+
+
+def submit_rows(api, model, name, **more):
+    """Submits a spec on one row of data, and returns the answer."""
+    api.http.put(f"/uploads/{SHA256}", content=ROWS).raise_for_status()
+    spec = {"name": name, "trainer": "sft", "model": model, "data": {"train": {"upload": SHA256, "name": "rows"}}}
+    return api.http.post("/sweeps", json={"spec": spec | more, "user": "owner"})
+
+
+def pretend_to_train(api, rows_of, worker="here.cpu0"):
+    """Acts as a worker that ends each waiting run in one chunk, in which it logs `rows_of(key)`."""
+    info = m.WorkerInfo(id="w", name=worker, host="h", device="CPU", session="s")
+    while True:
+        api.controller.apply([m.Heartbeat(worker=info, pid=1)])
+        with api.controller.reading() as fleet:
+            if (lease := fleet.workers["w"].lease) is None:
+                return api.controller.apply([m.Left(worker="w")])
+        rows = rows_of(lease.run)
+        last = rows[-1]
+        span = m.ChunkSpan(
+            worker=worker, from_step=0, to_step=last.step, first_step_at=rows[0].at, last_step_at=last.at
+        )
+        progress = m.Progress(lease=lease.id, step=last.step, total_steps=last.step, rows=rows)
+        api.controller.apply([progress, m.ChunkDone(lease=lease.id, span=span, model="nowhere")])

@@ -28,9 +28,17 @@ _START_SECONDS = 120
 _RESERVE_BYTES = 32 << 20
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def _free_port(home: Path, service: str) -> str:
+    """The one that the service had last time if that is free, so that pages which are still open come back."""
+    path = home / "ports" / service
+    try:
+        probe = socket.create_server(("127.0.0.1", int(path.read_text())))
+    except (OSError, ValueError):
+        probe = socket.create_server(("127.0.0.1", 0))
+    with probe:
+        port = str(probe.getsockname()[1])
+    write_atomically(path, port.encode())
+    return port
 
 
 @contextmanager
@@ -110,8 +118,8 @@ class _Daemon:
                     os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
 
     def start_services(self, worker_options: list[str], workers: int) -> str:
-        port = _free_port()
-        self._start("controller", python_module("tunefleet_controller", "127.0.0.1", str(port)), 150)
+        port = _free_port(self._settings.home, "controller")
+        self._start("controller", python_module("tunefleet_controller", "127.0.0.1", port), 150)
         self._start("workers", python_module("tunefleet_gpuworker", *worker_options), 1800)
         api = Api(f"http://127.0.0.1:{port}", self._settings.api_token(), local=True)
         self._await("The controller", lambda: len(api.status().workers) >= workers)
@@ -119,10 +127,11 @@ class _Daemon:
         return api.url
 
     def start_mlflow(self) -> str:
-        if uri := self._environment.get("MLFLOW_TRACKING_URI"):
-            return uri
-        port = str(_free_port())
-        self._start("mlflow", python_module("tunefleet_controller.trackers.mlflow_ui", port), 5)
+        return self._environment.get("MLFLOW_TRACKING_URI") or self.start_pages("mlflow", "trackers.mlflow_ui")
+
+    def start_pages(self, name: str, module: str) -> str:
+        port = _free_port(self._settings.home, name)
+        self._start(name, python_module(f"tunefleet_controller.{module}", "127.0.0.1", port), 5)
         return f"http://127.0.0.1:{port}"
 
 
@@ -140,8 +149,9 @@ def main() -> None:
         daemon = _Daemon(settings, stack, stopping)
         daemon.start_redis()
         url = daemon.start_services(worker_options, len(options.device))
-        mlflow_url = daemon.start_mlflow() if options.pages else None
-        record = FleetRecord(pid=os.getpid(), url=url, mlflow_url=mlflow_url, devices=options.device)
+        record = FleetRecord(pid=os.getpid(), url=url, devices=options.device)
+        if options.pages:
+            record.mlflow_url, record.flower_url = daemon.start_mlflow(), daemon.start_pages("flower", "flower_ui")
         write_atomically(record_path(settings.home), record.model_dump_json().encode())
         stack.callback(record_path(settings.home).unlink, missing_ok=True)
         supervise(daemon.children, until=stopping, chore=daemon.keep_reserve)

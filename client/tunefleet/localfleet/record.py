@@ -9,7 +9,8 @@ from pydantic import BaseModel
 class FleetRecord(BaseModel):
     pid: int
     url: str
-    mlflow_url: str | None
+    mlflow_url: str | None = None
+    flower_url: str | None = None
     devices: list[str]
 
 

@@ -133,6 +133,7 @@ class Forget:
     """Drop the run's history."""
 
     run: RunKey
+    metrics: list[str]
 
 
 Command = Forget | Dispatch | Interrupt | Release | Restart | RecordRows | RecordSpan | RemoveFromStore

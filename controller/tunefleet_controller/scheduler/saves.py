@@ -69,6 +69,7 @@ def settle(run: Run, now: float, seconds: float | None) -> bool:
 
 def purge(run: Run) -> list[Command]:
     """Lets go of all that a deleted run had."""
+    forget = Forget(run.key, list(run.metrics))
     run.snapshot = run.checkpoint = run.origin = None
     run.written, run.metrics, run.means, run.curve = {}, {}, {}, {}
-    return [RemoveFromStore(run.key.location), Forget(run.key)]
+    return [RemoveFromStore(run.key.location), forget]

@@ -6,7 +6,7 @@ from typing import Literal
 from tunefleet_common import chunking
 from tunefleet_common.cloning import Start
 from tunefleet_common.messages import FailureCause, Holdings, RunKey, Saved, Values, WorkerInfo
-from tunefleet_common.policies import DEFAULT_CONCURRENT, Cadence, Direction, Halving, Prune
+from tunefleet_common.policies import DEFAULT_CONCURRENT, Cadence, Direction, Halving, Prune, TrackerName
 from tunefleet_common.results import RunState
 
 StoppedBy = Literal["user", "sweep", "spec"]
@@ -131,6 +131,7 @@ class Sweep:
     prune: Prune | None = None
     cadence: Cadence = field(default_factory=Cadence)
     fail_fast: bool = False
+    trackers: list[TrackerName] = field(default_factory=lambda: ["mlflow"])
     warnings: list[str] = field(default_factory=list)
 
     stopped: bool = False

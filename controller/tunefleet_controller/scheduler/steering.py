@@ -106,7 +106,7 @@ def _resume(fleet: Fleet, sweep: Sweep, numbers: list[int] | None) -> None:
 def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
     new = event.settings
     sweep.concurrent, sweep.trials_left, sweep.prune = new.concurrent, new.trials_left, new.prune
-    sweep.cadence, sweep.fail_fast, sweep.stopped = new.cadence, new.fail_fast, False
+    sweep.cadence, sweep.fail_fast, sweep.trackers, sweep.stopped = new.cadence, new.fail_fast, new.trackers, False
     sweep.warnings += [warning for warning in new.warnings if warning not in sweep.warnings]
     if any(key.startswith(f"{sweep.cohort}/") for key in sweep.bars):
         sweep.cohort += 1  # The last one has been judged without the new runs.

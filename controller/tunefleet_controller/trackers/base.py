@@ -26,6 +26,8 @@ class RunMissing(Exception):
 class Tracker(Protocol):
     """Any call may raise, and is then made again. After a crash, the last call may be made again too."""
 
+    title: str
+
     def start(self, run: TrackedRun) -> str:
         """The tracker's name for the run, which is the same if this is called again."""
 

@@ -8,6 +8,7 @@ from tunefleet_common.messages import Row, RunKey
 from tunefleet_common.results import RunView, SweepView
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun, Tracker
+from tunefleet_controller.views import Views
 
 _BATCH = 500
 
@@ -23,11 +24,15 @@ class _Cursor(BaseModel):
 
 
 class Feed:
-    def __init__(self, name: str, tracker: Tracker, controller: Controller, redis: Any) -> None:
-        self._tracker, self._controller, self._redis = tracker, controller, redis
+    def __init__(self, name: str, tracker: Tracker, controller: Controller, views: Views, redis: Any) -> None:
+        self._name, self._tracker, self._controller, self._views, self._redis = name, tracker, controller, views, redis
         self._cursors = f"tunefleet:{name}"
 
-    def __call__(self, sweep: SweepView, changed: set[int]) -> None:
+    def __call__(self, sweep_id: str, changed: set[int]) -> None:
+        with self._controller.reading() as fleet:
+            if self._name not in fleet.sweeps[sweep_id].trackers:
+                return
+        sweep = self._views.sweep(sweep_id)
         runs = {run.id: run for run in sweep.runs}
         for number in sorted(changed):
             key = RunKey(sweep.id, number)
@@ -59,7 +64,7 @@ class Feed:
         if (cursor := self._load(key)) is None:
             params = self._controller.definitions.runs[key].config.flat()
             self._save(key, cursor := _Cursor(handle=self._tracker.start(TrackedRun(key, sweep, run, params))))
-        while rows := cursor.sending or self._controller.registry.rows(key, after=cursor.step, most=_BATCH):
+        while rows := cursor.sending or self._controller.registry.histories.rows(key, after=cursor.step, most=_BATCH):
             cursor.sending = rows
             self._save(key, cursor)
             self._tracker.log(cursor.handle, rows)

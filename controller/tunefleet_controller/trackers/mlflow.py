@@ -37,6 +37,8 @@ def open_client(home: Path) -> Any:
 
 
 class MlflowTracker:
+    title = "MLflow"
+
     def __init__(self, home: Path) -> None:
         self._home = home
 

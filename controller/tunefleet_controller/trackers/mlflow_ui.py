@@ -1,4 +1,4 @@
-"""Serves MLflow's pages for the embedded database, on the loopback port given as the argument."""
+"""Serves MLflow's pages for the embedded database, on the address and port given as arguments."""
 
 import os
 import signal
@@ -9,11 +9,11 @@ from tunefleet_common.settings import load_settings
 from tunefleet_controller.trackers.mlflow import embedded_uri, open_client
 
 
-def main(port: str) -> None:
+def main(host: str, port: str) -> None:
     home = load_settings().home
     on_parents_death(signal.SIGTERM)  # MLflow passes this on to the server that it starts, which SIGKILL would leave.
     open_client(home)
-    command = python_module("mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", "1")
+    command = python_module("mlflow", "server", "--host", host, "--port", port, "--workers", "1")
     command += ["--backend-store-uri", embedded_uri(home), "--no-serve-artifacts"]
     command += ["--default-artifact-root", str(home / "mlflow" / "artifacts")]
     # With its defaults of four workers and a job runner, the server takes 2.6 GB.
@@ -21,4 +21,4 @@ def main(port: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,0 +1,67 @@
+"use strict";
+// Elements and formats. Users' text only ever becomes a text node or an attribute's value.
+
+const $ = (id) => document.getElementById(id);
+
+function element(tag, attributes = {}, ...children) {
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node[name] = value;
+    else if (value !== false && value != null) node.setAttribute(name, value);
+  }
+  node.append(...children.flat().filter((child) => child != null && child !== false && child !== ""));
+  return node;
+}
+
+const drawnFrom = new WeakMap();
+
+/** Whether `data` differs from what `node` was last drawn from. Drawing it again would lose a click or a selection. */
+function changed(node, data) {
+  const text = JSON.stringify(data);
+  if (drawnFrom.get(node) === text) return false;
+  drawnFrom.set(node, text);
+  return true;
+}
+
+function fill(node, data, children) {
+  if (changed(node, data)) node.replaceChildren(...[children()].flat().filter(Boolean));
+}
+
+const stateMark = (state) => element("span", { class: `state ${state}` }, state);
+const notice = (text, kind = "") => element("div", { class: `notice ${kind}` }, text);
+const isActive = (each) => each.state === "waiting" || each.state === "running";
+
+function number(value) {
+  if (value == null) return "–";
+  const size = Math.abs(value);
+  if (Number.isInteger(value) || size >= 1e4) return Math.round(value).toLocaleString("en");
+  return size < 1e-3 ? value.toExponential(2) : value.toFixed(4);
+}
+
+function duration(seconds) {
+  if (seconds == null) return "";
+  const minutes = Math.floor(Math.round(seconds) / 60);
+  if (minutes >= 60) return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  return `${minutes ? `${minutes} min ` : ""}${Math.round(seconds) % 60} s`;
+}
+
+/** A value of a spec, as short as it can be read. */
+function plain(value) {
+  if (value === undefined) return "";
+  if (Array.isArray(value)) return value.map(plain).join(", ");
+  if (typeof value === "string") return value;
+  if (typeof value !== "number" || Number.isInteger(value)) return JSON.stringify(value);
+  const rounded = Number(value.toPrecision(4));
+  return Math.abs(rounded) < 0.01 ? rounded.toExponential() : String(rounded);
+}
+
+const shortKey = (key, keys) => {
+  const last = (each) => each.split(".").pop();
+  return keys.filter((other) => last(other) === last(key)).length > 1 ? key : last(key);
+};
+
+const label = (run) =>
+  Object.entries(run.params).map(([key, value]) => `${shortKey(key, Object.keys(run.params))}=${plain(value)}`).join(" ");
+
+const PALETTE = ["#3b76f0", "#f0883b", "#22a565", "#e0488f", "#8f5fe8", "#14a8c2", "#c9a400", "#e04848", "#7b8aa6", "#7cb518"];
+const colour = (id) => PALETTE[id - 1] ?? `hsl(${Math.round(id * 137.508) % 360}, 60%, 52%)`;

@@ -1,0 +1,20 @@
+"""A ticket stands for the token in a link, which may end up in a log. It only logs a browser in, and it expires."""
+
+import hmac
+import time
+
+_VALID_SECONDS = 24 * 3600
+
+
+def _signed(token: str, expiry: str) -> str:
+    return f"{expiry}.{hmac.digest(token.encode(), expiry.encode(), 'sha256')[:16].hex()}"
+
+
+def login_link(url: str, token: str) -> str:
+    """A browser sends nothing that follows the `#`."""
+    return f"{url.rstrip('/')}/#login={_signed(token, str(int(time.time()) + _VALID_SECONDS))}"
+
+
+def is_valid(ticket: str, token: str) -> bool:
+    expiry = ticket.partition(".")[0]
+    return hmac.compare_digest(ticket.encode(), _signed(token, expiry).encode()) and time.time() < int(expiry)

@@ -1,0 +1,80 @@
+"""Runs the services of a compose file as local processes, for machines without a Docker engine."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from support.fleets import free_port, wait_until
+from support.programs import program
+from tunefleet.localfleet.control import redis_server
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+
+
+def configuration(*files, **variables):
+    """What compose makes of the files. It raises if compose does not accept them."""
+    options = [part for file in files for part in ("--file", DEPLOY / file)]
+    command = [program("docker-compose"), *options, "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, env={"PATH": os.environ["PATH"]} | variables))
+
+
+class Project:
+    """Volumes become folders, and published ports free ones on loopback. All else is as the file has it."""
+
+    def __init__(self, configuration, folder, **variables):
+        self.services, self.folder, self.variables = configuration["services"], Path(folder), variables
+        self.ports = {name: free_port() for name, service in self.services.items() if "ports" in service}
+        self.processes = {}
+
+    def volume(self, source):
+        (folder := self.folder / Path(source).name).mkdir(exist_ok=True)
+        return folder
+
+    def _translated(self, name, text):
+        service = self.services[name]
+        places = {volume["target"]: str(self.volume(volume["source"])) for volume in service["volumes"]}
+        places |= {str(port["target"]): str(self.ports[name]) for port in service.get("ports", [])}
+        places["0.0.0.0"] = "127.0.0.1"
+        return re.sub("|".join(map(re.escape, sorted(places, reverse=True))), lambda found: places[found[0]], text)
+
+    def execute(self, name, command, **options):
+        """As `docker compose exec`. The service gets none of this process's environment."""
+        service = self.services[name]
+        path = [Path(sys.executable).parent, Path(redis_server()).resolve().parent, os.defpath]
+        environment = {key: self._translated(name, value) for key, value in service.get("environment", {}).items()}
+        environment |= {"PATH": os.pathsep.join(map(str, path)), "HOME": str(self.volume(f"{name}-user"))}
+        environment |= {key: os.environ[key] for key in {"PYTHONPATH"} & os.environ.keys()} | self.variables
+        folder = self.volume("redis" if name == "redis" else f"{name}-user")
+        return subprocess.Popen(
+            [self._translated(name, part) for part in command], env=environment, cwd=folder, **options
+        )
+
+    def is_healthy(self, name):
+        assert self.processes[name].poll() is None, self.log(name)
+        check = self.services[name]["healthcheck"]["test"][1:]
+        return self.execute(name, check, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).wait() == 0
+
+    def wait_for_health(self, name):
+        wait_until(lambda: self.is_healthy(name), pause=1)
+
+    def up(self, *names):
+        for name in names or self.services:
+            for needed in self.services[name].get("depends_on", ()) if name not in self.processes else ():
+                self.up(needed)
+                self.wait_for_health(needed)
+            if name not in self.processes:
+                with (self.folder / f"{name}.log").open("a") as log:
+                    self.processes[name] = self.execute(name, self.services[name]["command"], stdout=log, stderr=log)
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def down(self):
+        """In the reverse order of their dependencies, as compose does."""
+        while self.processes:
+            _, process = self.processes.popitem()
+            process.terminate()
+            process.wait(120)

@@ -1,0 +1,141 @@
+"""The compose files: as compose reads them, as local processes, and where there is an engine for real."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import httpx2
+import pytest
+
+from support import compose
+from support.fleets import Fleet, free_port, wait_until, write_spec
+from support.gates import gated, wait_at
+from support.plain import assert_same, read_weights
+
+ROOT = compose.DEPLOY.parent
+
+
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
+def test_compose_accepts_the_files_and_they_keep_their_promises(files):
+    services = compose.configuration(*files)["services"]
+    assert set(services) == {"redis", "controller", "worker", "mlflow", "flower"}
+    for service in services.values():
+        assert (service["restart"], "healthcheck" in service) == ("unless-stopped", True)
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+        assert not re.search("PASSWORD|TOKEN", str(service.get("environment")))
+    build, worker = services["worker"]["build"], services["worker"]
+    assert (build["context"], (ROOT / build["dockerfile"]).is_file()) == (str(ROOT), True)
+    assert ("capabilities': ['gpu']" in str(worker), "all" in worker["command"]) == (len(files) == 2,) * 2
+
+
+def test_the_image_copies_what_the_wheel_needs_and_does_not_run_as_root():
+    lines = [line.split() for line in (compose.DEPLOY / "Dockerfile").read_text().splitlines() if line]
+    copied = {name for line in lines if line[0] == "COPY" for name in line[1:-1]}
+    assert copied == set(re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
+    assert copied >= {path.parts[-3] for path in ROOT.glob("*/tunefleet*/__init__.py")} | {"README.md", "LICENSE"}
+    assert all((ROOT / name).exists() for name in copied)
+    assert ["USER", "tunefleet"] in lines
+    needed = subprocess.check_output([sys.executable, "deploy/requirements.py"], cwd=ROOT, text=True)
+    assert {"torch", "flower", "wandb"} <= set(re.findall(r"^[\w-]+", needed, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("status", "files"), [(0, 2), (9, 1)])
+def test_make_up_adds_the_gpus_where_there_are_any(tmp_path, status, files):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {status}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    commands = subprocess.check_output(["make", "--dry-run", "up"], cwd=ROOT, env=environment, text=True)
+    assert commands.splitlines()[0].count(" -f deploy/compose") == files
+
+
+def laptop(folder, port, token):
+    """A client with an empty home and no programs, such as Redis."""
+    variables = {"TUNEFLEET_URL": f"http://127.0.0.1:{port}", "TUNEFLEET_TOKEN": token, "NO_PROXY": "127.0.0.1"}
+    return Fleet(folder / "laptop", None, shm=folder / "no shm", PATH="/nowhere", **variables)
+
+
+def on_a_terminal(client, *arguments):
+    ours, theirs = pty.openpty()
+    process = client.spawn(*arguments, stderr=theirs, env=client.env | {"TERM": "xterm"})
+    os.close(theirs)
+    screen = b""
+    with suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
+        while block := terminal.read(65536):
+            screen += block
+    assert process.wait() == 0, screen
+    return screen.decode()
+
+
+def test_each_services_own_command_serves_a_client_that_shares_no_folder(spec, expected, fields, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # A socket's path must stay under 108 bytes.
+        variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "WANDB_MODE": "offline"}
+        project = compose.Project(compose.configuration("compose.yaml"), short, **variables)
+        project.services["worker"]["command"] += ["--workers", "1"]
+        shutil.copytree(fields, project.volume("home") / "cache" / "fields")
+        try:
+            project.up()
+            token = project.execute("controller", ["cat", "/data/home/token"], stdout=subprocess.PIPE, text=True)
+            client = laptop(tmp_path, project.ports["controller"], token.communicate()[0])
+            (tmp_path / "mine.py").write_text("def same(row): return {}")
+            data = spec["data"] | {"format": "mine.py:same"}
+            path = write_spec(tmp_path, spec | {"name": "remote", "data": data, "trackers": ["tensorboard", "wandb"]})
+            screen = on_a_terminal(client, "run", path)
+            assert ("Uploading" in screen, "tunefleet export remote --to DIR" in screen) == (True, True)
+            assert "Downloading" in on_a_terminal(client, "export", "remote", "--to", tmp_path / "best")
+            assert_same(tmp_path / "best", client.sweep("remote")["runs"][0]["history"], expected(spec))
+            assert not client.home.exists()
+            for name in project.services:
+                project.wait_for_health(name)
+            assert "No GPU is visible" in project.log("worker")
+            flower = f"http://127.0.0.1:{project.ports['flower']}/api/tasks"
+            assert (
+                "remote" in httpx2.get(flower, auth=("tunefleet", client.env["TUNEFLEET_TOKEN"]), trust_env=False).text
+            )
+            for files in ("tensorboard/*/*/events.*", "wandb/offline-run-*/*.wandb"):
+                wait_until(lambda files=files: list(project.volume("home").glob(files)))
+
+            sweep = client.submit(gated(spec, gate := tmp_path / "gate", step=3) | {"chunks": 1})
+            wait_at(gate)
+            project.processes["worker"].terminate()
+            redis = ["redis-cli", "-s", "/run/redis/redis.sock", "eval", STOP_WAS_ASKED, "0"]
+            wait_until(lambda: b"1" in project.execute("redis", redis, stdout=subprocess.PIPE).communicate()[0])
+            gate.unlink()
+            assert project.processes["worker"].wait(120) == 0
+            wait_until(lambda: (sweep.runs[1].state, sweep.runs[1].step) == ("waiting", 3))
+        finally:
+            project.down()
+        assert len(list(project.volume("store").glob("sweeps/*/runs/1/checkpoints/*-step3.*"))) == 1
+        assert list(project.volume("shm").iterdir()) == []
+
+
+STOP_WAS_ASKED = "return redis.call('hget', redis.call('keys', 'tunefleet:lease:*')[1], 'stop')"
+
+
+@pytest.mark.docker
+def test_docker_compose_up_trains_a_sweep(spec, tmp_path):
+    if not shutil.which("docker") or subprocess.run(["docker", "info"], capture_output=True).returncode:
+        pytest.skip("needs a Docker engine")
+    for path in [models := shutil.copytree(spec["model"], tmp_path / "models" / "tiny").parent, *models.rglob("*")]:
+        path.chmod(0o755)
+    ports = {name: str(free_port()) for name in ("API_PORT", "MLFLOW_PORT", "FLOWER_UI_PORT")}
+
+    def docker(*arguments):
+        command = ["docker", "compose", "--project-name", f"tunefleet-test-{os.getpid()}", *arguments]
+        environment = os.environ | ports | {"MODELS_DIR": str(models)}
+        return subprocess.check_output(command, cwd=compose.DEPLOY, env=environment, text=True)
+
+    try:
+        docker("up", "--build", "--detach", "--wait")
+        client = laptop(tmp_path, ports["API_PORT"], docker("exec", "-T", "controller", "cat", "/data/home/token"))
+        sweep = json.loads(client.cli("run", write_spec(tmp_path, spec | {"model": "/models/tiny"}), "--json").stdout)
+        client.cli("export", sweep["name"], "--to", tmp_path / "best")
+        assert read_weights(tmp_path / "best")
+        assert docker("exec", "-T", "worker", "id", "-u").strip() != "0"
+    finally:
+        docker("down", "--volumes", "--rmi", "local")
