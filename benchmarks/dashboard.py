@@ -11,7 +11,6 @@ from support.programs import chromium, value_in
 from support.servers import TOKEN, pretend_to_train, running_controller, submit_rows
 from tunefleet import choice
 from tunefleet_common import tickets
-from tunefleet_common.catalog import load_catalog
 from tunefleet_common.messages import Row
 
 DRAWN = """(runs) => document.querySelectorAll(".plot .scatterlayer .js-line").length === 2 * runs
@@ -25,8 +24,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
         Path(folder, "config.json").write_text("{}")
-        load_catalog(Path(folder))
-        with running_controller(Path(folder), Path(folder, "fields")) as api:
+        with running_controller(Path(folder), None) as api:
             for runs, points in ((2, 20), (options.runs, options.points)):
                 submit_rows(api, folder, str(runs), args={"seed": choice(*range(runs))}).raise_for_status()
                 pretend_to_train(api, lambda run, points=points: [_row(run.run, step + 1) for step in range(points)])

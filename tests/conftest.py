@@ -80,6 +80,7 @@ def expected():
 @pytest.fixture(scope="session")
 def fields(tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
+    (cache / "fields").mkdir()
     load_catalog(cache)
     return cache / "fields"
 

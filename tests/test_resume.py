@@ -102,7 +102,7 @@ def test_the_private_hooks_have_not_moved(hook):
 @pytest.mark.parametrize(
     ("trainer", "names"),
     [
-        (SFTTrainer, "self._metrics self._total_train_tokens self._prepare_dataset"),
+        (SFTTrainer, "self._metrics self._total_train_tokens self._prepare_dataset get_peft_model("),
         (DPOTrainer, "self._precompute_model_hash self._precompute_ref_logps dataset._get_cache_file_path"),
         (GRPOTrainer, "self._step self._buffered_inputs self._last_world_entropy self._logs create_model_from_path"),
     ],

@@ -178,9 +178,8 @@ def test_the_cadence_and_trls_saves_decide_what_is_written_when(fleet, spec, exp
         spec | {"name": "saves", "objective": {"eval_loss": "max"}, "cadence": {"evaluate": None}}
     ).wait()
     models = fleet.sweep("saves")["runs"][0]["models"]
-    assert (
-        sorted(map(str, Path(models["12"]).parent.iterdir())) == sorted(models.values()) == [models["10"], models["12"]]
-    )
+    assert sorted(models.values()) == [models["10"], models["12"]]
+    wait_until(lambda: sorted(map(str, Path(models["12"]).parent.iterdir())) == sorted(models.values()))
     best, tenth = read_weights(saving.best().export(tmp_path / "best", step="best")), read_weights(models["10"])
     assert all(best[name].equal(tenth[name]) for name in tenth)
 

@@ -18,8 +18,8 @@ class Archive:
 
     def write_sweep(self, sweep: SweepView) -> None:
         """Models are recorded by their location, so that the store can be moved."""
-        stored = sweep.model_copy(deep=True)
-        _move_models(stored, lambda folder: str(Path(folder).relative_to(self._store.root)))
+        stored = sweep.model_copy(update={"runs": [run.model_copy() if run.models else run for run in sweep.runs]})
+        _move_models(stored, lambda folder: folder.removeprefix(f"{self._store.root}/"))
         write_atomically(self._store.summary(sweep.id), stored.to_json().encode())
 
     def write_history(self, run: RunKey, history: RunHistory) -> None:
@@ -65,7 +65,7 @@ class Archive:
 
 
 def _move_models(sweep: SweepView, move: Callable[[str], str]) -> None:
-    for run in sweep.runs:
+    for run in [run for run in sweep.runs if run.models]:
         run.model = run.model and move(run.model)
         run.models = {step: move(folder) for step, folder in run.models.items()}
 

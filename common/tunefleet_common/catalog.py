@@ -10,12 +10,12 @@ from typing import Any
 from filelock import FileLock
 from pydantic import BaseModel, TypeAdapter
 
-from tunefleet_common.config import digest
 from tunefleet_common.errors import Fault, FleetError, shortened, suggest
 from tunefleet_common.processes import worker_program
 from tunefleet_common.store import write_atomically
 
-_LAYOUT = 2
+PACKAGED = Path(__file__).with_name("catalogs")
+_LAYOUT = 1
 """Raised when `fields.py` prints something new, so that a cached catalog is read again."""
 
 _KINDS = {
@@ -83,16 +83,24 @@ Catalog = dict[str, dict[str, FieldInfo]]
 """Fields by name, under each trainer's name and under `lora`."""
 
 
+def catalog_name() -> str:
+    return f"{'-'.join(f'{name}-{version(name)}' for name in ('trl', 'transformers', 'peft'))}-{_LAYOUT}.json"
+
+
+def read_fields() -> bytes:
+    """Asks the installed libraries, in a subprocess. This takes seconds."""
+    result = subprocess.run(worker_program("fields"), capture_output=True)
+    if result.returncode:
+        raise FleetError(f"TRL cannot be imported:\n{result.stderr.decode(errors='replace')[-2000:]}")
+    return result.stdout.splitlines()[-1]
+
+
 def load_catalog(cache_dir: Path) -> Catalog:
-    """Reads the fields in a subprocess, which takes seconds, once for each set of installed versions."""
-    versions = [_LAYOUT, *map(version, ("trl", "transformers", "peft"))]
-    path = cache_dir / "fields" / f"{digest(versions)}.json"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            result = subprocess.run(worker_program("fields"), capture_output=True)
-            if result.returncode:
-                raise FleetError(f"TRL cannot be imported:\n{result.stderr.decode(errors='replace')[-2000:]}")
-            write_atomically(path, result.stdout.splitlines()[-1])
+    """The package comes with the catalog of the tested versions. That of any others is read once, and cached."""
+    if not (path := PACKAGED / catalog_name()).exists():
+        with FileLock((path := cache_dir / "fields" / path.name).with_suffix(".lock")):
+            if not path.exists():
+                write_atomically(path, read_fields())
     return TypeAdapter(Catalog).validate_json(path.read_bytes())
 
 

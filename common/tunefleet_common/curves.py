@@ -23,7 +23,7 @@ def pack(rows: Iterable[Row]) -> dict[str, bytes]:
     """Each metric's points. Those of later rows can be appended, even of steps that it has."""
     points: dict[str, list[bytes]] = {}
     for row in rows:
-        for name, value in row.values.items():
+        for name, value in row.curves.items():
             points.setdefault(name, []).append(_POINT.pack(row.step, row.at, math.nan if value is None else value))
     return {name: b"".join(each) for name, each in points.items()}
 

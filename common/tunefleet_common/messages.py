@@ -66,6 +66,12 @@ class Row(Message):
     at: float
     values: Values
     samples: list[Sample] = []
+    throughput: Values = {}
+    """What the worker measured. It is kept apart from `values`, which are those of plain TRL."""
+
+    @property
+    def curves(self) -> Values:
+        return self.values | {f"throughput/{name}": value for name, value in self.throughput.items()}
 
 
 class ChunkSpan(Message):
@@ -74,6 +80,10 @@ class ChunkSpan(Message):
     to_step: int
     first_step_at: float
     last_step_at: float
+    ended_at: float | None = None
+    """When its evaluation, its snapshot and any model were done."""
+    step_seconds: float = 0
+    eval_seconds: float = 0
 
 
 class ChunkTask(Message):
@@ -149,6 +159,7 @@ class Progress(Message):
     step: int
     total_steps: int
     seconds_per_step: float | None = None
+    throughput: Values = {}
     rows: list[Row] = []
     warnings: list[str] = []
 

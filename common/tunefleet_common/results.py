@@ -41,6 +41,7 @@ class RunView(BaseModel):
     step: int
     total_steps: int | None
     metrics: Values
+    throughput: Values = {}
     score: float | None
     """The first objective's latest value."""
     scores: Values

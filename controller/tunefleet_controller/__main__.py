@@ -1,6 +1,7 @@
 """The controller's process: the loop on the main thread, and the API and the followers beside it."""
 
 import contextlib
+import gc
 import logging
 import socket
 import sys
@@ -53,19 +54,18 @@ def main() -> None:
     token = "TUNEFLEET_TOKEN" if settings.token else settings.home / "token"
     log.info("The dashboard and the API are at http://%s:%d, and their token is in %s", host, port, token)
 
-    archive, sweep_up = Archiver(controller), Sweeper(controller, intake)
     trackers = {name: make(settings.home) for name, make in TRACKERS.items()}
-
-    def keep_store(sweep: str, runs: set[int]) -> None:
-        sweep_up(sweep, runs)
-        archive(views.sweep(sweep), runs)
-
     followers = views.followers = [
-        Follower("the searches", lambda sweep, _: intake.add_trials(sweep), pause_seconds=0.1),
-        Follower("the store", keep_store),
-        *(Follower(each.title, Feed(name, each, controller, views, redis)) for name, each in trackers.items()),
+        Follower("the searches", lambda sweep, _: intake.add_trials(sweep), controller, pause_seconds=0.05),
+        Follower("the store", Archiver(controller, views, Sweeper(controller, intake)), controller),
+        *(
+            Follower(each.title, Feed(name, each, controller, views, redis), controller)
+            for name, each in trackers.items()
+        ),
     ]
-    controller.listeners += [follower.mark for follower in followers]
+    # After each call to Redis, the loop would wait 5 ms for a busy thread to hand the interpreter back.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()
     controller.run(stop)
     server.should_exit = True
     for follower in followers:

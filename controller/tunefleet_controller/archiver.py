@@ -1,34 +1,45 @@
 """Keeps results in the store, where they can be read with the fleet down."""
 
+from collections.abc import Iterable
+
 from tunefleet_common.archive import Archive
 from tunefleet_common.messages import RunKey
-from tunefleet_common.results import SweepView
+from tunefleet_common.results import RunView
 from tunefleet_common.store import write_atomically
 from tunefleet_controller.definitions import StoredDefinitions
 from tunefleet_controller.loop import Controller
+from tunefleet_controller.sweeper import Sweeper
+from tunefleet_controller.views import Views
 
 
 class Archiver:
-    def __init__(self, controller: Controller) -> None:
-        self._controller, self._archive = controller, Archive(controller.store)
+    def __init__(self, controller: Controller, views: Views, sweeper: Sweeper) -> None:
+        self._controller, self._views, self._sweeper = controller, views, sweeper
+        self._archive = Archive(controller.store)
         self._defined: dict[str, int] = {}
         self._written: dict[RunKey, tuple[int, str]] = {}
 
-    def __call__(self, sweep: SweepView, changed: set[int]) -> None:
+    def __call__(self, sweep_id: str, changed: Iterable[int]) -> None:
+        if self._sweeper.sweep(sweep_id):
+            return
+        sweep = self._views.sweep(sweep_id)
         with self._controller.reading() as fleet:
-            if fleet.sweeps[sweep.id].deleted:
-                return
-            count = len(fleet.runs[sweep.id])
-        if self._defined.get(sweep.id) != count:
-            self._write_definitions(sweep.id, count)
-        for run in sweep.runs:
-            key = RunKey(sweep.id, run.id)
-            # A history is rewritten whole, so that is done a bounded number of times, not at every step.
-            stage = (len(run.curve), run.state) if run.state == "running" else (run.step, run.state)
-            if run.id in changed and (run.step or run.total_steps) and self._written.get(key) != stage:
-                self._archive.write_history(key, self._controller.registry.histories.whole(key))
-                self._written[key] = stage
+            count = len(fleet.runs[sweep_id])
+        if self._defined.get(sweep_id) != count:
+            self._write_definitions(sweep_id, count)
+        runs = {run.id: run for run in sweep.runs}
+        for number in changed:
+            if number in runs:
+                self._write_history(RunKey(sweep_id, number), runs[number])
+            self._sweeper.sweep_run(RunKey(sweep_id, number))
         self._archive.write_sweep(sweep)
+
+    def _write_history(self, key: RunKey, run: RunView) -> None:
+        """A history is rewritten whole, so that is done a bounded number of times, not at every step."""
+        stage = (len(run.curve), run.state) if run.state == "running" else (run.step, run.state)
+        if (run.step or run.total_steps) and self._written.get(key) != stage:
+            self._archive.write_history(key, self._controller.registry.histories.whole(key))
+            self._written[key] = stage
 
     def _write_definitions(self, sweep_id: str, count: int) -> None:
         definitions = self._controller.definitions

@@ -35,8 +35,11 @@ class Controls:
                         f"Run {run.id} diverged, and would again. Clone it, as with a lower learning rate."
                     )
             self._controller.apply([kind(sweep.id, numbers)])
+        store = self._controller.store
         if kind is Delete and numbers is None:
-            remove(self._controller.store.sweep(sweep.id))
+            remove(store.sweep(sweep.id))
+        for number in numbers or () if kind is Delete else ():
+            remove(store.path(RunKey(sweep.id, number).location))
 
     def config(self, name: str, number: int) -> RunConfig:
         return self._controller.definitions.runs[self._views.key(name, number)].config

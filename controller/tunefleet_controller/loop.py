@@ -3,25 +3,26 @@
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from celery import Celery
 from celery.exceptions import OperationalError
 from pydantic import ValidationError
 from redis import RedisError
 
-from tunefleet_common import broker, chunking
+from tunefleet_common import broker
 from tunefleet_common.errors import FleetError
-from tunefleet_common.messages import REPORT, ChunkTask, Report
-from tunefleet_common.policies import Plateau
-from tunefleet_common.store import Store, remove
+from tunefleet_common.messages import REPORT, Report
+from tunefleet_common.store import Store
 from tunefleet_controller.definitions import Definitions
+from tunefleet_controller.dispatcher import Dispatcher
 from tunefleet_controller.registry import BATCH, Registry
 from tunefleet_controller.scheduler.events import Command, Dispatch, Event, Recovered, RemoveFromStore, Tick
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.machine import Scheduler
-from tunefleet_controller.scheduler.state import Changes, Run, Sweep
+from tunefleet_controller.scheduler.state import Changes
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +39,6 @@ def _parsed(reports: Iterable[str]) -> Iterator[Report]:
             log.warning("Skipping a report that this release cannot read. Do the workers run another? %.200s", text)
 
 
-def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
-    """What Flower shows of a task, beside its sweep and run."""
-    if command.only_model:
-        return "writing its model"
-    if run.total_steps is None:
-        return "chunk 1"
-    done = chunking.chunks_done(run.step, run.total_steps, sweep.chunks)
-    return f"chunk {done + 1} of {min(sweep.chunks, run.total_steps)}"
-
-
 class Controller:
     """Owns the scheduler. Other threads read it through `reading` and change it through `apply`."""
 
@@ -56,7 +47,10 @@ class Controller:
         self.definitions = Definitions()
         self.listeners: list[Callable[[Changes], None]] = []
         """Each is told what has changed, and must not block."""
-        self._celery, self._lease_seconds = celery, lease_seconds
+        self.discarded: defaultdict[str, list[str]] = defaultdict(list)
+        """For each sweep, the locations in the store that no longer count, which the sweeper removes."""
+        self.has_backlog = False
+        self._dispatcher, self._lease_seconds = Dispatcher(celery), lease_seconds
         self._lock = threading.RLock()
         self._scheduler: Scheduler | None = None
         self._ticked_at = 0.0
@@ -89,12 +83,16 @@ class Controller:
             fleet, self.definitions = self.registry.load()
             self._scheduler = Scheduler(fleet, self._lease_seconds)
             self.apply([Recovered()])
-        for listener in self.listeners:
-            listener(Changes(sweeps=set(fleet.sweeps), runs=set(self.definitions.runs)))
+            self._announce(Changes(sweeps=set(fleet.sweeps), runs=set(self.definitions.runs)))
+
+    def _announce(self, changes: Changes) -> None:
+        for listener in self.listeners if changes.runs or changes.sweeps else ():
+            listener(changes)
 
     def _turn(self, block: bool) -> bool:
         """Applies the next reports or, once there is no backlog, the passing of time. True if there were any."""
         reports = self.registry.read_reports(block)
+        self.has_backlog = len(reports) > BATCH // 8
         if reports:
             self.apply(list(_parsed(text for _, text in reports)), position=reports[-1][0])
         # Heartbeats that are still in the stream must be heard before anyone is judged silent.
@@ -126,39 +124,13 @@ class Controller:
                 changes = scheduler.fleet.take_changes()
                 self.registry.commit(scheduler.fleet, changes, commands, added or Definitions(), position)
                 self.definitions.update(added or Definitions())
-                for command in commands:
-                    self._send(scheduler.fleet, command)
+                self._act(scheduler.fleet, commands)
             except BaseException:
                 self._scheduler = None  # It may be ahead of Redis, so the loop loads it again.
                 raise
-        for listener in self.listeners if changes.runs or changes.sweeps else ():
-            listener(changes)
+            self._announce(changes)
 
-    def _send(self, fleet: Fleet, command: Command) -> None:
-        if isinstance(command, RemoveFromStore):
-            with suppress(OSError):  # The sweeper removes what is missed here.
-                remove(self.store.path(command.location))
-        elif isinstance(command, Dispatch):
-            sweep, run = fleet.sweeps[command.run.sweep], fleet.run(command.run)
-            task = ChunkTask(
-                lease=command.lease,
-                run=command.run,
-                config=self.definitions.runs[command.run].config,
-                chunks=sweep.chunks,
-                rungs=[] if run.spared else sweep.rungs,
-                judged_at_evaluations=isinstance(sweep.prune, Plateau) and not run.spared,
-                cadence=sweep.cadence,
-                state=command.state,
-                weights=run.origin if run.begins == "weights" else None,
-                only_model=command.only_model,
-                baseline=command.baseline,
-                evict=command.evict,
-                alone=run.alone,
-            )
-            self._celery.send_task(
-                broker.CHUNK_TASK,
-                args=[task.model_dump_json()],
-                argsrepr=f"sweep {sweep.name}, run {command.run.run}, {_part(sweep, run, command)}",
-                queue=broker.queue_name(command.worker),
-                ignore_result=True,
-            )
+    def _act(self, fleet: Fleet, commands: list[Command]) -> None:
+        for location in [command.location for command in commands if isinstance(command, RemoveFromStore)]:
+            self.discarded[location.split("/")[1]].append(location)
+        self._dispatcher.send(fleet, self.definitions, [each for each in commands if isinstance(each, Dispatch)])

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from tunefleet_common import broker, formats
 from tunefleet_common.errors import FleetError
-from tunefleet_common.messages import SnapshotEntry
+from tunefleet_common.messages import RunKey, SnapshotEntry
 from tunefleet_controller import history
 from tunefleet_controller.definitions import Definitions, RunDefinition, SweepDefinition
 from tunefleet_controller.scheduler.events import (
@@ -48,7 +48,7 @@ class Registry:
         self._me = secrets.token_hex(8)
         self._presence = redis.pubsub()
         self._position = "0-0"
-        self._entries: dict[str, str] = {}
+        self._entries: dict[RunKey, SnapshotEntry] = {}
 
     def lock(self) -> bool:
         """A controller shows that it lives by listening on a channel, so a dead one's lock need not run out first.
@@ -75,7 +75,8 @@ class Registry:
         self._redis.set(formats.RECORDS_KEY, formats.RECORDS)
         pipe = self._redis.pipeline().mget(_POSITION, _LEASES_ISSUED)
         pipe.hvals(_SWEEPS).hvals(_RUNS).hvals(_WORKERS).hgetall(_CONFIGS).hgetall(_SPECS).hgetall(broker.SNAPSHOTS)
-        (position, issued), sweeps, runs, workers, configs, specs, self._entries = pipe.execute()
+        (position, issued), sweeps, runs, workers, configs, specs, entries = pipe.execute()
+        self._entries = {entry.run: entry for entry in map(SnapshotEntry.model_validate_json, entries.values())}
         self._position = position or "0-0"
         records = [_RUN.validate_json(run) for run in runs]
         fleet = Fleet(
@@ -150,18 +151,17 @@ class Registry:
 
     def _write_snapshot_entry(self, pipe: Any, run: Run) -> None:
         """Keeps the snapshot registry in step with the run, and wakes the janitors that it concerns."""
-        old, new = self._entries.pop(str(run.key), None), None
+        old, new = self._entries.pop(run.key, None), None
         if run.snapshot:
             status: Any = "written" if run.checkpointed else "wanted" if run.checkpoint_wanted else "none"
-            new = SnapshotEntry(run=run.key, snapshot=run.snapshot, checkpoint=status).model_dump_json()
-            self._entries[str(run.key)] = new
+            new = self._entries[run.key] = SnapshotEntry(run=run.key, snapshot=run.snapshot, checkpoint=status)
         if new == old:
             return
         if new:
-            pipe.hset(broker.SNAPSHOTS, str(run.key), new)
+            pipe.hset(broker.SNAPSHOTS, str(run.key), new.model_dump_json())
         else:
             pipe.hdel(broker.SNAPSHOTS, str(run.key))
-        for host in {SnapshotEntry.model_validate_json(entry).snapshot.host for entry in (old, new) if entry}:
+        for host in {entry.snapshot.host for entry in (old, new) if entry}:
             key = broker.janitor_key(str(host))
             pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
 

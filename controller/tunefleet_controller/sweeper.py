@@ -1,5 +1,7 @@
 """Removes from the store what deleted runs had, and what crashes have left behind."""
 
+from contextlib import suppress
+
 from tunefleet_common.messages import RunKey
 from tunefleet_common.store import remove, remove_abandoned
 from tunefleet_controller.intake import Intake
@@ -19,20 +21,23 @@ class Sweeper:
         self._controller, self._intake, self._store = controller, intake, controller.store
         self._deleted_sweeps: int | None = None
 
-    def __call__(self, sweep_id: str, changed: set[int]) -> None:
+    def sweep(self, sweep_id: str) -> bool:
+        """Removes what the sweep has let go of. True if that is all, because it has been deleted."""
         with self._controller.reading() as fleet:
             deleted_sweeps = sum(sweep.deleted for sweep in fleet.sweeps.values())
-            gone = fleet.sweeps[sweep_id].deleted
-            resting = [run.key for number in changed if _at_rest(run := fleet.runs[sweep_id][number])]
-        if gone:
-            remove(self._store.sweep(sweep_id))
-        for key in () if gone else resting:
-            self._sweep_run(key)
+            gone, discarded = fleet.sweeps[sweep_id].deleted, self._controller.discarded.pop(sweep_id, [])
+        for path in [self._store.sweep(sweep_id)] if gone else map(self._store.path, discarded):
+            with suppress(OSError):  # What is missed here is found when its run comes to rest.
+                remove(path)
         if deleted_sweeps != self._deleted_sweeps:
             self._sweep_uploads()
             self._deleted_sweeps = deleted_sweeps
+        return gone
 
-    def _sweep_run(self, key: RunKey) -> None:
+    def sweep_run(self, key: RunKey) -> None:
+        with self._controller.reading() as fleet:
+            if not _at_rest(run := fleet.run(key)) or (run.active and not run.total_steps):
+                return
         present = self._store.saves(key)  # Listed first: what is written later may be committed later.
         with self._controller.reading() as fleet:
             if not _at_rest(run := fleet.run(key)):

@@ -1,5 +1,7 @@
 """Turns the scheduler's records into what users are told."""
 
+from collections import defaultdict
+
 from tunefleet_common import space
 from tunefleet_common.config import params_of
 from tunefleet_common.messages import RunKey
@@ -7,7 +9,7 @@ from tunefleet_common.results import FleetView, RunView, SweepBrief, SweepView, 
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.scheduler.state import Changes, Run, Sweep
 
 
 def _named(fleet: Fleet, name: str) -> Sweep:
@@ -21,6 +23,9 @@ class Views:
         self._controller = controller
         self.followers: list[Follower] = []
         self._params: dict[str, list[space.Tree]] = {}
+        self._baselines: dict[str, int] = {}
+        self._runs: defaultdict[str, dict[int, RunView]] = defaultdict(dict)
+        controller.listeners.append(self._forget)
 
     def fleet(self) -> FleetView:
         with self._controller.reading() as fleet:
@@ -43,7 +48,8 @@ class Views:
 
     def named(self, name: str, history: bool = False) -> SweepView:
         with self._controller.reading() as fleet:
-            view = self.sweep(_named(fleet, name).id)
+            sweep_id = _named(fleet, name).id
+        view = self.sweep(sweep_id)
         view.warnings += filter(None, (follower.problems.get(view.id) for follower in self.followers))
         for run in view.runs if history else []:
             run.add(self._controller.registry.histories.whole(RunKey(view.id, run.id)))
@@ -60,15 +66,35 @@ class Views:
                 raise self.named(name).unknown_run(number)
             return run.key
 
+    def _forget(self, changes: Changes) -> None:
+        for sweep, number in changes.runs:
+            self._runs[sweep].pop(number, None)
+
+    def _run_views(self, fleet: Fleet, sweep: Sweep) -> list[RunView]:
+        """The scheduler waits for this, so only the runs that have changed are looked at anew."""
+        runs = fleet.runs[sweep.id]
+        if len(self._params.get(sweep.id, ())) != len(runs):  # Runs are only ever added.
+            configs = [self._controller.definitions.runs[RunKey(sweep.id, number)].config for number in sorted(runs)]
+            self._params[sweep.id] = params_of(configs)
+            self._runs[sweep.id].clear()
+        if self._baselines.get(sweep.id) != len(sweep.baselines):
+            self._baselines[sweep.id] = len(sweep.baselines)
+            self._runs[sweep.id].clear()
+        workers = {worker.lease.run: worker.info.name for worker in fleet.holders.values() if worker.lease}
+        views = self._runs[sweep.id]
+        for run in [runs[number] for number in runs.keys() - views.keys() if runs[number].state != "deleted"]:
+            views[run.key.run] = self._run(sweep, run, self._params[sweep.id][run.key.run - 1], workers.get(run.key))
+        return [views[number] for number in sorted(views)]
+
     def sweep(self, sweep_id: str) -> SweepView:
         with self._controller.reading() as fleet:
-            sweep = fleet.sweeps[sweep_id]
-            runs = sorted(fleet.runs[sweep_id].values(), key=lambda run: run.key)
-            if len(self._params.get(sweep_id, ())) != len(runs):  # Runs are only ever added.
-                self._params[sweep_id] = params_of([self._controller.definitions.runs[run.key].config for run in runs])
-            workers = {worker.lease.run: worker.info.name for worker in fleet.workers.values() if worker.lease}
-            state = fleet.sweep_state(sweep_id)
-            problems = {run.checkpoint_problem for run in runs if run.checkpoint_problem and run.checkpoint_wanted}
+            sweep, state, workers = fleet.sweeps[sweep_id], fleet.sweep_state(sweep_id), len(fleet.holders)
+            runs = self._run_views(fleet, sweep)
+            problems = {
+                run.checkpoint_problem
+                for run in fleet.in_shm.values()
+                if run.checkpoint_wanted and run.key.sweep == sweep_id
+            }
             view = SweepView(
                 id=sweep.id,
                 name=sweep.name,
@@ -76,14 +102,11 @@ class Views:
                 owner=sweep.owner,
                 objective=sweep.objective,
                 trials_left=sweep.trials_left,
-                warnings=[*sweep.warnings, *sorted(problems)],
+                warnings=[*sweep.warnings, *sorted(filter(None, problems))],
                 paused=sweep.paused if state in ("waiting", "running") else None,
-                runs=[
-                    self._run(sweep, run, params, workers.get(run.key))
-                    for run, params in zip(runs, self._params.get(sweep_id, ()), strict=True)
-                    if run.state != "deleted"
-                ],
+                runs=[],
             )
+        view.runs = [run.model_copy() for run in runs]
         if view.state == "waiting" and not view.paused and any(run.step for run in view.runs) and workers:
             view.state = "running"  # Between two of its chunks, while another sweep has the workers.
         view.mark_leaders()
@@ -102,6 +125,7 @@ class Views:
             step=step,
             total_steps=run.total_steps,
             metrics=run.metrics,
+            throughput=run.throughput,
             parent=run.parent,
             score=run.score(sweep.metric),
             scores={metric: run.score(metric) for metric in sweep.objective},

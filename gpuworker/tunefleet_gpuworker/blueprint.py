@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy
 import torch
 
 _ALIGNMENT = 64
@@ -21,6 +22,27 @@ def may_change(buffer: torch.Tensor) -> bool:
 @dataclass(frozen=True)
 class _Slot:
     index: int
+
+
+@dataclass(frozen=True)
+class _Room:
+    """Stands for a tensor's memory without its values. It keeps the alignment, as `Blueprint.write` does."""
+
+    like: torch.Tensor
+    device: torch.device
+    misalignment: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Room":
+        return cls(tensor.to("meta"), tensor.device, tensor.data_ptr() % _ALIGNMENT)
+
+    def make(self) -> torch.Tensor:
+        if self.device.type != "cpu" or not self.like.numel():
+            return torch.empty_like(self.like, device=self.device)
+        memory = numpy.empty(self.like.nbytes + _ALIGNMENT, numpy.uint8)
+        offset = (self.misalignment - memory.ctypes.data) % _ALIGNMENT
+        flat = torch.frombuffer(memory, dtype=self.like.dtype, count=self.like.numel(), offset=offset)
+        return flat.as_strided(self.like.shape, self.like.stride())
 
 
 def _make_tensor(kind: type, data: torch.Tensor, requires_grad: bool, own_copy: bool) -> torch.Tensor:
@@ -54,7 +76,7 @@ class _Pickler(cloudpickle.Pickler):
 @dataclass(frozen=True)
 class Blueprint:
     structure: bytes
-    tensors: list[torch.Tensor]
+    tensors: list[Any]
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> "Blueprint":
@@ -62,13 +84,24 @@ class Blueprint:
         pickler.dump(model)
         return cls(buffer.getvalue(), pickler.tensors)
 
+    @classmethod
+    def hollow(cls, model: torch.nn.Module) -> "Blueprint":
+        """It holds none of the trainable weights. Each model that it builds has new memory for them, to be filled."""
+        whole, trained = cls.of(model), {each.data_ptr() for each in model.parameters() if each.requires_grad}
+        changing = {each.data_ptr() for each in model.buffers() if may_change(each)}
+        tensors = [
+            _Room.of(each) if each.data_ptr() in trained else each.clone() if each.data_ptr() in changing else each
+            for each in whole.tensors
+        ]
+        return cls(whole.structure, tensors)
+
     def build(self) -> Any:
         """A model of its own, which PEFT and TRL may patch, whose weights are the blueprint's very tensors."""
         tensors = self.tensors
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, index: int) -> torch.Tensor:
-                return tensors[index]
+                return tensors[index].make() if isinstance(tensors[index], _Room) else tensors[index]
 
         return Unpickler(io.BytesIO(self.structure)).load()
 

@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from tunefleet_gpuworker.models import Models
 from tunefleet_gpuworker.prepare import Data, load_data
 from tunefleet_gpuworker.process_state import ProcessState
 from tunefleet_gpuworker.shm import HostFolder
+from tunefleet_gpuworker.shortcuts import Shortcut, Shortcuts
 from tunefleet_gpuworker.snapshot import State
 from tunefleet_gpuworker.trainers import TRAINERS, Extras
 from tunefleet_gpuworker.training import Pins, Training
@@ -46,6 +48,7 @@ class Builder:
         self._store, self._cache_dir = store, cache_dir
         self.code = UserCode(store, cache_dir)
         self.models = Models(self.code, host)
+        self._shortcuts = Shortcuts()
         self._untouched = ProcessState.capture()
 
     def build(
@@ -69,13 +72,13 @@ class Builder:
         }
         if saved:
             _drop_what_a_clone_changes(saved.rest, identity)
-        trainer, scorer = self.trainer(config, pins, saved.rest["callbacks"] if saved else None, run)
+        trainer, scorer = self.trainer(config, pins, saved, run)
         if weights_from:
             learned.copy_weights(trainer.model, weights_from.weights)
         return Training(trainer, saved, pins, scorer, identity)
 
     def trainer(
-        self, config: RunConfig, pins: Pins, callback_states: Any = None, run: RunKey | None = None
+        self, config: RunConfig, pins: Pins, saved: State | None = None, run: RunKey | None = None
     ) -> tuple[Any, Scorer | None]:
         self._untouched.install()
         torch.set_num_threads(pins.threads)
@@ -83,7 +86,7 @@ class Builder:
         args = _checked("args", config_class, self._arguments(config, pins, run))
         data = load_data(config, self._store, self._cache_dir, self.code)
         arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
-        model, tokenizer = self._model(config, pins, args.seed)
+        model, tokenizer = self._model(config, pins, args.seed, saved)
         if config.trainer != "sft":
             arguments["ref_model"] = self._reference(config, pins, args, model)
         if config.trainer == "grpo":
@@ -96,14 +99,25 @@ class Builder:
         if config.trainer_kwargs:
             set_seed(args.seed)
             arguments |= _from_user(self.code.load(config.trainer_kwargs)(model, tokenizer), trainer_class)
-        callbacks = UserCallbacks(list(arguments.pop("callbacks", None) or []), callback_states)
-        warnings = list(advice.before_training(config, data, model, tokenizer))
-        trainer = trainer_class(
-            Extras(data, callbacks, warnings, digest(config, asdict(pins), str(args.device))), **arguments
+        callbacks = UserCallbacks(
+            list(arguments.pop("callbacks", None) or []), saved.rest["callbacks"] if saved else None
         )
+        warnings = list(advice.before_training(config, data, model, tokenizer))
+        run_key = digest(config, asdict(pins), str(args.device))
+        may_share = not _may_change_anything(config)
+        shortcut = self._shortcuts.of(run.sweep, config, pins.dtype) if run and may_share else Shortcut()
+        with ExitStack() as stack:
+            if saved and config.lora is not None and not _writes_into_base(config):
+                stack.enter_context(shortcut.adapting(config, saved.weights, self.models.storages([config.model.key])))
+            trainer = trainer_class(Extras(data, callbacks, warnings, run_key, shortcut.prepared), **arguments)
         self.models.unshare_trainable(trainer.model)
         scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
         return trainer, scorer
+
+    def keep_only(self, models: Collection[str]) -> bool:
+        """True if that let go of a model."""
+        self._shortcuts.keep_only(models)
+        return self.models.keep_only(models)
 
     def _arguments(self, config: RunConfig, pins: Pins, run: RunKey | None) -> dict[str, Any]:
         arguments = {"disable_tqdm": True} | config.model_dump()["args"]  # A copy, since TRL changes nested values.
@@ -122,9 +136,15 @@ class Builder:
         """A starting adapter goes on training, unless the run has a `lora` of its own."""
         return replace(self._recipe(config, config.model, pins.dtype), merged=config.lora is not None)
 
-    def _model(self, config: RunConfig, pins: Pins, seed: int) -> tuple[Any, Any]:
+    def _model(self, config: RunConfig, pins: Pins, seed: int, saved: State | None) -> tuple[Any, Any]:
         recipe = self._own_recipe(config, pins)
-        model, tokenizer = self.models.private(recipe, seed) if _writes_into_base(config) else self.models.view(recipe)
+        if config.lora is None and not (_may_change_anything(config) or config.model.adapter):
+            reads_its_start = config.args.get("precompute_ref_log_probs")
+            model, tokenizer = self.models.in_full(recipe, seed, saved.weights if saved and not reads_its_start else ())
+        elif _writes_into_base(config):
+            model, tokenizer = self.models.private(recipe, seed)
+        else:
+            model, tokenizer = self.models.view(recipe)
         if config.model.adapter and not recipe.merges:
             model = with_adapter(model, config.model, trainable=True)
         if config.lora is None and not isinstance(model, PeftModel) and getattr(model, "is_quantized", False):
@@ -172,12 +192,17 @@ def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) 
         state["trainer"].pop("entropy_coef", None)
 
 
+def _may_change_anything(config: RunConfig) -> bool:
+    """The one gets the model and the tokenizer, and the other adds tokens."""
+    return bool(config.trainer_kwargs) or "chat_template_path" in config.args
+
+
 def _writes_into_base(config: RunConfig) -> bool:
     """Whether building the trainer may change weights in place. Those that only training changes are copied later."""
-    if config.trainer_kwargs or "chat_template_path" in config.args:  # The one gets the model, the other adds tokens.
+    if _may_change_anything(config):
         return True
     if config.lora is None:
-        return not config.model.adapter or adapter_writes_into_base(config.model)
+        return adapter_writes_into_base(config.model)
     return config.lora.get("init_lora_weights", True) not in HARMLESS_INITS or bool(config.lora.get("kasa_config"))
 
 

@@ -5,13 +5,14 @@ import time
 from tunefleet_common import chunking
 from tunefleet_common.capacity import require_room
 from tunefleet_common.errors import InputError
-from tunefleet_common.messages import ChunkDone, ChunkSpan, ChunkTask, ModelWritten, Progress, Saved, StateSaved, Values
+from tunefleet_common.messages import ChunkDone, ChunkTask, ModelWritten, Progress, Saved, StateSaved, Values
 from tunefleet_common.policies import Every, rung_step
 from tunefleet_common.store import Store, remove
 from tunefleet_gpuworker import failures
 from tunefleet_gpuworker.cadence import Clock
 from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns
+from tunefleet_gpuworker.meter import Meter
 from tunefleet_gpuworker.snapshot import StateFiles
 from tunefleet_gpuworker.training import Training
 
@@ -25,7 +26,7 @@ class Chunk:
         self._task, self._lease, self._live = task, lease, live
         self._files, self._store, self._worker = files, store, worker
         self._reported_at = time.monotonic()
-        self._span: ChunkSpan | None = None
+        self._meter: Meter | None = None
 
     def run(self) -> ChunkDone:
         task, training = self._task, self._live.take(self._task)
@@ -56,38 +57,35 @@ class Chunk:
             training.evaluate()
         elif training.step == 0:
             training.record(task.baseline or {})
-        self._report(training)
-        if self._lease.should_stop():
-            return ChunkDone(lease=task.lease)
-
-        checkpoint_due = self._train(training, end, rungs)
+        if training.is_new:  # Building it has taken a while, and may have turned up warnings.
+            self._report(training)
+            if self._lease.should_stop():
+                return ChunkDone(lease=task.lease)
+        meter = self._meter = Meter(training, self._worker)
+        checkpoint_due = self._train(training, meter, end, rungs)
         means: Values = training.take_means() if training.step == end or training.over else {}
+        if not training.over:
+            self._report(training)  # The controller takes this in while the snapshot is written.
         state, model = self._save(training), None
         if training.over:
             training.finish()
             training.evaluate()
             model = self._write_model(training, last=True, rotating=self._trl_saves(training))
-        self._report(training)
+        if training.over or self._files.folder.warnings:
+            self._report(training)
         return ChunkDone(
-            lease=task.lease, state=state, span=self._span, means=means, checkpoint_due=checkpoint_due, model=model
+            lease=task.lease, state=state, span=meter.span(), means=means, checkpoint_due=checkpoint_due, model=model
         )
 
-    def _train(self, training: Training, end: int, rungs: set[int]) -> bool:
+    def _train(self, training: Training, meter: Meter, end: int, rungs: set[int]) -> bool:
         """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last one is due."""
         cadence, clock = self._task.cadence, Clock(training, self._task.chunks)
         evaluate = cadence.evaluate
         if evaluate == Every():
             evaluate = None if training.evaluates_itself else Every(chunks=1)
-        start, began = training.step, time.time()
         while True:
             clock.advance()
-            self._span = ChunkSpan(
-                worker=self._worker,
-                from_step=start,
-                to_step=training.step,
-                first_step_at=began,
-                last_step_at=time.time(),
-            )
+            meter.note_step()
             if problem := training.divergence():
                 self._report(training)
                 raise failures.Diverged(f"{problem} at step {training.step}")
@@ -140,15 +138,16 @@ class Chunk:
             raise
 
     def _report(self, training: Training) -> None:
-        self._reported_at, span = time.monotonic(), self._span
+        self._reported_at, meter, rows = time.monotonic(), self._meter, training.take_rows()
+        throughput = meter.throughput(self._files.mapped_bytes) if meter else {}
         progress = Progress(
             lease=self._task.lease,
             step=training.step,
             total_steps=training.total_steps,
-            seconds_per_step=(time.time() - span.first_step_at) / max(1, span.to_step - span.from_step)
-            if span
-            else None,
-            rows=training.take_rows(),
-            warnings=[*([] if span else training.trainer.warnings), *self._files.folder.take_warnings()],
+            seconds_per_step=meter.seconds_per_step() if meter else None,
+            throughput=throughput,
+            rows=[*rows[:-1], *(row.model_copy(update={"throughput": throughput}) for row in rows[-1:])],
+            warnings=[*(training.trainer.warnings if training.is_new else []), *self._files.folder.take_warnings()],
         )
+        training.is_new = False
         self._lease.report(progress)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy
 import torch
 
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = {type(None), bool, int, float, str}
+_TEXT = {str}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "Size": torch.Size}
 
 
@@ -19,17 +20,21 @@ def encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
+    if kind is torch.Tensor:
+        tensors[name := str(len(tensors))] = value
+        return {"cpu" if value.is_cpu else "cuda": name}
     if kind is list:
+        if _PLAIN.issuperset(map(type, value)):
+            return value
         return [encode(item, tensors) for item in value]
+    if kind is dict and _TEXT.issuperset(map(type, value)):
+        return {"map": {key: item if type(item) in _PLAIN else encode(item, tensors) for key, item in value.items()}}
     if kind is dict or (kind is defaultdict and value.default_factory is list):
         return {kind.__name__: [[encode(key, tensors), encode(item, tensors)] for key, item in value.items()]}
     if kind in _SEQUENCES.values():
         return {kind.__name__: encode(list(value), tensors)}
     if kind is deque:
         return {"deque": [encode(list(value), tensors), value.maxlen]}
-    if kind is torch.Tensor:
-        tensors[name := str(len(tensors))] = value.detach()
-        return {"tensor": [name, value.device.type]}
     if isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
         tensors[name := str(len(tensors))] = torch.from_numpy(numpy.array(value))
         return {"array" if kind is numpy.ndarray else "scalar": name}
@@ -50,9 +55,10 @@ def decode(tree: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return defaultdict(list, decode(body, tensors))
         case "deque":
             return deque(*decode(body, tensors))
-        case "tensor":
-            name, device = body
-            return tensors[name].to(device if torch.cuda.is_available() else "cpu", copy=True)
+        case "map":
+            return {key: decode(item, tensors) for key, item in body.items()}
+        case "cpu" | "cuda":
+            return tensors[body].to(kind if torch.cuda.is_available() else "cpu", copy=True)
         case "array":
             return tensors[body].numpy().copy()
         case "scalar":

@@ -16,7 +16,7 @@ from tunefleet_common.capacity import require_room
 from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, WorkerInfo
 from tunefleet_common.settings import Settings
 from tunefleet_common.store import Store
-from tunefleet_gpuworker import failures
+from tunefleet_gpuworker import failures, heap
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.chunk import Chunk
 from tunefleet_gpuworker.lease import Lease, LeaseLost
@@ -38,6 +38,7 @@ class Executor:
         self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder), self._files, budget)
         self._folders = [self._store.root, settings.cache_dir]
         self._idle_since = 0.0
+        heap.keep_freed_memory()
         self._deterministic: bool | None = None
 
     def execute(self, task: ChunkTask) -> None:
@@ -67,6 +68,8 @@ class Executor:
         if time.monotonic() - self._idle_since > _IDLE_SECONDS:
             _make_way()
         self._live.keep_only(self._redis.smembers(broker.NEEDED_MODELS))
+        self._files.unmap_removed()
+        heap.give_back()
         signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
 
     def _collides(self, task: ChunkTask) -> bool:

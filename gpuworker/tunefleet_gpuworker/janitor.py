@@ -13,7 +13,7 @@ from tunefleet_common.capacity import require_room
 from tunefleet_common.messages import Checkpointed, CheckpointFailed, SnapshotEntry, SnapshotLost
 from tunefleet_common.settings import Settings
 from tunefleet_common.store import Store, checksum, remove, remove_abandoned, replacing
-from tunefleet_gpuworker.shm import Membership
+from tunefleet_gpuworker.shm import Membership, free
 
 _RETRY_SECONDS = 2
 
@@ -25,6 +25,7 @@ class Janitor:
         self._redis, self._membership, self._folder = redis, membership, membership.folder
         self._store, self._data_cache = Store(settings.store_dir), settings.cache_dir / "data"
         self._copied: set[str] = set()
+        self._committed: set[Path] = set()
         self._retry_at = 0.0
         self._kept_sweeps: set[str] | None = None
 
@@ -59,11 +60,15 @@ class Janitor:
         registered = {self._path(entry).parent: entry.snapshot.step for entry in entries}
         for folder, is_leased in zip(files, leased, strict=True):
             step = registered.get(folder)
+            for file in files[folder]:
+                if (step is not None and int(file.stem) < step) or (int(file.stem) != step and not is_leased):
+                    # A file that was never committed may still have a writer, who has lost its lease.
+                    self._folder.make_spare(file) if file in self._committed else free(file)
             if step is None and not is_leased:
                 remove(folder)
-            for file in files[folder]:
-                if step is not None and (int(file.stem) < step or (int(file.stem) > step and not is_leased)):
-                    remove(file)
+        self._committed = set(map(self._path, entries))
+        for spare in list(self._folder.spares.iterdir())[self._membership.workers if entries else 0 :]:
+            free(spare)
         return entries
 
     def _remove_unneeded_models(self) -> None:
@@ -97,7 +102,7 @@ class Janitor:
         location = self._store.checkpoint_location(entry.run, snapshot.id)
         try:
             if path.exists() and checksum(path) != snapshot.checksum:  # It must not replace a sound checkpoint.
-                remove(path)
+                free(path)
             path.stat()
             require_room(self._store.root, snapshot.bytes)
             with replacing(self._store.path(location)) as partial:

@@ -9,7 +9,6 @@ import torch
 from tunefleet_common import chunking
 from tunefleet_common.capacity import memory_limit
 from tunefleet_common.messages import ChunkTask, Holdings, RunKey
-from tunefleet_gpuworker import learned
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.snapshot import StateFiles
 from tunefleet_gpuworker.training import Training
@@ -31,7 +30,6 @@ class _Parked:
     state_id: str
     progress: float
     models: list[str]
-    storages: dict[int, int]
 
 
 class LiveRuns:
@@ -40,8 +38,9 @@ class LiveRuns:
         self._parked: dict[RunKey, _Parked] = {}
         self._models: list[str] = []
         """Those of the run that is training, or that trained last."""
-        self._has_garbage = False
-        self._lost_bytes = 0
+        self._own_bytes: dict[Training, int] = {}
+        """What each run holds beside the shared models."""
+        self._garbage_bytes = self._lost_bytes = 0
 
     def take(self, task: ChunkTask) -> Training:
         """The task's run, ready for its next step: the parked loop if that stands at the task's state."""
@@ -51,7 +50,9 @@ class LiveRuns:
         else:
             parked = None
         self._models = [model.key for model in task.config.models]
-        self._make_room(set(self._parked) if task.alone else {task.run, *task.evict})
+        self._make_room(
+            set(self._parked) if task.alone else {task.run, *task.evict}, hurry=bool(parked) and not task.alone
+        )
         if parked:
             parked.training.unpark()
             return parked.training
@@ -69,12 +70,18 @@ class LiveRuns:
             return
         training.park()
         progress = chunking.progress(training.step, training.total_steps, task.chunks)
-        self._parked[task.run] = _Parked(training, state_id, progress, self._models, training.storages())
+        self._parked[task.run] = _Parked(training, state_id, progress, self._models)
+        self._measure(training)
+
+    def _measure(self, training: Training) -> None:
+        if training not in self._own_bytes:
+            shared = self.builder.models.storages(self._models)
+            self._own_bytes[training] = sum(size for at, size in training.storages().items() if at not in shared)
 
     def discard(self, training: Training) -> None:
-        self._lost_bytes += learned.paged_bytes(training.trainer)
+        self._lost_bytes += training.trainer.learned.paged_bytes()
+        self._garbage_bytes += self._own_bytes.pop(training, self._budget + 1)
         training.close()
-        self._has_garbage = True
 
     @property
     def worn_out(self) -> bool:
@@ -90,22 +97,25 @@ class LiveRuns:
         self._models = [model for model in self._models if model in needed]
         self._make_room({run for run, parked in self._parked.items() if not set(parked.models) <= set(needed)})
 
-    def _make_room(self, stale: set[RunKey]) -> None:
-        """Evicts stale runs, then those that the scheduler will need last, until the rest fit the budget."""
-        needed = self.builder.models.storages(self._models)
+    def _make_room(self, stale: set[RunKey], hurry: bool = False) -> None:
+        """Evicts stale runs, then those that the scheduler will need last, until the rest fit the budget.
+
+        In a `hurry`, closed runs stay in memory if they fit too. Collecting them takes longer than a switch.
+        """
         for run in stale & self._parked.keys():
             self.discard(self._parked.pop(run).training)
-        while self._bytes_beyond(needed) > self._budget:
+        while (held := self._bytes_parked()) > self._budget:
             last = max(self._parked, key=lambda run: (self._parked[run].progress, run))
             self.discard(self._parked.pop(last).training)
-        keep = {*self._models, *(model for parked in self._parked.values() for model in parked.models)}
-        if self.builder.models.keep_only(keep) or self._has_garbage:
-            self._has_garbage = False
+        may_stay = self._budget - held if hurry else 0
+        if self.builder.keep_only({*self._models, *self._parked_models()}) or self._garbage_bytes > may_stay:
+            self._garbage_bytes = 0
             gc.collect()  # A trainer is full of cycles.
             torch.cuda.empty_cache()
 
-    def _bytes_beyond(self, needed: dict[int, int]) -> int:
-        held: dict[int, int] = {}
-        for parked in self._parked.values():
-            held |= parked.storages
-        return sum(size for address, size in held.items() if address not in needed)
+    def _parked_models(self) -> set[str]:
+        return {model for parked in self._parked.values() for model in parked.models}
+
+    def _bytes_parked(self) -> int:
+        only_theirs = self.builder.models.storages(self._parked_models() - set(self._models))
+        return sum(only_theirs.values()) + sum(self._own_bytes[parked.training] for parked in self._parked.values())

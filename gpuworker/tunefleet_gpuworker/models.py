@@ -1,12 +1,15 @@
 """Lets the runs on a worker, and the workers on a host, share one copy of each model's frozen weights."""
 
+import copy
 import pickle
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Any
 
 import cloudpickle
 import torch
+from tokenizers import Tokenizer
 
 from tunefleet_common.config import digest
 from tunefleet_common.store import replacing, write_atomically
@@ -26,8 +29,13 @@ def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
 class _Base:
     key: str
     blueprint: Blueprint
-    tokenizer: bytes
-    """Pickled, which is the quickest way to a copy."""
+    tokenizer: Any
+
+    def build(self) -> tuple[Any, Any]:
+        """Each tokenizer has settings of its own. The vocabulary, which is large and slow to copy, is shared."""
+        parts = getattr(self.tokenizer, "__dict__", {}).values()
+        shared = {id(part): part for part in parts if isinstance(part, Tokenizer) or length_hint(part) > 1000}
+        return self.blueprint.build(), copy.deepcopy(self.tokenizer, shared)
 
 
 class Models:
@@ -43,7 +51,7 @@ class Models:
         self._import_factory(recipe)
         if name not in self._bases:
             self._bases[name] = self._from_host(recipe) if self._is_shared(recipe) else self._made(recipe)
-        return self._bases[name].blueprint.build(), pickle.loads(self._bases[name].tokenizer)
+        return self._bases[name].build()
 
     def private(self, recipe: Recipe, seed: int) -> tuple[Any, Any]:
         """A model whose weights may be written to."""
@@ -51,7 +59,21 @@ class Models:
             return recipe.make(self._code, seed)
         self._import_factory(recipe)
         base = self._from_host(recipe)
-        return base.blueprint.build(), pickle.loads(base.tokenizer)
+        return base.blueprint.build(), copy.deepcopy(base.tokenizer)
+
+    def in_full(self, recipe: Recipe, seed: int, restored: Collection[str]) -> tuple[Any, Any]:
+        """A private model. If its `restored` weights are all that it has, they are not loaded first."""
+        if recipe.is_made:
+            return self.private(recipe, seed)
+        key = f"hollow {_name(recipe)}"
+        if restored and (hollow := self._bases.get(key)):
+            model, tokenizer = hollow.build()
+            if all(name in restored for name, _ in model.named_parameters()):
+                return model, tokenizer
+        model, tokenizer = self.private(recipe, seed)
+        if key not in self._bases:
+            self._bases[key] = _Base(recipe.spec.key, Blueprint.hollow(model), copy.deepcopy(tokenizer))
+        return model, tokenizer
 
     def _import_factory(self, recipe: Recipe) -> None:
         """A factory is called once per host, but every run needs the classes and patches of its module."""
@@ -67,7 +89,7 @@ class Models:
 
     def _made(self, recipe: Recipe) -> _Base:
         model, tokenizer = recipe.make(self._code)
-        return _Base(recipe.spec.key, Blueprint.of(model), cloudpickle.dumps(tokenizer))
+        return _Base(recipe.spec.key, Blueprint.of(model), tokenizer)
 
     def _from_host(self, recipe: Recipe) -> _Base:
         """A new mapping of the host's copy, which the first worker to ask makes."""
@@ -84,8 +106,8 @@ class Models:
                     with replacing(weights) as partial:
                         self._shared.reserve(partial, sum(storages(made.blueprint.tensors).values()))
                         made.blueprint.write(partial)
-                        write_atomically(tokenizer, made.tokenizer)
-                return _Base(recipe.spec.key, Blueprint.read(weights), tokenizer.read_bytes())
+                        write_atomically(tokenizer, cloudpickle.dumps(made.tokenizer))
+                return _Base(recipe.spec.key, Blueprint.read(weights), pickle.loads(tokenizer.read_bytes()))
             except OSError as error:
                 print(f"Shared memory cannot hold {recipe.spec.label}, so this worker keeps its own copy: {error}")
                 return made or self._made(recipe)
@@ -98,9 +120,8 @@ class Models:
                 parameter.data = parameter.data.clone()
 
     def storages(self, keys: Collection[str]) -> dict[int, int]:
-        return storages(
-            tensor for base in self._bases.values() if base.key in keys for tensor in base.blueprint.tensors
-        )
+        held = (tensor for base in self._bases.values() if base.key in keys for tensor in base.blueprint.tensors)
+        return storages(filter(torch.is_tensor, held))
 
     def keep_only(self, keys: Collection[str]) -> bool:
         """True if that let go of anything."""

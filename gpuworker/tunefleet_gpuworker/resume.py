@@ -16,8 +16,8 @@ from transformers import Trainer, TrainerCallback
 from trl.trainer.utils import shutdown_event_loop_in_daemon
 
 from tunefleet_common.errors import InputError
-from tunefleet_gpuworker import learned
 from tunefleet_gpuworker.callbacks import UserCallbacks
+from tunefleet_gpuworker.learned import Learned
 from tunefleet_gpuworker.process_state import get_rng, set_rng
 from tunefleet_gpuworker.snapshot import State
 
@@ -51,7 +51,7 @@ class Resumable(Trainer):
     user_callbacks: UserCallbacks
 
     def prepare(self, pause: Callable[[], None], saved: State | None) -> None:
-        self._pause, self._saved = pause, saved
+        self._pause, self._saved, self.learned = pause, saved, Learned(self)
         self.user_callbacks.attach(self.callback_handler)
         self.over = False
         """True at the last pause, after which `train` only sums up."""
@@ -71,7 +71,7 @@ class Resumable(Trainer):
         if position["batches"] == 0:
             position = position | self._epoch_start()
         rest = {
-            "learned": learned.capture(self),
+            "learned": self.learned.capture(),
             "trainer": {name: getattr(self, name) for name in _CARRIED if hasattr(self, name)},
             "progress": {name: getattr(self.state, name) for name in _PROGRESS},
             "position": position,
@@ -81,7 +81,7 @@ class Resumable(Trainer):
             "seconds_trained": self.seconds_trained,
             "has_eval_workers": hasattr(self, "_eval_dataloaders"),
         }
-        return State(learned.weights(self), rest)
+        return State(self.learned.weights(), rest)
 
     def _init_training_state(self, *arguments: Any) -> tuple[int, int]:
         super()._init_training_state(*arguments)
@@ -94,7 +94,7 @@ class Resumable(Trainer):
     def _restore(self) -> None:
         saved, self._saved = self._saved, None
         assert saved is not None
-        learned.restore(self, saved.weights, saved.rest["learned"])
+        self.learned.restore(saved.weights, saved.rest["learned"])
         for name, value in saved.rest["trainer"].items():
             setattr(self, name, value)
         self.seconds_trained = saved.rest["seconds_trained"]
@@ -209,6 +209,10 @@ class Resumable(Trainer):
         for name, kept in completions.items():
             self._logs[name].clear()
             (self._logs[name].update if isinstance(kept, dict) else self._logs[name].extend)(kept)
+
+    def tokens_trained(self) -> int:
+        """GRPO counts them in the trainer's state, and the others for themselves."""
+        return self._total_train_tokens or self.state.num_input_tokens_seen
 
     def window_sizes(self) -> dict[str, int]:
         return {name: len(values) for name, values in self._metrics["train"].items()}

@@ -7,6 +7,8 @@ import os
 import secrets
 import shutil
 import socket
+from collections.abc import Container, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +24,19 @@ _WARN_AT = 0.8
 _ADVICE = "Raise TUNEFLEET_SHM_BUDGET or the size of the shared memory, or lower search.concurrent."
 
 
-def _bytes_in(folder: str | Path) -> int:
-    total = 0
+def _sizes(folder: str | Path) -> Iterator[tuple[int, int]]:
+    """Each file's inode and size."""
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):  # The janitor may be at work.
-                total += _bytes_in(entry.path) if entry.is_dir() else entry.stat().st_size
-    return total
+                yield from _sizes(entry.path) if entry.is_dir() else [(entry.inode(), entry.stat().st_size)]
+
+
+def free(path: Path) -> None:
+    """Removes a snapshot or a spare, and gives its memory back even if a worker has it mapped."""
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        path.unlink()  # First, so that it is not one that a worker has just taken.
+        file.truncate(0)
 
 
 class HostFolder:
@@ -39,7 +47,8 @@ class HostFolder:
         self.snapshots = root / "snapshots"
         self.models = root / "models"
         """Holds a folder for each model that was made here, named by the model's key."""
-        self._warnings: list[str] = []
+        self.spares = root / "spares"
+        self.warnings: list[str] = []
 
     @staticmethod
     def snapshot_location(lease: str, step: int) -> str:
@@ -50,30 +59,56 @@ class HostFolder:
         if self.root.lstat().st_uid != os.getuid():  # Workers load pickles from it.
             raise PermissionError(errno.EPERM, f"{self.root} belongs to another user")
         self.root.chmod(0o700)
-        self.snapshots.mkdir(exist_ok=True)
-        self.models.mkdir(exist_ok=True)
+        for folder in (self.snapshots, self.models, self.spares):
+            folder.mkdir(exist_ok=True)
 
-    def reserve(self, path: Path, size: int) -> None:
-        """Makes a file with room for `size` bytes, or raises an OSError if the budget or the memory has none."""
+    def inodes(self) -> set[int]:
+        return set(dict(_sizes(self.root)))
+
+    def reserve(self, path: Path, size: int, mapped: Container[int] | None = None) -> None:
+        """Makes a file of `size` bytes, or raises an OSError if the budget or the memory has no room.
+
+        Given the inodes that the caller has `mapped`, it takes a spare if there is one, and one of those if it can.
+        """
         self.make()
         name = f"Shared memory on {socket.gethostname()}"
         try:
             with FileLock(self.root / "budget.lock", poll_interval=0.001):
-                if (used := _bytes_in(self.root) + size) > self.budget:
-                    raise OSError(errno.ENOMEM, f"its budget of {capacity.shown(self.budget)} is used up")
-                path.parent.mkdir(exist_ok=True)
-                with path.open("wb") as file:
-                    os.posix_fallocate(file.fileno(), 0, size)
+                used = self._reserve(path, size, mapped)
         except OSError as error:
-            path.unlink(missing_ok=True)
+            free(path)
             if self.budget and error.errno in (errno.ENOMEM, errno.ENOSPC):
-                self._warnings.append(f"{name} is full, so states go to the store, which is slower. {_ADVICE}")
+                self.warnings.append(f"{name} is full, so states go to the store, which is slower. {_ADVICE}")
             raise
         if used >= _WARN_AT * self.budget:
-            self._warnings.append(f"{name} is past {_WARN_AT:.0%} of its {capacity.shown(self.budget)}. {_ADVICE}")
+            self.warnings.append(f"{name} is past {_WARN_AT:.0%} of its {capacity.shown(self.budget)}. {_ADVICE}")
+
+    def _reserve(self, path: Path, size: int, mapped: Container[int] | None) -> int:
+        """Returns the bytes in use, spares aside."""
+        if (used := size + sum(dict(chain(_sizes(self.snapshots), _sizes(self.models))).values())) > self.budget:
+            raise OSError(errno.ENOMEM, f"its budget of {capacity.shown(self.budget)} is used up")
+        path.parent.mkdir(exist_ok=True)
+        spares = dict(_sizes(self.spares))
+        if spares and mapped is not None:
+            chosen = min(spares, key=lambda inode: abs(spares[inode] - size) + size * (inode not in mapped) / 2)
+            with contextlib.suppress(FileNotFoundError):
+                (self.spares / str(chosen)).rename(path)
+            del spares[chosen]
+        for inode in spares if used + sum(spares.values()) > self.budget else ():
+            free(self.spares / str(inode))
+        with path.open("ab") as file:
+            if (had := file.tell()) < size:
+                os.posix_fallocate(file.fileno(), had, size - had)
+            file.truncate(size)
+        return used
+
+    def make_spare(self, snapshot: Path) -> None:
+        """Keeps a file that no longer counts for the next snapshot, which then needs no new pages."""
+        with contextlib.suppress(FileNotFoundError):
+            snapshot.rename(self.spares / str(snapshot.stat().st_ino))
 
     def take_warnings(self) -> list[str]:
-        warnings, self._warnings = self._warnings, []
+        warnings, self.warnings = self.warnings, []
         return warnings
 
 
@@ -125,6 +160,11 @@ class Membership:
             return False
         self._slots[slot] = lock
         return True
+
+    @property
+    def workers(self) -> int:
+        """How many the host has, with those of other supervisors."""
+        return len(list(self.folder.root.glob("[cg]pu*.lock")))
 
     def is_last(self) -> bool:
         """Lets go of the folder, and says whether nobody else holds it."""

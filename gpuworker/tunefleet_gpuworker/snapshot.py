@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from safetensors import safe_open
 
 from tunefleet_common import formats
@@ -15,6 +16,7 @@ from tunefleet_common.errors import TunefleetError
 from tunefleet_common.messages import ChunkTask, Saved
 from tunefleet_common.store import Store, checksum, replacing
 from tunefleet_gpuworker import codec
+from tunefleet_gpuworker.mappings import Mappings
 from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.tensorfile import TensorFile
 
@@ -35,12 +37,15 @@ class State:
 
 def _as_file(state: State) -> TensorFile:
     tensors: dict[str, torch.Tensor] = {}
-    header = {"tunefleet": str(formats.SNAPSHOT), "state": json.dumps(codec.encode(state.rest, tensors))}
+    header = {
+        "tunefleet": str(formats.SNAPSHOT),
+        "state": json.dumps(codec.encode(state.rest, tensors), check_circular=False),
+    }
     return TensorFile(tensors | {_WEIGHTS + name: tensor for name, tensor in state.weights.items()}, header)
 
 
 def write_state(state: State, path: Path) -> None:
-    _as_file(state).write(path)
+    _as_file(state).save(path)
 
 
 def read_state(path: Path) -> State:
@@ -57,28 +62,41 @@ class StateFiles:
 
     def __init__(self, folder: HostFolder, host: str, store: Store) -> None:
         self.folder, self._host, self._store = folder, host, store
+        self._mappings = Mappings()
+
+    @property
+    def mapped_bytes(self) -> int:
+        return self._mappings.size
+
+    def unmap_removed(self) -> None:
+        self._mappings.keep_only(self.folder.inodes())
 
     def write(self, task: ChunkTask, step: int, state: State) -> Saved:
         """Writes a snapshot or, if shared memory has no room, a checkpoint."""
         file, location = _as_file(state), self.folder.snapshot_location(task.lease, step)
         saved = partial(Saved, id=(state_id := f"{task.lease}-step{step}"), step=step, bytes=file.size)
         try:
-            self.folder.reserve(path := self.folder.snapshots / location, file.size)
-            return saved(host=self._host, location=location, checksum=file.write(path))
+            self.folder.reserve(path := self.folder.snapshots / location, file.size, self._mappings)
+            if path.stat().st_ino not in self._mappings:
+                self.unmap_removed()
+            return saved(host=self._host, location=location, checksum=file.write(self._mappings.open(path).write))
         except OSError as error:
             print(f"Shared memory cannot take this snapshot, so it goes to the store: {error.strerror}")
         location = self._store.checkpoint_location(task.run, state_id)
         require_room(self._store.root, file.size)
         with replacing(self._store.path(location)) as path:
-            return saved(host=None, location=location, checksum=file.write(path))
+            return saved(host=None, location=location, checksum=file.save(path))
 
     def read(self, saved: Saved) -> State:
         path = self.folder.snapshots / saved.location if saved.host else self._store.path(saved.location)
         try:
-            if checksum(path) != saved.checksum:
+            if path.stat().st_size != saved.bytes or self._checksum(saved, path) != saved.checksum:
                 raise StateLost(f"The state at step {saved.step}, in {path}, is damaged.")
             return read_state(path)
         except (FileNotFoundError, RuntimeError):  # What torch raises if it is removed before it is mapped.
             if path.exists():
                 raise
             raise StateLost(f"The state at step {saved.step} is gone from {path}.") from None
+
+    def _checksum(self, saved: Saved, path: Path) -> str:
+        return xxhash.xxh3_128_hexdigest(self._mappings.open(path)) if saved.host else checksum(path)

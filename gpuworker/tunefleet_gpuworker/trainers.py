@@ -1,5 +1,6 @@
 """TRL's trainers with what the fleet adds to them. All three take one path."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,8 @@ class Extras:
     warnings: list[str]
     run_key: str
     """Equal for runs with the same configuration on the same kind of device."""
+    prepared: dict[str, Any]
+    """The tokenized rows by their set's name, if another trainer has left them there."""
 
 
 class FleetTrainer(Resumable):
@@ -38,14 +41,16 @@ class FleetTrainer(Resumable):
 
     def __init__(self, extras: Extras, **arguments: Any) -> None:
         self.data, self.warnings, self.user_callbacks = extras.data, extras.warnings, extras.callbacks
-        self._run_key = extras.run_key
+        self._run_key, self._prepared = extras.run_key, extras.prepared
         data, callbacks = extras.data, extras.callbacks.listening()
         super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
 
     def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, *arguments: Any) -> Any:
-        with pulse.locked(self.data.lock):
-            prepared = super()._prepare_dataset(dataset, tokenizer, args, *arguments)
         limit, name = f"args.max_length ({args.max_length})", arguments[-1]
+        if name not in self._prepared:
+            with pulse.locked(self.data.lock):
+                self._prepared[name] = super()._prepare_dataset(dataset, tokenizer, args, *arguments)
+        prepared = copy.copy(self._prepared[name])
         if len(prepared) == 0:
             raise InputError(f"{limit} leaves no {name} row with anything to learn from. Raise it.")
         if (lost := len(dataset) - len(prepared)) and not (len(arguments) > 1 and arguments[0]):  # Unless packed.

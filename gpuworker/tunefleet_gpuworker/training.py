@@ -3,10 +3,10 @@
 import math
 import time
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
-import torch
 from greenlet import getcurrent
 
 from tunefleet_common.messages import Row, Sample, Values
@@ -35,6 +35,7 @@ class Training:
         self, trainer: Any, saved: State | None, pins: Pins, scorer: Scorer | None, identity: dict[str, str]
     ) -> None:
         self._identity = identity
+        self.is_new, self.seconds_evaluated = True, 0.0
         self.evaluated_at: int | None = None
         self.last_times: dict[str, float] = saved.rest["last_times"] if saved else {}
         """When each thing on the cadence was last due, in seconds of training."""
@@ -72,16 +73,27 @@ class Training:
         return self.trainer.saved_at
 
     @property
+    def seconds_trained(self) -> float:
+        return self.trainer.seconds_trained
+
+    @property
+    def tokens(self) -> int:
+        return self.trainer.tokens_trained()
+
+    @property
     def model_bytes(self) -> int:
         """About the size of its exported model."""
-        return sum(parameter.nbytes for parameter in self.trainer.model.parameters() if parameter.requires_grad)
+        return sum(parameter.nbytes for parameter in self.trainer.learned.parameters.values())
+
+    @cached_property
+    def flops_per_token(self) -> int:
+        return learned.flops_per_token(self.trainer.model)
 
     def divergence(self) -> str | None:
         """This looks at each batch's own loss, which `logging_nan_inf_filter` hides from the logs."""
         if not self.trainer.losses_finite:
             return "its loss was not finite"
-        trained = [parameter for parameter in self.trainer.model.parameters() if parameter.requires_grad]
-        return None if torch.nn.utils.get_total_norm(trained, math.inf).isfinite() else "its weights were not finite"
+        return None if self.trainer.learned.is_finite() else "its weights were not finite"
 
     def advance(self) -> None:
         began = time.monotonic()
@@ -96,15 +108,19 @@ class Training:
     def evaluate(self) -> None:
         """Evaluates, unless there is no eval data or TRL has done so at this step."""
         if self.trainer.eval_dataset is not None and "eval_loss" not in self._pending.get(self.step, {}):
+            began = time.monotonic()
             self.record(evaluate_aside(self.trainer))
+            self.seconds_evaluated += time.monotonic() - began
             self._score()
 
     def _score(self) -> None:
         """Follows each evaluation, TRL's or the fleet's."""
         self.evaluated_at = self.step
         if self._scorer:
+            began = time.monotonic()
             with aside(self.trainer):
                 values, self._samples[self.step] = self._scorer(self.trainer)
+            self.seconds_evaluated += time.monotonic() - began
             self.record(values)
 
     def record(self, values: dict[str, Any], step: int | None = None) -> None:
@@ -142,7 +158,7 @@ class Training:
         return State(state.weights, state.rest | ours)
 
     def storages(self) -> dict[int, int]:
-        return storages(learned.tensors(self.trainer))
+        return storages(self.trainer.learned.tensors())
 
     def park(self) -> None:
         self._process_state = ProcessState.capture()

@@ -74,12 +74,15 @@ class Fleet:
         with self.environment():
             return self.client().submit(spec)
 
-    def train(self, spec):
+    def train(self, spec, seconds=600):
         """Submits and waits, and returns the sweep as `status --json --history` has it."""
-        return self.sweep(self.submit(spec).wait(timeout=600).name)
+        return self.sweep(self.submit(spec).wait(timeout=seconds).name)
 
     def sweep(self, name, history=True):
         return json.loads(self._connection.reader().sweep(name, history).to_json())
+
+    def reader(self):
+        return self._connection.reader()
 
     def status(self):
         return self._connection.reader().status().model_dump()
@@ -88,9 +91,9 @@ class Fleet:
         wait_until(lambda: sum(bool(worker["pid"]) for worker in self.status()["workers"]) == self.workers)
         return self.status()["workers"]
 
-    def cli(self, *arguments, expect=0, cwd=None):
+    def cli(self, *arguments, expect=0, cwd=None, seconds=600):
         command = [TUNEFLEET, *map(str, arguments)]
-        result = subprocess.run(command, env=self.env, cwd=cwd, capture_output=True, text=True, timeout=600)
+        result = subprocess.run(command, env=self.env, cwd=cwd, capture_output=True, text=True, timeout=seconds)
         assert result.returncode == expect, f"{command}\n{result.stdout}\n{result.stderr}"
         assert "Traceback" not in result.stderr
         return result

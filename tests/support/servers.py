@@ -61,7 +61,8 @@ def _is_scheduling(views):
 
 @contextmanager
 def running_controller(folder, fields):
-    shutil.copytree(fields, folder / "cache" / "fields")
+    if fields:
+        shutil.copytree(fields, folder / "cache" / "fields")
     with ExitStack() as stack:
         stack.enter_context(mock.patch("tunefleet_controller.intake.look_up", _without_the_hub))
         redis_url, redis = stack.enter_context(running_redis(folder))

@@ -1,9 +1,11 @@
 """The scheduler's records, with indexes that keep the cost of an event independent of the number of runs."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from tunefleet_common.messages import RunKey
 from tunefleet_common.results import SweepState
+from tunefleet_controller.scheduler.line import Line
 from tunefleet_controller.scheduler.state import Changes, Run, Sweep, Worker
 
 
@@ -21,6 +23,10 @@ class Fleet:
         self.sweeps = {sweep.id: sweep for sweep in sweeps}
         self.workers = {worker.info.id: worker for worker in workers}
         self.holders = {worker.lease.id: worker for worker in self.workers.values() if worker.lease}
+        self.free = {id: worker for id, worker in self.workers.items() if worker.free}
+        self.lines: defaultdict[str, Line] = defaultdict(Line)
+        self.running: defaultdict[str, set[int]] = defaultdict(set)
+        self.held: defaultdict[str, set[int]] = defaultdict(set)
         self.runs: dict[str, dict[int, Run]] = {sweep: {} for sweep in self.sweeps}
         self.admitted: dict[str, dict[int, Run]] = {}
         """The runs in progress, for each sweep that has any."""
@@ -55,6 +61,14 @@ class Fleet:
         self.runs.setdefault(sweep.id, {})
         self.changes.sweeps.add(sweep.id)
 
+    def touch_worker(self, worker: Worker) -> None:
+        """Takes note of a worker that is new, has changed or has gone."""
+        self.changes.workers.add(id := worker.info.id)
+        if id in self.workers and worker.free:
+            self.free[id] = worker
+        else:
+            self.free.pop(id, None)
+
     def index(self, run: Run) -> None:
         sweep, number = run.key
         self.changes.runs.add(run.key)
@@ -76,16 +90,27 @@ class Fleet:
             admitted[number] = queued.pop(number, run)
         elif number not in admitted:
             queued[number] = run
+        self._line_up(run, number in admitted)
         while queued and self._has_room(sweep):
             first = next(iter(queued))
             admitted[first] = queued.pop(first)
+            self._line_up(admitted[first], True)
         if not admitted:
             del self.admitted[sweep]
+
+    def _line_up(self, run: Run, admitted: bool) -> None:
+        sweep, number = run.key
+        for numbers, belongs in ((self.running[sweep], run.leased), (self.held[sweep], run.held)):
+            (numbers.add if admitted and belongs else numbers.discard)(number)
+        if admitted and not run.leased and not run.held:
+            self.lines[sweep].put(run, self.sweeps[sweep].progress(run))
+        else:
+            self.lines[sweep].remove(number)
 
     def _has_room(self, sweep: str) -> bool:
         """Runs that all wait at a rung make room, since the one that they wait for may be outside."""
         admitted = self.admitted.get(sweep, {})
-        return len(admitted) < self.sweeps[sweep].concurrent or all(run.held for run in admitted.values())
+        return len(admitted) < self.sweeps[sweep].concurrent or len(self.held[sweep]) == len(admitted)
 
     def _note_models(self, run: Run) -> None:
         for model in run.models:
@@ -103,14 +128,11 @@ class Fleet:
         return min(sweep.trials_left, max(1, sweep.concurrent - len(self.admitted.get(sweep.id, {}))))
 
     def sweep_state(self, sweep_id: str) -> SweepState:
-        sweep, winding_up = (
-            self.sweeps[sweep_id],
-            [run for run in self.winding_up.values() if run.key.sweep == sweep_id],
-        )
-        busy = [*self.admitted.get(sweep_id, {}).values(), *winding_up]
-        if any(run.leased for run in busy):
+        sweep = self.sweeps[sweep_id]
+        winding_up = [run for run in self.winding_up.values() if run.key.sweep == sweep_id]
+        if self.running[sweep_id] or any(run.leased for run in winding_up):
             return "running"
-        if busy or (sweep.trials_left and not sweep.stopped):
+        if winding_up or sweep_id in self.admitted or (sweep.trials_left and not sweep.stopped):
             return "waiting"
         return "stopped" if sweep.stopped else "finished"
 

@@ -70,7 +70,7 @@ class Scheduler:
             case _ if isinstance(event, Steering):
                 steering.steer(self.fleet, event)
                 swept = event.sweep if isinstance(event.sweep, str) else event.sweep.id
-                pruning.review(self.fleet, self.fleet.sweeps[swept])
+                pruning.review(self.fleet, self.fleet.sweeps[swept], [*self.fleet.admitted.get(swept, {}).values()])
             case _:
                 self._on_lease_report(event)
         self._follow_up()
@@ -86,7 +86,8 @@ class Scheduler:
             for run in runs.values():
                 self._settle(run)
             for sweep in dict.fromkeys(key.sweep for key in runs):
-                pruning.review(self.fleet, self.fleet.sweeps[sweep])
+                changed = [run for run in runs.values() if run.key.sweep == sweep]
+                pruning.review(self.fleet, self.fleet.sweeps[sweep], changed)
 
     def _settle(self, run: Run) -> None:
         if run.active:
@@ -108,7 +109,7 @@ class Scheduler:
             lease = worker.lease
             if lease and lease.run == run.key and not lease.interrupted and not lease.only_model:
                 lease.interrupted = True
-                self.fleet.changes.workers.add(worker.info.id)
+                self.fleet.touch_worker(worker)
                 self._commands.append(Interrupt(lease.id))
 
     # Workers
@@ -120,7 +121,7 @@ class Scheduler:
             self._take_back(worker, "Its training process died")
             worker.leaving &= worker.info == beat.worker
             worker.info, worker.pid, worker.holdings, worker.missed_a_task = beat.worker, beat.pid, Holdings(), False
-            self.fleet.changes.workers.add(worker.info.id)
+            self.fleet.touch_worker(worker)
         worker.heard_at = self._now
         # A task may have to wait for the process to notice that its last lease is gone.
         if worker.lease and beat.lease and (beat.lease == worker.lease.id or not worker.lease.started):
@@ -129,7 +130,7 @@ class Scheduler:
     def _on_leaving(self, event: Leaving) -> None:
         worker = self.fleet.workers.setdefault(event.worker.id, Worker(event.worker))
         worker.info, worker.leaving, worker.heard_at = event.worker, True, self._now
-        self.fleet.changes.workers.add(worker.info.id)
+        self.fleet.touch_worker(worker)
         if worker.lease and worker.lease.started:
             self._interrupt(self.fleet.run(worker.lease.run))
         elif worker.lease:
@@ -138,7 +139,7 @@ class Scheduler:
     def _remove(self, worker: Worker) -> None:
         self._take_back(worker, "Its worker went silent")
         del self.fleet.workers[worker.info.id]
-        self.fleet.changes.workers.add(worker.info.id)
+        self.fleet.touch_worker(worker)
         if all(other.info.host != worker.info.host for other in self.fleet.workers.values()):
             for run in list(self.fleet.in_shm.values()):
                 if run.snapshot and run.snapshot.host == worker.info.host:
@@ -191,7 +192,7 @@ class Scheduler:
             f"{self.fleet.id}-{self.fleet.leases_issued}", run.key, self._now, self._now, only_model=not run.active
         )
         self.fleet.holders[worker.lease.id] = worker
-        self.fleet.changes.workers.add(worker.info.id)
+        self.fleet.touch_worker(worker)
         if run.snapshot and run.snapshot.host != worker.info.host:
             run.snapshot = None  # It moves through its checkpoint.
         run.leased, run.reported_step = True, run.step
@@ -213,7 +214,7 @@ class Scheduler:
         del self.fleet.holders[lease.id]
         self.fleet.sweeps[lease.run.sweep].seconds_served += self._now - lease.granted_at
         self.fleet.changes.sweeps.add(lease.run.sweep)
-        self.fleet.changes.workers.add(worker.info.id)
+        self.fleet.touch_worker(worker)
         self._commands.append(Release(lease.id))
         run = self.fleet.run(lease.run)
         run.leased = False
@@ -242,7 +243,7 @@ class Scheduler:
         match report:
             case Started():
                 lease.started, lease.confirmed_at, worker.missed_a_task = True, self._now, False
-                self.fleet.changes.workers.add(worker.info.id)
+                self.fleet.touch_worker(worker)
             case Progress():
                 if sweep.paused or report.warnings or any(row.step == 0 for row in report.rows):
                     self.fleet.touch_sweep(sweep)

@@ -1,13 +1,16 @@
 """Which run goes to which worker."""
 
+from collections.abc import Iterator
+
 from tunefleet_common.messages import RunKey
 from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.line import Needs
 from tunefleet_controller.scheduler.state import Run, Worker
 
 
-def can_reach(worker: Worker, run: Run) -> bool:
+def can_reach(worker: Worker, needs: Needs) -> bool:
     """Whether the worker can read the run's committed state."""
-    return run.snapshot is None or run.snapshot.host == worker.info.host or run.checkpointed
+    return needs.checkpointed or needs.host == worker.info.host
 
 
 def live_runs(fleet: Fleet, worker: Worker) -> set[RunKey]:
@@ -26,39 +29,30 @@ def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
     with the least progress does. Ties go to a run that the worker holds live, then to one on the base model that
     it has loaded, then to the lowest id.
     """
-    free = [worker for worker in fleet.workers.values() if worker.free]
-    if not free:
+    if not (free := fleet.free.values()):
         return None
-
     # Somebody may be waiting to export these, and writing a model takes little time.
     for run in fleet.winding_up.values():
-        able = [worker for worker in free if can_reach(worker, run)] if not run.leased else []
+        able = [worker for worker in free if can_reach(worker, Needs.of(run))] if not run.leased else []
         if able and fleet.sweeps[run.key.sweep].paused_until is None:
             return max(able, key=lambda worker: run.key in live_runs(fleet, worker)), run
 
     def share(sweep: str) -> tuple[int, float, str]:
-        running = sum(run.state == "running" for run in fleet.admitted[sweep].values())
-        return running, fleet.sweeps[sweep].seconds_served, sweep
+        return len(fleet.running[sweep]), fleet.sweeps[sweep].seconds_served, sweep
 
     for sweep in sorted(fleet.admitted, key=share):
-        if fleet.sweeps[sweep].paused_until is not None:
+        if not fleet.lines[sweep].places or fleet.sweeps[sweep].paused_until is not None:
             continue
-        waiting = [run for run in fleet.admitted[sweep].values() if not run.leased and not run.held]
-        options = []
-        for worker in free if waiting else []:
-            live = live_runs(fleet, worker)
-            options += [
-                (
-                    fleet.sweeps[sweep].progress(run),
-                    run.key not in live,
-                    run.models[0] != worker.holdings.base,
-                    run.key,
-                    worker.info.id,
-                )
-                for run in waiting
-                if can_reach(worker, run)
-            ]
-        if options:
-            *_, key, worker_id = min(options)
-            return fleet.workers[worker_id], fleet.run(key)
+        if best := min((option for worker in free for option in _options(fleet, sweep, worker)), default=None):
+            *_, number, worker_id = best
+            return fleet.workers[worker_id], fleet.runs[sweep][number]
     return None
+
+
+def _options(fleet: Fleet, sweep: str, worker: Worker) -> Iterator[tuple[float, bool, bool, int, str]]:
+    """The runs among which the worker's best is, each as a key to compare."""
+    line = fleet.lines[sweep]
+    live = {key.run for key in live_runs(fleet, worker) if key.sweep == sweep and key.run in line.places}
+    for needs, (progress, number) in (*line.heads(), *(line.places[number] for number in live)):
+        if can_reach(worker, needs):
+            yield progress, number not in live, needs.base != worker.holdings.base, number, worker.info.id

@@ -1,5 +1,6 @@
 """Ends the runs that are not worth their steps."""
 
+import functools
 import math
 
 from tunefleet_common.objectives import LOGGED_LATE
@@ -34,11 +35,17 @@ def note_score(sweep: Sweep, run: Run, step: int, score: float | None) -> None:
         run.reason = f"{sweep.metric} did not improve on {_shown(run.best_score)} in {run.scores_since_best} tries"
 
 
-def review(fleet: Fleet, sweep: Sweep) -> None:
+def review(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
     """Holds each run that has come to a rung, or judges it if all of its cohort that can still arrive has."""
-    for run in list(fleet.admitted.get(sweep.id, {}).values()):
+    numbers = {run.key.run for run in changed if run.held or _rung_reached(sweep, run) is not None}
+    if numbers or any(run.spared or not run.active for run in changed):  # The others may have waited for these.
+        numbers |= fleet.held[sweep.id]
+    bars = functools.cache(functools.partial(_bar, fleet, sweep))
+    for run in [
+        fleet.runs[sweep.id][number] for number in sorted(numbers) if number in fleet.admitted.get(sweep.id, ())
+    ]:
         rung = _rung_reached(sweep, run)
-        bar = None if rung is None else _bar(fleet, sweep, run.cohort, rung)
+        bar = None if rung is None else bars(run.cohort, rung)
         held = rung is not None and bar is None
         if rung is not None and bar is not None:
             direction = sweep.objective[sweep.metric]

@@ -13,6 +13,7 @@ def on_progress(sweep: Sweep, run: Run, report: Progress) -> list[Command]:
         sweep.paused = None
     run.reported_step, run.total_steps = report.step, report.total_steps
     run.seconds_per_step = report.seconds_per_step or run.seconds_per_step
+    run.throughput |= report.throughput
     for row in report.rows:
         run.metrics |= row.values
         if (loss := row.values.get("loss")) is not None:

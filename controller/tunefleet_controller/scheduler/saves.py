@@ -69,7 +69,7 @@ def settle(run: Run, now: float, seconds: float | None) -> bool:
 
 def purge(run: Run) -> list[Command]:
     """Lets go of all that a deleted run had."""
-    forget = Forget(run.key, list(run.metrics))
+    forget = Forget(run.key, [*run.metrics, *(f"throughput/{name}" for name in run.throughput)])
     run.snapshot = run.checkpoint = run.origin = None
     run.written, run.metrics, run.means, run.curve = {}, {}, {}, {}
     return [RemoveFromStore(run.key.location), forget]

@@ -58,6 +58,7 @@ class Run:
     """How far the run is on its worker, which may be past what is committed."""
     seconds_per_step: float | None = None
     metrics: Values = field(default_factory=dict)
+    throughput: Values = field(default_factory=dict)
     means: Values = field(default_factory=dict)
     curve: dict[int, float] = field(default_factory=dict)
 

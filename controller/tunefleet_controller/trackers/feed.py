@@ -1,5 +1,6 @@
 """Feeds a tracker from the recorded history, so that it gets each step of each run once."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
@@ -28,13 +29,13 @@ class Feed:
         self._name, self._tracker, self._controller, self._views, self._redis = name, tracker, controller, views, redis
         self._cursors = f"tunefleet:{name}"
 
-    def __call__(self, sweep_id: str, changed: set[int]) -> None:
+    def __call__(self, sweep_id: str, changed: Iterable[int]) -> None:
         with self._controller.reading() as fleet:
             if self._name not in fleet.sweeps[sweep_id].trackers:
                 return
         sweep = self._views.sweep(sweep_id)
         runs = {run.id: run for run in sweep.runs}
-        for number in sorted(changed):
+        for number in changed:
             key = RunKey(sweep.id, number)
             try:
                 if number not in runs:

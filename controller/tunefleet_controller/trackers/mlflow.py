@@ -65,7 +65,7 @@ class MlflowTracker:
             metrics = [
                 Metric(_safe(name), math.nan if value is None else value, int(row.at * 1000), row.step)
                 for row in rows
-                for name, value in row.values.items()
+                for name, value in row.curves.items()
             ]
             self._client.log_batch(handle, metrics=metrics)
 

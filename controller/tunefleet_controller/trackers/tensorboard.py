@@ -48,7 +48,7 @@ class TensorBoardTracker:
         last, events = self._last_step(handle), []
         for row in [row for row in rows if row.step > last]:
             events.append(event := Event(wall_time=row.at, step=row.step))
-            for name, value in row.values.items():
+            for name, value in row.curves.items():
                 event.summary.value.add(tag=name, simple_value=math.nan if value is None else value)
         self._append(handle, events)
 

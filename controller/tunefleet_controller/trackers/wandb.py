@@ -63,7 +63,7 @@ class WandbTracker:
         run = self._run(handle)
         for row in rows:
             if row.step >= self._next_steps[handle]:
-                values = {name: math.nan if value is None else value for name, value in row.values.items()}
+                values = {name: math.nan if value is None else value for name, value in row.curves.items()}
                 run.log(values, step=row.step, commit=True)
                 self._next_steps[handle] = row.step + 1
 

@@ -1,0 +1,59 @@
+"""Turns the scheduler's dispatches into Celery tasks."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from celery import Celery
+
+from tunefleet_common import broker, chunking
+from tunefleet_common.messages import ChunkTask
+from tunefleet_common.policies import Plateau
+from tunefleet_controller.definitions import Definitions
+from tunefleet_controller.scheduler.events import Dispatch
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.state import Run, Sweep
+
+
+def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
+    """What Flower shows of a task, beside its sweep and run."""
+    if command.only_model:
+        return "writing its model"
+    if run.total_steps is None:
+        return "chunk 1"
+    done = chunking.chunks_done(run.step, run.total_steps, sweep.chunks)
+    return f"chunk {done + 1} of {min(sweep.chunks, run.total_steps)}"
+
+
+class Dispatcher:
+    def __init__(self, celery: Celery) -> None:
+        self._celery, self._senders = celery, ThreadPoolExecutor(8, "sender")
+
+    def send(self, fleet: Fleet, definitions: Definitions, commands: list[Dispatch]) -> None:
+        """Several go side by side, so that Redis syncs its file once for them, and not once for each."""
+        each = self._senders.map if len(commands) > 2 else map
+        list(each(partial(self._send, fleet, definitions), commands))
+
+    def _send(self, fleet: Fleet, definitions: Definitions, command: Dispatch) -> None:
+        sweep, run = fleet.sweeps[command.run.sweep], fleet.run(command.run)
+        task = ChunkTask(
+            lease=command.lease,
+            run=command.run,
+            config=definitions.runs[command.run].config,
+            chunks=sweep.chunks,
+            rungs=[] if run.spared else sweep.rungs,
+            judged_at_evaluations=isinstance(sweep.prune, Plateau) and not run.spared,
+            cadence=sweep.cadence,
+            state=command.state,
+            weights=run.origin if run.begins == "weights" else None,
+            only_model=command.only_model,
+            baseline=command.baseline,
+            evict=command.evict,
+            alone=run.alone,
+        )
+        self._celery.send_task(
+            broker.CHUNK_TASK,
+            args=[task.model_dump_json()],
+            argsrepr=f"sweep {sweep.name}, run {command.run.run}, {_part(sweep, run, command)}",
+            queue=broker.queue_name(command.worker),
+            ignore_result=True,
+        )

@@ -1,0 +1,40 @@
+"""The snapshot files that this process has mapped. A used mapping is several times quicker to write to."""
+
+import mmap
+import os
+from pathlib import Path
+
+_MOST = 128
+"""Each holds a file open."""
+
+
+class Mappings:
+    """They hold no memory of their own: the janitor empties a file before it removes it."""
+
+    def __init__(self) -> None:
+        self._by_inode: dict[int, mmap.mmap] = {}
+
+    def __contains__(self, inode: object) -> bool:
+        return inode in self._by_inode
+
+    @property
+    def size(self) -> int:
+        return sum(min(len(memory), memory.size()) for memory in self._by_inode.values())
+
+    def open(self, path: Path) -> mmap.mmap:
+        """The whole file, at its start. Its room must be reserved, or writing could end the process."""
+        with path.open("r+b") as file:
+            status = os.fstat(file.fileno())
+            if (memory := self._by_inode.pop(status.st_ino, None)) is None:
+                memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        if len(memory) != status.st_size:
+            memory.resize(status.st_size)
+        self._by_inode[status.st_ino] = memory
+        if len(self._by_inode) > _MOST:
+            self._by_inode.pop(next(iter(self._by_inode))).close()
+        memory.seek(0)
+        return memory
+
+    def keep_only(self, inodes: set[int]) -> None:
+        for inode in self._by_inode.keys() - inodes:
+            self._by_inode.pop(inode).close()
