@@ -18,7 +18,7 @@ demo: setup
 test: setup
 	@scripts/install-program docker-compose docker-compose
 	@scripts/install-program chromium "" chromium
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

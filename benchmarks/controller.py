@@ -20,6 +20,8 @@ VALUES = dict.fromkeys(
     ("loss", "grad_norm", "learning_rate", "entropy", "num_tokens", "mean_token_accuracy", "epoch"), 0.5
 )
 
+POP_EACH = "local tasks = {} for i, key in ipairs(KEYS) do tasks[i] = redis.call('rpop', key) end return tasks"
+
 
 class Workers:
     """They take the real tasks from their queues, and answer each at once with the reports of a real chunk."""
@@ -34,16 +36,15 @@ class Workers:
         pipe, reports = self.redis.pipeline(transaction=False), []
         if time.monotonic() - self.beat_at > 5:
             self.beat_at, reports = time.monotonic(), [m.Heartbeat(worker=info, pid=1) for info in self.infos]
-        for info in self.infos:
-            pipe.rpop(broker.queue_name(info.id))
-        for info, message in zip(self.infos, pipe.execute(), strict=True):
+        queues = [broker.queue_name(info.id) for info in self.infos]
+        for info, message in zip(self.infos, self.redis.eval(POP_EACH, len(queues), *queues), strict=True):
             if message:
                 (text,), *_ = json.loads(base64.b64decode(json.loads(message)["body"]))
                 reports += self.chunk(info, m.ChunkTask.model_validate_json(text))
         for report in reports:
             broker.send(pipe, report)
         self.sent += len(pipe.execute())
-        time.sleep(0.02)
+        time.sleep(0.05)
 
     def chunk(self, info: m.WorkerInfo, task: m.ChunkTask) -> list[m.Report]:
         start, now, lease, live = task.state.step if task.state else 0, time.time(), task.lease, self.live[info.id]

@@ -13,8 +13,8 @@ from tunefleet import choice
 from tunefleet_common import tickets
 from tunefleet_common.messages import Row
 
-DRAWN = """(runs) => document.querySelectorAll(".plot .scatterlayer .js-line").length === 2 * runs
-    && document.querySelectorAll("tbody tr").length === runs"""
+DRAWN = """(runs) => document.querySelectorAll("tbody tr").length === runs
+    && charts.every((chart) => chart.plot.content.lines.length === runs)"""
 
 
 def main() -> None:

@@ -23,8 +23,12 @@ x-service: &service
     - store:/data/store
     - huggingface:/data/huggingface
     - socket:/run/redis
-    - shm:/dev/shm # Docker drops a tmpfs volume with its last user, so the others keep it while the worker restarts.
+    # Docker drops a tmpfs volume with its last user, so the other services keep it while the worker restarts.
+    # Without nocopy, a new container would give it the owner and mode of the image's own folder.
+    - shm:/dev/shm:nocopy
     - ${MODELS_DIR:-./models}:/models:ro
+
+x-fetches: &fetches "import sys, urllib.request as r; r.build_opener(r.ProxyHandler({})).open(sys.argv[1])"
 
 x-checks: &checks
   interval: 10s
@@ -56,7 +60,7 @@ services:
     stop_grace_period: 3m
     healthcheck:
       <<: *checks
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8642/api/v1/health')"]
+      test: [CMD, python, -c, *fetches, "http://127.0.0.1:8642/api/v1/health"]
 
   # It depends on the controller so that `down` stops it first, while its checkpoints can still be committed.
   worker:
@@ -77,7 +81,7 @@ services:
     ports: ["127.0.0.1:${MLFLOW_PORT:-5000}:5000"]
     healthcheck:
       <<: *checks
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5000/health')"]
+      test: [CMD, python, -c, *fetches, "http://127.0.0.1:5000/health"]
 
   flower:
     <<: *service
@@ -87,7 +91,7 @@ services:
       redis: {condition: service_healthy}
     healthcheck:
       <<: *checks
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5555/healthcheck')"]
+      test: [CMD, python, -c, *fetches, "http://127.0.0.1:5555/healthcheck"]
 
 volumes:
   redis:

@@ -28,6 +28,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the tests that share fleets in one process, and each other module's tests together."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("fleets" if "shared_fleet" in item.fixturenames else item.path.stem))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Each `train()` collects garbage, which takes half a second with all the imports in view.
     gc.enable()

@@ -11,7 +11,7 @@ from tunefleet import choice
 
 expect.set_options(timeout=60_000)
 
-LAST_LOSS_STEP = "document.querySelectorAll('.plot')[1].data?.[0]?.x.at(-1)"
+LAST_LOSS_STEP = "document.querySelectorAll('.plot')[1].plot.content.lines[0]?.x.at(-1)"
 
 
 def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, spec, page):
@@ -22,7 +22,7 @@ def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, sp
     assert "login" not in page.url
     step = value_in(page, LAST_LOSS_STEP)
     value_in(page, f"{LAST_LOSS_STEP} > {step}")
-    expect(page.locator("#timeline .bars .point").first).to_be_attached()
+    value_in(page, "timeline.content.bars.length")
     expect(page.locator("#workers")).to_contain_text("watched, run")
 
     first, second, third = (page.locator(f"tr[data-run='{run}']") for run in (1, 2, 3))

@@ -50,16 +50,30 @@ def test_run_starts_a_fleet_ranks_and_leaves_nothing_but_results(new_fleet, spec
     fleet.assert_nothing_left()
 
 
+SLOW = """
+import os, time, transformers
+class Slow(transformers.TrainerCallback):
+    def on_step_end(self, *_, **__):
+        time.sleep(float(os.environ["STEP_SECONDS"]))
+def slow(*_):
+    return {"callbacks": [Slow()]}
+"""
+
+
 def test_ctrl_c_and_down_checkpoint_and_the_sweep_goes_on_exactly(new_fleet, spec, tmp_path, expected):
     fleet, spec["name"] = new_fleet(), "long"
-    spec["args"] |= {"num_train_epochs": 150, "logging_steps": 7}
-    path = write_spec(tmp_path, spec | {"chunks": 2})
+    spec["args"] |= {"num_train_epochs": 20, "logging_steps": 7}
+    (tmp_path / "slow.py").write_text(SLOW)
+    path, fleet.env["STEP_SECONDS"] = (
+        write_spec(tmp_path, spec | {"chunks": 2, "trainer_kwargs": "slow.py:slow"}),
+        "0.3",
+    )
 
     def step():
         return fleet.sweep("long")["runs"][0]["step"] if fleet.status()["sweeps"] else 0
 
     running = fleet.spawn("run", path, "--workers", 1)
-    wait_until(lambda: (fleet.home / "fleet.json").exists() and step() > 10)
+    wait_until(lambda: (fleet.home / "fleet.json").exists() and step() > 1)
     running.send_signal(signal.SIGINT)
     assert "Checkpointing and stopping" in running.communicate()[1]
     assert running.returncode == 130
@@ -76,9 +90,10 @@ def test_ctrl_c_and_down_checkpoint_and_the_sweep_goes_on_exactly(new_fleet, spe
         assert re.search(rf"{name} +http://127.0.0.1:\d+", addresses)
     assert re.search(r"Worker +\S+.cpu0 on CPU", addresses)
 
+    fleet.env["STEP_SECONDS"] = "0"
     (run,) = json.loads(fleet.cli("run", path, "--json", "--history", "--workers", 1).stdout)["runs"]
-    assert 10 < stops[0] < stops[1] < 900
-    assert [chunk["to_step"] for chunk in run["chunks"]] == sorted({*stops, 450, 900})
+    assert 1 < stops[0] < stops[1] < 120
+    assert [chunk["to_step"] for chunk in run["chunks"]] == sorted({*stops, 60, 120})
     assert run["retries"] == 0
     assert_same(run["model"], run["history"], expected(spec))
 
@@ -101,7 +116,7 @@ def test_a_run_that_raises_fails_alone(fleet, spec, tmp_path):
 
 
 def test_submit_returns_and_ctrl_c_only_detaches_from_a_fleet_that_was_up(fleet, spec, tmp_path):
-    spec["args"]["num_train_epochs"] = 60
+    spec["args"]["num_train_epochs"] = 15
     path = write_spec(tmp_path, spec | {"name": "detached"})
     running = fleet.spawn("run", path)
     wait_until(lambda: "Submitted" in running.stderr.readline())
@@ -112,7 +127,7 @@ def test_submit_returns_and_ctrl_c_only_detaches_from_a_fleet_that_was_up(fleet,
 
 
 def test_a_terminal_gets_a_live_table(fleet, spec, tmp_path):
-    spec["args"] |= {"num_train_epochs": 30, "learning_rate": choice(1e-3, 1e-2)}
+    spec["args"] |= {"num_train_epochs": 15, "learning_rate": choice(1e-3, 1e-2)}
     ours, theirs = pty.openpty()
     path, environment = write_spec(tmp_path, spec), fleet.env | {"TERM": "xterm", "COLUMNS": "120"}
     running = fleet.spawn("run", path, stderr=theirs, stdout=subprocess.DEVNULL, env=environment)
@@ -123,7 +138,7 @@ def test_a_terminal_gets_a_live_table(fleet, spec, tmp_path):
             screen += os.read(ours, 65536)
     os.close(ours)
     assert running.wait() == 0
-    for shown in ("progress", r"\d+/180", "[▁▂▃▄▅▆▇█]{8}", "eval_loss", r"about \dm\d\ds left"):
+    for shown in ("progress", r"\d+/90", "[▁▂▃▄▅▆▇█]{8}", "eval_loss", r"about \dm\d\ds left"):
         assert re.search(shown, screen.decode())
 
 

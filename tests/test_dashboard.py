@@ -19,6 +19,8 @@ expect.set_options(timeout=60_000)
 
 HTML = "<img src=x onerror=alert(1)><b>&amp;"
 CLOSING = f"</script><!--{HTML}"
+COLOUR_AT = """([x, y], { plot } = charts[0]) =>
+    [...plot.canvas.getContext("2d").getImageData(plot.toX(x), plot.toY(y), 1, 1).data].slice(0, 3)"""
 
 
 @pytest.fixture(scope="module")
@@ -60,11 +62,13 @@ def test_html_in_a_name_a_log_or_a_sample_stays_text_and_nothing_comes_from_else
         origin = api.url
         log_in(page, api)
     expect(page.locator("#title h1")).to_contain_text(HTML)
-    expect(page.locator("#timeline .ytick")).to_contain_text(HTML)
+    value_in(page, "timeline.content.bars.length")
+    page.locator("#timeline canvas").hover(position={"x": 600, "y": 22})
+    expect(page.locator("#timeline .tip")).to_contain_text(HTML)
     page.get_by_label("Metric").last.select_option(HTML)
-    value_in(page, "document.querySelectorAll('.plot')[1].data[0].y[0] === 1")
-    page.evaluate("Plotly.Fx.hover(document.querySelector('.plot'), [{curveNumber: 0, pointNumber: 5}])")
-    expect(page.locator(".hovertext")).to_contain_text(HTML)
+    value_in(page, "charts[1].plot.content.lines[0].y[0] === 1")
+    page.locator(".plot canvas").last.hover()
+    expect(page.locator(".plot .tip").last).to_contain_text(HTML)
     page.get_by_role("cell", name=HTML).click()
     for tab, text in (("Configuration", HTML), ("Values", HTML), ("Log", CLOSING), ("Samples", CLOSING)):
         page.get_by_role("tab", name=tab).click()
@@ -77,12 +81,17 @@ def test_html_in_a_name_a_log_or_a_sample_stays_text_and_nothing_comes_from_else
 
 def test_a_long_curve_keeps_its_spike_and_shows_every_point_when_zoomed_in(api, page):
     log_in(page, api)
-    curve = value_in(page, "document.querySelector('.plot').data?.[0]")
+    curve = value_in(page, "charts[0].plot.content.lines[0]")
     assert (len(curve["x"]) <= 2002, curve["x"][-1], curve["y"][curve["x"].index(777)]) == (True, 3000, 9)
-    page.evaluate("Plotly.relayout(document.querySelector('.plot'), {'xaxis.range': [100, 200]}).then(() => 1)")
-    value_in(page, "document.querySelector('.plot').data[0].x.length === 103")
+    assert page.evaluate(COLOUR_AT, [777, 8.5]) == [0x3B, 0x76, 0xF0]
+    canvas = page.locator(".plot canvas").first
+    canvas.drag_to(canvas, source_position={"x": 150, "y": 50}, target_position={"x": 200, "y": 50})
+    steps = value_in(page, "charts[0].plot.content.lines.find((line) => line.x.length < 1000)?.x")
+    assert steps == list(range(steps[0], steps[-1] + 1))
+    canvas.dblclick()
+    value_in(page, "charts[0].plot.content.lines[0].x.at(-1) === 3000")
     page.get_by_label("Filter the runs").fill("plain")
-    value_in(page, "document.querySelector('.plot').data.map((trace) => trace.uid).join() === 'run2'")
+    value_in(page, "charts[0].plot.content.lines.map((line) => line.run).join() === '2'")
 
 
 def test_the_page_asks_for_the_token_and_says_when_it_has_lost_the_controller(api, page):

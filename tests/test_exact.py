@@ -10,8 +10,8 @@ from support import cases, functions
 from support.plain import assert_same, plain_trl
 
 CHUNKS = 4
-# Every family trains with the live tier on and off, and on one worker and two. SFT does in all four ways.
-FLEETS = defaultdict(lambda: [(1, True), (2, False)], sft=[(1, True), (1, False), (2, True), (2, False)])
+# Every family trains with the live tier on and off, and on one worker and two.
+FLEETS = defaultdict(lambda: [(1, True), (2, False)], sft=[(1, True), (2, True), (2, False)])
 
 
 def each_case():

@@ -40,7 +40,7 @@ def test_a_run_moves_between_workers_through_shared_memory(fleet, spec, expected
 def test_lora_runs_share_one_base_and_data_is_tokenized_once(shared_fleet, spec, tmp_path):
     spec |= {"model": tiny.make_model(tmp_path, seed=1), "data": {"train": tiny.rows(9, seed=5)}}
     spec["lora"] = cases.LORA | {"r": choice(2, 4, 8)}
-    log = shared_fleet(1, live=False).submit(spec).wait().logs()
+    log = shared_fleet(1).submit(spec).wait().logs()
     assert (log.count("Loading weights"), log.count("Tokenizing train dataset")) == (1, 1)
 
 

@@ -12,6 +12,7 @@ def test_the_wheel_runs_a_sweep_outside_the_checkout(new_fleet, spec, tmp_path):
     target = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target]
     subprocess.run([*install, Path(__file__).parents[1]], check=True)
+    assert (target / "tunefleet_common/pages/page.html").exists()
     fleet = new_fleet(PYTHONPATH=str(target))
     spec["lora"] = spec["lora"] | {"target_modules": {"choice": [["q_proj"], ["absent"]]}}
     result = fleet.cli("run", write_spec(tmp_path, spec), "--workers", 1, "--json", cwd=tmp_path, expect=1)

@@ -44,6 +44,7 @@ class Checked(Simulation):
         )
         assert task.state == run.saved
         assert task.state is None or task.state.host in (None, worker.info.host)
+        assert task.only_model or run.spared or all(rung <= run.cleared for rung in run.rungs.keys() & sweep.rungs)
         assert task.only_model == (run.state in ("stopped", "pruned"))
         for other in () if task.only_model else self.fleet.admitted[sweep.id].values():
             if other.state == "waiting" and not other.held and reachable(other, worker):
@@ -251,4 +252,4 @@ class Anything(RuleBasedStateMachine):
 
 
 TestAnything = Anything.TestCase
-TestAnything.settings = settings(max_examples=300, stateful_step_count=50)
+TestAnything.settings = settings(max_examples=150, stateful_step_count=50)

@@ -15,6 +15,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from support.servers import running_controller, submit_rows
 from tunefleet_common import messages as m
+from tunefleet_controller.follower import for_each
 from tunefleet_controller.scheduler.events import Delete, Resume, Stop
 from tunefleet_controller.trackers import TRACKERS
 from tunefleet_controller.trackers.feed import Feed
@@ -165,6 +166,13 @@ def test_tensorboard_goes_on_after_a_record_that_a_crash_cut_short(api, model):
     run.restart()
     run.train(range(4, 6))
     assert run.end()[1] == curve(range(1, 6))
+
+
+def test_a_run_that_a_tracker_refuses_keeps_no_other_waiting():
+    fed = []
+    with pytest.raises(ZeroDivisionError):
+        for_each(range(3), lambda run: fed.append(run // run * run))
+    assert fed == [1, 2]
 
 
 def test_a_tracker_that_is_unknown_or_not_installed_is_refused(api, model, monkeypatch):

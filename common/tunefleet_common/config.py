@@ -178,6 +178,11 @@ class RunConfig(Strict):
         return [each for each in (*(model.factory for model in self.models), *rewards, *others) if each]
 
     @property
+    def may_change_anything(self) -> bool:
+        """Of the model and the tokenizer: `trainer_kwargs` gets both, and a chat template may add tokens."""
+        return bool(self.trainer_kwargs) or "chat_template_path" in self.args
+
+    @property
     def data_key(self) -> str:
         """Equal for runs with the same rows.
 

@@ -4,15 +4,16 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
+from tunefleet_common import pages
 from tunefleet_common.catalog import Catalog
 from tunefleet_common.cloning import Start
 from tunefleet_common.config import RunConfig
 from tunefleet_common.results import RunView, SweepView
 from tunefleet_controller.controls import Controls
-from tunefleet_controller.dashboard import dashboard_routes
 from tunefleet_controller.gate import PREFIX, Gate
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
@@ -53,6 +54,12 @@ def create_app(controller: Controller, views: Views, intake: Intake, token: str)
         views.fleet()  # This fails while the controller is not scheduling.
         return {"status": "ok"}
 
+    @app.get("/", include_in_schema=False)
+    def dashboard() -> HTMLResponse:
+        # In another site's frame, the page's buttons could be put under that site's own.
+        headers = {"Content-Security-Policy": "frame-ancestors 'none'", "Cache-Control": "no-cache"}
+        return HTMLResponse(pages.dashboard(), headers=headers)
+
     basics = APIRouter()
     basics.get("/openapi.json", include_in_schema=False)(app.openapi)
 
@@ -73,7 +80,6 @@ def create_app(controller: Controller, views: Views, intake: Intake, token: str)
         upload_routes(intake.uploads),
     ):
         app.include_router(router, prefix=PREFIX, dependencies=[described_token], responses=RESPONSES)
-    app.include_router(dashboard_routes(), include_in_schema=False)
     return app
 
 

@@ -7,6 +7,7 @@ from tunefleet_common.messages import RunKey
 from tunefleet_common.results import RunView
 from tunefleet_common.store import write_atomically
 from tunefleet_controller.definitions import StoredDefinitions
+from tunefleet_controller.follower import for_each
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.sweeper import Sweeper
 from tunefleet_controller.views import Views
@@ -28,15 +29,17 @@ class Archiver:
         if self._defined.get(sweep_id) != count:
             self._write_definitions(sweep_id, count)
         runs = {run.id: run for run in sweep.runs}
-        for number in changed:
-            if number in runs:
-                self._write_history(RunKey(sweep_id, number), runs[number])
-            self._sweeper.sweep_run(RunKey(sweep_id, number))
-        self._archive.write_sweep(sweep)
+        try:
+            for_each(changed, lambda number: self._keep_run(RunKey(sweep_id, number), runs.get(number)))
+        finally:
+            self._archive.write_sweep(sweep)
 
-    def _write_history(self, key: RunKey, run: RunView) -> None:
-        """A history is rewritten whole, so that is done a bounded number of times, not at every step."""
-        stage = (len(run.curve), run.state) if run.state == "running" else (run.step, run.state)
+    def _keep_run(self, key: RunKey, run: RunView | None) -> None:
+        self._sweeper.sweep_run(key)
+        if run is None:
+            return
+        # A history is rewritten whole, so that is done a bounded number of times, not at every step.
+        stage = (len(run.curve), "on a worker") if run.worker else (run.step, run.state)
         if (run.step or run.total_steps) and self._written.get(key) != stage:
             self._archive.write_history(key, self._controller.registry.histories.whole(key))
             self._written[key] = stage

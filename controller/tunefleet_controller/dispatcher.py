@@ -1,9 +1,11 @@
 """Turns the scheduler's dispatches into Celery tasks."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from typing import Any
 
 from celery import Celery
+from kombu import Connection, Producer
+from kombu.transport import virtual
+from kombu.utils import json
 
 from tunefleet_common import broker, chunking
 from tunefleet_common.messages import ChunkTask
@@ -24,16 +26,28 @@ def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
     return f"chunk {done + 1} of {min(sweep.chunks, run.total_steps)}"
 
 
+class _Outbox(virtual.Channel):
+    """Keeps each message in the form in which kombu's Redis transport would push it."""
+
+    message: str
+
+    def _put(self, queue: str, message: Any, **_: Any) -> None:
+        self.message = json.dumps(message)
+
+
+class _Transport(virtual.Transport):
+    Channel = _Outbox
+
+
 class Dispatcher:
+    """Celery writes the messages, and the controller's commit pushes them, which saves a sync of Redis's file each."""
+
     def __init__(self, celery: Celery) -> None:
-        self._celery, self._senders = celery, ThreadPoolExecutor(8, "sender")
+        self._celery, self._connection = celery, Connection(transport=_Transport)
+        self._producer = Producer(self._connection.default_channel, auto_declare=False)
 
-    def send(self, fleet: Fleet, definitions: Definitions, commands: list[Dispatch]) -> None:
-        """Several go side by side, so that Redis syncs its file once for them, and not once for each."""
-        each = self._senders.map if len(commands) > 2 else map
-        list(each(partial(self._send, fleet, definitions), commands))
-
-    def _send(self, fleet: Fleet, definitions: Definitions, command: Dispatch) -> None:
+    def message(self, fleet: Fleet, definitions: Definitions, command: Dispatch) -> tuple[str, str]:
+        """The worker's queue, and what to push on it."""
         sweep, run = fleet.sweeps[command.run.sweep], fleet.run(command.run)
         task = ChunkTask(
             lease=command.lease,
@@ -54,6 +68,10 @@ class Dispatcher:
             broker.CHUNK_TASK,
             args=[task.model_dump_json()],
             argsrepr=f"sweep {sweep.name}, run {command.run.run}, {_part(sweep, run, command)}",
-            queue=broker.queue_name(command.worker),
+            queue=(queue := broker.queue_name(command.worker)),
             ignore_result=True,
+            producer=self._producer,
+            declare=[],
+            retry=False,
         )
+        return queue, self._producer.channel.message

@@ -18,8 +18,23 @@ Publish = Callable[[str, Iterable[int]], None]
 """Brings a destination up to date with these runs of a sweep, even deleted ones. It may be called twice."""
 
 _RETRY_SECONDS = 3
+_MOST_ERRORS = 5
 _SHARE_UNDER_LOAD = 0.1
 """Of the time, while the controller has a backlog. All its threads share one interpreter."""
+
+
+def for_each(runs: Iterable[int], publish: Callable[[int], None]) -> None:
+    """A few runs that fail keep none of the others waiting. It raises the first error in the end."""
+    errors = []
+    for run in runs:
+        try:
+            publish(run)
+        except Exception as error:  # noqa: BLE001 - It is raised below.
+            errors.append(error)
+            if len(errors) == _MOST_ERRORS:  # The destination is down.
+                break
+    if errors:
+        raise errors[0]
 
 
 class Follower:

@@ -12,8 +12,8 @@ from tunefleet_common.limits import MAX_REQUEST_BYTES, MAX_SPEC_BYTES
 from tunefleet_controller.refusals import refusal
 
 PREFIX = "/api/v1"
-_OPEN_PATHS = (f"{PREFIX}/health", "/", "/plotly.js")
-"""The dashboard's two files are the same for everyone, and ask the API for all that they show."""
+_OPEN_PATHS = (f"{PREFIX}/health", "/")
+"""The dashboard's page is the same for everyone, and asks the API for all that it shows."""
 _TOO_LARGE = (
     f"The request is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB, and a spec may have "
     f"{MAX_SPEC_BYTES >> 20} MiB. Send rows and functions as uploads."

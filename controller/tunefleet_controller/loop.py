@@ -1,4 +1,4 @@
-"""The controller's loop: read events, apply them, store the result, and only then act on it."""
+"""The controller's loop: read events, apply them, and store the result together with the tasks that follow."""
 
 import logging
 import threading
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from celery import Celery
-from celery.exceptions import OperationalError
 from pydantic import ValidationError
 from redis import RedisError
 
@@ -67,7 +66,7 @@ class Controller:
                     self._complaint = None
                 if self._turn(block=not stopping):
                     continue
-            except (RedisError, OperationalError, FleetError) as error:
+            except (RedisError, FleetError) as error:
                 self._scheduler = None
                 if self._complaint != str(error):
                     self._complaint = str(error)
@@ -121,16 +120,17 @@ class Controller:
             scheduler, now = self._ready(), time.monotonic()
             try:
                 commands = [command for event in events for command in scheduler.apply(event, now)]
-                changes = scheduler.fleet.take_changes()
-                self.registry.commit(scheduler.fleet, changes, commands, added or Definitions(), position)
-                self.definitions.update(added or Definitions())
-                self._act(scheduler.fleet, commands)
+                self._commit(scheduler.fleet, commands, added or Definitions(), position)
             except BaseException:
                 self._scheduler = None  # It may be ahead of Redis, so the loop loads it again.
                 raise
-            self._announce(changes)
 
-    def _act(self, fleet: Fleet, commands: list[Command]) -> None:
+    def _commit(self, fleet: Fleet, commands: list[Command], added: Definitions, position: str | None) -> None:
+        changes = fleet.take_changes()
+        self.definitions.update(added)
+        dispatches = [command for command in commands if isinstance(command, Dispatch)]
+        tasks = [self._dispatcher.message(fleet, self.definitions, each) for each in dispatches]
+        self.registry.commit(fleet, changes, commands, tasks, added, position)
         for location in [command.location for command in commands if isinstance(command, RemoveFromStore)]:
             self.discarded[location.split("/")[1]].append(location)
-        self._dispatcher.send(fleet, self.definitions, [each for each in commands if isinstance(each, Dispatch)])
+        self._announce(changes)

@@ -102,6 +102,7 @@ class Registry:
         fleet: Fleet,
         changes: Changes,
         commands: Iterable[Command],
+        tasks: Iterable[tuple[str, str]],
         added: Definitions,
         position: str | None,
     ) -> None:
@@ -125,6 +126,8 @@ class Registry:
             self._write_records(pipe, fleet, changes)
             for command in commands:
                 _write_command(pipe, command)
+            for queue, message in tasks:
+                pipe.lpush(queue, message)
             pipe.execute()
         self._position = position or self._position
 

@@ -17,7 +17,7 @@ from tunefleet_common.conflicts import eval_generations
 from tunefleet_common.errors import InputError, TunefleetError
 from tunefleet_common.messages import RunKey
 from tunefleet_common.store import Store
-from tunefleet_gpuworker import advice, export, learned, pulse
+from tunefleet_gpuworker import advice, export, heap, learned, pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
 from tunefleet_gpuworker.generation import Scorer
 from tunefleet_gpuworker.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
@@ -86,7 +86,9 @@ class Builder:
         args = _checked("args", config_class, self._arguments(config, pins, run))
         data = load_data(config, self._store, self._cache_dir, self.code)
         arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
-        model, tokenizer = self._model(config, pins, args.seed, saved)
+        # These need no starting values, unless DPO reads the model while it is built.
+        restored = saved.weights.keys() if saved and not config.args.get("precompute_ref_log_probs") else set()
+        model, tokenizer = self._model(config, pins, args.seed, restored)
         if config.trainer != "sft":
             arguments["ref_model"] = self._reference(config, pins, args, model)
         if config.trainer == "grpo":
@@ -104,11 +106,12 @@ class Builder:
         )
         warnings = list(advice.before_training(config, data, model, tokenizer))
         run_key = digest(config, asdict(pins), str(args.device))
-        may_share = not _may_change_anything(config)
-        shortcut = self._shortcuts.of(run.sweep, config, pins.dtype) if run and may_share else Shortcut()
+        shortcut = (
+            self._shortcuts.of(run.sweep, config, pins.dtype) if run and not config.may_change_anything else Shortcut()
+        )
         with ExitStack() as stack:
-            if saved and config.lora is not None and not _writes_into_base(config):
-                stack.enter_context(shortcut.adapting(config, saved.weights, self.models.storages([config.model.key])))
+            if restored and config.lora is not None and not _writes_into_base(config):
+                stack.enter_context(shortcut.adapting(config, restored, self.models.storages([config.model.key])))
             trainer = trainer_class(Extras(data, callbacks, warnings, run_key, shortcut.prepared), **arguments)
         self.models.unshare_trainable(trainer.model)
         scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
@@ -136,11 +139,11 @@ class Builder:
         """A starting adapter goes on training, unless the run has a `lora` of its own."""
         return replace(self._recipe(config, config.model, pins.dtype), merged=config.lora is not None)
 
-    def _model(self, config: RunConfig, pins: Pins, seed: int, saved: State | None) -> tuple[Any, Any]:
+    def _model(self, config: RunConfig, pins: Pins, seed: int, restored: Collection[str]) -> tuple[Any, Any]:
         recipe = self._own_recipe(config, pins)
-        if config.lora is None and not (_may_change_anything(config) or config.model.adapter):
-            reads_its_start = config.args.get("precompute_ref_log_probs")
-            model, tokenizer = self.models.in_full(recipe, seed, saved.weights if saved and not reads_its_start else ())
+        if config.lora is None and not (config.may_change_anything or config.model.adapter):
+            heap.keep_freed_memory()  # For the state of the run that takes this one's place.
+            model, tokenizer = self.models.in_full(recipe, seed, restored)
         elif _writes_into_base(config):
             model, tokenizer = self.models.private(recipe, seed)
         else:
@@ -192,14 +195,9 @@ def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) 
         state["trainer"].pop("entropy_coef", None)
 
 
-def _may_change_anything(config: RunConfig) -> bool:
-    """The one gets the model and the tokenizer, and the other adds tokens."""
-    return bool(config.trainer_kwargs) or "chat_template_path" in config.args
-
-
 def _writes_into_base(config: RunConfig) -> bool:
     """Whether building the trainer may change weights in place. Those that only training changes are copied later."""
-    if _may_change_anything(config):
+    if config.may_change_anything:
         return True
     if config.lora is None:
         return adapter_writes_into_base(config.model)

@@ -61,7 +61,7 @@ class Chunk:
             self._report(training)
             if self._lease.should_stop():
                 return ChunkDone(lease=task.lease)
-        meter = self._meter = Meter(training, self._worker)
+        meter = self._meter = Meter(training, self._worker, self._files)
         checkpoint_due = self._train(training, meter, end, rungs)
         means: Values = training.take_means() if training.step == end or training.over else {}
         if not training.over:
@@ -139,7 +139,7 @@ class Chunk:
 
     def _report(self, training: Training) -> None:
         self._reported_at, meter, rows = time.monotonic(), self._meter, training.take_rows()
-        throughput = meter.throughput(self._files.mapped_bytes) if meter else {}
+        throughput = meter.throughput() if meter else {}
         progress = Progress(
             lease=self._task.lease,
             step=training.step,

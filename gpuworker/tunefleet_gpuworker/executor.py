@@ -38,7 +38,6 @@ class Executor:
         self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder), self._files, budget)
         self._folders = [self._store.root, settings.cache_dir]
         self._idle_since = 0.0
-        heap.keep_freed_memory()
         self._deterministic: bool | None = None
 
     def execute(self, task: ChunkTask) -> None:

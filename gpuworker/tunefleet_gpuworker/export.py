@@ -13,12 +13,20 @@ from tunefleet_common.store import link_or_copy, replacing
 from tunefleet_gpuworker import pulse
 
 
+def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
+    """Left to decide whether the embeddings belong to the adapter, PEFT asks the Hub if they have been resized."""
+    spec, ends = config.model, (model.get_input_embeddings(), model.get_output_embeddings())
+    may_resize = spec.factory or spec.tokenizer or spec.tokenizer_kwargs or spec.adapter or config.may_change_anything
+    untouched = not may_resize and all(type(layer).__module__.startswith("torch.") for layer in ends)
+    # DPO and GRPO keep a copy of a starting adapter beside it, as their reference.
+    return {"selected_adapters": ["default"], "save_embedding_layers": False if untouched else "auto"}
+
+
 def write_model(trainer: Any, config: RunConfig, folder: Path, base: Path | None = None) -> None:
     """`base` is a folder to include, as `base/`, and to name as the adapter's base."""
     model = trainer.model
     with replacing(folder) as partial:
-        # DPO and GRPO keep a copy of a starting adapter beside it, as their reference.
-        model.save_pretrained(partial, **({"selected_adapters": ["default"]} if isinstance(model, PeftModel) else {}))
+        model.save_pretrained(partial, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
         trainer.processing_class.save_pretrained(partial)
         resolved = config.model_dump(mode="json", exclude_defaults=True)
         resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")

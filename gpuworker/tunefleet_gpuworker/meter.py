@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from tunefleet_common.messages import ChunkSpan, Values
+from tunefleet_gpuworker.snapshot import StateFiles
 from tunefleet_gpuworker.training import Training
 
 
@@ -27,7 +28,8 @@ def _peak(mapped_snapshots: int) -> int:
 
 
 class Meter:
-    def __init__(self, training: Training, worker: str) -> None:
+    def __init__(self, training: Training, worker: str, files: StateFiles) -> None:
+        self._files, self._mapped = files, files.mapped_bytes
         self._training, self._worker = training, worker
         self._step, self._tokens = training.step, training.tokens
         self._trained, self._evaluated = training.seconds_trained, training.seconds_evaluated
@@ -39,15 +41,15 @@ class Meter:
 
     def seconds_per_step(self) -> float:
         """With its share of all else that the chunk does."""
-        return (time.time() - self._began) / (self._training.step - self._step)
+        return (time.time() - self._began) / max(1, self._training.step - self._step)
 
-    def throughput(self, mapped_snapshots: int) -> Values:
+    def throughput(self) -> Values:
         training = self._training
         speed = (training.tokens - self._tokens) / (training.seconds_trained - self._trained)
         return {
             "tokens_per_second": speed,
             "tflops_per_second": speed * training.flops_per_token / 1e12,
-            "peak_memory": _peak(mapped_snapshots),
+            "peak_memory": _peak(max(self._mapped, self._files.mapped_bytes)),
             "seconds_left": self.seconds_per_step() * (training.total_steps - training.step),
         }
 

@@ -51,7 +51,7 @@ class Shortcuts:
     def of(self, sweep: str, config: RunConfig, dtype: str) -> Shortcut:
         args = {key: value for key, value in config.args.items() if key != "seed" or config.args.get("shuffle_dataset")}
         key = digest(sweep, dtype, config.model_copy(update={"args": args, "lora": None}).start_key)
-        shortcut = self._kept[key] = self._kept.pop(key, None) or Shortcut(config.model.key)
+        shortcut = self._kept[key] = self._kept.pop(key, Shortcut(config.model.key))
         if len(self._kept) > _MOST:
             del self._kept[next(iter(self._kept))]
         return shortcut

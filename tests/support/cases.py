@@ -115,6 +115,7 @@ def dpo(folders):
         "a named reference": dpo_case(loss_type="ipo") | {"reference": folders["other"]},
         "a named reference in full": dpo_case(lora=None) | {"reference": folders["other"]},
         "precomputed": dpo_case(**precomputed),
+        "precomputed, with trained biases": dpo_case(LORA | {"bias": "all"}, **precomputed),
         "precomputed in full": dpo_case(lora=None, **precomputed),
         "precomputed, cut shorter": dpo_case(lora=None, max_length=12, **precomputed),
         "a starting adapter": with_model(dpo_case(lora=None), name=folders["model"], adapter=folders["adapter"]),

@@ -2,7 +2,12 @@
 
 from support import hub, tiny
 
-_COMMON = {"model": "team/tiny", "chunks": 6, "lora": {"r": 2, "lora_dropout": 0.1, "target_modules": ["q_proj"]}}
+_COMMON = {
+    "model": "team/tiny",
+    "chunks": 6,
+    "trackers": [],
+    "lora": {"r": 2, "lora_dropout": 0.1, "target_modules": ["q_proj"]},
+}
 _ARGS = {"learning_rate": 5e-3, "per_device_train_batch_size": 2, "max_steps": 12, "logging_steps": 1}
 _GRPO = {"num_generations": 2, "max_completion_length": 4, "steps_per_generation": 3}
 

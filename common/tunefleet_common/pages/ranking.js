@@ -60,7 +60,7 @@ function headerCell(column) {
 
 function rowOf(sweep, run, columns) {
   if (!ranking.rows.has(run.id)) {
-    const focus = (id) => () => charts.forEach((chart) => chart.focus(id));
+    const focus = (id) => () => [timeline, ...charts.map((chart) => chart.plot)].forEach((plot) => plot.focus(id));
     const open = (event) => (event.key ?? "Enter") === "Enter" && !event.target.closest("button") && openRun(run.id);
     const events = { onclick: open, onkeydown: open, onmouseenter: focus(run.id), onmouseleave: focus(null) };
     ranking.rows.set(run.id, element("tr", { "data-run": run.id, tabindex: 0, ...events }));

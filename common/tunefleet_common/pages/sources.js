@@ -26,7 +26,7 @@ class Controller {
 
   /** Takes the token, or a login link's ticket. */
   async logIn(secret) {
-    this.token = (await this.call("/login", { body: {}, token: encodeURI(secret) })).token;
+    this.token = (await this.call("/login", { body: {}, token: secret.replace(/[^ -~]/gu, encodeURIComponent) })).token;
     localStorage.setItem("token", this.token);
   }
 

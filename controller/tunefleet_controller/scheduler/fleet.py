@@ -95,6 +95,8 @@ class Fleet:
             first = next(iter(queued))
             admitted[first] = queued.pop(first)
             self._line_up(admitted[first], True)
+            if admitted[first].rungs:  # It has yet to be judged there.
+                self.unsettled[admitted[first].key] = admitted[first]
         if not admitted:
             del self.admitted[sweep]
 

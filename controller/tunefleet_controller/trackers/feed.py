@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from tunefleet_common.messages import Row, RunKey
 from tunefleet_common.results import RunView, SweepView
+from tunefleet_controller.follower import for_each
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun, Tracker
 from tunefleet_controller.views import Views
@@ -35,17 +36,18 @@ class Feed:
                 return
         sweep = self._views.sweep(sweep_id)
         runs = {run.id: run for run in sweep.runs}
-        for number in changed:
-            key = RunKey(sweep.id, number)
-            try:
-                if number not in runs:
-                    self._forget(key)
-                elif runs[number].total_steps or runs[number].error:
-                    self._update(key, sweep, runs[number])
-            except RunMissing:
-                self._redis.hdel(self._cursors, str(key))
-                if number in runs:
-                    self._update(key, sweep, runs[number])
+        for_each(changed, lambda number: self._feed(RunKey(sweep.id, number), sweep, runs.get(number)))
+
+    def _feed(self, key: RunKey, sweep: SweepView, run: RunView | None) -> None:
+        try:
+            if run is None:
+                self._forget(key)
+            elif run.total_steps or run.error:
+                self._update(key, sweep, run)
+        except RunMissing:
+            self._redis.hdel(self._cursors, str(key))
+            if run:
+                self._update(key, sweep, run)
 
     def _load(self, key: RunKey) -> _Cursor | None:
         stored = self._redis.hget(self._cursors, str(key))
