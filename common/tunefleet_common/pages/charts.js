@@ -28,7 +28,7 @@ class Chart {
   }
 
   async update(sweep, runs) {
-    const metrics = [...new Set(sweep.runs.flatMap((run) => Object.keys(run.metrics)))].sort();
+    const metrics = [...new Set(sweep.runs.flatMap((run) => Object.keys(valuesOf(run))))].sort();
     const metric = [this.chosen, ...this.preferred(sweep), ...metrics].find((name) => metrics.includes(name));
     fill(this.select, metrics, () => metrics.map((name) => element("option", { value: name }, name)));
     if (this.select.value !== metric) this.select.value = metric;
@@ -45,7 +45,7 @@ class Chart {
 
   /** Asks only for the runs that have logged something since. */
   async load(sweep, runs, options) {
-    const stamp = (run) => JSON.stringify([sweep.id, run.id, options, run.metrics[options.metric], run.step]);
+    const stamp = (run) => JSON.stringify([sweep.id, run.id, options, valuesOf(run)[options.metric], run.step]);
     const stale = runs.filter((run) => this.curves.get(run.id)?.stamp !== stamp(run));
     if (!stale.length) return;
     const loaded = await source.curves(sweep.name, stale.map((run) => run.id), options);

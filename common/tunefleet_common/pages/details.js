@@ -59,7 +59,7 @@ async function updateTab(sweep, run, name) {
   const [load, draw] = TABS[name], node = $("tab"), subject = [sweep.id, run.id, name];
   const stamp = JSON.stringify([subject, run.metrics, run.state, name === "Log" && run.worker && Date.now()]);
   if (node.dataset.stamp === stamp) return;
-  const data = load ? await load(sweep.name, run.id) : run.metrics;
+  const data = load ? await load(sweep.name, run.id) : valuesOf(run);
   const isNew = node.dataset.subject !== JSON.stringify(subject);
   const atEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 20;
   Object.assign(node.dataset, { stamp, subject: JSON.stringify(subject) });

@@ -63,6 +63,12 @@ const shortKey = (key, keys) => {
 const label = (run) =>
   Object.entries(run.params).map(([key, value]) => `${shortKey(key, Object.keys(run.params))}=${plain(value)}`).join(" ");
 
+/** The latest of all that has a curve. */
+const valuesOf = (run) => ({
+  ...run.metrics,
+  ...Object.fromEntries(Object.entries(run.throughput).map(([name, value]) => [`throughput/${name}`, value])),
+});
+
 const PALETTE = [
   "#3b76f0", "#f0883b", "#22a565", "#e0488f", "#8f5fe8", "#14a8c2", "#c9a400", "#e04848",
   "#7b8aa6", "#7cb518", "#a9683a", "#d98ce8", "#5a4fd0", "#0f8577", "#f49a9a", "#7db8f5",
