@@ -89,5 +89,6 @@ def test_mlflow_draws_the_curves(fleet, spec, page):
 
     run = wait_until(finished_run)
     page.goto(f"{fleet.addresses['MLflow']}/#/experiments/{run['experiment_id']}/runs/{run['run_id']}/model-metrics")
+    page.get_by_placeholder("Search metric charts").fill("eval_loss")
     expect(page.get_by_role("heading", name="eval_loss")).to_be_attached()
     expect(page.locator(".scatterlayer .js-line").first).to_have_attribute("d", re.compile("M.*L"))

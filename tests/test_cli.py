@@ -169,6 +169,7 @@ def test_bad_input_exits_with_2_and_says_why(fleet, spec, tmp_path, override, me
         (["status", "nothing"], {}, "There is no sweep named 'nothing'"),
         (["up", "--gpus", "3"], {}, "There is no GPU '3'"),
         (["status"], {"TUNEFLEET_LIVE_BUDGET": "lots"}, "TUNEFLEET_LIVE_BUDGET=lots"),
+        (["status"], {"TUNEFLEET_URL": "http://127.0.0.1:1"}, "There is no token"),
         (["controller"], {}, "TUNEFLEET_REDIS_URL is not set"),
         (["worker"], {"TUNEFLEET_REDIS_URL": "localhost"}, "not a Redis URL"),
     ],

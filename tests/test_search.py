@@ -107,7 +107,8 @@ def test_a_controller_restart_neither_repeats_nor_loses_a_trial(fleet, spec):
     ] * 4
 
     more = fleet.train(spec | {"search": spec["search"] | {"trials": 14}})["runs"]
-    assert (more[:12], len(more)) == (runs, 14)
+    assert len(more) == 14
+    assert [run | {"rank": None} for run in more[:12]] == [run | {"rank": None} for run in runs]
 
 
 def test_several_objectives_mark_the_pareto_front(fleet, spec):

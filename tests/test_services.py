@@ -35,6 +35,7 @@ def services(tmp_path_factory, fields, model):
             fields,
             TUNEFLEET_REDIS_URL=f"redis://127.0.0.1:{redis_port}/3",
             TUNEFLEET_URL=f"http://127.0.0.1:{api_port}",
+            TUNEFLEET_TOKEN="theirs",
             MLFLOW_TRACKING_URI=f"sqlite:///{folder}/theirs.db",
             HF_ENDPOINT=stack.enter_context(hub.serving({"team/tiny": Path(model), "team/rows": folder / "rows"})),
             HF_HOME=str(folder / "hf"),

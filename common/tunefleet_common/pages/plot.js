@@ -25,7 +25,8 @@ function extent(values, padding) {
 }
 
 /**
- * It shows `lines`, each {run, x, y, bold, tip(index)}, or `bars`, each {run, lane, from, to, tip()} in one of `lanes`.
+ * It shows `lines`, each {run, x, y, bold, tip(index)}, or `bars`, each {run, lane, from, to, until, tip()} in one of `lanes`.
+ * A bar is pale from `to` on.
  * It calls `onZoom` with the range of x that has been chosen, or with null.
  */
 class Plot {
@@ -82,7 +83,7 @@ class Plot {
   /** Sets the functions from values to pixels, and returns the ticks of both axes as pairs of a pixel and a text. */
   fit() {
     const { lines, bars, lanes, logarithmic, wholeSteps } = this.content, { left, right, top, bottom } = this.box;
-    const [x0, x1] = this.range ?? extent([...lines.flatMap((line) => [line.x[0], line.x.at(-1)]), ...bars.flatMap((bar) => [bar.from, bar.to])], 0.01);
+    const [x0, x1] = this.range ?? extent([...lines.flatMap((line) => [line.x[0], line.x.at(-1)]), ...bars.flatMap((bar) => [bar.from, bar.until])], 0.01);
     const lift = (value) => (value == null ? NaN : logarithmic ? Math.log10(value) : value);
     const visible = lines.flatMap(({ x, y }) => y.filter((_, index) => (x[index + 1] ?? x[index]) >= x0 && (x[index - 1] ?? x[index]) <= x1));
     const [y0, y1] = lanes.length ? [lanes.length - 0.5, -0.5] : extent(visible.map(lift), 0.05);
@@ -118,7 +119,14 @@ class Plot {
       pen.globalAlpha = dims && !isOnTop(mark) ? 0.15 : 1;
       pen.lineWidth = isOnTop(mark) ? 2.8 : lines.length > 32 ? 1 : 1.6;
       if (mark.x) this.drawLine(pen, mark, mark.x.length <= (lines.length > 32 ? 1 : 12));
-      else pen.fillRect(this.toX(mark.from), this.toY(mark.lane) - 9, Math.max(1, this.toX(mark.to) - this.toX(mark.from)), 18);
+      else this.drawBar(pen, mark);
+    }
+  }
+
+  drawBar(pen, { lane, from, to, until }) {
+    for (const end of [to, until]) {
+      pen.fillRect(this.toX(from), this.toY(lane) - 9, Math.max(1, this.toX(end) - this.toX(from)), 18);
+      pen.globalAlpha *= 0.4;
     }
   }
 
@@ -137,7 +145,7 @@ class Plot {
 
   /** The run and the tip of what is nearest to the pointer, if anything is near. */
   markAt({ offsetX: x, offsetY: y }) {
-    const bar = this.content.bars.findLast((each) => Math.abs(this.toY(each.lane) - y) < 12 && this.toX(each.from) - 2 < x && x < this.toX(each.to) + 2);
+    const bar = this.content.bars.findLast((each) => Math.abs(this.toY(each.lane) - y) < 12 && this.toX(each.from) - 2 < x && x < this.toX(each.until) + 2);
     let [nearest, least] = [bar && [bar.run, bar.tip], 40];
     for (const line of this.content.lines) {
       line.x.forEach((value, index) => {

@@ -14,7 +14,9 @@ async function updateTimeline(sweep) {
     lane: lanes.indexOf(chunk.worker),
     from: (chunk.first_step_at - start) / 60,
     to: (chunk.last_step_at - start) / 60,
-    tip: () => `on ${chunk.worker}\nsteps ${chunk.from_step} to ${chunk.to_step}, in ${duration(chunk.last_step_at - chunk.first_step_at)}`,
+    until: ((chunk.ended_at ?? chunk.last_step_at) - start) / 60,
+    tip: () => `on ${chunk.worker}\nsteps ${chunk.from_step} to ${chunk.to_step}, in ${duration(chunk.last_step_at - chunk.first_step_at)}` +
+      (chunk.eval_seconds ? `, and ${duration(chunk.eval_seconds)} of evaluation` : ""),
   }));
   if (changed(timeline.node, sweep.id)) timeline.range = null;
   timeline.node.style.height = `${MARGIN.top + MARGIN.bottom + 28 * Math.max(1, lanes.length)}px`;

@@ -95,7 +95,9 @@ class MlflowTracker:
                 self._client.restore_experiment(experiment.experiment_id)
             return experiment.experiment_id
         embedded = not os.environ.get("MLFLOW_TRACKING_URI")
-        return self._client.create_experiment(name, (self._home / "mlflow/artifacts").as_uri() if embedded else None)
+        artifacts = (self._home / "mlflow/artifacts").as_uri() if embedded else None
+        # Without a kind, MLflow's pages open on traces and not on runs.
+        return self._client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
 
 
 def _safe(name: str) -> str:
