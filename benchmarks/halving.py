@@ -42,9 +42,9 @@ def draw(path: Path, ours: list[list[tuple]], plain: list[list[tuple]], ends: li
 def main() -> None:
     parser = setting.parser(__doc__, setting.DISTILGPT2, repeats=1)
     parser.add_argument("data", type=Path, help="devset.csv of the E2E NLG challenge")
-    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=56)
     parser.add_argument("--batch", type=int, default=2)
-    parser.add_argument("--eval-rows", type=int, default=12)
+    parser.add_argument("--eval-rows", type=int, default=8)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     spec = setting.spec(options, "e2e", None, max_steps=options.steps, per_device_train_batch_size=options.batch)
