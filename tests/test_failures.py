@@ -98,8 +98,8 @@ def test_a_cuda_fault_gets_a_fresh_process(fleet, spec, expected, tmp_path):
 
 def test_a_run_that_keeps_killing_its_process_fails_alone(fleet, spec, expected):
     run = beside_a_sound_run(fleet, spec, expected, lambda step: step == 6 and os.kill(os.getpid(), signal.SIGSEGV))
-    assert (run["state"], run["retries"], run["step"]) == ("failed", 3, 4)
-    assert "Gave up after 4 tries. Its training process died" in run["error"]
+    assert (run["state"], run["retries"], run["step"]) == ("failed", 7, 4)
+    assert "Gave up after 8 tries. Its training process died" in run["error"]
     assert "Segmentation fault" in run["log"]
 
 

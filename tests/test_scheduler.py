@@ -81,12 +81,12 @@ def test_a_report_under_a_stale_lease_changes_nothing():
 
 def test_a_run_that_keeps_killing_its_worker_fails_alone_and_can_be_submitted_again():
     sim = Simulation().join("a0").submit("s", steps=[8, 8], chunks=1)
-    for _ in range(4):
+    for _ in range(8):
         sim.start("a0")
         sim.replace_child("a0")
     order(sim)
     first, second = sim.fleet.runs["s"].values()
-    assert (first.state, first.retries, second.state) == ("failed", 3, "completed")
+    assert (first.state, first.retries, second.state) == ("failed", 7, "completed")
     assert "training process died" in first.error
     sim.resubmit("s")
     order(sim)

@@ -77,7 +77,7 @@ def run(fleet, model, expected, faults, seed, say=lambda line: None):
     for sweep in sweeps:
         config = CONFIGS[names[sweep["name"]]]
         for each, run_seed in zip(sweep["runs"], SEEDS, strict=True):
-            assert (each["state"], each["error"]) == ("completed", None)
+            assert (each["state"], each["error"]) == ("completed", None), (sweep["name"], each["error"])
             alone = {"trainer": names[sweep["name"]], "model": model, **config}
             assert_same(each["model"], each["history"], expected(alone | {"args": config["args"] | {"seed": run_seed}}))
         fleet.assert_tracked_once(sweep)

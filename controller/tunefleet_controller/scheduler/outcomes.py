@@ -28,7 +28,9 @@ OUTCOMES: dict[FailureCause, Outcome] = {
     "diverged": Outcome("diverge"),
     # Each of these four ends the training process, so the next try on that worker is in a fresh one.
     "memory": Outcome("retry", tries=3, alone_after=1),
-    "crash": Outcome("retry", tries=4, alone_after=2),  # It may have been the kernel, for lack of memory.
+    # It may have been the kernel, for lack of memory, or no fault of the run's: one that is killed is the next to
+    # go on, so trouble on its host tends to hit it again.
+    "crash": Outcome("retry", tries=8, alone_after=2),
     "device": Outcome("retry", tries=4),
     "stall": Outcome("retry", tries=2),
     "state": Outcome("fall back", tries=4),
