@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
 from tunefleet_common import chunking
-from tunefleet_common.messages import ChunkDone, Leaving
+from tunefleet_common.messages import ChunkDone, Leaving, SnapshotLost
 from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Restart
 from tunefleet_controller.scheduler.outcomes import MAX_SETBACKS
 
@@ -200,3 +200,13 @@ def test_a_restart_sends_unstarted_tasks_again_and_forgives_the_time_away():
     leases = set(sim.fleet.holders)
     sim.pass_time(1, silent={"a0", "a1"})
     assert set(sim.fleet.holders) == leases
+
+
+def test_a_completed_run_whose_last_snapshot_is_lost_keeps_its_model_and_no_earlier_checkpoint():
+    sim = Simulation().join("a0").submit("s", steps=[8], chunks=2)
+    sim.finish_chunk("a0", spill=True)
+    sim.finish_chunk("a0")
+    run = sim.fleet.runs["s"][1]
+    assert len(sim.store_files) == 1
+    sim.apply(SnapshotLost(run=run.key, id=run.snapshot.id))
+    assert (run.state, run.step, bool(run.model), sim.store_files) == ("completed", 8, True, set())

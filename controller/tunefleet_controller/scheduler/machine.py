@@ -96,6 +96,8 @@ class Scheduler:
             self._interrupt(run)
         elif run.state == "deleted":
             self._commands += saves.purge(run)
+        elif run.state == "completed":
+            self._commands += saves.drop_outdated(run)
         self._settle_saves(run)
         self.fleet.index(run)
 

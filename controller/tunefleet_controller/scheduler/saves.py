@@ -67,6 +67,13 @@ def settle(run: Run, now: float, seconds: float | None) -> bool:
     return before != (run.snapshot, run.checkpoint_wanted)
 
 
+def drop_outdated(run: Run) -> list[Command]:
+    """A completed run whose last state was lost has no use for an earlier one: nothing can go on from that."""
+    if run.snapshot is None and run.checkpoint and run.checkpoint.step < run.step:
+        return fall_back(run)
+    return []
+
+
 def purge(run: Run) -> list[Command]:
     """Lets go of all that a deleted run had."""
     forget = Forget(run.key, [*run.metrics, *(f"throughput/{name}" for name in run.throughput)])
