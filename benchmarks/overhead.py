@@ -1,5 +1,7 @@
 """The share of a worker's time that goes to neither steps nor evaluation, once all 8 runs of 8 chunks have started."""
 
+import sys
+
 from benchmarks import setting
 from tunefleet import choice
 
@@ -32,6 +34,7 @@ def main() -> None:
                 runs = setting.train(fleet, spec | {"chunks": CHUNKS})
                 shares.append(100 * share_lost(runs))
                 seconds.append(sum(each["step_seconds"] + each["eval_seconds"] for each in setting.turns(runs)) / 64)
+                print(f"{shares[-1]:.2f}% with chunks of {seconds[-1]:.2f} s", file=sys.stderr, flush=True)
         setting.show(f"On {workers} worker{'s' * (workers > 1)}, a chunk takes", seconds, "s")
         setting.show("  and the time outside steps and evaluation is", shares, "%")
 

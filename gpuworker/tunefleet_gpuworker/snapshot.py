@@ -1,6 +1,7 @@
 """A run's state as one safetensors file, with the JSON that describes it in the file's header."""
 
 import json
+import mmap
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,14 +9,13 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors import safe_open
 
 from tunefleet_common import formats
 from tunefleet_common.capacity import require_room
 from tunefleet_common.errors import TunefleetError
 from tunefleet_common.messages import ChunkTask, Saved
-from tunefleet_common.store import Store, checksum, replacing
-from tunefleet_gpuworker import codec
+from tunefleet_common.store import Store, replacing
+from tunefleet_gpuworker import codec, tensorfile
 from tunefleet_gpuworker.mappings import Mappings
 from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.tensorfile import TensorFile
@@ -48,13 +48,20 @@ def write_state(state: State, path: Path) -> None:
     _as_file(state).save(path)
 
 
-def read_state(path: Path) -> State:
-    with safe_open(path, "pt") as file:
-        header = file.metadata()
-        formats.require_known(path, header["tunefleet"], formats.SNAPSHOT)
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - It is no mapping.
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _state_in(memory: mmap.mmap, name: object) -> State:
+    header, tensors = tensorfile.read(memory)
+    formats.require_known(name, header["tunefleet"], formats.SNAPSHOT)
     weights = {name.removeprefix(_WEIGHTS): tensors[name] for name in tensors if name.startswith(_WEIGHTS)}
     return State(weights, codec.decode(json.loads(header["state"]), tensors))
+
+
+def read_state(path: Path) -> State:
+    return _state_in(_mapped(path), path)
 
 
 class StateFiles:
@@ -90,13 +97,10 @@ class StateFiles:
     def read(self, saved: Saved) -> State:
         path = self.folder.snapshots / saved.location if saved.host else self._store.path(saved.location)
         try:
-            if path.stat().st_size != saved.bytes or self._checksum(saved, path) != saved.checksum:
-                raise StateLost(f"The state at step {saved.step}, in {path}, is damaged.")
-            return read_state(path)
-        except (FileNotFoundError, RuntimeError):  # What torch raises if it is removed before it is mapped.
-            if path.exists():
-                raise
+            is_whole = path.stat().st_size == saved.bytes
+            memory = is_whole and (self._mappings.open(path) if saved.host else _mapped(path))
+        except FileNotFoundError:
             raise StateLost(f"The state at step {saved.step} is gone from {path}.") from None
-
-    def _checksum(self, saved: Saved, path: Path) -> str:
-        return xxhash.xxh3_128_hexdigest(self._mappings.open(path)) if saved.host else checksum(path)
+        if not memory or xxhash.xxh3_128_hexdigest(memory) != saved.checksum:
+            raise StateLost(f"The state at step {saved.step}, in {path}, is damaged.")
+        return _state_in(memory, path)

@@ -1,14 +1,16 @@
-"""Writes the safetensors format into memory that is mapped already, which the library's own writer cannot."""
+"""Writes and reads the safetensors format in memory that is mapped already, which the library itself cannot."""
 
 import ctypes
 import functools
+import math
+import mmap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from safetensors.torch import _TYPES
 
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
@@ -71,3 +73,15 @@ class TensorFile:
     def save(self, path: Path) -> str:
         with path.open("wb") as file:
             return self.write(file.write)
+
+
+def read(memory: mmap.mmap) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+    """The file's metadata and its tensors, which are views: they hold only while the memory stays as it is."""
+    start = 8 + int.from_bytes(memory[:8], "little")
+    entries, tensors = from_json(memory[8:start]), {}
+    metadata = entries.pop("__metadata__")
+    for name, entry in entries.items():
+        dtype, count, offset = _TYPES[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0]
+        flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
+        tensors[name] = flat.view(entry["shape"])
+    return metadata, tensors
