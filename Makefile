@@ -17,6 +17,7 @@ demo: setup
 
 test: setup
 	@scripts/install-program docker-compose docker-compose
+	@scripts/install-program weed seaweedfs
 	@scripts/install-program chromium "" chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 

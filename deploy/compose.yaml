@@ -13,7 +13,7 @@ x-service: &service
     - {path: .env, required: false} # HF_TOKEN, WANDB_API_KEY, TUNEFLEET_LIVE_BUDGET and the like
   environment:
     TUNEFLEET_HOME: /data/home
-    TUNEFLEET_STORE: /data/store
+    TUNEFLEET_STORE: ${TUNEFLEET_STORE:-/data/store}
     TUNEFLEET_SHM_DIR: /dev/shm
     TUNEFLEET_REDIS_URL: unix:///run/redis/redis.sock
     HF_HOME: /data/huggingface

@@ -18,7 +18,7 @@ from hypothesis import settings  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
-from support import cases, tiny  # noqa: E402
+from support import cases, s3, tiny  # noqa: E402
 from support.fleets import Fleet  # noqa: E402
 from support.plain import plain_trl  # noqa: E402
 from support.programs import chromium  # noqa: E402
@@ -136,6 +136,12 @@ def new_fleet(tmp_path_factory, fields):
     yield make
     for fleet in fleets:
         fleet.close()
+
+
+@pytest.fixture(scope="module")
+def s3_port(tmp_path_factory):
+    with s3.serving(tmp_path_factory.mktemp("s3")) as port:
+        yield port
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from hypothesis.errors import Unsatisfiable
 
 from support.fleets import wait_until
 from support.servers import ROWS, SHA256, TOKEN, running_controller, submit_rows
-from tunefleet_common import limits, tickets
+from tunefleet_common import layout, limits, tickets
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def test_a_body_of_unknown_length_is_held_to_the_limit(api):
 
 
 def test_an_upload_that_is_cut_off_or_wrong_leaves_nothing(api):
-    folder = api.store.root / "uploads"
+    folder = api.store.workspace / "uploads"
     with begin(api, f"PUT /api/v1/uploads/{'1' * 64}", 1000) as connection:
         connection.sendall(b"half")
         wait_until(lambda: list(folder.glob(".partial-*")))
@@ -117,11 +117,11 @@ def test_a_full_disk_refuses_a_sweep_and_changes_nothing(api, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    before = set(api.store.root.rglob("*"))
-    monkeypatch.setattr("pathlib.Path.write_text", full)
+    before = set(api.store.workspace.rglob("*"))
+    monkeypatch.setattr("pathlib.Path.write_bytes", full)
     response = submit(api, "no room")
     assert (response.status_code, "disk is full" in response.json()["detail"]) == (507, True)
-    assert (api.http.get("/sweeps/no room").status_code, set(api.store.root.rglob("*"))) == (404, before)
+    assert (api.http.get("/sweeps/no room").status_code, set(api.store.workspace.rglob("*"))) == (404, before)
 
 
 @pytest.mark.parametrize("name", ["../up", "/abs", "..", "a\nb", "a\0", "-rf"])
@@ -131,8 +131,8 @@ def test_a_name_that_could_be_a_path_or_an_option_is_refused(api, name):
 
 @pytest.mark.parametrize("name", ["a..\\..\\b", "%2e%2e%2f", "x; rm -rf $HOME", "日本語", "a?b#c"])
 def test_any_other_name_stays_text_and_within_the_store(api, name):
-    folder = api.store.sweep(submit(api, name).json()["id"])
-    assert (folder.resolve().parent, folder.name.isascii()) == (api.store.root.resolve() / "sweeps", True)
+    folder = api.store.workspace / layout.sweep(submit(api, name).json()["id"])
+    assert (folder.resolve().parent, folder.name.isascii()) == (api.store.workspace.resolve() / "sweeps", True)
     assert api.http.get(f"/sweeps/{quote(name, safe='')}").json()["name"] == name
 
 

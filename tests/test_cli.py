@@ -26,6 +26,8 @@ def test_run_starts_a_fleet_ranks_and_leaves_nothing_but_results(new_fleet, spec
         ["1", "2", "learning_rate=0.01"],
         ["2", "1", "learning_rate=0.0001"],
     ]
+    assert table[1].split()[-3:] == ["tok/s", "TFLOP/s", "memory"]
+    assert re.search(r" [\d,]+ +[\d.e-]+ +[\d.,]+ [MG]iB$", table[2].rstrip())
     assert "menu run 2 (learning_rate=0.01): step 12/12" in result.stderr
     assert not re.search("\x1b|Tokenizing|Loading weights|Warning", result.stdout + result.stderr)
 
@@ -98,6 +100,18 @@ def test_ctrl_c_and_down_checkpoint_and_the_sweep_goes_on_exactly(new_fleet, spe
     assert_same(run["model"], run["history"], expected(spec))
 
 
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_status_can_be_watched(fleet, spec, options):
+    with fleet.spawn("status", "--watch", *options) as watching:
+        try:
+            watching.stdout.readline()
+            name = fleet.submit(spec | {"name": f"watched{len(options)}"}).wait().name
+            wait_until(lambda: re.search(rf'{name}(\s+|","state":")finished', watching.stdout.readline()), pause=0)
+        finally:
+            watching.send_signal(signal.SIGINT)
+        assert (watching.wait(60), "Traceback" in watching.stderr.read()) == (130, False)
+
+
 def test_a_second_up_prints_the_addresses_again(fleet):
     again = fleet.cli("up")
     assert ("up already" in again.stderr, fleet.addresses["Flower"] in again.stdout) == (True, True)
@@ -138,7 +152,7 @@ def test_a_terminal_gets_a_live_table(fleet, spec, tmp_path):
             screen += os.read(ours, 65536)
     os.close(ours)
     assert running.wait() == 0
-    for shown in ("progress", r"\d+/90", "[▁▂▃▄▅▆▇█]{8}", "eval_loss", r"about \dm\d\ds left"):
+    for shown in ("progress", r"\d+/90", "[▁▂▃▄▅▆▇█]{8}", "eval_loss", "tok/s", r"about \dm\d\ds left"):
         assert re.search(shown, screen.decode())
 
 

@@ -13,7 +13,9 @@ from support.programs import value_in
 from support.servers import TOKEN, pretend_to_train, running_controller, submit_rows
 from tunefleet import Client, choice
 from tunefleet_common import curves, tickets
+from tunefleet_common import messages as m
 from tunefleet_common.messages import Row, Sample
+from tunefleet_controller.scheduler.events import Resume, Stop
 
 expect.set_options(timeout=60_000)
 
@@ -26,7 +28,7 @@ COLOUR_AT = """([x, y], { plot } = charts[0]) =>
 @pytest.fixture(scope="module")
 def api(tmp_path_factory, fields, model):
     def rows(run):
-        (log := api.store.log(run)).parent.mkdir(parents=True)
+        (log := api.store.log_path(run, "1")).parent.mkdir(parents=True)
         log.write_text(CLOSING)
         samples = [Sample(step=1, prompt=CLOSING, prediction=HTML, reference=None)]
         return [
@@ -106,6 +108,21 @@ def test_the_page_asks_for_the_token_and_says_when_it_has_lost_the_controller(ap
     expect(page.locator("#lost")).to_contain_text("Lost the controller")
     page.unroute("**/api/**")
     expect(page.locator("#lost")).to_be_hidden()
+
+
+def test_a_run_shows_its_throughput_and_its_error(api, page, model):
+    info = m.WorkerInfo(id="w", name="w", host="h", device="CPU", session="s")
+    submit_rows(api, model, "broken").raise_for_status()
+    with api.controller.reading() as fleet:
+        api.controller.apply([Stop(waiting := fleet.named("waiting").id), m.Heartbeat(worker=info, pid=1)])
+        lease, speeds = fleet.workers["w"].lease.id, {"tokens_per_second": 1234.4, "tflops_per_second": 0.5}
+        progress = m.Progress(lease=lease, step=1, total_steps=2, throughput=speeds | {"peak_memory": 3 << 30})
+        failed = m.ChunkFailed(lease=lease, cause="exception", message=HTML)
+        api.controller.apply([progress, failed, m.Left(worker="w"), Resume(waiting)])
+    page.goto(f"{tickets.login_link(api.url, TOKEN)}&sweep=broken")
+    expect(page.locator("tbody td")).to_contain_text(["failed", "1,234", "0.5", "3.0 GiB"])
+    page.get_by_role("cell", name="failed").click()
+    expect(page.locator("#run-notices .error")).to_have_text(HTML)
 
 
 def test_it_follows_the_systems_theme_until_one_is_chosen(api, page):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import tiny
 from support.inprocess import run_config
 from tunefleet import InputError
-from tunefleet_common.store import Store
+from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.prepare import load_data
 from tunefleet_gpuworker.tables import TableWriter
 from tunefleet_gpuworker.usercode import UserCode
@@ -30,7 +30,7 @@ def prepared(tmp_path, catalog, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def prepare(trainer="sft", **data):
-        store = Store(tmp_path / "store")
+        store = FolderStore(tmp_path / "store")
         rewards = {"rewards": "some.module:reward"} if trainer == "grpo" else {}
         config = run_config(store, {"trainer": trainer, "model": "some/model", "data": data, **rewards}, catalog)
         loaded = load_data(config, store, tmp_path / "cache", UserCode(store, tmp_path))

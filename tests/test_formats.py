@@ -15,7 +15,7 @@ from support.fleets import Fleet, free_port, wait_until
 from support.plain import read_weights
 from support.stored import SPECS, hub_variables
 from tunefleet.localfleet.control import redis_server
-from tunefleet_common import broker, formats
+from tunefleet_common import broker, formats, layout
 from tunefleet_gpuworker.failures import cause_of
 from tunefleet_gpuworker.snapshot import read_state
 
@@ -67,7 +67,7 @@ def contents(folder):
 def test_a_newer_store_is_refused_and_untouched(new_fleet, command):
     fleet = new_fleet(TUNEFLEET_REDIS_URL="unix:///nowhere")
     (store := fleet.home / "store").mkdir()
-    (store / formats.STORE_FILE).write_text(f"{formats.STORE + 1}\n")
+    (store / layout.FORMAT).write_text(f"{formats.STORE + 1}\n")
     before = contents(store)
     assert "written by a newer release" in fleet.cli(command, expect=2).stderr
     assert contents(store) == before

@@ -128,10 +128,10 @@ def test_a_full_disk_pauses_its_sweep_for_longer_and_longer_and_spends_no_retrie
         while not sim.tasks:
             sim.pass_time(1)
         pauses.append(sim.now - began)
-    assert (pauses, sim.fleet.sweeps["s"].paused) == ([1, 2, 4, 8, 16, 32, 60, 60], "it broke")
+    assert (pauses, sim.fleet.sweeps["s"].pauses["a"].reason) == ([1, 2, 4, 8, 16, 32, 60, 60], "it broke")
     order(sim)
     assert [(run.state, run.retries) for run in sim.fleet.runs["s"].values()] == [("completed", 0)] * 2
-    assert sim.fleet.sweeps["s"].paused is None
+    assert sim.fleet.sweeps["s"].pauses == {}
 
 
 def test_a_worker_that_is_silent_or_takes_no_task_is_restarted():
@@ -178,7 +178,7 @@ def test_a_run_stays_on_the_host_of_its_snapshot_until_that_host_is_silent():
     sim.finish_chunk("a0")
     sim.start("a0")
     sim.join("b0")
-    assert "b0" not in sim.tasks
+    assert "b0" not in sim.tasks  # No checkpoint is written.
     sim.pass_time(LEASE_SECONDS + 1, silent={"a0"})
     assert (sim.tasks["b0"].run.run, sim.tasks["b0"].state) == (1, None)
 

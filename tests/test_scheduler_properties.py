@@ -9,10 +9,20 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
 from tunefleet_common.messages import CheckpointFailed, Leaving, Left, SnapshotLost
 from tunefleet_common.policies import Halving, Plateau
-from tunefleet_controller.scheduler.events import Delete, Dispatch, Renamed, Resume, RunsAdded, Secure, Stop
+from tunefleet_controller.scheduler.events import (
+    Delete,
+    Dispatch,
+    ParentEnded,
+    Renamed,
+    Resume,
+    RunsAdded,
+    Secure,
+    Stop,
+)
 from tunefleet_controller.scheduler.outcomes import OUTCOMES
 
-WORKERS = ["a0", "a1", "b0"]
+WORKERS = {"a0": 16, "a1": 24, "b0": 80}
+"""With their memory."""
 PICK = st.integers(0, 100)
 PRUNING = st.sampled_from([None, Halving(), Halving(at=[0.25]), Halving(at=[0.5, 0.9], keep=0.5), Plateau(patience=1)])
 STEPS = st.lists(st.integers(1, 12), min_size=1, max_size=5)
@@ -22,32 +32,44 @@ def pick(options, number):
     return list(options)[number % len(options)]
 
 
-def reachable(run, worker):
-    stored = run.checkpoint and run.snapshot and run.checkpoint.id == run.snapshot.id
-    return not run.snapshot or stored or run.snapshot.host == worker.info.host
+def fits(fleet, run, worker):
+    largest = max(each.memory for each in fleet.workers.values())
+    is_large_enough = run.outgrown is None or worker.memory > run.outgrown or worker.memory == largest
+    return is_large_enough and not fleet.sweeps[run.key.sweep].is_paused_on(worker.info.host)
+
+
+def reachable(fleet, run, worker):
+    return fits(fleet, run, worker) and (not run.snapshot or run.snapshot.host == worker.info.host)
+
+
+def in_line(run):
+    return run.state == "waiting" and not (run.held or run.awaits_parent)
 
 
 class Checked(Simulation):
     def apply(self, event):
         known = set(self.leases_seen)
+        moving = {key for key, run in self.fleet.in_shm.items() if run.moving}
         commands = super().apply(event)
+        moving |= {key for key, run in self.fleet.in_shm.items() if run.moving}
         for task in commands:
             if isinstance(task, Dispatch) and task.lease not in known:
-                self.check_least_progress(task)
+                self.check_least_progress(task, moving)
         return commands
 
-    def check_least_progress(self, task):
+    def check_least_progress(self, task, moving):
         sweep, worker, run = (
             self.fleet.sweeps[task.run.sweep],
             self.fleet.workers[task.worker],
             self.fleet.run(task.run),
         )
         assert task.state == run.saved
+        assert not run.awaits_parent
         assert task.state is None or task.state.host in (None, worker.info.host)
         assert task.only_model or run.spared or all(rung <= run.cleared for rung in run.rungs.keys() & sweep.rungs)
         assert task.only_model == (run.state in ("stopped", "pruned"))
         for other in () if task.only_model else self.fleet.admitted[sweep.id].values():
-            if other.state == "waiting" and not other.held and reachable(other, worker):
+            if in_line(other) and other.key not in moving and reachable(self.fleet, other, worker):
                 assert sweep.progress(run) <= sweep.progress(other)
 
 
@@ -101,9 +123,9 @@ class Anything(RuleBasedStateMachine):
             run.begins, run.origin = begins, parent.checkpoint.model_copy(update={"location": "its own"})
         self.sim.apply(RunsAdded(parent.key.sweep, [run]))
 
-    @rule(worker=st.sampled_from(WORKERS))
+    @rule(worker=st.sampled_from(list(WORKERS)))
     def join(self, worker):
-        self.sim.join(worker)
+        self.sim.join(worker, WORKERS[worker])
 
     @precondition(lambda self: self.sim.fleet.workers)
     @rule(number=PICK, how=st.sampled_from(["child dies", "silent", "drops its task", "leaving", "left"]))
@@ -170,6 +192,23 @@ class Anything(RuleBasedStateMachine):
     def restart(self):
         self.sim.restart()
 
+    @precondition(lambda self: not any(sweep.deleted for sweep in self.sim.fleet.sweeps.values()))
+    @rule()
+    def lose_redis(self):
+        self.sim.lose_redis()
+
+    @rule(number=PICK)
+    def add_a_run_that_awaits_a_parent(self, number):
+        (run,) = self.sim.new_runs(sweep := pick(self.sim.fleet.sweeps, number), [4])
+        run.awaits_parent = True
+        self.sim.apply(RunsAdded(sweep, [run]))
+
+    @precondition(lambda self: self.sim.fleet.awaiting)
+    @rule(number=PICK, problem=st.sampled_from([None, None, "it has none"]), has_models=st.booleans())
+    def end_a_parent(self, number, problem, has_models):
+        key = pick(self.sim.fleet.awaiting, number)
+        self.sim.apply(ParentEnded(key.sweep, {key.run: problem}, has_models, []))
+
     def runs(self):
         return [run for runs in self.sim.fleet.runs.values() for run in runs.values()]
 
@@ -191,13 +230,13 @@ class Anything(RuleBasedStateMachine):
 
     @invariant()
     def no_worker_idles_beside_work_that_it_could_do(self):
-        waiting = [run for runs in self.sim.fleet.admitted.values() for run in runs.values() if run.state == "waiting"]
-        waiting = [run for run in waiting if not run.held] + [
-            run for run in self.runs() if run.needs_model and not run.leased
-        ]
-        waiting = [run for run in waiting if self.sim.fleet.sweeps[run.key.sweep].paused_until is None]
-        for worker in self.sim.fleet.workers.values():
-            assert not (worker.free and any(reachable(run, worker) for run in waiting))
+        fleet = self.sim.fleet
+        waiting = [run for runs in fleet.admitted.values() for run in runs.values() if in_line(run)]
+        unwritten = [run for run in self.runs() if run.needs_model and not run.leased]
+        for worker in fleet.free.values():
+            assert not any(reachable(fleet, run, worker) for run in (*waiting, *unwritten))
+            if any(fits(fleet, run, worker) for run in waiting):
+                assert any(run.checkpoint_wanted or run.checkpoint_problem for run in waiting)
 
     @invariant()
     def as_many_runs_are_in_progress_as_may_be(self):
@@ -240,7 +279,9 @@ class Anything(RuleBasedStateMachine):
         for copy in self.copies:
             self.sim.apply(copy)
         for worker in WORKERS:
-            self.sim.join(worker)
+            self.join(worker)
+        while self.sim.fleet.awaiting:
+            self.end_a_parent(0, None, True)
         self.sim.pass_time(CHECKPOINT_SECONDS)
         while self.sim.tasks or self.sim.sample():
             for worker in list(self.sim.tasks)[:1]:

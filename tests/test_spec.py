@@ -11,7 +11,7 @@ from tunefleet import InputError, choice
 from tunefleet.specfile import load_spec
 from tunefleet.staging import stage
 from tunefleet.submission import explaining
-from tunefleet_common.catalog import load_catalog
+from tunefleet_common.catalog import PACKAGED, catalog_name, load_catalog
 from tunefleet_common.config import params_of
 from tunefleet_common.spec import make_plan
 
@@ -196,6 +196,7 @@ def test_a_file_that_is_no_spec_is_refused(plan, text):
 
 def test_the_catalog_is_what_the_installed_libraries_say(catalog, tmp_path, monkeypatch):
     """If the packaged one differs, replace it with the file that this writes."""
+    assert (PACKAGED / catalog_name()).exists()
     monkeypatch.setattr("tunefleet_common.catalog.PACKAGED", tmp_path)
     assert load_catalog(tmp_path) == catalog
     assert len(list(tmp_path.glob("fields/*.json"))) == 1

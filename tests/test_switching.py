@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support import cases
 from support.fleets import wait_until
@@ -58,6 +59,14 @@ def test_tensors_of_any_layout_come_back_from_a_snapshot(tmp_path):
     state = read_state(tmp_path / "state")
     torch.testing.assert_close(state.weights, values, rtol=0, atol=0)
     assert (state.rest["half"].tolist(), state.rest[1]) == ([1, 2, 3], {"map": (2, None)})
+
+
+def test_a_snapshot_is_a_safetensors_file(tmp_path):
+    write_state(State({"a": torch.arange(3.0), "b": torch.tensor([True])}, {}), tmp_path / "state")
+    assert {name: each.tolist() for name, each in load_file(tmp_path / "state").items()} == {
+        "weights/a": [0, 1, 2],
+        "weights/b": [True],
+    }
 
 
 def test_a_hollow_model_shares_what_is_frozen_and_keeps_the_alignment_of_the_rest():

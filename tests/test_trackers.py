@@ -158,6 +158,14 @@ def test_rows_that_arrived_before_a_failure_are_not_added_twice(run, monkeypatch
     assert run.end()[1] == curve(range(1, 6))
 
 
+def test_steps_that_are_trained_again_after_redis_was_emptied_are_not_added_twice(run):
+    run.train(range(1, 5))
+    run.api.redis.delete(f"tunefleet:{run.name}")
+    run.restart()
+    run.train(range(3, 7))
+    assert run.end()[1] == curve(range(1, 7))
+
+
 def test_tensorboard_goes_on_after_a_record_that_a_crash_cut_short(api, model):
     run = Tracked(api, model, "tensorboard", "cut short")
     run.train(range(1, 4))

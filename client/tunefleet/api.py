@@ -118,8 +118,8 @@ class Api:
             return False
         return True
 
-    def submit(self, spec: Tree, user: str, replace: bool) -> SweepView:
-        body = {"spec": spec, "user": user, "replace": replace}
+    def submit(self, spec: Tree, user: str, replace: bool = False, estimate: bool = False) -> SweepView:
+        body = {"spec": spec, "user": user, "replace": replace, "estimate": estimate}
         return SweepView.model_validate_json(self._post("/sweeps", body))
 
     def order(self, verb: str, name: str, runs: list[int] | None) -> None:
@@ -131,6 +131,9 @@ class Api:
     def clone(self, name: str, run: int, changes: Tree, start: str) -> RunView:
         body = {"set": changes, "start": start}
         return RunView.model_validate_json(self._post(f"{_path(name)}/runs/{run}/clone", body))
+
+    def evaluate(self, name: str, runs: list[int], data: Tree) -> SweepView:
+        return SweepView.model_validate_json(self._post(f"{_path(name)}/evaluate", {"runs": runs, "data": data}))
 
     def sweep(self, name: str, history: bool = False) -> SweepView:
         return SweepView.model_validate_json(self._call("GET", _path(name), params={"history": history}))

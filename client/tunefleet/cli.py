@@ -89,6 +89,20 @@ def check(spec: Annotated[Path, typer.Argument(help="A YAML or JSON file.")], ov
 
 
 @app.command()
+def estimate(
+    spec: Annotated[Path, typer.Argument(help="A YAML or JSON file.")],
+    overrides: Overrides = None,
+    workers: Workers = None,
+    gpus: Gpus = None,
+    json: Json = False,
+) -> None:
+    """Time a few steps of each shape, and print step time, peak memory and the sweep's time."""
+    from tunefleet import commands
+
+    raise typer.Exit(commands.estimate(spec, overrides or [], workers, gpus, json))
+
+
+@app.command()
 def data(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The data files.")],
     trainer: Annotated[str, typer.Option(metavar="sft|dpo|grpo", help="The trainer that will read them.")] = "sft",
@@ -173,6 +187,21 @@ def clone(
     from tunefleet import commands
 
     commands.clone(sweep, run, overrides or [], start)
+
+
+@app.command()
+def evaluate(
+    sweep: SweepName,
+    data: Annotated[list[Path], typer.Option(metavar="FILE", help="Rows with the columns of the sweep's own data.")],
+    runs: Annotated[
+        list[int] | None, typer.Argument(metavar="[RUN]...", help="The runs' ids. By default, the completed ones.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Score a sweep's finished runs on other data, across the fleet."""
+    from tunefleet import commands
+
+    raise typer.Exit(commands.evaluate(sweep, runs, data, json))
 
 
 @app.command()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from rich.live import Live
 
-from tunefleet import steering, tables
+from tunefleet import answers, estimation, evaluation, steering, tables
 from tunefleet.api import Api
 from tunefleet.connection import Connection
 from tunefleet.localfleet import control
@@ -81,7 +81,7 @@ def _print_sweep(connection: Connection, sweep: SweepView, json: bool, history: 
         print((connection.reader().sweep(sweep.name, history=True) if history else sweep).to_json())
         return
     tables.print_ranking(sweep)
-    if connection.settings.url and sweep.best and sweep.run(sweep.best).model:
+    if sweep.best and (model := sweep.run(sweep.best).model) and (connection.settings.url or "://" in model):
         notify(f"That folder is the fleet's. Download it with: tunefleet export {shlex.quote(sweep.name)} --to DIR")
 
 
@@ -90,7 +90,8 @@ def _conclude(connection: Connection, sweeps: list[SweepView], json: bool, histo
     failed = False
     for sweep in sweeps:
         _print_sweep(connection, sweep, json, history)
-        if first := next((run for run in sweep.runs if run.state == "failed" and not run.bad_input), None):
+        first = next((run for run in sweep.runs if run.state == "failed" and not run.bad_input), None)
+        if first and connection.reader().log(sweep, first.id, tail=1):
             notify(f"See the traceback with: tunefleet logs {shlex.quote(sweep.name)} {first.id}")
         failed |= any(run.state == "failed" for run in sweep.runs)
     for sweep in sweeps:
@@ -128,6 +129,26 @@ def _watch_fleet(connection: Connection, json: bool) -> None:
                 else:
                     console.print(tables.fleet_tables(shown))
             time.sleep(1)
+
+
+def evaluate(name: str, runs: list[int] | None, data: Sequence[Path], json: bool) -> int:
+    connection = _connect()
+    try:
+        result = evaluation.evaluate(connection, name, runs, list(data))
+    finally:
+        connection.end_own_fleet()
+    answers.print_evaluation(result, json)
+    return int(any(run.error for run in result.runs))
+
+
+def estimate(spec: Path, overrides: Sequence[str], workers: int | None, gpus: str | None, json: bool) -> int:
+    connection = _connect(workers, gpus)
+    try:
+        result = estimation.estimate(connection, load_spec(spec, overrides))
+    finally:
+        connection.end_own_fleet()
+    answers.print_estimate(result, json)
+    return int(any(shape.error for shape in result.shapes))
 
 
 def logs(name: str, run: int | None) -> None:

@@ -15,7 +15,7 @@ from tunefleet_common.catalog import Catalog, load_catalog
 from tunefleet_common.errors import InputError
 from tunefleet_common.results import SweepView
 from tunefleet_common.settings import Settings
-from tunefleet_common.store import Store
+from tunefleet_common.store import store_of
 
 
 class Connection:
@@ -42,7 +42,7 @@ class Connection:
         if self.settings.url:
             return self._api_at(self.settings.url)
         record = running_fleet(self.settings.home)
-        return self._api_at(record.url) if record else Archive(Store(self.settings.store_dir))
+        return self._api_at(record.url) if record else Archive(store_of(self.settings))
 
     def controller(self) -> Api:
         """Starts the local fleet if there is none."""
@@ -68,10 +68,11 @@ class Connection:
 
     def warn(self, sweep: SweepView) -> None:
         """Prints those of the sweep's warnings that this client has not printed yet."""
-        for warning in sweep.warnings:
-            if (sweep.id, warning) not in self._warned:
-                self._warned.add((sweep.id, warning))
-                notify(f"warning: {warning}")
+        waits = [f"{sweep.name} waits for {parent} to end." for parent in sweep.waits_for]
+        for line in [*(f"warning: {warning}" for warning in sweep.warnings), *waits]:
+            if (sweep.id, line) not in self._warned:
+                self._warned.add((sweep.id, line))
+                notify(line)
         if sweep.paused and self._pauses.get(sweep.id) != sweep.paused:
             notify(f"warning: {sweep.name} is paused. {sweep.paused}")
         self._pauses[sweep.id] = sweep.paused

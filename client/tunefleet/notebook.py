@@ -15,13 +15,24 @@ def in_notebook() -> bool:
 
 def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
     """The ranking, or just `runs`. Users' text is escaped."""
-    header = ["run", "configuration", "state", "step", "loss", *sweep.objective, "at step 0", "note"]
+    header = [
+        "run",
+        "configuration",
+        "state",
+        "step",
+        "loss",
+        *sweep.objective,
+        "at step 0",
+        *tables.THROUGHPUT,
+        "note",
+    ]
     rows = ["".join(f"<th>{escape(name)}</th>" for name in header)]
     for run in sweep.ranking() if runs is None else runs:
         loss = f"{tables.number(run.metrics.get('loss'))} {tables.sparkline(run.curve)}"
         bar = f'<progress value="{run.step}" max="{run.total_steps or 1}"></progress> {tables.steps(run)}'
         before = [str(run.id), tables.describe(run), run.state]
         after = [loss, *map(tables.number, run.scores.values()), tables.number(run.baseline)]
+        after += tables.throughput(run).values()
         after.append(run.error or run.reason or ("Pareto front" if run.pareto else tables.duration(run.seconds_left)))
         style = ' style="font-weight: bold"' if run.id == sweep.best else ""
         rows.append("".join(f"<td{style}>{cell}</td>" for cell in (*map(escape, before), bar, *map(escape, after))))

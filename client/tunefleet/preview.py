@@ -26,7 +26,7 @@ from tunefleet_common.results import label
 from tunefleet_common.rows import Shape
 from tunefleet_common.settings import load_settings
 from tunefleet_common.spec import make_plan
-from tunefleet_common.store import Store
+from tunefleet_common.store import FolderStore, Store
 
 
 def data(files: Sequence[Path], trainer: str, columns: Sequence[str]) -> None:
@@ -58,9 +58,9 @@ def check(spec: Path, overrides: Sequence[str]) -> None:
     settings, source = load_settings(), load_spec(spec, overrides)
     catalog = load_catalog(settings.cache_dir)
     with explaining(source), stage(source, catalog) as staged, tempfile.TemporaryDirectory() as scratch:
-        store = Store(Path(scratch))
-        for sha256, content in staged.uploads.items():
-            content.copy_to(store.upload(sha256))
+        store = FolderStore(Path(scratch))
+        for content in staged.uploads.values():
+            content.copy_to(store)
         plan = make_plan(staged.spec, catalog)
         os.environ.update(settings.environment())  # HF_TOKEN and HF_HOME may be in `.env`.
         runs = pin_all(plan.runs, store, look_up, {})
@@ -73,6 +73,9 @@ def check(spec: Path, overrides: Sequence[str]) -> None:
             print(f"The {search.method} search draws them. These show each option, and each end of a range:")
         for number, params in enumerate(params_of(runs), 1):
             print(f"  {number:>3}  {label(params)}".rstrip(), flush=True)
+        if staged.parents:
+            print(f"The models come from {', '.join(staged.parents)}, so the functions and the tokens are not tried.")
+            return
         report = _try_out(runs, store)
     for warning in dict.fromkeys(report.warnings):
         notify(f"warning: {warning}")
@@ -84,10 +87,10 @@ def check(spec: Path, overrides: Sequence[str]) -> None:
 def _try_out(runs: list[RunConfig], store: Store) -> CheckReport:
     """Only the worker package runs users' code. It does so on the CPU here, so it takes no GPU from anyone."""
     notify("Loading the model and calling the functions...")
-    (store.root / "runs.jsonl").write_text("".join(f"{run.model_dump_json()}\n" for run in runs))
-    command = worker_program("check", str(store.root))
+    (store.workspace / "runs.jsonl").write_text("".join(f"{run.model_dump_json()}\n" for run in runs))
+    command = worker_program("check", str(store.workspace))
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if result.returncode:
         raise TunefleetError(f"The check crashed:\n{result.stdout.decode(errors='replace')[-3000:]}")
-    return CheckReport.model_validate_json((store.root / "report.json").read_bytes())
+    return CheckReport.model_validate_json((store.workspace / "report.json").read_bytes())

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Group
 from rich.live import Live
@@ -22,9 +22,12 @@ _NO_WORKER_SECONDS = 10
 Show = Callable[[list[SweepView]], None]
 
 
-def follow(connection: Connection, names: Sequence[str], timeout: float | None = None) -> list[SweepView]:
+def follow(
+    connection: Connection, names: Sequence[str], timeout: float | None = None, show: Show | None = None
+) -> list[SweepView]:
+    """`show` takes the place of the display."""
     began, answered_at, told = time.monotonic(), None, False
-    with _display() as show:
+    with nullcontext(show) if show else _display() as show:
         while True:
             reader = connection.reader()
             try:
@@ -60,7 +63,9 @@ def _display() -> Iterator[Show]:
 
         def show(sweeps: list[SweepView]) -> None:
             most_rows = max(3, (console.height - 2) // len(sweeps) // 2 - 2)  # A row may wrap once.
-            live.update(Group(*(tables.progress_table(sweep, most_rows) for sweep in sweeps)), refresh=True)
+            live.update(
+                Group(*(tables.progress_table(sweep, most_rows, console.width) for sweep in sweeps)), refresh=True
+            )
 
         yield show
 
@@ -82,5 +87,6 @@ class _PlainLines:
                 values = {"loss": run.metrics.get("loss"), sweep.metric: run.score}
                 parts = [f"step {tables.steps(run)}"] if run.total_steps else []
                 parts += [f"{name} {tables.number(value)}" for name, value in values.items() if value is not None]
+                parts += [f"{speed:,.0f} tokens/s"] if (speed := run.throughput.get("tokens_per_second")) else []
                 parts += [run.state] if news[1] else []
                 notify(f"{sweep.name} run {run.id}{f' ({run.label})' if run.label else ''}: {', '.join(parts)}")

@@ -9,8 +9,8 @@ from tunefleet.paths import is_file
 from tunefleet_common import curves, pages
 from tunefleet_common.archive import Archive
 from tunefleet_common.errors import InputError, shortened
+from tunefleet_common.files import write_atomically
 from tunefleet_common.results import RunChunk, SweepView
-from tunefleet_common.store import write_atomically
 
 # What all the runs share, so that the file stays small enough to send.
 _POINTS_PER_METRIC = 20_000

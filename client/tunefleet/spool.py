@@ -6,12 +6,13 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
+from tunefleet_common import layout
 from tunefleet_common.capacity import is_disk_full
 from tunefleet_common.errors import InputError, TunefleetError
 from tunefleet_common.limits import MAX_UPLOAD_BYTES
+from tunefleet_common.store import Store
 
 _BLOCK_BYTES = 1 << 20
 
@@ -51,9 +52,8 @@ class Spooled:
             done += len(block)
             yield block
 
-    def copy_to(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _needing_room(), path.open("wb") as file:
+    def copy_to(self, store: Store) -> None:
+        with _needing_room(), store.writing(layout.upload(self.sha256)) as path, path.open("wb") as file:
             file.writelines(self)
 
 

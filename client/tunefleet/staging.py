@@ -18,7 +18,7 @@ from tunefleet_common.catalog import Catalog
 from tunefleet_common.config import Upload, digest
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
 from tunefleet_common.rows import Shape
-from tunefleet_common.spec import DATA_KEYS, FUNCTION_KEYS, Plan, by_content, make_plan, normalize
+from tunefleet_common.spec import DATA_KEYS, FUNCTION_KEYS, Plan, by_content, make_plan, normalize, parents_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Staged:
     uploads: dict[str, Spooled]
     """By their SHA-256. They can be read until the staging ends."""
     notes: list[str]
+    parents: list[str]
+    """The sweeps that it starts from."""
 
 
 @contextmanager
@@ -52,7 +54,7 @@ class _Stager:
                 spec = space.rewrite(spec, key, partial(replace, tuple(key.partition(".*")[0].split("."))))
         spec = make_plain(spec, self._folder)
         try:
-            self._find_shapes(make_plan({"name": "unnamed"} | spec, catalog))
+            self._find_shapes(plan := make_plan({"name": "unnamed"} | spec, catalog))
         except SpecError as error:
             self._faults[:0] = error.faults
         for source in self._sources.values():
@@ -68,7 +70,9 @@ class _Stager:
         self._raise_faults()
         spec = space.rewrite_all(spec, DATA_KEYS, partial(_with_hash, hashes))
         notes = [note for source in self._sources.values() for note in source.notes]
-        return Staged({"name": f"sweep-{digest(by_content(spec))[:8]}"} | spec, self._uploads, notes)
+        return Staged(
+            {"name": f"sweep-{digest(by_content(spec))[:8]}"} | spec, self._uploads, notes, parents_of(plan.runs)
+        )
 
     @contextmanager
     def _collecting(self, key: KeyPath) -> Iterator[None]:

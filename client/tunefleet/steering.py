@@ -9,9 +9,11 @@ from tunefleet.connection import Connection
 from tunefleet.progress import POLL_SECONDS
 from tunefleet.specfile import SpecSource
 from tunefleet.staging import stage
+from tunefleet.terminal import notify
 from tunefleet_common.cloning import Start, clone_values
 from tunefleet_common.errors import InputError, suggest
 from tunefleet_common.results import RunView
+from tunefleet_common.space import Tree
 
 
 def order(
@@ -33,10 +35,17 @@ def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any
     if start not in get_args(Start):
         raise InputError(f"A clone cannot start from '{start}'. {suggest(start, get_args(Start), 'starts')}")
     connection.reader().sweep(name).run(run)
+    staged, blocks = stage_changes(connection, name, run, changes), {str(key).partition(".")[0] for key in changes}
+    return connection.controller().clone(name, run, {block: staged[block] for block in blocks}, start)
+
+
+def stage_changes(connection: Connection, name: str, run: int, changes: Mapping[str, Any]) -> Tree:
+    """Checks changes to a run and uploads what they name. Returns the changed spec."""
     api = connection.controller()
     parent = api.config(name, run)
     spec = clone_values(parent, dict(changes)) | {"trainer": parent.trainer}
     with stage(SpecSource(spec, Path.cwd()), connection.catalog()) as staged:
         api.upload(staged.uploads.values())
-    blocks = {str(key).partition(".")[0] for key in changes}
-    return api.clone(name, run, {block: staged.spec[block] for block in blocks}, start)
+    for note in staged.notes:
+        notify(f"warning: {note}")
+    return staged.spec

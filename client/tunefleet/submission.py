@@ -1,13 +1,14 @@
 """Submits specs: all are checked before a fleet is started for any of them."""
 
+import graphlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tunefleet.connection import Connection
 from tunefleet.specfile import SpecSource
-from tunefleet.staging import stage
+from tunefleet.staging import Staged, stage
 from tunefleet.terminal import notify
-from tunefleet_common.errors import SpecError
+from tunefleet_common.errors import Fault, InputError, SpecError, suggest
 from tunefleet_common.results import SweepView
 
 
@@ -29,8 +30,10 @@ def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: b
                 staged.append(stack.enter_context(stage(source, catalog)))
             for note in staged[-1].notes:
                 notify(f"warning: {note}")
+        ordered = _parents_first(list(zip(sources, staged, strict=True)))
+        require_parents(connection, ordered)
         api = connection.controller()
-        for source, each in zip(sources, staged, strict=True):
+        for source, each in ordered:
             api.upload(each.uploads.values())
             with explaining(source):
                 sweep = api.submit(each.spec, connection.settings.user, replace)
@@ -38,3 +41,24 @@ def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: b
             count = len(sweep.runs) + sweep.trials_left
             notify(f"Submitted {sweep.name}, with {count} run{'s' * (count != 1)}.")
             yield sweep
+
+
+def require_parents(connection: Connection, specs: list[tuple[SpecSource, Staged]]) -> None:
+    known = {staged.spec["name"] for _, staged in specs}
+    if any(staged.parents for _, staged in specs):
+        known |= {sweep.name for sweep in connection.reader().status().sweeps}
+    for source, staged in specs:
+        for name in [name for name in staged.parents if name not in known]:
+            hint = suggest(name, known - {staged.spec["name"]}, "other sweeps")
+            problem = f"there is no sweep named '{name}'. Submit it first, or with this one. {hint}"
+            raise source.explain(SpecError([Fault(("model", "sweep"), problem)]))
+
+
+def _parents_first(specs: list[tuple[SpecSource, Staged]]) -> list[tuple[SpecSource, Staged]]:
+    graph = {staged.spec["name"]: staged.parents for _, staged in specs}
+    try:
+        order = list(graphlib.TopologicalSorter(graph).static_order())
+    except graphlib.CycleError as error:
+        cycle = " starts from ".join(reversed(error.args[1]))
+        raise InputError(f"These sweeps form a cycle: {cycle}. Give one of them a model by its name.") from None
+    return sorted(specs, key=lambda pair: order.index(pair[1].spec["name"]))

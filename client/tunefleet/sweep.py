@@ -1,11 +1,11 @@
 """Handles on a sweep and its runs. They hold no results: each call asks the fleet."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from tunefleet import notebook, steering
+from tunefleet import evaluation, notebook, steering
 from tunefleet.connection import Connection
 from tunefleet.download import download_model
 from tunefleet.paths import resolve
@@ -13,7 +13,7 @@ from tunefleet.progress import follow
 from tunefleet.report import write_report
 from tunefleet_common.cloning import Start
 from tunefleet_common.errors import NotFoundError
-from tunefleet_common.messages import Sample
+from tunefleet_common.messages import Sample, curves_of
 from tunefleet_common.results import RunView, SweepView
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class Sweep:
             | run.scores
             | ({"pareto": run.pareto} if len(sweep.objective) > 1 else {})
             | {name: value for name, value in run.metrics.items() if name not in run.scores}
+            | curves_of({}, run.throughput)
             | {"parent": run.parent, "reason": run.reason, "error": run.error}
             for run in sweep.ranking()
         ]
@@ -73,6 +74,13 @@ class Sweep:
 
         rows = [{"run": run.id, **row} for run in self._view(history=True).runs for row in run.history or []]
         return pandas.DataFrame(rows, columns=None if rows else ["run", "step"])
+
+    def evaluate(self, data: Any, runs: Sequence[int] | None = None) -> "pandas.DataFrame":
+        """Scores the completed runs, or those named, on data in any form of `data.train`. A row per run, best first."""
+        import pandas
+
+        scored = evaluation.evaluate(self._connection, self.name, runs, data).runs
+        return pandas.DataFrame([{"run": run.id} | run.params | run.metrics | {"error": run.error} for run in scored])
 
     def best(self) -> "Run":
         """The run that ranks first."""

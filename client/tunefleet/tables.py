@@ -1,15 +1,17 @@
 """Sweeps and the fleet as tables. Users' text always goes in as `Text`, so it is never read as markup."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from tunefleet_common.capacity import shown
 from tunefleet_common.results import FleetView, RunView, SweepView
 
+THROUGHPUT = ["tok/s", "TFLOP/s", "memory"]
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _STYLES = {
     "running": "cyan",
@@ -62,11 +64,26 @@ def savings(sweep: SweepView) -> str | None:
     return f"Ending runs early saved {sweep.steps_saved:,} of {total:,} steps ({sweep.steps_saved / total:.0%})."
 
 
-def _table(*columns: str | Column) -> Table:
+def throughput(run: RunView) -> dict[str, str]:
+    """Of its latest chunk, by the columns' headings."""
+    if not run.throughput:
+        return dict.fromkeys(THROUGHPUT, "")
+    speed, tflops, memory = (
+        run.throughput[name] or 0 for name in ("tokens_per_second", "tflops_per_second", "peak_memory")
+    )
+    return dict(zip(THROUGHPUT, (f"{speed:,.0f}", f"{tflops:.3g}", shown(memory)), strict=True))
+
+
+def _fitting(width: int) -> list[str]:
+    """The columns of throughput for which a terminal has room beside the rest."""
+    return THROUGHPUT[: 1 if width < 110 else None]
+
+
+def plain_table(*columns: str | Column) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="bold")
 
 
-def _fixed(header: str, right: bool = True) -> Column:
+def fixed(header: str, right: bool = True) -> Column:
     return Column(Text(header), justify="right" if right else "left", no_wrap=True)
 
 
@@ -77,23 +94,24 @@ def _state(run: RunView) -> Text:
 def heading(sweep: SweepView) -> Text:
     counts = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in sweep.runs).items())
     to_come = f", {sweep.trials_left} to be drawn" if sweep.trials_left else ""
-    return Text.assemble((sweep.name, "bold"), f": {'paused' if sweep.paused else sweep.state} ({counts}{to_come})")
+    state = f"waiting for {', '.join(sweep.waits_for)}" if sweep.waits_for and sweep.state == "waiting" else sweep.state
+    return Text.assemble((sweep.name, "bold"), f": {'paused' if sweep.paused else state} ({counts}{to_come})")
 
 
-def progress_table(sweep: SweepView, most_rows: int) -> RenderableType:
+def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableType:
     """If the runs do not fit, it shows those that are running and then the best."""
-    shown = sorted(sweep.ranking(), key=lambda run: run.state != "running")[:most_rows]
-    table = _table(
-        _fixed("run"),
+    listed = sorted(sweep.ranking(), key=lambda run: run.state != "running")[:most_rows]
+    table = plain_table(
+        fixed("run"),
         Column("configuration", overflow="fold"),
-        _fixed("state", right=False),
+        fixed("state", right=False),
         Column("progress", width=8),
-        _fixed("step"),
-        _fixed("loss", right=False),
-        _fixed(sweep.metric if sweep.metric != "loss" else "chunk loss"),
-        _fixed("left"),
+        fixed("step"),
+        fixed("loss", right=False),
+        fixed(sweep.metric if sweep.metric != "loss" else "chunk loss"),
+        *map(fixed, [*_fitting(width), "left"]),
     )
-    for run in sorted(shown, key=lambda run: run.id):
+    for run in sorted(listed, key=lambda run: run.id):
         table.add_row(
             str(run.id),
             Text(describe(run)),
@@ -102,23 +120,38 @@ def progress_table(sweep: SweepView, most_rows: int) -> RenderableType:
             steps(run),
             f"{number(run.metrics.get('loss'))} {sparkline(run.curve, 8)}",
             Text(number(run.score), style="bold" if run.id == sweep.best else ""),
+            *map(throughput(run).get, _fitting(width)),
             duration(run.seconds_left),
         )
     title = heading(sweep)
     if (seconds := sweep.seconds_left) is not None:
         title.append(f", about {duration(seconds)} left")
-    hidden = len(sweep.runs) - len(shown)
+    hidden = len(sweep.runs) - len(listed)
     return Group(title, table, *([Text(f"and {hidden} more", style="dim")] if hidden else []))
+
+
+def _parent(run: RunView) -> str | None:
+    return f"run {run.starts_from.run} of {run.starts_from.sweep}" if run.starts_from else None
+
+
+def _grouped(sweep: SweepView, remark: Callable[[RunView], str | None]) -> list[tuple[str, str]]:
+    """Each remark, with the runs that it is about."""
+    groups: dict[str, list[str]] = {}
+    for run in sweep.runs:
+        if text := remark(run):
+            groups.setdefault(text, []).append(str(run.id))
+    return [(text, f"Run{'s' * (len(ids) > 1)} {', '.join(ids)}") for text, ids in groups.items()]
 
 
 def print_ranking(sweep: SweepView) -> None:
     fronts = ["Pareto"] * (len(sweep.objective) > 1)
-    table = _table(
-        _fixed("rank"),
-        _fixed("run"),
+    speeds, left = _fitting(console().width), ["left"] * sweep.active
+    table = plain_table(
+        fixed("rank"),
+        fixed("run"),
         Column("configuration", overflow="fold"),
-        _fixed("state", right=False),
-        *map(_fixed, ["step", *sweep.objective, *fronts, "at step 0"]),
+        fixed("state", right=False),
+        *map(fixed, ["step", *sweep.objective, *fronts, "at step 0", *speeds, *left]),
     )
     for rank, run in enumerate(sweep.ranking(), 1):
         values = [
@@ -126,6 +159,8 @@ def print_ranking(sweep: SweepView) -> None:
             *map(number, run.scores.values()),
             *("*" * run.pareto for _ in fronts),
             number(run.baseline),
+            *(throughput(run)[name] for name in speeds),
+            *(duration(run.seconds_left) for _ in left),
         ]
         style = "bold" if run.id == sweep.best else ""
         table.add_row(str(rank), str(run.id), Text(describe(run)), _state(run), *values, style=style)
@@ -133,20 +168,18 @@ def print_ranking(sweep: SweepView) -> None:
     for run in sweep.runs:
         if run.reason:
             print(f"Run {run.id} {'diverged' if run.state == 'diverged' else f'was {run.state}'}: {run.reason}.")
+    for parent, runs in _grouped(sweep, _parent):
+        print(f"{runs} started from {parent}.")
     if saved := savings(sweep):
         print(saved)
-    errors: dict[str, list[int]] = {}
-    for run in sweep.runs:
-        if run.error:
-            errors.setdefault(run.error, []).append(run.id)
-    for error, runs in errors.items():
-        print(f"Run{'s' * (len(runs) > 1)} {', '.join(map(str, runs))} failed: {error}")
+    for error, runs in _grouped(sweep, lambda run: run.error):
+        print(f"{runs} failed: {error}")
     if sweep.best and (model := sweep.run(sweep.best).model):
         print(f"Best model (run {sweep.best}): {model}")
 
 
 def fleet_tables(fleet: FleetView) -> RenderableType:
-    workers, sweeps = _table("worker", "device", "pid", "training"), _table("sweep", "state")
+    workers, sweeps = plain_table("worker", "device", "pid", "training"), plain_table("sweep", "state")
     for worker in fleet.workers:
         doing = f"{worker.sweep}, run {worker.run}" if worker.run else "idle" if worker.pid else "starting"
         workers.add_row(Text(worker.name), Text(worker.device), str(worker.pid or "-"), Text(doing))

@@ -1,11 +1,13 @@
 """The Redis keys that the controller and the workers share, and the Celery app between them."""
 
-import secrets
+import ssl
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 from celery import Celery
 from redis import Redis
 from redis.backoff import ExponentialBackoff
+from redis.connection import parse_url
 from redis.retry import Retry
 
 from tunefleet_common.errors import InputError
@@ -22,6 +24,13 @@ KEPT_SWEEPS = "tunefleet:kept-sweeps"
 LOOKUPS = "tunefleet:lookups"
 """A list of questions about models and data sets, for any host to answer."""
 CONTROLLER_LOCK = "tunefleet:controller"
+FLEET_ID = "tunefleet:id"
+"""Made with the records, so that a fleet whose Redis was emptied never issues one of its old leases again."""
+STORE_TAKEN = "tunefleet:store-taken"
+"""Equal to the lock once the controller has marked its store with the fleet's id."""
+HOST_NAMES = "tunefleet:host-names"
+"""A hash from a machine's name to the first host that went by it."""
+
 CHUNK_TASK = "tunefleet.chunk"
 
 BLOCK_SECONDS = 1
@@ -69,19 +78,28 @@ def connect(url: str, *, patient: bool = False) -> Any:
         raise InputError(f"TUNEFLEET_REDIS_URL is not a Redis URL: {error}") from None
 
 
-def fleet_id(redis: Any) -> str:
-    """A name for the fleet on this Redis, the same for all its processes and after restarts."""
-    redis.set("tunefleet:id", secrets.token_hex(4), nx=True)
-    return redis.get("tunefleet:id")
-
-
 def send(redis: Any, report: Report) -> None:
     redis.xadd(REPORTS, {"json": report.model_dump_json()})
 
 
+def _for_celery(url: str) -> dict[str, Any]:
+    """The settings with which Celery connects as redis-py does. Left to itself, it would verify no certificate."""
+    parts = parse_url(url)  # type: ignore[no-untyped-call]
+    login = f"{quote(parts.get('username', ''), '')}:{quote(parts['password'], '')}@" if "password" in parts else ""
+    if "path" in parts:
+        return {"broker_url": f"redis+socket://{login}{parts['path']}?virtual_host={parts.get('db', 0)}"}
+    scheme, place = urlsplit(url).scheme, urlsplit(url).netloc.rpartition("@")[2]
+    tls = {"ssl_cert_reqs": ssl.CERT_REQUIRED} | {name: parts[name] for name in parts if name.startswith("ssl_")}
+    return {
+        "broker_url": f"{scheme}://{login}{place}/{parts.get('db', 0)}",
+        "broker_use_ssl": scheme == "rediss" and tls,
+    }
+
+
 def celery_app(url: str) -> Celery:
-    app = Celery("tunefleet", broker=url.replace("unix://", "redis+socket://", 1).replace("?db=", "?virtual_host="))
+    app = Celery("tunefleet")
     app.conf.update(
+        **_for_celery(url),
         task_serializer="json",
         accept_content=["json"],
         task_ignore_result=True,

@@ -11,8 +11,8 @@ from filelock import FileLock
 from pydantic import BaseModel, TypeAdapter
 
 from tunefleet_common.errors import Fault, FleetError, shortened, suggest
+from tunefleet_common.files import write_atomically
 from tunefleet_common.processes import worker_program
-from tunefleet_common.store import write_atomically
 
 PACKAGED = Path(__file__).with_name("catalogs")
 _LAYOUT = 1

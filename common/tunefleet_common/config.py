@@ -36,8 +36,8 @@ def python_mismatch(version: str) -> str | None:
 
 
 def digest(*parts: Any) -> str:
-    """A short, stable name for JSON values and models."""
-    text = json.dumps(parts, sort_keys=True, default=lambda model: model.model_dump(mode="json"))
+    """A short, stable name for JSON values and models. A field that a later release adds does not change it."""
+    text = json.dumps(parts, sort_keys=True, default=lambda model: model.model_dump(mode="json", exclude_defaults=True))
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
@@ -76,14 +76,21 @@ class ModelSpec(Strict):
     kwargs: dict[str, Any] = {}
     tokenizer: Name | None = None
     tokenizer_kwargs: dict[str, Any] = {}
+    sweep: Name | None = None
+    top: PositiveInt | None = None
+    """A plan turns it into a choice of `rank`."""
+    rank: PositiveInt | None = None
 
     @property
     def label(self) -> str:
+        if self.sweep:
+            return f"the model of the sweep '{self.sweep}'"
         return self.factory.call if self.factory else str(self.name)
 
     @property
     def key(self) -> str:
-        return digest(self)
+        """That of a parent's model is the same before and after the parent has ended."""
+        return digest(self.sweep, self.rank or 1) if self.sweep else digest(self)
 
     @property
     def is_quantized(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tunefleet_common.config import ModelSpec, RewardModel, RunConfig
 from tunefleet_common.errors import Fault, KeyPath
+from tunefleet_common.limits import MAX_RUNS
 
 _GRPO_GENERATIONS = 8
 """TRL's default for `num_generations`."""
@@ -17,8 +18,10 @@ def conflicts(config: RunConfig) -> Iterator[Fault]:
         yield from _model(("reference",), config.reference)
     for index, reward in enumerate(config.rewards):
         if isinstance(reward, RewardModel):
-            yield from _model(("rewards", index, "model"), reward.model)
-    if config.model.is_quantized and config.lora is None and not config.model.adapter:
+            yield from _model(path := ("rewards", index, "model"), reward.model)
+            if reward.model.sweep:
+                yield Fault((*path, "sweep"), "a sweep trains no reward model. Give a name.")
+    if config.model.is_quantized and config.lora is None and not (config.model.adapter or config.model.sweep):
         yield Fault(("model", "quantization"), "quantized weights cannot be trained. Add lora, or remove this.")
 
 
@@ -59,9 +62,19 @@ def eval_generations(config: RunConfig) -> int:
     return config.args.get("num_generations_eval") or config.args.get("num_generations") or _GRPO_GENERATIONS
 
 
+def _parent(path: KeyPath, model: ModelSpec) -> Iterator[Fault]:
+    for key in ("revision", "adapter", "adapter_revision") if model.sweep else ("top", "rank"):
+        if getattr(model, key):
+            problem = "the sweep's run decides this" if model.sweep else "this chooses among the runs of a `sweep`"
+            yield Fault((*path, key), f"{problem}. Remove it.")
+    if model.sweep and model.top:
+        yield Fault((*path, "top"), f"this makes a run for each rank, up to {MAX_RUNS:,}. For one run, set only rank.")
+
+
 def _model(path: KeyPath, model: ModelSpec) -> Iterator[Fault]:
-    if (model.name is None) == (model.factory is None):
-        yield Fault(path, "give either a name or a factory.")
+    if sum(way is not None for way in (model.name, model.factory, model.sweep)) != 1:
+        yield Fault(path, "give one of name, factory and sweep, and set any other to null.")
+    yield from _parent(path, model)
     if model.factory:
         for key in ("revision", "dtype", "quantization", "tokenizer", "tokenizer_kwargs"):
             if getattr(model, key):

@@ -1,6 +1,5 @@
 """The versions of what users store. A change that an older release would misread needs a new one, and a migration."""
 
-from pathlib import Path
 from typing import Any
 
 from tunefleet_common.errors import InputError
@@ -10,7 +9,6 @@ STORE = 1
 SNAPSHOT = 1
 
 RECORDS_KEY = "tunefleet:format"
-STORE_FILE = "format"
 
 
 class NewerFormat(InputError):
@@ -27,8 +25,3 @@ def require_known(what: object, found: str | None, known: int) -> None:
 
 def check_records(redis: Any) -> None:
     require_known("The fleet's Redis", redis.get(RECORDS_KEY), RECORDS)
-
-
-def check_store(root: Path) -> None:
-    path = root / STORE_FILE
-    require_known(f"The store {root}", path.read_text() if path.exists() else None, STORE)

@@ -15,6 +15,7 @@ from tunefleet_common.errors import FleetError, shortened
 from tunefleet_common.messages import Message
 
 _ANSWER_SECONDS = 120
+_TURNS_PER_QUESTION = 15
 
 
 class Lookup(Message):
@@ -63,8 +64,9 @@ def look_up(lookup: Lookup) -> Answer:
 
 def ask_a_host(redis: Any, lookup: Lookup) -> Answer:
     reply_to = f"tunefleet:answer:{secrets.token_hex(8)}"
-    redis.rpush(broker.LOOKUPS, json.dumps([reply_to, lookup.model_dump()]))
-    for _ in range(_ANSWER_SECONDS // broker.BLOCK_SECONDS):
+    for turn in range(_ANSWER_SECONDS // broker.BLOCK_SECONDS):
+        if turn % _TURNS_PER_QUESTION == 0:  # The host that took it may have been cut off.
+            redis.rpush(broker.LOOKUPS, json.dumps([reply_to, lookup.model_dump()]))
         if reply := redis.blpop(reply_to, broker.BLOCK_SECONDS):
             return Answer.model_validate_json(reply[1])
     raise FleetError(f"No worker host said in {_ANSWER_SECONDS} s whether '{lookup.name}' exists. Submit again.")

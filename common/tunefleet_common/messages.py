@@ -11,17 +11,16 @@ Values = dict[str, int | float | None]
 """Logged values by name. None stands for a value that is not finite."""
 
 
+def curves_of(values: Values, throughput: Values) -> Values:
+    return values | {f"throughput/{name}": value for name, value in throughput.items()}
+
+
 class RunKey(NamedTuple):
     sweep: str
     run: int
 
     def __str__(self) -> str:
         return f"{self.sweep}/{self.run}"
-
-    @property
-    def location(self) -> str:
-        """The run's folder in the store."""
-        return f"sweeps/{self.sweep}/runs/{self.run}"
 
 
 class Message(BaseModel):
@@ -71,7 +70,7 @@ class Row(Message):
 
     @property
     def curves(self) -> Values:
-        return self.values | {f"throughput/{name}": value for name, value in self.throughput.items()}
+        return curves_of(self.values, self.throughput)
 
 
 class ChunkSpan(Message):
@@ -86,10 +85,17 @@ class ChunkSpan(Message):
     eval_seconds: float = 0
 
 
+Purpose = Literal["train", "evaluate", "estimate"]
+"""What a sweep's runs are for. Those that only evaluate or are only timed end after one task."""
+
+
 class ChunkTask(Message):
     """Go on from `state`, or from the start, to the end of the next chunk or the next rung."""
 
     lease: str
+    turn: int
+    """How many tasks the run has had, with this one."""
+    purpose: Purpose
     run: RunKey
     config: RunConfig
     chunks: int
@@ -109,6 +115,10 @@ class ChunkTask(Message):
     """Runs that the worker holds live, but that have moved on or ended."""
     alone: bool
     """The run has lacked memory, so the worker keeps no other beside it."""
+
+    @property
+    def log_piece(self) -> str:
+        return f"{self.turn:08}-{self.lease}"
 
 
 class WorkerInfo(Message):
@@ -134,6 +144,8 @@ class Heartbeat(Message):
     worker: WorkerInfo
     pid: int | None
     lease: str | None = None
+    memory: int = 0
+    """Its GPU's, in bytes."""
 
 
 class Leaving(Message):

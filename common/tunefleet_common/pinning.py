@@ -1,7 +1,9 @@
 """Fixes Hub names to their present revisions, so that a push to the Hub cannot change a run half way."""
 
+import functools
 from collections.abc import Callable
 
+from tunefleet_common import layout
 from tunefleet_common.config import HubData, ModelSpec, RewardModel, RunConfig, Upload
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
@@ -27,7 +29,7 @@ def pin_all(
 class _Pinner:
     def __init__(self, store: Store, ask: Callable[[Lookup], Answer], answers: dict[str, Answer]) -> None:
         self.faults: dict[Fault, None] = {}
-        self._store, self._ask, self._answers = store, ask, answers
+        self._has_upload, self._ask, self._answers = functools.cache(store.exists), ask, answers
 
     def pin(self, config: RunConfig) -> RunConfig:
         data = config.data
@@ -65,7 +67,7 @@ class _Pinner:
         return model.model_copy(update=pins)
 
     def _require_upload(self, sha256: str, name: str) -> None:
-        if not self._store.upload(sha256).exists():
+        if not self._has_upload(layout.upload(sha256)):
             self.faults[Fault((), f"{shortened(name)} has not been uploaded. Upload it first.")] = None
 
     def _revision(self, path: KeyPath, lookup: Lookup) -> str | None:

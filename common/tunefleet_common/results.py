@@ -32,12 +32,18 @@ class RunChunk(ChunkSpan):
     run: int
 
 
+class ParentRun(BaseModel):
+    sweep: str
+    run: int
+
+
 class RunView(BaseModel):
     id: int
     state: RunState
     rank: int = 0
     params: dict[str, Any]
     parent: int | None = None
+    starts_from: ParentRun | None = None
     step: int
     total_steps: int | None
     metrics: Values
@@ -104,6 +110,8 @@ class SweepView(BaseModel):
     warnings: list[str]
     paused: str | None = None
     """Why it cannot go on for now. It goes on by itself once that has passed."""
+    waits_for: list[str] = []
+    """The sweeps that must end before some of its runs can start."""
     trials_left: int
     """Runs that the search has yet to add."""
     runs: list[RunView]

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -14,9 +15,18 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from tunefleet_common.errors import InputError
 
 PREFIX = "TUNEFLEET_"
-_LIBRARY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "HF_", "MLFLOW_", "TENSORBOARD_", "WANDB_")
+STORE_VARIABLES = ("AWS_", "GOOGLE_", "FSSPEC_")
+_LIBRARY_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "OMP_NUM_THREADS",
+    "HF_",
+    "MLFLOW_",
+    "TENSORBOARD_",
+    "WANDB_",
+    *STORE_VARIABLES,
+)
 """Names, or how they begin."""
-_FOLDER_VARIABLES = ("HF_HOME", "TENSORBOARD_LOGGING_DIR", "WANDB_DIR")
+_FOLDER_VARIABLES = ("HF_HOME", "TENSORBOARD_LOGGING_DIR", "WANDB_DIR", "GOOGLE_APPLICATION_CREDENTIALS")
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 
@@ -28,23 +38,30 @@ class Settings(BaseSettings):
     token: SecretStr | None = None
     user: str = Field(default_factory=getpass.getuser)
     redis_url: str | None = None
-    store: Path | None = None
+    store: str | None = None
     shm_dir: Path = Path("/dev/shm")
     shm_budget: ByteSize | None = None
     live_budget: ByteSize | None = None
     lease_seconds: PositiveFloat = 30
     stall_seconds: PositiveFloat = 1800
 
-    @field_validator("home", "store", "shm_dir", mode="before")
+    @field_validator("home", "shm_dir", mode="before")
     @classmethod
-    def _absolute(cls, value: str | Path | None) -> Path | None:
+    def _absolute(cls, value: str | Path) -> Path:
         if "://" in str(value):
             raise ValueError("it must be a folder, not a URL")
-        return None if value is None else Path(value).expanduser().absolute()
+        return Path(value).expanduser().absolute()
+
+    @field_validator("store")
+    @classmethod
+    def _folder_or_url(cls, value: str | None) -> str | None:
+        if value is None or ("://" in value and not value.startswith("file://")):
+            return value and re.sub(r"(?<=[^:/])/+$", "", value)
+        return str(Path(value.removeprefix("file://")).expanduser().absolute())
 
     @property
-    def store_dir(self) -> Path:
-        return self.store or self.home / "store"
+    def store_url(self) -> str:
+        return self.store or str(self.home / "store")
 
     @property
     def cache_dir(self) -> Path:

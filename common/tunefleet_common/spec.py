@@ -82,6 +82,10 @@ class Plan:
     warnings: list[str]
 
 
+def parents_of(runs: Iterable[RunConfig]) -> list[str]:
+    return list(dict.fromkeys(model.sweep for run in runs for model in run.models if model.sweep))
+
+
 def normalize(spec: Tree) -> Tree:
     """`spec` with its short forms written out, so that they merge with the long ones."""
     for key in ("search", "prune"):
@@ -132,6 +136,8 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     runs = [config for config, _ in distinct]
     for metric in settings.objective or () if settings else ():
         faults += objectives.objective_faults(metric, runs) if len(faults) <= MAX_FAULTS else ()
+    if settings and settings.name in parents_of(runs):
+        faults.append(Fault(("model", "sweep"), "a sweep cannot start from itself. Give one of the two another name."))
     if faults or settings is None:
         raise SpecError(faults)
     warnings = list(_warnings(runs, repeats=len(found) - len(runs) if is_grid else 0))
@@ -231,7 +237,17 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
                 else f"unknown key. {suggest(key, RUN_KEYS)}"
             )
             faults.append(Fault(("configs", index, key), problem))
-        yield index, space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
+        template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
+        yield index, space.rewrite_all(template, ("model", "reference"), _by_rank)
+
+
+def _by_rank(model: Any) -> Any:
+    """`{sweep: NAME, top: K}` as a choice among that sweep's best K."""
+    if not isinstance(model, dict) or model.get("sweep") is None or model.get("rank") is not None:
+        return model
+    if type(top := 1 if model.get("top") is None else model["top"]) is not int or not 0 < top <= MAX_RUNS:
+        return model
+    return {key: model[key] for key in model if key != "top"} | {"rank": {"choice": list(range(1, top + 1))}}
 
 
 def _warnings(runs: list[RunConfig], repeats: int) -> Iterator[str]:

@@ -14,12 +14,13 @@ from tunefleet_common import broker
 from tunefleet_common.errors import InputError
 from tunefleet_common.processes import run_service, termination_event
 from tunefleet_common.settings import load_settings
-from tunefleet_common.store import Store
+from tunefleet_common.store import store_of
 from tunefleet_controller.api import create_app
 from tunefleet_controller.archiver import Archiver
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
+from tunefleet_controller.parents import Inheritance
 from tunefleet_controller.registry import Registry
 from tunefleet_controller.sweeper import Sweeper
 from tunefleet_controller.trackers import TRACKERS
@@ -41,8 +42,8 @@ def _listen(host: str, port: int) -> socket.socket:
 def main() -> None:
     host, port = sys.argv[1], int(sys.argv[2])
     settings, stop = load_settings(), termination_event()
-    redis, store = broker.connect(settings.require_redis_url()), Store(settings.store_dir)
-    store.open()
+    redis, store = broker.connect(settings.require_redis_url()), store_of(settings)
+    store.check_format()
     controller = Controller(
         Registry(redis), broker.celery_app(settings.require_redis_url()), store, settings.lease_seconds
     )
@@ -57,6 +58,7 @@ def main() -> None:
     trackers = {name: make(settings.home) for name, make in TRACKERS.items()}
     followers = views.followers = [
         Follower("the searches", lambda sweep, _: intake.add_trials(sweep), controller, pause_seconds=0.05),
+        Follower("the chained sweeps", Inheritance(controller, views, intake.lock), controller, pause_seconds=0.2),
         Follower("the store", Archiver(controller, views, Sweeper(controller, intake)), controller),
         *(
             Follower(each.title, Feed(name, each, controller, views, redis), controller)
@@ -66,10 +68,12 @@ def main() -> None:
     # After each call to Redis, the loop would wait 5 ms for a busy thread to hand the interpreter back.
     sys.setswitchinterval(0.0005)
     gc.freeze()
+    threading.Thread(target=controller.tenancy.keep, args=[stop], daemon=True).start()
     controller.run(stop)
     server.should_exit = True
     for follower in followers:
         follower.close(_FLUSH_SECONDS)
+    controller.tenancy.leave()
     with contextlib.suppress(RedisError):
         controller.registry.unlock()
 

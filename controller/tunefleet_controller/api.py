@@ -1,17 +1,18 @@
 """The HTTP API. Whoever can submit can run code on the workers, so all but the health check needs the token."""
 
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tunefleet_common import pages
 from tunefleet_common.catalog import Catalog
 from tunefleet_common.cloning import Start
-from tunefleet_common.config import RunConfig
+from tunefleet_common.config import HubData, RunConfig, Upload
+from tunefleet_common.messages import Purpose
 from tunefleet_common.results import RunView, SweepView
 from tunefleet_controller.controls import Controls
 from tunefleet_controller.gate import PREFIX, Gate
@@ -29,6 +30,8 @@ class Submission(BaseModel):
     spec: dict[str, Any]
     user: str
     replace: bool = False
+    estimate: bool = False
+    """Only time a few steps of each run."""
 
 
 class Selection(BaseModel):
@@ -40,6 +43,11 @@ class Selection(BaseModel):
 class CloneRequest(BaseModel):
     set: dict[str, Any] = {}
     start: Start = "fresh"
+
+
+class EvaluationRequest(BaseModel):
+    runs: Annotated[list[int], Field(min_length=1)]
+    data: Upload | HubData
 
 
 def create_app(controller: Controller, views: Views, intake: Intake, token: str) -> FastAPI:
@@ -88,7 +96,8 @@ def _steering_routes(views: Views, submissions: Submissions, controls: Controls)
 
     @router.post("/sweeps", response_model=SweepView)
     def submit(submission: Submission) -> Response:
-        sweep = views.sweep(submissions.submit(submission.spec, submission.user, submission.replace))
+        purpose: Purpose = "estimate" if submission.estimate else "train"
+        sweep = views.sweep(submissions.submit(submission.spec, submission.user, submission.replace, purpose))
         return Response(sweep.to_json(), media_type="application/json")
 
     @router.post("/sweeps/{name}/stop", status_code=204)
@@ -102,6 +111,11 @@ def _steering_routes(views: Views, submissions: Submissions, controls: Controls)
     @router.post("/sweeps/{name}/delete", status_code=204)
     def delete(name: str, selection: Selection | None = None) -> None:
         controls.order(Delete, name, selection.runs if selection else None)
+
+    @router.post("/sweeps/{name}/evaluate", response_model=SweepView)
+    def evaluate(name: str, request: EvaluationRequest) -> Response:
+        sweep = views.sweep(controls.evaluate(name, request.runs, request.data))
+        return Response(sweep.to_json(), media_type="application/json")
 
     @router.get("/sweeps/{name}/runs/{run}/config")
     def config(name: str, run: int) -> RunConfig:

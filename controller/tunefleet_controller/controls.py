@@ -2,18 +2,19 @@
 
 import time
 
-from tunefleet_common import space
-from tunefleet_common.bounds import require_bounded
-from tunefleet_common.cloning import Start, clone_values, warm_faults
-from tunefleet_common.config import RunConfig, digest
-from tunefleet_common.errors import Fault, FleetError, InputError, SpecError
-from tunefleet_common.messages import Row, RunKey
-from tunefleet_common.spec import check_run
-from tunefleet_common.store import link_or_copy, remove
+from tunefleet_common import layout, space
+from tunefleet_common.cloning import Start
+from tunefleet_common.config import HubData, RunConfig, Upload, digest
+from tunefleet_common.errors import FleetError, InputError
+from tunefleet_common.messages import Row, RunKey, Saved
+from tunefleet_common.objectives import default_objective
+from tunefleet_common.results import RunHistory
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.scheduler.events import Delete, Resume, RunsAdded, Secure, Stop
-from tunefleet_controller.scheduler.state import Run
+from tunefleet_controller.scheduler.events import Delete, Resume, RunsAdded, Secure, Stop, Submitted
+from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.submissions import new_id
+from tunefleet_controller.sweeper import remove_sweep
 from tunefleet_controller.views import Views
 
 _SECURE_SECONDS = 500
@@ -35,11 +36,11 @@ class Controls:
                         f"Run {run.id} diverged, and would again. Clone it, as with a lower learning rate."
                     )
             self._controller.apply([kind(sweep.id, numbers)])
-        store = self._controller.store
+        store = self._controller.store  # The space is free on return. The sweeper removes what is written late.
         if kind is Delete and numbers is None:
-            remove(store.sweep(sweep.id))
+            remove_sweep(store, sweep.id)
         for number in numbers or () if kind is Delete else ():
-            remove(store.path(RunKey(sweep.id, number).location))
+            store.remove(layout.run(RunKey(sweep.id, number)))
 
     def config(self, name: str, number: int) -> RunConfig:
         return self._controller.definitions.runs[self._views.key(name, number)].config
@@ -47,29 +48,41 @@ class Controls:
     def clone(self, name: str, number: int, changes: space.Tree, start: Start) -> int:
         """Returns the clone's id. It has its own copy of all that it takes from its parent."""
         key, parent = self._views.key(name, number), self.config(name, number)
-        values = clone_values(parent, changes)
-        require_bounded(values)
-        faults = []
-        if space.is_searched(values):
-            faults.append(Fault((), "a clone is one run, so it takes no choice or range. Make a clone for each value."))
-        if not faults and (config := check_run(parent.trainer, values, self._intake.catalog, faults)):
-            faults += warm_faults(parent, config, start)
-        if faults or config is None:
-            raise SpecError(faults)
+        values, config = self._intake.changed(parent, changes, start)
         self._require_room(key.sweep)
         if start != "fresh":
             self._secure(key, start, same_length=_length(config) == _length(parent))
 
-        with self._intake.lock:
+        with self._controller.archiving, self._intake.lock:  # While the first is held, the parent's checkpoint stays.
             self._require_room(key.sweep)  # Others may have been added during the wait.
             definition = self._controller.definitions.sweeps[key.sweep].model_copy(deep=True)
             (run,), added = self._intake.make(key.sweep, definition, [values])
             run.parent, run.begins, run.spared = number, start, True
-            with self._controller.reading() as fleet:  # While it is held, the parent's checkpoint stays.
-                if start != "fresh":
-                    added.histories[run.key] = self._inherit(run, fleet.run(key))
-                self._controller.apply([RunsAdded(key.sweep, [run])], added)
+            if start != "fresh":
+                added.histories[run.key] = RunHistory(rows=self._inherit(run, key))
+            self._controller.apply([RunsAdded(key.sweep, [run])], added)
         return run.key.run
+
+    def evaluate(self, name: str, numbers: list[int], data: Upload | HubData) -> str:
+        """Returns the id of a new sweep, each of whose runs evaluates one of this sweep's. The caller deletes it."""
+        view, definitions = self._views.named(name), self._controller.definitions
+        for run in [run for run in map(view.run, numbers) if not (run.model or run.saving)]:
+            raise InputError(f"Run {run.id} is {run.state}, so it has no model. Name runs that have ended with one.")
+        keys = [RunKey(view.id, number) for number in dict.fromkeys(numbers)]
+        changes = {"data.eval": data.model_dump(), "data.eval_limit": None}
+        changed = [self._intake.changed(definitions.runs[key].config, changes, "weights") for key in keys]
+        for key in keys:
+            self._secure(key, "weights", same_length=False)
+        objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
+        id, objective = new_id(f"{name} evaluation"), objective or default_objective([each for _, each in changed])
+        with self._intake.lock:
+            definition = definitions.sweeps[view.id].model_copy(deep=True)
+            runs, added = self._intake.make(id, definition, [values for values, _ in changed])
+            for each, key in zip(runs, keys, strict=True):
+                each.parent, each.begins, each.origin = key.run, "weights", self._stored(key, "Name the other runs.")
+            sweep = Sweep(id, id, view.owner, 1, objective, trackers=[], purpose="evaluate")
+            self._controller.apply([Submitted(sweep, runs)], added)
+        return id
 
     def _require_room(self, sweep_id: str) -> None:
         with self._controller.reading() as fleet:
@@ -98,20 +111,22 @@ class Controls:
             time.sleep(0.05)
         raise FleetError(f"Run {key.run} wrote no checkpoint in {_SECURE_SECONDS} s. Clone it again later.")
 
-    def _inherit(self, run: Run, parent: Run) -> list[Row]:
+    def _stored(self, key: RunKey, fix: str) -> Saved:
+        with self._controller.reading() as fleet:
+            run = fleet.run(key)
+            if run.stored is None or (run.state == "completed" and run.stored.step < run.step):
+                raise InputError(f"The state of run {key.run} was lost with its host. {fix}")
+            return run.stored
+
+    def _inherit(self, run: Run, parent: RunKey) -> list[Row]:
         """Gives the clone its origin, and returns the history that it takes over."""
-        stored = parent.stored
-        if stored is None or (parent.state == "completed" and stored.step < parent.step):
-            raise InputError(f"The state of run {parent.key.run} was lost with its host. Clone it 'fresh'.")
-        store = self._controller.store
-        run.origin = stored.model_copy(update={"location": store.checkpoint_location(run.key, "origin")})
-        (path := store.path(run.origin.location)).parent.mkdir(parents=True, exist_ok=True)
-        remove(path)
-        link_or_copy(store.path(stored.location), path)
+        stored = self._stored(parent, "Clone it 'fresh'.")
+        run.origin = stored.model_copy(update={"location": layout.checkpoint(run.key, "origin")})
+        self._controller.store.copy(stored.location, run.origin.location)
         if run.begins == "weights":
             run.start = digest(run.start, stored.id)
             return []
-        rows = [row for row in self._controller.registry.histories.rows(parent.key) if row.step <= stored.step]
+        rows = [row for row in self._controller.registry.histories.rows(parent) if row.step <= stored.step]
         # The summary of a parent that has ended is not the clone's.
         summary = {
             name for row in rows[-1:] for name in row.values if name.startswith("train_") or name == "total_flos"

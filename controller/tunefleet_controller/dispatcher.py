@@ -18,6 +18,8 @@ from tunefleet_controller.scheduler.state import Run, Sweep
 
 def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
     """What Flower shows of a task, beside its sweep and run."""
+    if sweep.purpose != "train":
+        return f"to {sweep.purpose}"
     if command.only_model:
         return "writing its model"
     if run.total_steps is None:
@@ -51,8 +53,10 @@ class Dispatcher:
         sweep, run = fleet.sweeps[command.run.sweep], fleet.run(command.run)
         task = ChunkTask(
             lease=command.lease,
+            turn=run.turns,
+            purpose=sweep.purpose,
             run=command.run,
-            config=definitions.runs[command.run].config,
+            config=definitions.resolved(command.run),
             chunks=sweep.chunks,
             rungs=[] if run.spared else sweep.rungs,
             judged_at_evaluations=isinstance(sweep.prune, Plateau) and not run.spared,

@@ -10,6 +10,7 @@ from redis import RedisError
 
 from tunefleet_common.messages import RunKey
 from tunefleet_controller.loop import Controller, NotScheduling
+from tunefleet_controller.registry import LockLost
 from tunefleet_controller.scheduler.state import Changes
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ class Follower:
                 self.problems.pop(sweep, None)
             except Exception as error:  # noqa: BLE001 - Whatever a destination raises must not end the thread.
                 # A controller that waits for Redis says so itself.
-                if sweep not in self.problems and not isinstance(error, RedisError | NotScheduling):
+                if sweep not in self.problems and not isinstance(error, RedisError | NotScheduling | LockLost):
                     self.problems[sweep] = f"Cannot update {self._name} now, and will keep trying: {error!s:.300}"
                     log.warning("%s", self.problems[sweep])
                 self._mark(Changes(sweeps={sweep}, runs={RunKey(sweep, run) for run in runs}))

@@ -1,8 +1,11 @@
 """What runs have logged, in Redis: whole rows by step, and each metric again as a packed series for drawing."""
 
-from collections.abc import Iterable, Sequence
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from pydantic_core import from_json
 from redis.client import NEVER_DECODE
 
 from tunefleet_common import curves
@@ -58,9 +61,9 @@ class Histories:
         pipe = self._redis.pipeline(transaction=False)
         for run in runs:
             pipe.lrange(_spans_key(run), -most, -1)
-        chunks = [
-            RunChunk(run=run.run, **dict(ChunkSpan.model_validate_json(text)))
-            for run, texts in zip(runs, pipe.execute(), strict=True)
-            for text in texts
-        ]
-        return sorted(chunks, key=lambda chunk: chunk.last_step_at)[-most:]
+
+        def latest_first(run: RunKey, texts: list[str]) -> Iterator[RunChunk]:
+            return (RunChunk(run=run.run, **from_json(text)) for text in reversed(texts))
+
+        merged = heapq.merge(*map(latest_first, runs, pipe.execute()), key=lambda chunk: -chunk.last_step_at)
+        return list(itertools.islice(merged, most))[::-1]

@@ -2,22 +2,26 @@
 
 import itertools
 import threading
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from tunefleet_common.bounds import require_bounded
 from tunefleet_common.catalog import Catalog, load_catalog
+from tunefleet_common.cloning import Start, clone_values, warm_faults
 from tunefleet_common.config import RunConfig
+from tunefleet_common.definitions import RunDefinition, SweepDefinition
 from tunefleet_common.errors import Fault, InputError, SpecError
 from tunefleet_common.limits import MAX_RUNS
 from tunefleet_common.lookup import ask_a_host, look_up
 from tunefleet_common.messages import RunKey
 from tunefleet_common.pinning import pin_all
-from tunefleet_common.space import Tree
-from tunefleet_common.spec import as_config, by_content
+from tunefleet_common.space import Tree, is_searched
+from tunefleet_common.spec import as_config, by_content, check_run, parents_of
 from tunefleet_controller import search
-from tunefleet_controller.definitions import Definitions, RunDefinition, SweepDefinition
+from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.loop import Controller
+from tunefleet_controller.parents import find_parent
 from tunefleet_controller.scheduler.events import RunsAdded
 from tunefleet_controller.scheduler.state import Run, Sweep
 from tunefleet_controller.uploads import Uploads
@@ -30,15 +34,29 @@ class Intake:
         self.lock = threading.RLock()
         """Held from numbering runs until they are committed."""
 
-    @property
+    @cached_property
     def catalog(self) -> Catalog:
         return load_catalog(self._cache_dir)
 
-    def pin(self, definition: SweepDefinition, configs: list[RunConfig]) -> list[RunConfig]:
+    def pin(self, sweep_id: str, definition: SweepDefinition, configs: list[RunConfig]) -> list[RunConfig]:
         with self._controller.reading() as fleet:
+            for name in [name for name in parents_of(configs) if name not in definition.parents]:
+                definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
             has_hosts = any(not worker.leaving for worker in fleet.workers.values())
         ask = partial(ask_a_host, self._redis) if has_hosts else look_up
         return pin_all(configs, self._controller.store, ask, definition.pins)
+
+    def changed(self, parent: RunConfig, changes: Tree, start: Start) -> tuple[Tree, RunConfig]:
+        """A run's values with `changes`. Raises a SpecError unless such a run can take over `start` from it."""
+        require_bounded(values := clone_values(parent, changes))
+        faults = []
+        if is_searched(values):
+            faults.append(Fault((), "a clone is one run, so it takes no choice or range. Make a clone for each value."))
+        if not faults and (config := check_run(parent.trainer, values, self.catalog, faults)):
+            faults += warm_faults(parent, config, start)
+        if faults or config is None:
+            raise SpecError(faults)
+        return values, config
 
     def require_room(self, sweep: Sweep, more: int) -> None:
         """The trials that the sweep has left count as its runs, so that a search never comes to the limit."""
@@ -59,8 +77,11 @@ class Intake:
         with self._controller.reading() as fleet:
             first = len(fleet.runs.get(sweep_id, ())) + 1
         runs, added = [], Definitions({sweep_id: definition})
-        for number, (config, each) in enumerate(zip(self.pin(definition, configs), values, strict=True), first):
+        for number, (config, each) in enumerate(
+            zip(self.pin(sweep_id, definition, configs), values, strict=True), first
+        ):
             runs.append(Run(RunKey(sweep_id, number), [model.key for model in config.models], config.start_key))
+            runs[-1].awaits_parent = bool(definition.lacks(config))
             added.runs[runs[-1].key] = RunDefinition(config=config, values=by_content(each))
         self.uploads.claim(added.uploads([sweep_id]))
         return runs, added
@@ -83,7 +104,7 @@ class Intake:
     def add_trials(self, sweep_id: str) -> None:
         """Adds the runs that the sweep's search has room for."""
         with self._controller.reading() as fleet:
-            if not fleet.trials_wanted(fleet.sweeps[sweep_id]):
+            if sweep_id not in fleet.sweeps or not fleet.trials_wanted(fleet.sweeps[sweep_id]):
                 return
         with self.lock:
             with self._controller.reading() as fleet:

@@ -13,15 +13,17 @@ from redis import RedisError
 
 from tunefleet_common import broker
 from tunefleet_common.errors import FleetError
-from tunefleet_common.messages import REPORT, Report
+from tunefleet_common.messages import REPORT, Report, RunKey
 from tunefleet_common.store import Store
+from tunefleet_controller import recovery
 from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.dispatcher import Dispatcher
 from tunefleet_controller.registry import BATCH, Registry
-from tunefleet_controller.scheduler.events import Command, Dispatch, Event, Recovered, RemoveFromStore, Tick
+from tunefleet_controller.scheduler.events import Command, Dispatch, Event, Recovered, RemoveFromStore, Restored, Tick
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.machine import Scheduler
 from tunefleet_controller.scheduler.state import Changes
+from tunefleet_controller.tenancy import Tenancy
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +48,11 @@ class Controller:
         self.definitions = Definitions()
         self.listeners: list[Callable[[Changes], None]] = []
         """Each is told what has changed, and must not block."""
-        self.discarded: defaultdict[str, list[str]] = defaultdict(list)
-        """For each sweep, the locations in the store that no longer count, which the sweeper removes."""
+        self.discarded: defaultdict[RunKey, set[str]] = defaultdict(set)
+        """The locations in the store that no longer count, which the sweeper removes."""
+        self.tenancy = Tenancy(store, lease_seconds)
+        self.archiving = threading.Lock()
+        """Held while the store's copy of the records is written, or read back."""
         self.has_backlog = False
         self._dispatcher, self._lease_seconds = Dispatcher(celery), lease_seconds
         self._lock = threading.RLock()
@@ -76,13 +81,30 @@ class Controller:
                 return
 
     def _recover(self) -> None:
-        if not self.registry.lock():
-            raise FleetError("Another controller holds the lock. This one takes over when that one ends.")
+        self._take_lock()
+        fleet_id, has_sweeps = self.registry.fleet_id(), self.registry.has_sweeps()
+        self.tenancy.take(fleet_id, has_sweeps)
+        restored, added = list[Restored](), Definitions()
+        if not has_sweeps:
+            with self.archiving:
+                restored, added = recovery.read_sweeps(self.store, but=self.registry.sweep_ids())
+        self._take_lock()  # That may have taken longer than the lock lasts.
+        self.registry.require_fleet(fleet_id)
         with self._lock:
             fleet, self.definitions = self.registry.load()
+            if any(each.sweep.id in fleet.sweeps for each in restored):
+                raise FleetError("Another controller has read the store's sweeps meanwhile.")
             self._scheduler = Scheduler(fleet, self._lease_seconds)
-            self.apply([Recovered()])
+            self.apply([Recovered(), *restored], added)
+            self.registry.announce_store()
+            if restored:
+                log.info("Redis was empty, so %d sweeps have been read from the store", len(restored))
             self._announce(Changes(sweeps=set(fleet.sweeps), runs=set(self.definitions.runs)))
+
+    def _take_lock(self) -> None:
+        if not self.registry.lock():
+            self.tenancy.hand_over()
+            raise FleetError("Another controller holds the lock. This one takes over when that one ends.")
 
     def _announce(self, changes: Changes) -> None:
         for listener in self.listeners if changes.runs or changes.sweeps else ():
@@ -131,6 +153,6 @@ class Controller:
         dispatches = [command for command in commands if isinstance(command, Dispatch)]
         tasks = [self._dispatcher.message(fleet, self.definitions, each) for each in dispatches]
         self.registry.commit(fleet, changes, commands, tasks, added, position)
-        for location in [command.location for command in commands if isinstance(command, RemoveFromStore)]:
-            self.discarded[location.split("/")[1]].append(location)
+        for removal in [command for command in commands if isinstance(command, RemoveFromStore)]:
+            self.discarded[removal.run].add(removal.location)
         self._announce(changes)

@@ -52,7 +52,7 @@ def _failed(_: Request, error: Exception) -> Response:
         log.warning("Refused a request, because a disk is full: %s", error)
         fix = "Free some space, as with `tunefleet delete`, and try again."
         return refusal(507, f"The fleet's disk is full ({error}). {fix}")
-    if isinstance(error, OSError):
+    if not isinstance(error, TunefleetError | RedisError):
         raise error
     return refusal(503, str(error))
 

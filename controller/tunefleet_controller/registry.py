@@ -7,10 +7,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from tunefleet_common import broker, formats
+from tunefleet_common.definitions import RunDefinition, SweepDefinition
 from tunefleet_common.errors import FleetError
 from tunefleet_common.messages import RunKey, SnapshotEntry
 from tunefleet_controller import history
-from tunefleet_controller.definitions import Definitions, RunDefinition, SweepDefinition
+from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.scheduler.events import (
     Command,
     Dispatch,
@@ -33,7 +34,7 @@ _POSITION = "tunefleet:position"
 _LEASES_ISSUED = "tunefleet:leases-issued"
 _SWEEPS, _RUNS, _WORKERS, _CONFIGS = (f"tunefleet:{name}" for name in ("sweeps", "runs", "workers", "configs"))
 _SPECS = "tunefleet:specs"
-_SWEEP, _RUN, _WORKER = TypeAdapter(Sweep), TypeAdapter(Run), TypeAdapter(Worker)
+SWEEP, RUN, _WORKER = TypeAdapter(Sweep), TypeAdapter(Run), TypeAdapter(Worker)
 
 _UNLOCK = "if redis.call('get', KEYS[1]) == ARGV[1] then redis.call('del', KEYS[1]) end"
 
@@ -71,18 +72,33 @@ class Registry:
     def unlock(self) -> None:
         self._redis.eval(_UNLOCK, 1, _LOCK, self._me)
 
+    def fleet_id(self) -> str:
+        self._redis.set(broker.FLEET_ID, secrets.token_hex(4), nx=True)
+        return self._redis.get(broker.FLEET_ID)
+
+    def require_fleet(self, id: str) -> None:
+        """Raises if Redis has lost that fleet's data, so that what was read from it before may be incomplete."""
+        if self._redis.get(broker.FLEET_ID) != id:
+            raise LockLost("Redis has lost its data.")
+
+    def has_sweeps(self) -> bool:
+        return bool(self._redis.scard(broker.KEPT_SWEEPS))
+
+    def sweep_ids(self) -> set[str]:
+        """Deleted ones too."""
+        return set(self._redis.hkeys(_SWEEPS))
+
     def load(self) -> tuple[Fleet, Definitions]:
-        self._redis.set(formats.RECORDS_KEY, formats.RECORDS)
         pipe = self._redis.pipeline().mget(_POSITION, _LEASES_ISSUED)
         pipe.hvals(_SWEEPS).hvals(_RUNS).hvals(_WORKERS).hgetall(_CONFIGS).hgetall(_SPECS).hgetall(broker.SNAPSHOTS)
         (position, issued), sweeps, runs, workers, configs, specs, entries = pipe.execute()
         self._entries = {entry.run: entry for entry in map(SnapshotEntry.model_validate_json, entries.values())}
         self._position = position or "0-0"
-        records = [_RUN.validate_json(run) for run in runs]
+        records = [RUN.validate_json(run) for run in runs]
         fleet = Fleet(
-            broker.fleet_id(self._redis),
+            self.fleet_id(),
             int(issued or 0),
-            map(_SWEEP.validate_json, sweeps),
+            map(SWEEP.validate_json, sweeps),
             records,
             map(_WORKER.validate_json, workers),
         )
@@ -90,6 +106,9 @@ class Registry:
             {sweep: SweepDefinition.model_validate_json(text) for sweep, text in specs.items()},
             {run.key: RunDefinition.model_validate_json(configs[str(run.key)]) for run in records},
         )
+
+    def announce_store(self) -> None:
+        self._redis.mset({formats.RECORDS_KEY: formats.RECORDS, broker.STORE_TAKEN: self._me})
 
     def read_reports(self, block: bool) -> list[tuple[str, str]]:
         """The next reports after the committed position, each with its own position."""
@@ -120,9 +139,13 @@ class Registry:
                 pipe.hset(_CONFIGS, str(key), run.model_dump_json())
                 pipe.sadd(broker.data_key(key.sweep), run.config.data_key)
             for sweep, definition in added.sweeps.items():
-                pipe.hset(_SPECS, sweep, definition.model_dump_json()).sadd(broker.KEPT_SWEEPS, sweep)
-            for key, rows in added.histories.items():
-                _write_command(pipe, RecordRows(key, rows))
+                pipe.hset(_SPECS, sweep, definition.model_dump_json())
+                if not fleet.sweeps[sweep].deleted:
+                    pipe.sadd(broker.KEPT_SWEEPS, sweep)
+            for key, recorded in added.histories.items():
+                history.add_rows(pipe, key, recorded.rows)
+                for span in recorded.chunks:
+                    history.add_span(pipe, key, span)
             self._write_records(pipe, fleet, changes)
             for command in commands:
                 _write_command(pipe, command)
@@ -133,11 +156,11 @@ class Registry:
 
     def _write_records(self, pipe: Any, fleet: Fleet, changes: Changes) -> None:
         for sweep in changes.sweeps:
-            pipe.hset(_SWEEPS, sweep, _SWEEP.dump_json(fleet.sweeps[sweep]))
+            pipe.hset(_SWEEPS, sweep, SWEEP.dump_json(fleet.sweeps[sweep]))
             if fleet.sweeps[sweep].deleted:
                 pipe.srem(broker.KEPT_SWEEPS, sweep).delete(broker.data_key(sweep))
         for key in changes.runs:
-            pipe.hset(_RUNS, str(key), _RUN.dump_json(fleet.run(key)))
+            pipe.hset(_RUNS, str(key), RUN.dump_json(fleet.run(key)))
             self._write_snapshot_entry(pipe, fleet.run(key))
         for model in changes.models:
             (pipe.sadd if model in fleet.needed_by else pipe.srem)(broker.NEEDED_MODELS, model)
@@ -165,8 +188,12 @@ class Registry:
         else:
             pipe.hdel(broker.SNAPSHOTS, str(run.key))
         for host in {entry.snapshot.host for entry in (old, new) if entry}:
-            key = broker.janitor_key(str(host))
-            pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
+            _wake(pipe, broker.janitor_key(str(host)))
+
+
+def _wake(pipe: Any, key: str) -> None:
+    """Wakes whoever blocks on the list, once, however often this is called before."""
+    pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
 
 
 def _write_command(pipe: Any, command: Command) -> None:
@@ -178,8 +205,7 @@ def _write_command(pipe: Any, command: Command) -> None:
         case Release():
             pipe.delete(broker.lease_key(command.lease))
         case Restart():
-            key = broker.restart_key(command.session)
-            pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
+            _wake(pipe, broker.restart_key(command.session))
         case Forget():
             history.forget(pipe, command.run, command.metrics)
         case RecordSpan():

@@ -4,7 +4,7 @@ import sys
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
-from fastapi.responses import FileResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from pydantic_core import to_json
 
 from tunefleet_common import archive, curves
@@ -43,7 +43,7 @@ def result_routes(controller: Controller, views: Views) -> APIRouter:
         first: Count = 0,
         last: Count = sys.maxsize,
     ) -> Response:
-        keys = [key for key in views.keys(name) if key.run in run]
+        keys = views.keys(name, run)
         series = zip(keys, histories.series(keys, metric) if keys else [], strict=True)
         return _json([curves.thinned(key.run, packed, points, first, last) for key, packed in series])
 
@@ -65,13 +65,14 @@ def result_routes(controller: Controller, views: Views) -> APIRouter:
 
     @router.get("/sweeps/{name}/runs/{run}/model")
     def model_files(name: str, run: int, step: int | None = None) -> dict[str, int]:
-        return {file: path.stat().st_size for file, path in archive.model_files(views.named(name), run, step).items()}
+        return archive.model_files(controller.store, views.named(name), run, step)[1]
 
-    @router.get("/sweeps/{name}/runs/{run}/model/{file:path}", response_class=FileResponse)
-    def model_file(name: str, run: int, file: str, step: int | None = None) -> FileResponse:
-        files = archive.model_files(views.named(name), run, step)
+    @router.get("/sweeps/{name}/runs/{run}/model/{file:path}", response_class=StreamingResponse)
+    def model_file(name: str, run: int, file: str, step: int | None = None) -> StreamingResponse:
+        folder, files = archive.model_files(controller.store, views.named(name), run, step)
         if file not in files:
             raise NotFoundError(f"The model has no file '{file}'. Its files are: {', '.join(files)}.")
-        return FileResponse(files[file], media_type="application/octet-stream")
+        blocks, size = controller.store.blocks(f"{folder}/{file}"), {"Content-Length": str(files[file])}
+        return StreamingResponse(blocks, headers=size, media_type="application/octet-stream")
 
     return router

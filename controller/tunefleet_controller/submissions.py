@@ -7,17 +7,20 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from tunefleet_common import space
+from tunefleet_common import layout, space
+from tunefleet_common.capacity import is_disk_full
 from tunefleet_common.config import digest
+from tunefleet_common.definitions import SweepDefinition
 from tunefleet_common.errors import InputError, excerpt
 from tunefleet_common.limits import MAX_USER_LENGTH
+from tunefleet_common.messages import Purpose
 from tunefleet_common.policies import DEFAULT_CONCURRENT
 from tunefleet_common.spec import Plan, by_content, make_plan, normalize
-from tunefleet_common.store import remove, replacing
 from tunefleet_controller import search, trackers
-from tunefleet_controller.definitions import Definitions, SweepDefinition
+from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
+from tunefleet_controller.parents import find_parent
 from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
 from tunefleet_controller.scheduler.state import Sweep
 
@@ -25,11 +28,15 @@ _FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "ref
 """The data and the functions. Runs that came before a change to these could not be compared with those after it."""
 
 
+def new_id(name: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-') or 'sweep'}-{secrets.token_hex(4)}"
+
+
 class Submissions:
     def __init__(self, controller: Controller, intake: Intake) -> None:
         self._controller, self._intake = controller, intake
 
-    def submit(self, spec: space.Tree, user: str, replace: bool) -> str:
+    def submit(self, spec: space.Tree, user: str, replace: bool, purpose: Purpose = "train") -> str:
         """Returns the sweep's id once it is durable. If it raises, nothing has changed."""
         if not 0 < len(user) <= MAX_USER_LENGTH or not user.isprintable():
             raise InputError(
@@ -48,20 +55,19 @@ class Submissions:
                 raise InputError(f"The sweep '{old.name}' belongs to {old.owner}. Give yours another name.")
             if old is None or replace or never_began:
                 retiring: list[Event] = [] if old is None else [Delete(old.id)] if never_began else self._set_aside(old)
-                return self._create(spec, plan, user, retiring)
+                return self._create(spec, plan, user, retiring, purpose)
             return self._change(spec, plan, old)
 
     def _commit(self, sweep_id: str, spec: space.Tree, events: list[Event], added: Definitions) -> None:
-        """The spec is written before the commit and put in place after it, so a full disk changes nothing."""
-        path = self._controller.store.spec(sweep_id)
-        is_new = not path.parent.exists()
-        with replacing(path) as partial:
-            try:
-                partial.write_text(json.dumps(normalize(spec), indent=2))
-            except OSError:
-                remove(path.parent if is_new else partial)
-                raise
-            self._controller.apply(events, added)
+        """The spec is written first, so that a store which cannot be written changes nothing."""
+        store = self._controller.store
+        try:
+            store.write(layout.spec(sweep_id), json.dumps(normalize(spec), indent=2).encode())
+        except OSError as error:
+            if is_disk_full(error) and sweep_id not in self._controller.definitions.sweeps:
+                store.remove(layout.sweep(sweep_id))
+            raise
+        self._controller.apply(events, added)
 
     def _set_aside(self, old: Sweep) -> list[Event]:
         with self._controller.reading() as fleet:
@@ -87,12 +93,14 @@ class Submissions:
             warnings=plan.warnings,
         )
 
-    def _definition(self, plan: Plan, old: SweepDefinition | None = None) -> SweepDefinition:
-        pins = dict(old.pins) if old else {}
-        definition = SweepDefinition(
-            trainer=plan.settings.trainer, template=plan.template, search=plan.settings.search, pins=pins
-        )
-        self._intake.pin(definition, plan.runs)  # So that a search meets no name later that cannot be had.
+    def _definition(self, sweep_id: str, plan: Plan, old: SweepDefinition | None = None) -> SweepDefinition:
+        definition = SweepDefinition(trainer=plan.settings.trainer, template=plan.template, search=plan.settings.search)
+        if old:
+            definition.pins, definition.parents = dict(old.pins), dict(old.parents)
+            with self._controller.reading() as fleet:  # A parent that has given nothing may have been replaced.
+                for name in [name for name, parent in old.parents.items() if not parent.ranks and fleet.named(name)]:
+                    definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
+        self._intake.pin(sweep_id, definition, plan.runs)  # So that a search meets no name later that cannot be had.
         return definition
 
     def _first_draws(self, sweep: Sweep, definition: SweepDefinition, room: int) -> list[space.Tree]:
@@ -104,9 +112,9 @@ class Submissions:
         sweep.trials_left -= used
         return values
 
-    def _create(self, spec: space.Tree, plan: Plan, user: str, retiring: list[Event]) -> str:
-        slug = re.sub(r"[^A-Za-z0-9_]+", "-", plan.settings.name).strip("-") or "sweep"
-        sweep, definition = self._sweep(f"{slug}-{secrets.token_hex(4)}", plan, user), self._definition(plan)
+    def _create(self, spec: space.Tree, plan: Plan, user: str, retiring: list[Event], purpose: Purpose) -> str:
+        sweep = self._sweep(new_id(plan.settings.name), plan, user)
+        sweep.purpose, definition = purpose, self._definition(sweep.id, plan)
         is_grid = definition.search.method == "grid"
         values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
         runs, added = self._intake.make(sweep.id, definition, values)
@@ -128,7 +136,7 @@ class Submissions:
         with self._controller.reading() as fleet:
             originals = [run.key for run in fleet.runs[old.id].values() if run.parent is None]
         present = {key.run: self._controller.definitions.runs[key].values for key in originals}
-        definition = self._definition(plan, before)
+        definition = self._definition(old.id, plan, before)
         if definition.search.method == "grid":
             listed, had = (
                 {_identity(by_content(each)): each for each in plan.values},

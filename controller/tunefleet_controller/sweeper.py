@@ -2,8 +2,10 @@
 
 from contextlib import suppress
 
+from tunefleet_common import layout
+from tunefleet_common.files import remove_abandoned
 from tunefleet_common.messages import RunKey
-from tunefleet_common.store import remove, remove_abandoned
+from tunefleet_common.store import Store
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.state import Run
@@ -14,6 +16,12 @@ def _at_rest(run: Run) -> bool:
     return not run.leased and run.snapshot is None
 
 
+def remove_sweep(store: Store, sweep_id: str) -> None:
+    """The records go first, so that what a crash leaves of it is never taken for a whole sweep."""
+    for location in (layout.records(sweep_id), layout.summary(sweep_id), layout.sweep(sweep_id)):
+        store.remove(location)
+
+
 class Sweeper:
     """It shares a thread with the archiver, which could otherwise write again what has just been removed."""
 
@@ -22,31 +30,37 @@ class Sweeper:
         self._deleted_sweeps: int | None = None
 
     def sweep(self, sweep_id: str) -> bool:
-        """Removes what the sweep has let go of. True if that is all, because it has been deleted."""
+        """Removes the sweep if it has been deleted, and says whether it is gone."""
         with self._controller.reading() as fleet:
+            if sweep_id not in fleet.sweeps:  # It was lost with Redis's data.
+                return True
             deleted_sweeps = sum(sweep.deleted for sweep in fleet.sweeps.values())
-            gone, discarded = fleet.sweeps[sweep_id].deleted, self._controller.discarded.pop(sweep_id, [])
-        for path in [self._store.sweep(sweep_id)] if gone else map(self._store.path, discarded):
-            with suppress(OSError):  # What is missed here is found when its run comes to rest.
-                remove(path)
+            gone = fleet.sweeps[sweep_id].deleted
+        if gone:
+            remove_sweep(self._store, sweep_id)
         if deleted_sweeps != self._deleted_sweeps:
             self._sweep_uploads()
             self._deleted_sweeps = deleted_sweeps
         return gone
 
-    def sweep_run(self, key: RunKey) -> None:
+    def sweep_run(self, key: RunKey, discarded: set[str], archived: set[str]) -> None:
+        """`archived` are the locations that the store's copy of the run's record names."""
+        for location in (discarded | self._leftovers(key)) - archived:
+            with suppress(OSError):  # What is missed here is found when the controller next starts.
+                self._store.remove(location)
+
+    def _leftovers(self, key: RunKey) -> set[str]:
         with self._controller.reading() as fleet:
             if not _at_rest(run := fleet.run(key)) or (run.active and not run.total_steps):
-                return
-        present = self._store.saves(key)  # Listed first: what is written later may be committed later.
+                return set()
+            if run.state == "deleted":
+                return {layout.run(key)}
+        # They are listed first: what is written later may be committed later.
+        folders = (layout.checkpoints(key), layout.models(key))
+        present = {f"{folder}/{name}" for folder in folders for name in self._store.names(folder)}
+        remove_abandoned(self._store.workspace / layout.run(key))
         with self._controller.reading() as fleet:
-            if not _at_rest(run := fleet.run(key)):
-                return
-            counted = {*run.written.values(), *(each.location for each in (run.checkpoint, run.origin) if each)}
-            unwanted = [key.location] if run.state == "deleted" else set(present) - counted
-        for location in unwanted:
-            remove(self._store.path(location))
-        remove_abandoned(self._store.path(key.location))
+            return present - run.locations if _at_rest(run := fleet.run(key)) else set()
 
     def _sweep_uploads(self) -> None:
         with self._intake.lock:

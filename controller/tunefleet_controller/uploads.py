@@ -2,14 +2,18 @@
 
 import hashlib
 from collections.abc import AsyncIterator, Collection
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Path, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
+from tunefleet_common import layout
 from tunefleet_common.capacity import require_room
 from tunefleet_common.errors import InputError
+from tunefleet_common.files import remove_abandoned
 from tunefleet_common.limits import MAX_UPLOAD_BYTES
-from tunefleet_common.store import Store, remove, remove_abandoned, replacing
+from tunefleet_common.store import Store
 
 Sha256 = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$")]
 
@@ -35,21 +39,23 @@ class Uploads:
     def offer(self, sha256: str) -> bool:
         """Whether the upload is there. If it is, it stays until a spec names it."""
         self._redis.set(_offer_key(sha256), 1, ex=_OFFER_SECONDS)
-        return self._store.upload(sha256).exists()
+        return self._store.exists(layout.upload(sha256))
 
     async def receive(self, sha256: str, size: int, blocks: AsyncIterator[bytes]) -> None:
         """`size` is what the client announced, and 0 if it did not."""
         _require_within_limit(size)
-        require_room(self._store.root, size)
-        self.offer(sha256)
+        require_room(self._store.workspace, size)
+        await run_in_threadpool(self.offer, sha256)
         checksum = hashlib.sha256()
-        with replacing(self._store.upload(sha256)) as partial, partial.open("wb") as file:
-            async for block in blocks:
-                _require_within_limit(file.tell() + len(block))
-                checksum.update(block)
-                file.write(block)
+        with ExitStack() as stack:
+            with stack.enter_context(self._store.writing(layout.upload(sha256))).open("wb") as file:
+                async for block in blocks:
+                    _require_within_limit(file.tell() + len(block))
+                    checksum.update(block)
+                    file.write(block)
             if checksum.hexdigest() != sha256:
                 raise InputError(f"The upload's SHA-256 is {checksum.hexdigest()}, not {sha256}. Send it again.")
+            await run_in_threadpool(stack.close)  # Storing it takes long, and the other requests must go on.
 
     def claim(self, hashes: Collection[str]) -> None:
         """From now on, these stay for as long as a sweep names them."""
@@ -57,10 +63,10 @@ class Uploads:
             self._redis.delete(*map(_offer_key, hashes))
 
     def keep_only(self, named: Collection[str]) -> None:
-        remove_abandoned(self._store.root / "uploads")
-        for path in self._store.uploads():
-            if path.name not in named and not self._redis.exists(_offer_key(path.name)):
-                remove(path)
+        remove_abandoned(self._store.workspace / layout.UPLOADS)
+        for name in self._store.names(layout.UPLOADS):
+            if not name.startswith(".") and name not in named and not self._redis.exists(_offer_key(name)):
+                self._store.remove(layout.upload(name))
 
 
 def upload_routes(uploads: Uploads) -> APIRouter:

@@ -1,21 +1,28 @@
 """Turns the scheduler's records into what users are told."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from tunefleet_common import space
 from tunefleet_common.config import params_of
 from tunefleet_common.messages import RunKey
-from tunefleet_common.results import FleetView, RunView, SweepBrief, SweepView, WorkerView, unknown_sweep
+from tunefleet_common.results import FleetView, ParentRun, RunView, SweepBrief, SweepView, WorkerView, unknown_sweep
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Changes, Run, Sweep
+from tunefleet_controller.scheduler.state import Changes, Pause, Run, Sweep
 
 
 def _named(fleet: Fleet, name: str) -> Sweep:
     if (sweep := fleet.named(name)) is None:
         raise unknown_sweep(name, [each.name for each in fleet.sweeps.values() if not each.deleted])
     return sweep
+
+
+def _pauses(fleet: Fleet, sweep: Sweep) -> list[str | None]:
+    """For each host, why the sweep is paused there, if it is."""
+    hosts = {worker.info.host for worker in fleet.workers.values()} if sweep.pauses else set()
+    return [sweep.pauses.get(host, Pause()).reason for host in sorted(hosts)]
 
 
 class Views:
@@ -55,9 +62,11 @@ class Views:
             run.add(self._controller.registry.histories.whole(RunKey(view.id, run.id)))
         return view
 
-    def keys(self, name: str) -> list[RunKey]:
+    def keys(self, name: str, among: Iterable[int] | None = None) -> list[RunKey]:
         with self._controller.reading() as fleet:
-            return [run.key for run in fleet.runs[_named(fleet, name).id].values() if run.state != "deleted"]
+            runs = fleet.runs[_named(fleet, name).id]
+            numbers = runs.keys() if among is None else runs.keys() & among
+            return [runs[number].key for number in sorted(numbers) if runs[number].state != "deleted"]
 
     def key(self, name: str, number: int) -> RunKey:
         with self._controller.reading() as fleet:
@@ -95,6 +104,8 @@ class Views:
                 for run in fleet.in_shm.values()
                 if run.checkpoint_wanted and run.key.sweep == sweep_id
             }
+            pauses = _pauses(fleet, sweep) if state in ("waiting", "running") else []
+            problems |= set() if all(pauses) else {f"One host waits: {each}" for each in pauses if each}
             view = SweepView(
                 id=sweep.id,
                 name=sweep.name,
@@ -103,16 +114,27 @@ class Views:
                 objective=sweep.objective,
                 trials_left=sweep.trials_left,
                 warnings=[*sweep.warnings, *sorted(filter(None, problems))],
-                paused=sweep.paused if state in ("waiting", "running") else None,
+                paused=pauses[0] if pauses and all(pauses) else None,
+                waits_for=self._awaited(fleet, sweep_id),
                 runs=[],
             )
         view.runs = [run.model_copy() for run in runs]
         if view.state == "waiting" and not view.paused and any(run.step for run in view.runs) and workers:
             view.state = "running"  # Between two of its chunks, while another sweep has the workers.
         view.mark_leaders()
-        if view.best is None and any(run.state == "completed" for run in view.runs):
+        if view.best is None and sweep.purpose != "estimate" and any(run.state == "completed" for run in view.runs):
             view.warnings.append(f"No run has a finite value of the objective '{sweep.metric}'.")
         return view
+
+    def _awaited(self, fleet: Fleet, sweep_id: str) -> list[str]:
+        definition = self._controller.definitions.sweeps[sweep_id]
+        waits = definition.parents and any(key.sweep == sweep_id for key in fleet.awaiting)
+        return [name for name, parent in definition.parents.items() if waits and fleet.is_active(parent.id)]
+
+    def _starts_from(self, run: RunKey) -> ParentRun | None:
+        model = self._controller.definitions.runs[run].config.model
+        inherited = self._controller.definitions.sweeps[run.sweep].inherited(model)
+        return ParentRun(sweep=str(model.sweep), run=inherited.run) if inherited else None
 
     def _run(self, sweep: Sweep, run: Run, params: space.Tree, worker: str | None) -> RunView:
         assert run.state != "deleted"
@@ -127,6 +149,7 @@ class Views:
             metrics=run.metrics,
             throughput=run.throughput,
             parent=run.parent,
+            starts_from=self._starts_from(run.key),
             score=run.score(sweep.metric),
             scores={metric: run.score(metric) for metric in sweep.objective},
             baseline=sweep.baselines.get(run.start, {}).get(sweep.metric),
@@ -137,7 +160,7 @@ class Views:
             reason=run.reason,
             error=run.error,
             bad_input=run.bad_input,
-            model=run.model and str(self._controller.store.path(run.model)),
-            models={step: str(self._controller.store.path(location)) for step, location in run.written.items()},
+            model=run.model and self._controller.store.url_of(run.model),
+            models={step: self._controller.store.url_of(location) for step, location in run.written.items()},
             saving=not run.active and run.has_work,
         )

@@ -20,8 +20,11 @@ from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.messages import Leaving, Left, WorkerInfo
 from tunefleet_common.processes import Child, python_module, run_service, supervise, termination_event
 from tunefleet_common.settings import Settings, load_settings
+from tunefleet_common.store import RemoteStore, store_of
+from tunefleet_gpuworker.courier import Courier
 from tunefleet_gpuworker.janitor import Janitor
 from tunefleet_gpuworker.shm import Membership
+from tunefleet_gpuworker.storecheck import StoreCheck
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +34,21 @@ _CONTROLLER_SECONDS = 5
 """How long it waits for a controller, if none is running."""
 
 
-def _identify(device: Device, membership: Membership) -> WorkerInfo:
+def _host_name(redis: Any, host: str) -> str:
+    """The machine's, with the host's id if another host has had that name."""
+    name = socket.gethostname()
+    redis.hsetnx(broker.HOST_NAMES, name, host)
+    return name if redis.hget(broker.HOST_NAMES, name) == host else f"{name}-{host[:4]}"
+
+
+def _identify(device: Device, membership: Membership, host_name: str) -> WorkerInfo:
     if device.pin:
         slot = f"gpu{device.pin}"
         if not membership.take_slot(slot):
             raise InputError(f"{device.description} already has a worker. Name the others with --gpus.")
     else:
         slot = next(filter(membership.take_slot, (f"cpu{number}" for number in itertools.count())))
-    host, name = membership.host, f"{socket.gethostname()}.{slot}"
+    host, name = membership.host, f"{host_name}.{slot}"
     return WorkerInfo(
         id=f"{host}.{slot}", name=name, host=host, device=device.description, session=secrets.token_hex(4)
     )
@@ -100,6 +110,8 @@ def _leave(
     redis.lpush(broker.janitor_key(membership.host), 1)
     janitor.join()  # It would make the folder again.
     Janitor(redis, membership, settings).tidy(leaving=True)
+    if isinstance(store := store_of(settings), RemoteStore):
+        Courier(redis, store).deliver(leaving=True)
     for worker in workers:
         broker.send(redis, Left(worker=worker.id))
     if not handed_back:
@@ -116,15 +128,18 @@ def main() -> None:
     devices = choose_devices(find_gpus(), os.environ, options.workers, options.gpus)
     if not devices[0].pin:
         log.warning("No GPU is visible, so the workers train on the CPU, which suits only small models")
-    redis = broker.connect(settings.require_redis_url())
+    redis, store = broker.connect(settings.require_redis_url()), store_of(settings)
     try:
-        formats.check_store(settings.store_dir)
+        store.check_format()
         formats.check_records(redis)
-        membership = Membership(settings, broker.fleet_id(redis))
+        (check := StoreCheck(redis, store)).look()
+        check.raise_if_wrong()
+        membership = Membership(settings)
+        host_name = _host_name(redis, membership.host)
     except RedisError as error:
         raise FleetError(f"Cannot reach Redis ({error}). Start it, or correct TUNEFLEET_REDIS_URL.") from None
 
-    workers, children = [_identify(device, membership) for device in devices], []
+    workers, children = [_identify(device, membership, host_name) for device in devices], []
     environment = settings.environment() | {"PYTHONUNBUFFERED": "1"}  # A crash must not swallow the log's end.
     for worker, device in zip(workers, devices, strict=True):
         arguments = (worker.model_dump_json(), str(membership.folder.root), str(len(devices)))
@@ -134,11 +149,15 @@ def main() -> None:
     janitor = _keep_doing("janitor", Janitor(redis, membership, settings).wait_and_tidy, stopping)
     _keep_doing("restart service", partial(_restart_next, redis, workers, children), stopping)
     _keep_doing("lookup service", lambda: lookup.answer_next(redis), stopping)
+    if isinstance(store, RemoteStore):
+        _keep_doing("courier", partial(Courier(redis, store).wait_and_deliver, stopping), stopping)
+    threading.Thread(target=check.watch, args=[stopping], daemon=True).start()
     supervise(children, until=stopping)
     try:
         _leave(settings, membership, workers, children, janitor)
     except (RedisError, OSError) as error:
         raise FleetError(f"Could not checkpoint ({error}). The snapshots stay in {membership.folder.root}.") from None
+    check.raise_if_wrong()
 
 
 if __name__ == "__main__":

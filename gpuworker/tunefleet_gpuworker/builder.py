@@ -12,6 +12,7 @@ import torch
 from peft import LoraConfig, PeftModel
 from transformers import set_seed
 
+from tunefleet_common import layout
 from tunefleet_common.config import Function, ModelSpec, RunConfig, digest
 from tunefleet_common.conflicts import eval_generations
 from tunefleet_common.errors import InputError, TunefleetError
@@ -59,11 +60,6 @@ class Builder:
         It is always built from its starting weights and restored after, because DPO and GRPO take their reference
         from the weights that they are built with.
         """
-        if os.environ.get("CUDA_VISIBLE_DEVICES") and not torch.cuda.is_available():
-            raise TunefleetError(
-                f"This worker is on GPU {os.environ['CUDA_VISIBLE_DEVICES']}, which torch {torch.__version__} cannot "
-                "use. Install a CUDA build of torch, or set CUDA_VISIBLE_DEVICES to an empty value for the CPU."
-            )
         pins = Pins(**source.rest["pins"]) if (source := saved or weights_from) else first_pins(config)
         identity = {
             "optimization": config.optimization_key,
@@ -80,7 +76,13 @@ class Builder:
     def trainer(
         self, config: RunConfig, pins: Pins, saved: State | None = None, run: RunKey | None = None
     ) -> tuple[Any, Scorer | None]:
+        if os.environ.get("CUDA_VISIBLE_DEVICES") and not torch.cuda.is_available():
+            raise TunefleetError(
+                f"This worker is on GPU {os.environ['CUDA_VISIBLE_DEVICES']}, which torch {torch.__version__} cannot "
+                "use. Install a CUDA build of torch, or set CUDA_VISIBLE_DEVICES to an empty value for the CPU."
+            )
         self._untouched.install()
+        config = self._localized(config)
         torch.set_num_threads(pins.threads)
         trainer_class, config_class = TRAINERS[config.trainer]
         args = _checked("args", config_class, self._arguments(config, pins, run))
@@ -128,7 +130,7 @@ class Builder:
             arguments["bf16"] = False
         if config.trainer == "grpo":  # TRL's default of 8 fits only some numbers of generations.
             arguments.setdefault("per_device_eval_batch_size", -(-8 // (group := eval_generations(config))) * group)
-        output_dir = str(self._store.output(run) if run else self._cache_dir / "output")
+        output_dir = str(self._store.workspace / layout.output(run) if run else self._cache_dir / "output")
         return arguments | {"output_dir": output_dir, "report_to": "none", "use_cpu": not torch.cuda.is_available()}
 
     def _recipe(self, config: RunConfig, spec: ModelSpec, dtype: str) -> Recipe:
@@ -175,13 +177,32 @@ class Builder:
             tokenizers.append(tokenizer)
         return data, {"reward_funcs": rewards, "reward_processing_classes": tokenizers}
 
-    def write_model(self, training: Training, config: RunConfig, sweep: str, folder: Path) -> None:
+    def write_model(self, training: Training, config: RunConfig, sweep: str, location: str) -> None:
         """An adapter whose base cannot be loaded by name gets a copy of that base."""
-        recipe, base = self._own_recipe(config, training.pins), None
-        if config.lora is not None and (recipe.merges or config.model.factory):
-            base = self._store.base_model(sweep, digest(config.model, recipe.dtype))
-            export.write_base(lambda: self.models.view(recipe), base)
-        export.write_model(training.trainer, config, folder, base)
+        recipe = self._own_recipe(self._localized(config), training.pins)
+        is_nameless = recipe.merges or config.model.factory or str(config.model.name).startswith(layout.STORED)
+        with self._store.writing(location) as folder:
+            export.write_model(training.trainer, config, folder)
+            if is_nameless and isinstance(training.trainer.model, PeftModel):
+                base = self._store.workspace / layout.base_model(
+                    sweep, digest(config.model, recipe.dtype, recipe.merges)
+                )
+                export.write_base(lambda: self.models.view(recipe), base)
+                export.include_base(base, folder, self._store.url_of(location))
+
+    def _localized(self, config: RunConfig) -> RunConfig:
+        """With this host's folders for the models that are in the store."""
+
+        def local(model: ModelSpec | None) -> ModelSpec | None:
+            names = {key: getattr(model, key, None) or "" for key in ("adapter", "name")}  # It holds its base.
+            folders = {
+                key: str(self._store.local_folder(name.removeprefix(layout.STORED)))
+                for key, name in names.items()
+                if name.startswith(layout.STORED)
+            }
+            return model and model.model_copy(update=folders)
+
+        return config.model_copy(update={"model": local(config.model), "reference": local(config.reference)})
 
 
 def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) -> None:

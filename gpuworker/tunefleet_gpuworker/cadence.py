@@ -3,8 +3,15 @@
 import math
 
 from tunefleet_common import chunking
-from tunefleet_common.policies import Every
+from tunefleet_common.policies import Cadence, Every
 from tunefleet_gpuworker.training import Training
+
+
+def evaluations_of(training: Training, cadence: Cadence) -> Every | None:
+    """When the fleet evaluates the run."""
+    if cadence.evaluate == Every():
+        return None if training.evaluates_itself else Every(chunks=1)
+    return cadence.evaluate
 
 
 class Clock:

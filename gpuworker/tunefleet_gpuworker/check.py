@@ -10,7 +10,7 @@ import torch
 
 from tunefleet_common.config import RunConfig
 from tunefleet_common.messages import CheckReport
-from tunefleet_common.store import Store
+from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.builder import Builder, first_pins
 from tunefleet_gpuworker.generation import Scorer, prompt_and_reference, render
 from tunefleet_gpuworker.usercode import describe
@@ -112,7 +112,7 @@ def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[s
 
 def main(store: str) -> None:
     folder = Path(store)
-    builder = Builder(Store(folder), folder / "cache")
+    builder = Builder(FolderStore(folder), folder / "cache")
     configs = list(map(RunConfig.model_validate_json, (folder / "runs.jsonl").read_text().splitlines()))
     groups: dict[tuple[str, str], list[int]] = {}
     for number, config in enumerate(configs, 1):

@@ -1,15 +1,16 @@
 """One chunk: train up to its last step, doing at each step what the cadence asks for, and say how it went."""
 
 import time
+from contextlib import suppress
 
-from tunefleet_common import chunking
+from tunefleet_common import chunking, layout
 from tunefleet_common.capacity import require_room
 from tunefleet_common.errors import InputError
 from tunefleet_common.messages import ChunkDone, ChunkTask, ModelWritten, Progress, Saved, StateSaved, Values
-from tunefleet_common.policies import Every, rung_step
-from tunefleet_common.store import Store, remove
+from tunefleet_common.policies import rung_step
+from tunefleet_common.store import Store
 from tunefleet_gpuworker import failures
-from tunefleet_gpuworker.cadence import Clock
+from tunefleet_gpuworker.cadence import Clock, evaluations_of
 from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns
 from tunefleet_gpuworker.meter import Meter
@@ -31,12 +32,11 @@ class Chunk:
     def run(self) -> ChunkDone:
         task, training = self._task, self._live.take(self._task)
         try:
-            if task.only_model:
-                self._write_model(training)
-            done = ChunkDone(lease=task.lease) if task.only_model else self._run(training)
-        except BaseException as error:
-            if failures.cause_of(error) == "memory":
-                error.add_note(failures.sizes(training.trainer))
+            with failures.noting_sizes(training.trainer):
+                if task.only_model:
+                    self._write_model(training)
+                done = ChunkDone(lease=task.lease) if task.only_model else self._run(training)
+        except BaseException:
             self._live.discard(training)
             raise
         state = None if task.only_model or done.model else done.state or task.state
@@ -52,7 +52,7 @@ class Chunk:
             chunking.chunk_end(training.step, total, task.chunks), *(s for s in (*rungs, total) if s > training.step)
         )
         if end == total:  # A full disk should show before the chunk is trained, and not after.
-            require_room(self._store.root, training.model_bytes)
+            require_room(self._store.workspace, training.model_bytes)
         if training.step == 0 and task.baseline is None:
             training.evaluate()
         elif training.step == 0:
@@ -80,9 +80,7 @@ class Chunk:
     def _train(self, training: Training, meter: Meter, end: int, rungs: set[int]) -> bool:
         """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last one is due."""
         cadence, clock = self._task.cadence, Clock(training, self._task.chunks)
-        evaluate = cadence.evaluate
-        if evaluate == Every():
-            evaluate = None if training.evaluates_itself else Every(chunks=1)
+        evaluate = evaluations_of(training, cadence)
         while True:
             clock.advance()
             meter.note_step()
@@ -113,9 +111,9 @@ class Chunk:
 
     def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
         task = self._task
-        location = self._store.model_location(task.run, training.step, task.lease)
-        require_room(self._store.root, training.model_bytes)
-        self._live.builder.write_model(training, task.config, task.run.sweep, self._store.path(location))
+        location = layout.model(task.run, training.step, task.lease)
+        require_room(self._store.workspace, training.model_bytes)
+        self._live.builder.write_model(training, task.config, task.run.sweep, location)
         self._withdraw_if_late(location)
         limit = task.config.args.get("save_total_limit") or 0
         keep = limit if rotating and limit > 0 else None
@@ -134,7 +132,8 @@ class Chunk:
         try:
             self._lease.should_stop()
         except LeaseLost:
-            remove(self._store.path(location))
+            with suppress(OSError):
+                self._store.remove(location)
             raise
 
     def _report(self, training: Training) -> None:

@@ -15,12 +15,14 @@ from tunefleet_common import broker
 from tunefleet_common.capacity import require_room
 from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, WorkerInfo
 from tunefleet_common.settings import Settings
-from tunefleet_common.store import Store
-from tunefleet_gpuworker import failures, heap
+from tunefleet_common.store import store_of
+from tunefleet_gpuworker import failures, heap, pulse
+from tunefleet_gpuworker.assessment import assess
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.chunk import Chunk
 from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns, default_budget
+from tunefleet_gpuworker.probe import probe
 from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.snapshot import StateFiles
 
@@ -32,11 +34,12 @@ _IDLE_SECONDS = 300
 class Executor:
     def __init__(self, settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours: int) -> None:
         self._redis = broker.connect(settings.require_redis_url(), patient=True)
-        self._worker, self._store = worker, Store(settings.store_dir)
+        self._worker, self._store = worker, store_of(settings)
+        self._store.on_progress = pulse.beat
         self._files = StateFiles(folder, worker.host, self._store)
         budget = default_budget(neighbours) if settings.live_budget is None else int(settings.live_budget)
         self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder), self._files, budget)
-        self._folders = [self._store.root, settings.cache_dir]
+        self._folders = [self._store.workspace, settings.cache_dir]
         self._idle_since = 0.0
         self._deterministic: bool | None = None
 
@@ -58,6 +61,8 @@ class Executor:
             _make_way()
         with contextlib.suppress(LeaseLost):
             report = self._attempt(task, lease)
+            if report.cause != "disk" if isinstance(report, ChunkFailed) else report.model or not report.state:
+                self._publish_log(task)
             lease.report(report)
             if self._live.worn_out or (isinstance(report, ChunkFailed) and report.cause in ("device", "memory")):
                 _make_way()
@@ -82,9 +87,8 @@ class Executor:
             try:
                 for folder in self._folders:
                     require_room(folder)
-                stack.enter_context(_output_to(self._store.log(task.run)))
-                done = Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
-                return done.model_copy(update={"holdings": self._live.holdings()})
+                stack.enter_context(_output_to(self._store.log_path(task.run, task.log_piece)))
+                return self._work(task, lease).model_copy(update={"holdings": self._live.holdings()})
             except (Exception, SystemExit) as error:  # noqa: BLE001 - Users' code runs in here.
                 cause = failures.cause_of(error)
                 if cause != "disk":
@@ -92,6 +96,21 @@ class Executor:
                         traceback.print_exc()
                 message = failures.explain(error, task.config, self._folders)
                 return ChunkFailed(lease=lease.id, cause=cause, message=message, holdings=self._live.holdings())
+
+    def _work(self, task: ChunkTask, lease: Lease) -> ChunkDone:
+        if task.purpose == "train":
+            return Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
+        if task.purpose == "evaluate":
+            lease.report(assess(task, self._live, self._files))
+        else:
+            lease.report(probe(task, lease, self._live, self._files))
+        return ChunkDone(lease=lease.id)
+
+    def _publish_log(self, task: ChunkTask) -> None:
+        """Whoever hears that the run has ended may read its log at once, before the courier has come by."""
+        for piece in self._store.log_path(task.run, task.log_piece).parent.glob("*.txt"):
+            with contextlib.suppress(OSError):
+                self._store.publish(piece)
 
 
 def _make_way() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from peft import PeftModel
 
 from tunefleet_common.config import RunConfig
-from tunefleet_common.store import link_or_copy, replacing
+from tunefleet_common.files import link_or_copy, replacing
 from tunefleet_gpuworker import pulse
 
 
@@ -22,21 +22,21 @@ def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
     return {"selected_adapters": ["default"], "save_embedding_layers": False if untouched else "auto"}
 
 
-def write_model(trainer: Any, config: RunConfig, folder: Path, base: Path | None = None) -> None:
-    """`base` is a folder to include, as `base/`, and to name as the adapter's base."""
+def write_model(trainer: Any, config: RunConfig, folder: Path) -> None:
     model = trainer.model
-    with replacing(folder) as partial:
-        model.save_pretrained(partial, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
-        trainer.processing_class.save_pretrained(partial)
-        resolved = config.model_dump(mode="json", exclude_defaults=True)
-        resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
-        resolved["embeddings"] = model.get_input_embeddings().weight.shape[0]
-        (partial / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
-        if base:
-            shutil.copytree(base, partial / "base", copy_function=link_or_copy)
-            path = partial / "adapter_config.json"
-            place = {"base_model_name_or_path": str(folder / "base"), "revision": None}
-            path.write_text(json.dumps(json.loads(path.read_bytes()) | place, indent=2))
+    model.save_pretrained(folder, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
+    trainer.processing_class.save_pretrained(folder)
+    resolved = config.model_dump(mode="json", exclude_defaults=True)
+    resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
+    resolved["embeddings"] = model.get_input_embeddings().weight.shape[0]
+    (folder / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
+
+
+def include_base(base: Path, folder: Path, url: str) -> None:
+    """Puts `base` in an adapter's folder, which will be at `url`, and has the adapter name it."""
+    shutil.copytree(base, folder / "base", copy_function=link_or_copy)
+    path, place = folder / "adapter_config.json", {"base_model_name_or_path": f"{url}/base", "revision": None}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | place, indent=2))
 
 
 def write_base(make: Callable[[], tuple[Any, Any]], folder: Path) -> None:

@@ -3,6 +3,7 @@
 import re
 import socket
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tunefleet_common.config import RunConfig
 from tunefleet_common.errors import InputError, TunefleetError
 from tunefleet_common.formats import NewerFormat
 from tunefleet_common.messages import FailureCause
+from tunefleet_common.store import StoreError
 from tunefleet_gpuworker.snapshot import StateLost
 from tunefleet_gpuworker.usercode import describe
 
@@ -32,7 +34,7 @@ def cause_of(error: BaseException) -> FailureCause:
         return "diverged"
     if isinstance(error, StateLost):
         return "state"
-    if is_disk_full(error):
+    if is_disk_full(error) or isinstance(error, StoreError):
         return "disk"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(native):
         return "memory"
@@ -44,6 +46,8 @@ def cause_of(error: BaseException) -> FailureCause:
 def explain(error: BaseException, config: RunConfig, folders: list[Path]) -> str:
     """`folders` are those to which a task writes."""
     match cause_of(error):
+        case "disk" if isinstance(error, StoreError):
+            return f"On {socket.gethostname()}: {error} The sweep goes on by itself once it can be used."
         case "disk":
             fullest = min(folders, key=disk_room)
             return (
@@ -65,7 +69,17 @@ def _memory_at_hand() -> str:
     return f"The GPU has {shown(total)}, of which this worker held {shown(torch.cuda.max_memory_reserved())}."
 
 
-def sizes(trainer: Any) -> str:
+@contextmanager
+def noting_sizes(trainer: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if cause_of(error) == "memory":
+            error.add_note(_sizes(trainer))
+        raise
+
+
+def _sizes(trainer: Any) -> str:
     parameters, args = list(trainer.model.parameters()), trainer.args
     weights, trained = (sum(p.nbytes for p in parameters if p.requires_grad or frozen) for frozen in (True, False))
     length = getattr(args, "max_completion_length", None) or getattr(args, "max_length", None)

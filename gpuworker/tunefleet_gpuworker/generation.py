@@ -71,6 +71,9 @@ class Scorer:
         print(values := self.score(predictions, references))
         return values, samples
 
+    def keep_first(self, count: int) -> None:
+        self._rows = self._rows.take(min(count, len(self._rows)))
+
     def try_first(self, trainer: Any) -> tuple[str, str | None]:
         """A short answer to the first prompt, and its reference."""
         prompt, reference = prompt_and_reference(self._rows[0])

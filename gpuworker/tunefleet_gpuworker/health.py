@@ -8,4 +8,4 @@ from tunefleet_common.settings import load_settings
 
 if __name__ == "__main__":
     control = broker.celery_app(load_settings().require_redis_url()).control
-    sys.exit(not control.ping(timeout=5, limit=1, pattern=f"*@{socket.gethostname()}", matcher="glob"))
+    sys.exit(not control.ping(timeout=5, limit=1, pattern=f"*@{socket.gethostname()}*", matcher="glob"))

@@ -14,7 +14,7 @@ from tunefleet_common import broker
 from tunefleet_common.messages import ChunkFailed, ChunkTask, Heartbeat, Report, WorkerInfo
 from tunefleet_common.processes import is_running, kill_group
 from tunefleet_common.settings import Settings
-from tunefleet_common.store import Store
+from tunefleet_common.store import store_of
 from tunefleet_gpuworker.watchdog import Watchdog
 
 _LOOK_SECONDS = 0.2
@@ -23,9 +23,10 @@ _LOOK_SECONDS = 0.2
 class Heart:
     def __init__(self, settings: Settings, worker: WorkerInfo) -> None:
         self._redis = broker.connect(settings.require_redis_url())
-        self._settings, self._worker, self._store = settings, worker, Store(settings.store_dir)
+        self._settings, self._worker, self._store = settings, worker, store_of(settings)
         self._parents_end, self._childs_end = multiprocessing.Pipe()
         self._child: psutil.Process | None = None
+        self._memory = 0
         self._lease: str | None = None
         self._watchdog: Watchdog | None = None
 
@@ -34,15 +35,15 @@ class Heart:
 
     # In the child
 
-    def announce_child(self) -> None:
+    def announce_child(self, memory: int) -> None:
         """Returns once the parent has reported this process, so that the controller hears of it before its work."""
-        self._childs_end.send(os.getpid())
+        self._childs_end.send((os.getpid(), memory))
         while self._childs_end.recv() != os.getpid():
             pass
 
     @contextlib.contextmanager
     def watching(self, task: ChunkTask) -> Iterator[None]:
-        self._childs_end.send((task.lease, task.run))
+        self._childs_end.send((task.lease, self._store.log_path(task.run, task.log_piece)))
         try:
             yield
         finally:
@@ -55,7 +56,7 @@ class Heart:
         while True:
             self._watch()
             pid = self._child.pid if self._child else None
-            beat = Heartbeat(worker=self._worker, pid=pid, lease=self._lease)
+            beat = Heartbeat(worker=self._worker, pid=pid, lease=self._lease, memory=self._memory)
             if (pid != reported or time.monotonic() >= due) and self._send(beat):
                 if pid and pid != reported:
                     self._parents_end.send(pid)
@@ -75,13 +76,14 @@ class Heart:
     def _watch(self) -> None:
         while self._parents_end.poll():
             match self._parents_end.recv():
-                case int(pid):
+                case (int(pid), int(memory)):
+                    self._memory = memory
                     self._bury_child()
                     with contextlib.suppress(psutil.NoSuchProcess):
                         self._child = psutil.Process(pid)
-                case (lease, run) if self._child:
+                case (lease, log) if self._child:
                     self._lease = lease
-                    self._watchdog = Watchdog(self._child, self._store.log(run), self._settings.stall_seconds)
+                    self._watchdog = Watchdog(self._child, log, self._settings.stall_seconds)
                 case _:
                     self._lease = self._watchdog = None
         if self._lease and self._watchdog and self._watchdog.is_stalled():

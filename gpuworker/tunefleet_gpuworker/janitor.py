@@ -1,6 +1,5 @@
 """Looks after a host's files: copies snapshots to the store as checkpoints, and removes what does not count."""
 
-import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -8,11 +7,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tunefleet_common import broker
-from tunefleet_common.capacity import require_room
+from tunefleet_common import broker, formats, layout
+from tunefleet_common.files import checksum, remove, remove_abandoned
 from tunefleet_common.messages import Checkpointed, CheckpointFailed, SnapshotEntry, SnapshotLost
 from tunefleet_common.settings import Settings
-from tunefleet_common.store import Store, checksum, remove, remove_abandoned, replacing
+from tunefleet_common.store import store_of
 from tunefleet_gpuworker.shm import Membership, free
 
 _RETRY_SECONDS = 2
@@ -23,7 +22,7 @@ class Janitor:
 
     def __init__(self, redis: Any, membership: Membership, settings: Settings) -> None:
         self._redis, self._membership, self._folder = redis, membership, membership.folder
-        self._store, self._data_cache = Store(settings.store_dir), settings.cache_dir / "data"
+        self._store, self._data_cache = store_of(settings), settings.cache_dir / "data"
         self._copied: set[str] = set()
         self._committed: set[Path] = set()
         self._retry_at = 0.0
@@ -36,6 +35,8 @@ class Janitor:
     def tidy(self, leaving: bool = False) -> None:
         """When `leaving`, it copies every snapshot, and raises an OSError if one cannot be."""
         self._membership.renew()
+        if not self._redis.exists(formats.RECORDS_KEY):  # Until a controller has filled it, nothing seems to count.
+            return
         # One janitor works on a host at a time, so no file is removed while it is being copied.
         with FileLock(self._folder.root / "janitor.lock"):
             self._remove_unneeded_models()
@@ -99,22 +100,19 @@ class Janitor:
 
     def _checkpoint(self, entry: SnapshotEntry, leaving: bool) -> None:
         snapshot, path = entry.snapshot, self._path(entry)
-        location = self._store.checkpoint_location(entry.run, snapshot.id)
+        location = layout.checkpoint(entry.run, snapshot.id)
         try:
             if path.exists() and checksum(path) != snapshot.checksum:  # It must not replace a sound checkpoint.
                 free(path)
-            path.stat()
-            require_room(self._store.root, snapshot.bytes)
-            with replacing(self._store.path(location)) as partial:
-                shutil.copyfile(path, partial)
+            self._store.put(path, location)
         except OSError as error:
             if not path.exists():
                 broker.send(self._redis, SnapshotLost(run=entry.run, id=snapshot.id))
                 return
             if leaving:
                 raise
-            reason = str(error.strerror).partition(":")[0]
-            message = f"Checkpoints cannot be written to {self._store.root} ({reason}). The fleet keeps trying."
+            reason = error.strerror.partition(":")[0] if error.strerror else error.__cause__ or error
+            message = f"Checkpoints cannot be written to {self._store.url} ({reason!s:.300}). The fleet keeps trying."
             broker.send(self._redis, CheckpointFailed(run=entry.run, message=message))
             self._retry_at = time.monotonic() + _RETRY_SECONDS
         else:

@@ -17,11 +17,13 @@ _DEFAULT_SHARE = 0.25
 _MOST_LOST_BYTES = 4 << 30
 
 
+def gpu_memory() -> int:
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
+
+
 def default_budget(neighbours: int) -> int:
     """A share of the GPU's memory, or of the main memory that this host's CPU workers divide."""
-    if torch.cuda.is_available():
-        return int(torch.cuda.get_device_properties(0).total_memory * _DEFAULT_SHARE)
-    return int(memory_limit() * _DEFAULT_SHARE / neighbours)
+    return int((gpu_memory() or memory_limit() / neighbours) * _DEFAULT_SHARE)
 
 
 @dataclass
@@ -49,16 +51,17 @@ class LiveRuns:
             del self._parked[task.run]
         else:
             parked = None
-        self._models = [model.key for model in task.config.models]
-        self._make_room(
-            set(self._parked) if task.alone else {task.run, *task.evict}, hurry=bool(parked) and not task.alone
-        )
+        self.make_room_for(task, hurry=bool(parked))
         if parked:
             parked.training.unpark()
             return parked.training
         if task.state is None and task.weights:
             return self.builder.build(task.config, None, self._files.read(task.weights), task.run)
         return self.builder.build(task.config, self._files.read(task.state) if task.state else None, run=task.run)
+
+    def make_room_for(self, task: ChunkTask, hurry: bool = False) -> None:
+        self._models = [model.key for model in task.config.models]
+        self._make_room(set(self._parked) if task.alone else {task.run, *task.evict}, hurry and not task.alone)
 
     def put_back(self, task: ChunkTask, training: Training, state_id: str | None) -> None:
         """Parks the run at `state_id`, or closes it if it has none to go on from.
@@ -82,6 +85,10 @@ class LiveRuns:
         self._lost_bytes += training.trainer.learned.paged_bytes()
         self._garbage_bytes += self._own_bytes.pop(training, self._budget + 1)
         training.close()
+
+    def note_garbage(self) -> None:
+        """A trainer that was never a live run has been let go of."""
+        self._garbage_bytes += self._budget + 1
 
     @property
     def worn_out(self) -> bool:

@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer
 
 from tunefleet_common.config import digest
-from tunefleet_common.store import replacing, write_atomically
+from tunefleet_common.files import replacing, write_atomically
 from tunefleet_gpuworker import pulse
 from tunefleet_gpuworker.blueprint import Blueprint
 from tunefleet_gpuworker.loading import Recipe

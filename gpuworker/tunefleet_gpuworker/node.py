@@ -69,9 +69,10 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
         faulthandler.register(STACK_SIGNAL)
         stack.load(_EXECUTOR)
         from tunefleet_gpuworker.executor import Executor
+        from tunefleet_gpuworker.live import gpu_memory
 
         executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)
-        heart.announce_child()
+        heart.announce_child(gpu_memory())
 
     @app.task(name=broker.CHUNK_TASK)
     def chunk(text: str) -> None:

@@ -12,10 +12,12 @@ from datasets.exceptions import DatasetsError
 from pydantic_core import from_json
 from transformers import set_seed
 
+from tunefleet_common import layout
 from tunefleet_common.config import DataSpec, HubData, RunConfig, Upload
 from tunefleet_common.errors import InputError
+from tunefleet_common.files import replacing
 from tunefleet_common.rows import DataRow, Shape, fold
-from tunefleet_common.store import Store, replacing
+from tunefleet_common.store import Store
 from tunefleet_gpuworker import pulse
 from tunefleet_gpuworker.tables import TableWriter
 from tunefleet_gpuworker.usercode import UserCode
@@ -117,7 +119,7 @@ def _split(prompts: Callable[[], Iterator[str]], share: float, name: str) -> Cal
 
 def _read(source: Upload | HubData, store: Store) -> Iterator[DataRow]:
     if isinstance(source, Upload):
-        with store.upload(source.upload).open("rb") as file:
+        with store.reading(layout.upload(source.upload)) as file:
             yield from map(from_json, file)
         return
     try:

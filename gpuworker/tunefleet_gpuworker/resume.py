@@ -241,5 +241,5 @@ class Resumable(Trainer):
 def _end_processes(loaders: Iterable[Any]) -> None:
     """Left to the garbage collector, each persistent worker would miss its signal and be waited for, for 5 s."""
     for loader in loaders:
-        if (iterator := loader.base_dataloader._iterator) is not None:
+        if loader is not None and (iterator := loader.base_dataloader._iterator) is not None:
             iterator._shutdown_workers()

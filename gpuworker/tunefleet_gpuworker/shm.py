@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 from tunefleet_common import capacity
 from tunefleet_common.config import digest
 from tunefleet_common.errors import InputError
+from tunefleet_common.files import write_atomically
 from tunefleet_common.settings import Settings
-from tunefleet_common.store import write_atomically
 
 _WARN_AT = 0.8
 _ADVICE = "Raise TUNEFLEET_SHM_BUDGET or the size of the shared memory, or lower search.concurrent."
@@ -115,8 +115,9 @@ class HostFolder:
 class Membership:
     """A supervisor's hold on its host's folder. The last one to leave removes the folder."""
 
-    def __init__(self, settings: Settings, fleet_id: str) -> None:
-        self.folder = HostFolder(settings.shm_dir / f"tunefleet-{fleet_id}", settings.shm_budget)
+    def __init__(self, settings: Settings) -> None:
+        # A store has one fleet at a time, and outlives its Redis, so the next fleet clears up after the last.
+        self.folder = HostFolder(settings.shm_dir / f"tunefleet-{digest(settings.store_url)[:8]}", settings.shm_budget)
         self._slots: dict[str, Any] = {}
         try:
             self._descriptor = self._hold()

@@ -2,6 +2,7 @@
 
 import json
 import mmap
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 import xxhash
 
-from tunefleet_common import formats
+from tunefleet_common import formats, layout
 from tunefleet_common.capacity import require_room
 from tunefleet_common.errors import TunefleetError
 from tunefleet_common.messages import ChunkTask, Saved
-from tunefleet_common.store import Store, replacing
+from tunefleet_common.store import Store
 from tunefleet_gpuworker import codec, tensorfile
 from tunefleet_gpuworker.mappings import Mappings
 from tunefleet_gpuworker.shm import HostFolder
@@ -89,18 +90,19 @@ class StateFiles:
             return saved(host=self._host, location=location, checksum=file.write(self._mappings.open(path).write))
         except OSError as error:
             print(f"Shared memory cannot take this snapshot, so it goes to the store: {error.strerror}")
-        location = self._store.checkpoint_location(task.run, state_id)
-        require_room(self._store.root, file.size)
-        with replacing(self._store.path(location)) as path:
+        location = layout.checkpoint(task.run, state_id)
+        require_room(self._store.workspace, file.size)
+        with self._store.writing(location) as path:
             return saved(host=None, location=location, checksum=file.save(path))
 
     def read(self, saved: Saved) -> State:
-        path = self.folder.snapshots / saved.location if saved.host else self._store.path(saved.location)
+        name = self.folder.snapshots / saved.location if saved.host else self._store.url_of(saved.location)
         try:
-            is_whole = path.stat().st_size == saved.bytes
-            memory = is_whole and (self._mappings.open(path) if saved.host else _mapped(path))
+            with nullcontext(Path(name)) if saved.host else self._store.local_file(saved.location) as path:
+                is_whole = path.stat().st_size == saved.bytes
+                memory = is_whole and (self._mappings.open(path) if saved.host else _mapped(path))
         except FileNotFoundError:
-            raise StateLost(f"The state at step {saved.step} is gone from {path}.") from None
+            raise StateLost(f"The state at step {saved.step} is gone from {name}.") from None
         if not memory or xxhash.xxh3_128_hexdigest(memory) != saved.checksum:
-            raise StateLost(f"The state at step {saved.step}, in {path}, is damaged.")
-        return _state_in(memory, path)
+            raise StateLost(f"The state at step {saved.step}, in {name}, is damaged.")
+        return _state_in(memory, name)

@@ -82,6 +82,8 @@ def read(memory: mmap.mmap) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
     metadata = entries.pop("__metadata__")
     for name, entry in entries.items():
         dtype, count, offset = _TYPES[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0]
-        flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
+        flat = (
+            torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
+        )
         tensors[name] = flat.view(entry["shape"])
     return metadata, tensors

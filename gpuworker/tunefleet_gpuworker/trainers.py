@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 from tunefleet_common.config import digest
 from tunefleet_common.errors import InputError
-from tunefleet_common.store import replacing
+from tunefleet_common.files import replacing
 from tunefleet_gpuworker import pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
 from tunefleet_gpuworker.prepare import Data

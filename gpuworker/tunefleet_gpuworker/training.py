@@ -113,6 +113,14 @@ class Training:
             self.seconds_evaluated += time.monotonic() - began
             self._score()
 
+    def shorten_evaluation(self, most: int) -> float:
+        """From now on only the fleet evaluates, on the first rows. Returns how many times more rows there were."""
+        trainer, rows = self.trainer, self.trainer.eval_dataset
+        trainer.args.eval_strategy, trainer.eval_dataset = "no", rows.take(min(most, len(rows)))
+        if self._scorer:
+            self._scorer.keep_first(len(trainer.eval_dataset))
+        return len(rows) / len(trainer.eval_dataset)
+
     def _score(self) -> None:
         """Follows each evaluation, TRL's or the fleet's."""
         self.evaluated_at = self.step
@@ -138,14 +146,14 @@ class Training:
         """What has been logged since the last call, one row per step."""
         pending, self._pending = self._pending, {}
         return [
-            Row(step=step, at=time.time(), values=_numbers(values), samples=self._samples.pop(step, []))
+            Row(step=step, at=time.time(), values=numbers(values), samples=self._samples.pop(step, []))
             for step, values in pending.items()
         ]
 
     def take_means(self) -> Values:
         """The training values' means since the last call, whatever the logging interval."""
         tally, self.trainer.tally = self.trainer.tally, {}
-        return _numbers({name: total / count for name, (total, count) in tally.items() if count})
+        return numbers({name: total / count for name, (total, count) in tally.items() if count})
 
     def capture(self) -> State:
         state: State = self.trainer.capture()
@@ -173,7 +181,7 @@ class Training:
         self.trainer.end_helpers()
 
 
-def _numbers(values: dict[str, Any]) -> Values:
+def numbers(values: dict[str, Any]) -> Values:
     return {name: _finite(value) for name, value in values.items() if value is None or isinstance(value, Real)}
 
 

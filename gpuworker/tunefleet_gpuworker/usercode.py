@@ -14,9 +14,11 @@ from typing import Any
 
 from filelock import FileLock
 
+from tunefleet_common import layout
 from tunefleet_common.config import Bundle, Function, python_mismatch
 from tunefleet_common.errors import InputError, TunefleetError
-from tunefleet_common.store import Store, replacing
+from tunefleet_common.files import replacing
+from tunefleet_common.store import Store
 
 _FOLDER = "users-code"
 _names: set[str] = set()
@@ -59,7 +61,7 @@ class UserCode:
             if function.code is None:
                 module = importlib.import_module(place)
             else:
-                bundle = Bundle.model_validate_json(self._store.upload(function.code).read_bytes())
+                bundle = Bundle.model_validate_json(self._store.read(layout.upload(function.code)))
                 root = self._unpack(function.code, bundle)
                 if bundle.pickle:
                     return pickle.loads(base64.b64decode(bundle.pickle))

@@ -1,5 +1,6 @@
 """Runs the services of a compose file as local processes, for machines without a Docker engine."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,6 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
+from support.faults import kill
 from support.fleets import free_port, wait_until
 from support.programs import program
 from tunefleet.localfleet.control import redis_server
@@ -71,6 +75,19 @@ class Project:
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
+
+    def family(self, *names):
+        """The services' processes, and all that those have started."""
+        found = []
+        for process in [self.processes[name] for name in names or self.processes]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+        return found
+
+    def kill(self, *names):
+        kill(self.family(*names))
+        for name in names or list(self.processes):
+            self.processes.pop(name).wait()
 
     def down(self):
         """In the reverse order of their dependencies, as compose does."""

@@ -93,11 +93,16 @@ def make_trainer(spec, folder, device):
     )
 
 
-def plain_trl(spec, device="cpu"):
-    """Trains a spec with no choices, whose data are lists of rows in TRL's own shapes."""
+def reset_libraries():
+    """As they are in a new process."""
     GradientState._reset_state()
     GlobalOptimManager.get_instance().initialize()
     torch.use_deterministic_algorithms(False)
+
+
+def plain_trl(spec, device="cpu"):
+    """Trains a spec with no choices, whose data are lists of rows in TRL's own shapes."""
+    reset_libraries()
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(copy.deepcopy(spec), folder, device)
         trainer.train()

@@ -19,7 +19,7 @@ from tunefleet.localfleet.control import redis_server
 from tunefleet_common import broker, lookup
 from tunefleet_common import messages as m
 from tunefleet_common.errors import FleetError
-from tunefleet_common.store import Store
+from tunefleet_common.store import FolderStore
 from tunefleet_controller.api import create_app
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
@@ -66,7 +66,7 @@ def running_controller(folder, fields):
     with ExitStack() as stack:
         stack.enter_context(mock.patch("tunefleet_controller.intake.look_up", _without_the_hub))
         redis_url, redis = stack.enter_context(running_redis(folder))
-        store, stop = Store(folder / "store"), threading.Event()
+        store, stop = FolderStore(folder / "store"), threading.Event()
         controller = Controller(Registry(redis), broker.celery_app(redis_url), store, 30)
         views, intake = Views(controller), Intake(controller, redis, folder / "cache")
         app = create_app(controller, views, intake, TOKEN)

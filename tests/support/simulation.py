@@ -55,7 +55,9 @@ class Simulation:
             case e.Release():
                 self.tasks = {worker: task for worker, task in self.tasks.items() if task.lease != command.lease}
             case e.RemoveFromStore():
-                self.store_files -= {each for each in self.store_files if f"{each}/".startswith(f"{command.location}/")}
+                self.store_files.discard(command.location)
+            case e.Forget():
+                self.store_files -= {each for each in self.store_files if each.startswith(f"{command.run}/")}
 
     def records(self):
         runs = {run.key: run for runs in self.fleet.runs.values() for run in runs.values()}
@@ -65,6 +67,15 @@ class Simulation:
         stored = {kind: copy.deepcopy(list(records.values())) for kind, records in self.stored.items()}
         self.scheduler = Scheduler(Fleet("fleet", self.fleet.leases_issued, **stored), LEASE_SECONDS)
         return self.apply(e.Recovered())
+
+    def lose_redis(self):
+        """A new fleet reads the records back. Its workers have yet to report."""
+        stored, self.tasks = self.stored, {}
+        self.stored = {kind: {} for kind in stored}
+        self.scheduler = Scheduler(Fleet("fleet", self.fleet.leases_issued), LEASE_SECONDS)
+        for sweep in stored["sweeps"].values():
+            if not sweep.deleted:
+                self.apply(e.Restored(sweep, [run for key, run in stored["runs"].items() if key.sweep == sweep.id]))
 
     def new_runs(self, sweep, steps, bases=None):
         first = len(self.fleet.runs.get(sweep, ())) + 1
@@ -89,10 +100,10 @@ class Simulation:
                 self.apply(e.RunsAdded(id, self.new_runs(id, [8] * count), count))
         return any(wanted.values())
 
-    def join(self, worker):
+    def join(self, worker, memory=0):
         info = m.WorkerInfo(id=worker, name=worker, host=worker[0], device="CPU", session=str(next(self._numbers)))
         self.holdings[worker] = m.Holdings()
-        self.apply(m.Heartbeat(worker=info, pid=next(self._numbers)))
+        self.apply(m.Heartbeat(worker=info, pid=next(self._numbers), memory=memory))
         return self
 
     def replace_child(self, worker):
@@ -132,7 +143,7 @@ class Simulation:
             m.Row(step=step, at=self.now, values={"eval_loss": self.loss(task.run.run, step) if loss is None else loss})
         ]
         self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows))
-        id = f"{task.run.location}/{task.lease}-{step}"
+        id = f"{task.run}/{task.lease}-{step}"
         state = m.Saved(id=id, step=step, host=None if spill else worker[0], location=id, bytes=1, checksum="")
         if spill:
             self.store_files.add(id)

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from tunefleet.checks.finding import Finding, ok, problem, warning
-from tunefleet_common import formats
 from tunefleet_common.capacity import disk_room, shm_budget, shown
 from tunefleet_common.settings import Settings
+from tunefleet_common.store import FolderStore, store_of
 
 _DOCKER_SHM = 64 << 20
 _SMALL_SHM = 1 << 30
@@ -99,10 +99,11 @@ def _hub_cache(settings: Settings) -> Path:
 
 
 def check_disks(settings: Settings) -> Iterator[Finding]:
+    store = store_of(settings)
     # Models that are in the cache already can be used without writing to it.
     for name, folder, variable, severe in (
         ("The home", settings.home, "TUNEFLEET_HOME", problem),
-        ("The store", settings.store_dir, "TUNEFLEET_STORE", problem),
+        *([("The store", store.workspace, "TUNEFLEET_STORE", problem)] if isinstance(store, FolderStore) else []),
         ("The Hugging Face cache", _hub_cache(settings), "HF_HOME", warning),
     ):
         elsewhere = f"set {variable} to another folder."
@@ -120,10 +121,9 @@ def check_disks(settings: Settings) -> Iterator[Finding]:
 
 
 def check_store(settings: Settings) -> Iterator[Finding]:
-    folder = settings.store_dir
-    formats.check_store(folder)
-    yield ok("It has a format that this release reads." if folder.exists() else "There is none yet.")
-    if _file_system(folder) in _IN_MEMORY:
+    store = store_of(settings)
+    yield ok(f"{store.url} has a format that this release reads." if store.check_format() else f"{store.url} is new.")
+    if isinstance(store, FolderStore) and _file_system(folder := store.workspace) in _IN_MEMORY:
         yield warning(
             f"{folder} is in memory, so its checkpoints and models end with the next restart.",
             "Set TUNEFLEET_STORE, or TUNEFLEET_HOME, to a folder on a disk.",

@@ -17,10 +17,10 @@ from tunefleet.api import Api
 from tunefleet.localfleet.record import FleetRecord, daemon_lives, running_fleet
 from tunefleet_common.devices import choose_devices, find_gpus
 from tunefleet_common.errors import FleetError
-from tunefleet_common.formats import check_store
 from tunefleet_common.processes import python_module, wait_for_end
 from tunefleet_common.results import WorkerView
 from tunefleet_common.settings import Settings
+from tunefleet_common.store import store_of
 
 _READY_SECONDS = 300
 
@@ -45,7 +45,7 @@ def worker_options(workers: int | None, gpus: str | None) -> list[str]:
 
 def start(settings: Settings, workers: int | None, gpus: str | None, pages: bool) -> tuple[FleetRecord, bool]:
     """The home's fleet once it accepts sweeps, and whether this call started it. `pages` adds the web pages."""
-    check_store(settings.store_dir)
+    store_of(settings).check_format()
     (settings.home / "logs").mkdir(parents=True, exist_ok=True)
     with FileLock(settings.home / "start.lock"):
         while daemon_lives(settings.home):  # It is up, or on its way down.

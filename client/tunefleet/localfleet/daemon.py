@@ -20,9 +20,9 @@ from tunefleet_common import broker, formats
 from tunefleet_common.capacity import disk_room
 from tunefleet_common.config import digest
 from tunefleet_common.errors import FleetError
+from tunefleet_common.files import write_atomically
 from tunefleet_common.processes import Child, python_module, run_service, supervise, termination_event
 from tunefleet_common.settings import Settings, load_settings
-from tunefleet_common.store import write_atomically
 
 _START_SECONDS = 120
 _RESERVE_BYTES = 32 << 20

@@ -1,6 +1,7 @@
 """The dashboard and the report. They are one page, which reads the API or the data that it holds."""
 
 import base64
+import functools
 import hashlib
 from pathlib import Path
 from string import Template
@@ -12,6 +13,7 @@ _FOLDER = Path(__file__).parent
 _SCRIPTS = ("elements", "sources", "plot", "charts", "timeline", "ranking", "details", "steering", "sweep", "app")
 
 
+@functools.cache
 def dashboard() -> str:
     return _page("", connections="'self'")
 

@@ -40,9 +40,10 @@ async function updateDetails(sweep) {
   const run = sweep?.runs.find((each) => String(each.id) === place.get("run"));
   $("details").hidden = !run;
   if (!run) return;
-  fill($("run-title"), [run.id, run.state, run.params, run.worker], () => [
+  fill($("run-title"), [run.id, run.state, run.params, run.worker, run.starts_from], () => [
     element("h1", {}, `Run ${run.id}`, stateMark(run.state)),
-    element("div", { class: "muted" }, label(run), run.parent && ` · clone of ${run.parent}`, run.worker && ` · on ${run.worker}`),
+    element("div", { class: "muted" }, label(run), run.parent && ` · clone of ${run.parent}`,
+      run.starts_from && ` · from run ${run.starts_from.run} of ${run.starts_from.sweep}`, run.worker && ` · on ${run.worker}`),
   ]);
   fill($("run-actions"), [sweep.name, steerable(run)], () => runActions(sweep, run));
   fill($("run-notices"), [run.error, run.reason, run.state], () => [

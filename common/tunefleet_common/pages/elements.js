@@ -45,6 +45,8 @@ function duration(seconds) {
   return `${minutes ? `${minutes} min ` : ""}${Math.round(seconds) % 60} s`;
 }
 
+const bytes = (size) => (size == null ? "–" : size < 2 ** 30 ? `${Math.round(size / 2 ** 20)} MiB` : `${(size / 2 ** 30).toFixed(1)} GiB`);
+
 /** A value of a spec, as short as it can be read. */
 function plain(value) {
   if (value === undefined) return "";

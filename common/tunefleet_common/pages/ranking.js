@@ -24,6 +24,9 @@ function columnsOf(sweep) {
     ...Object.keys(sweep.objective).map((metric) => figure(metric, (run) => run.scores[metric])),
     ...(Object.keys(sweep.objective).length > 1 ? [pareto] : []),
     ...("loss" in sweep.objective ? [] : [figure("loss", (run) => run.metrics.loss)]),
+    figure("tok/s", (run) => run.throughput.tokens_per_second, (value) => number(value && Math.round(value))),
+    figure("TFLOP/s", (run) => run.throughput.tflops_per_second, (value) => (value == null ? "–" : plain(Number(value.toPrecision(3))))),
+    figure("memory", (run) => run.throughput.peak_memory, bytes),
     ...(isActive(sweep) ? [figure("left", (run) => run.seconds_left, duration)] : []),
   ];
 }

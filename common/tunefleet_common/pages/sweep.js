@@ -27,7 +27,7 @@ async function updateSweep(sweep) {
     element("div", { class: "muted" }, `Submitted by ${sweep.owner}, and ranked by the ${aims.join(" and the ")}${asOf}`),
   ]);
   fill($("sweep-actions"), [sweep.name, isActive(sweep), canResume(sweep)], () => sweepActions(sweep));
-  const notices = [sweep.paused, ...sweep.warnings].filter(Boolean), figures = figuresOf(sweep);
+  const notices = [sweep.paused, ...sweep.waits_for.map((name) => `It waits for ${name} to end.`), ...sweep.warnings].filter(Boolean), figures = figuresOf(sweep);
   fill($("notices"), notices, () => notices.map((text) => notice(text)));
   fill($("figures"), figures, () =>
     figures.map(([title, value, note]) =>

@@ -13,6 +13,14 @@ class Submitted:
 
 
 @dataclass(frozen=True)
+class Restored:
+    """A sweep as the store has it. The leases and the snapshots that its records name were another fleet's."""
+
+    sweep: Sweep
+    runs: list[Run]
+
+
+@dataclass(frozen=True)
 class Resubmitted:
     """Its unfinished runs go on, but for those that the spec no longer lists. `settings` has what may change."""
 
@@ -36,6 +44,16 @@ class RunsAdded:
 class Renamed:
     sweep: str
     name: str
+
+
+@dataclass(frozen=True)
+class ParentEnded:
+    """These runs wait no longer. Those with a problem have got no model."""
+
+    sweep: str
+    problems: dict[int, str | None]
+    parent_has_models: bool
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -75,7 +93,7 @@ class Recovered:
     """The controller has loaded its state. The time for which it was away counts against nobody."""
 
 
-Steering = Submitted | Resubmitted | RunsAdded | Renamed | Stop | Resume | Delete
+Steering = Submitted | Restored | Resubmitted | RunsAdded | Renamed | ParentEnded | Stop | Resume | Delete
 Event = Report | Steering | Secure | Tick | Recovered
 
 
@@ -125,6 +143,9 @@ class RecordSpan:
 
 @dataclass(frozen=True)
 class RemoveFromStore:
+    """Once the store's own copy of the run's record has ceased to name it."""
+
+    run: RunKey
     location: str
 
 

@@ -32,6 +32,7 @@ class Fleet:
         """The runs in progress, for each sweep that has any."""
         self.winding_up: dict[RunKey, Run] = {}
         """Runs that have ended, but are on a worker or need one."""
+        self.awaiting: dict[RunKey, Run] = {}
         self.in_shm: dict[RunKey, Run] = {}
         self.cohorts: dict[tuple[str, int], dict[int, Run]] = {}
         self.needed_by: dict[str, set[RunKey]] = {}
@@ -47,6 +48,10 @@ class Fleet:
 
     def run(self, key: RunKey) -> Run:
         return self.runs[key.sweep][key.run]
+
+    def find(self, key: RunKey) -> Run | None:
+        """A worker may tell of a run that was lost with Redis's data."""
+        return self.runs.get(key.sweep, {}).get(key.run)
 
     def named(self, name: str) -> Sweep | None:
         return next((sweep for sweep in self.sweeps.values() if sweep.name == name and not sweep.deleted), None)
@@ -75,7 +80,11 @@ class Fleet:
         self.runs[sweep][number] = run
         if run.parent is None:
             self.cohorts.setdefault((sweep, run.cohort), {})[number] = run
-        for runs, belongs in ((self.in_shm, run.snapshot), (self.winding_up, run.has_work and not run.active)):
+        for runs, belongs in (
+            (self.in_shm, run.snapshot),
+            (self.winding_up, run.has_work and not run.active),
+            (self.awaiting, run.awaits_parent and run.active),
+        ):
             if belongs:
                 runs[run.key] = run
             else:
@@ -104,7 +113,7 @@ class Fleet:
         sweep, number = run.key
         for numbers, belongs in ((self.running[sweep], run.leased), (self.held[sweep], run.held)):
             (numbers.add if admitted and belongs else numbers.discard)(number)
-        if admitted and not run.leased and not run.held:
+        if admitted and not (run.leased or run.held or run.awaits_parent):
             self.lines[sweep].put(run, self.sweeps[sweep].progress(run))
         else:
             self.lines[sweep].remove(number)
@@ -137,6 +146,9 @@ class Fleet:
         if winding_up or sweep_id in self.admitted or (sweep.trials_left and not sweep.stopped):
             return "waiting"
         return "stopped" if sweep.stopped else "finished"
+
+    def is_active(self, sweep_id: str) -> bool:
+        return sweep_id in self.sweeps and self.sweep_state(sweep_id) in ("waiting", "running")
 
     def take_changes(self) -> Changes:
         changes, self.changes = self.changes, Changes()

@@ -12,12 +12,13 @@ class Needs(NamedTuple):
 
     host: str | None
     """The one that has its snapshot."""
-    checkpointed: bool
+    moving: bool
+    outgrown: int | None
     base: str
 
     @classmethod
     def of(cls, run: Run) -> "Needs":
-        return cls(run.snapshot.host if run.snapshot else None, run.checkpointed, run.models[0])
+        return cls(run.snapshot.host if run.snapshot else None, run.moving, run.outgrown, run.models[0])
 
 
 Place = tuple[float, int]
@@ -45,3 +46,9 @@ class Line:
     def heads(self) -> Iterator[tuple[Needs, Place]]:
         """The first of each group of runs with the same needs."""
         return ((needs, group[0]) for needs, group in self._groups.items())
+
+    def tails(self) -> Iterator[tuple[Needs, Place]]:
+        return ((needs, group[-1]) for needs, group in self._groups.items())
+
+    def count_moving(self) -> int:
+        return sum(len(group) for needs, group in self._groups.items() if needs.moving)

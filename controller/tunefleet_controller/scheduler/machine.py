@@ -1,5 +1,6 @@
 """The scheduler's transitions: workers, leases and time. What an event does to a run is in the modules beside it."""
 
+import math
 from typing import assert_never
 
 from tunefleet_common.messages import (
@@ -55,9 +56,9 @@ class Scheduler:
                 if worker := self.fleet.workers.get(event.worker):
                     self._remove(worker)
             case Checkpointed() | CheckpointFailed() | SnapshotLost():
-                run = self.fleet.run(event.run)
-                self._commands += saves.on_janitors_report(run, event, now)
-                self.fleet.touch(run)
+                if run := self.fleet.find(event.run):
+                    self._commands += saves.on_janitors_report(run, event, now)
+                    self.fleet.touch(run)
             case Secure():
                 run = self.fleet.run(event.run)
                 run.checkpoint_due_at = run.reported_step if run.leased else run.step
@@ -74,10 +75,17 @@ class Scheduler:
             case _:
                 self._on_lease_report(event)
         self._follow_up()
-        while chosen := placement.next_placement(self.fleet):
-            self._grant(*chosen)
+        while self._place_next():
             self._follow_up()
         return self._commands
+
+    def _place_next(self) -> bool:
+        if chosen := placement.next_placement(self.fleet):
+            self._grant(*chosen)
+        elif run := placement.next_move(self.fleet):
+            run.moving = True
+            self.fleet.touch(run)
+        return bool(chosen or run)
 
     def _follow_up(self) -> None:
         """Draws the consequences of the changes to runs, and of those consequences, until there are no more."""
@@ -123,6 +131,7 @@ class Scheduler:
             self._take_back(worker, "Its training process died")
             worker.leaving &= worker.info == beat.worker
             worker.info, worker.pid, worker.holdings, worker.missed_a_task = beat.worker, beat.pid, Holdings(), False
+            worker.memory = beat.memory or worker.memory
             self.fleet.touch_worker(worker)
         worker.heard_at = self._now
         # A task may have to wait for the process to notice that its last lease is gone.
@@ -162,23 +171,24 @@ class Scheduler:
                     self._commands.append(Restart(worker.info.session))
                 worker.missed_a_task = not worker.missed_a_task
                 self._take_back(worker, "Its report was lost")
-        for sweep in self.fleet.sweeps.values():
-            if sweep.paused_until is not None and sweep.paused_until <= self._now:
-                sweep.paused_until = None
-                self.fleet.touch_sweep(sweep)
+        self._end_pauses(self._now)
         for run in list(self.fleet.in_shm.values()):
             if self._settle_saves(run):
                 self.fleet.touch(run)
+
+    def _end_pauses(self, due_by: float) -> None:
+        for sweep in self.fleet.sweeps.values():
+            for pause in sweep.pauses.values():
+                if pause.until is not None and pause.until <= due_by:
+                    pause.until = None
+                    self.fleet.touch_sweep(sweep)
 
     def _on_recovered(self) -> None:
         for runs in self.fleet.admitted.values():
             for run in runs.values():
                 if run.unsaved_since is not None:  # The clock starts anew at a reboot.
                     run.unsaved_since = min(run.unsaved_since, self._now)
-        for sweep in self.fleet.sweeps.values():
-            if sweep.paused_until is not None:
-                sweep.paused_until = None
-                self.fleet.touch_sweep(sweep)
+        self._end_pauses(math.inf)
         for worker in self.fleet.workers.values():
             worker.heard_at = self._now
             if worker.lease:
@@ -197,7 +207,7 @@ class Scheduler:
         self.fleet.touch_worker(worker)
         if run.snapshot and run.snapshot.host != worker.info.host:
             run.snapshot = None  # It moves through its checkpoint.
-        run.leased, run.reported_step = True, run.step
+        run.leased, run.moving, run.reported_step, run.turns = True, False, run.step, run.turns + 1
         if run.unsaved_since is None:
             run.unsaved_since = self._now
         self.fleet.touch(run)
@@ -225,15 +235,15 @@ class Scheduler:
 
     def _take_back(self, worker: Worker, reason: str) -> None:
         if lease := worker.lease:
-            run = self._release(worker)
+            self._release(worker)
             # A run is not to blame for a task that never began, or for a worker that was told to leave.
             if lease.started and not worker.leaving:
                 advice = "Look for a crash or a lack of memory in its log."
-                self._on_failure(run, lease, "crash", f"{reason}, on {worker.info.name}. {advice}")
+                self._on_failure(worker, lease, "crash", f"{reason}, on {worker.info.name}. {advice}")
 
-    def _on_failure(self, run: Run, lease: Lease, cause: FailureCause, message: str) -> None:
-        sweep = self.fleet.sweeps[run.key.sweep]
-        self._commands += outcomes.on_failure(sweep, run, cause, message, lease.only_model, self._now)
+    def _on_failure(self, worker: Worker, lease: Lease, cause: FailureCause, message: str) -> None:
+        run, sweep = self.fleet.run(lease.run), self.fleet.sweeps[lease.run.sweep]
+        self._commands += outcomes.on_failure(self.fleet, worker, lease, cause, message, self._now)
         if run.state == "failed" and sweep.fail_fast:
             steering.stop_sweep(self.fleet, sweep, f"run {run.key.run} failed, and the spec has fail_fast")
 
@@ -247,19 +257,20 @@ class Scheduler:
                 lease.started, lease.confirmed_at, worker.missed_a_task = True, self._now, False
                 self.fleet.touch_worker(worker)
             case Progress():
-                if sweep.paused or report.warnings or any(row.step == 0 for row in report.rows):
+                if sweep.pauses or report.warnings or any(row.step == 0 for row in report.rows):
                     self.fleet.touch_sweep(sweep)
-                self._commands += reports.on_progress(sweep, run, report)
+                self._commands += reports.on_progress(sweep, run, report, worker.info.host)
             case StateSaved():
                 self._commands += saves.commit_state(run, report.state, self._now, checkpoint_due=True)
             case ModelWritten():
                 self._commands += reports.on_model(run, report)
             case ChunkDone():
                 worker.holdings = report.holdings
-                self._commands += reports.on_done(sweep, self._release(worker), report, self._now)
+                self._commands += reports.on_done(sweep, self._release(worker), report, worker.info.host, self._now)
             case ChunkFailed():
                 worker.holdings = report.holdings
-                self._on_failure(self._release(worker), lease, report.cause, report.message)
+                self._release(worker)
+                self._on_failure(worker, lease, report.cause, report.message)
             case _:
                 assert_never(report)
         self.fleet.touch(run)

@@ -6,7 +6,8 @@ from typing import Literal
 from tunefleet_common.messages import FailureCause
 from tunefleet_controller.scheduler import saves
 from tunefleet_controller.scheduler.events import Command
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.state import Lease, Pause, Run, Worker
 
 MAX_SETBACKS = 50
 """The most failures, of all kinds together, that a run may have without getting further than ever."""
@@ -20,6 +21,8 @@ class Outcome:
     """How often in a row the run may fail in this way. The last time is its end."""
     alone_after: int | None = None
     """After so many in a row, its worker frees the other live runs for it."""
+    larger_helps: bool = False
+    """If it has failed alone, it is tried on a GPU with more memory, where there is one."""
 
 
 OUTCOMES: dict[FailureCause, Outcome] = {
@@ -27,7 +30,7 @@ OUTCOMES: dict[FailureCause, Outcome] = {
     "exception": Outcome("fail"),
     "diverged": Outcome("diverge"),
     # Each of these four ends the training process, so the next try on that worker is in a fresh one.
-    "memory": Outcome("retry", tries=3, alone_after=1),
+    "memory": Outcome("retry", tries=3, alone_after=1, larger_helps=True),
     # It may have been the kernel, for lack of memory, or no fault of the run's: one that is killed is the next to
     # go on, so trouble on its host tends to hit it again.
     "crash": Outcome("retry", tries=8, alone_after=2),
@@ -39,11 +42,16 @@ OUTCOMES: dict[FailureCause, Outcome] = {
 
 
 def on_failure(
-    sweep: Sweep, run: Run, cause: FailureCause, message: str, only_model: bool, now: float
+    fleet: Fleet, worker: Worker, lease: Lease, cause: FailureCause, message: str, now: float
 ) -> list[Command]:
-    outcome = OUTCOMES[cause]
+    outcome, run, only_model = OUTCOMES[cause], fleet.run(lease.run), lease.only_model
+    host, others = worker.info.host, fleet.workers.values()
     if outcome.action == "pause":
-        _pause(sweep, message, now)
+        _pause(fleet.sweeps[run.key.sweep].pauses.setdefault(host, Pause()), message, now)
+        run.moving = any(other.info.host != host for other in others)
+    elif outcome.larger_helps and run.alone and (larger := [each for each in others if each.memory > worker.memory]):
+        run.outgrown, run.strikes, run.retries = worker.memory, {}, run.retries + 1
+        run.moving = all(each.info.host != host for each in larger)
     elif outcome.action == "diverge" and run.state != "deleted":
         run.state, run.stopped_by, run.reason = "diverged", None, message
     elif outcome.action in ("retry", "fall back"):
@@ -53,12 +61,12 @@ def on_failure(
     return saves.fall_back(run) if outcome.action == "fall back" else []
 
 
-def _pause(sweep: Sweep, message: str, now: float) -> None:
+def _pause(pause: Pause, message: str, now: float) -> None:
     """A try may train a whole chunk before it meets the same end, so the pauses grow."""
-    if sweep.paused_until is None:
-        sweep.paused_until = now + min(2 ** min(sweep.pauses, 10), _LONGEST_PAUSE)
-        sweep.pauses += 1
-    sweep.paused = message
+    if pause.until is None:
+        pause.until = now + min(2 ** min(pause.count, 10), _LONGEST_PAUSE)
+        pause.count += 1
+    pause.reason = message
 
 
 def _retry(run: Run, cause: FailureCause, message: str, only_model: bool) -> None:

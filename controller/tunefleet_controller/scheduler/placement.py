@@ -1,5 +1,6 @@
 """Which run goes to which worker."""
 
+import itertools
 from collections.abc import Iterator
 
 from tunefleet_common.messages import RunKey
@@ -8,9 +9,25 @@ from tunefleet_controller.scheduler.line import Needs
 from tunefleet_controller.scheduler.state import Run, Worker
 
 
-def can_reach(worker: Worker, needs: Needs) -> bool:
-    """Whether the worker can read the run's committed state."""
-    return needs.checkpointed or needs.host == worker.info.host
+def _fits(fleet: Fleet, worker: Worker, outgrown: int | None) -> bool:
+    """Once the larger GPUs have left, the largest that is there may try again."""
+    if outgrown is None or worker.memory > outgrown:
+        return True
+    return all(other.memory <= worker.memory for other in fleet.workers.values())
+
+
+def _can_take(fleet: Fleet, worker: Worker, needs: Needs) -> bool:
+    return needs.host in (None, worker.info.host) and _fits(fleet, worker, needs.outgrown)
+
+
+def _free_for(fleet: Fleet, sweep: str) -> list[Worker]:
+    return [worker for worker in fleet.free.values() if not fleet.sweeps[sweep].is_paused_on(worker.info.host)]
+
+
+def _by_share(fleet: Fleet) -> list[str]:
+    """The sweeps with runs in line: first the one with the fewest workers, then the one that has had the least time."""
+    waiting = (sweep for sweep in fleet.admitted if fleet.lines[sweep].places)
+    return sorted(waiting, key=lambda sweep: (len(fleet.running[sweep]), fleet.sweeps[sweep].seconds_served, sweep))
 
 
 def live_runs(fleet: Fleet, worker: Worker) -> set[RunKey]:
@@ -18,41 +35,57 @@ def live_runs(fleet: Fleet, worker: Worker) -> set[RunKey]:
     return {
         key
         for key, state_id in worker.holdings.live
-        if (run := fleet.run(key)).has_work and run.saved and run.saved.id == state_id
+        if (run := fleet.find(key)) and run.has_work and run.saved and run.saved.id == state_id
     }
 
 
 def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
     """The next run to start and its worker, or None if no free worker has anything to do.
 
-    The sweep with the fewest workers goes first, then the one that has had the least time. Within it, the run
-    with the least progress does. Ties go to a run that the worker holds live, then to one on the base model that
-    it has loaded, then to the lowest id.
+    Within a sweep, the run with the least progress goes first. Ties go to a run that the worker holds live, then to
+    one on the base model that it has loaded, then to the lowest id. A run stays on the host that has its snapshot.
     """
-    if not (free := fleet.free.values()):
+    if not fleet.free:
         return None
     # Somebody may be waiting to export these, and writing a model takes little time.
     for run in fleet.winding_up.values():
-        able = [worker for worker in free if can_reach(worker, Needs.of(run))] if not run.leased else []
-        if able and fleet.sweeps[run.key.sweep].paused_until is None:
+        needs = Needs.of(run)._replace(host=None) if run.checkpointed else Needs.of(run)
+        if not run.leased and (able := [w for w in _free_for(fleet, run.key.sweep) if _can_take(fleet, w, needs)]):
             return max(able, key=lambda worker: run.key in live_runs(fleet, worker)), run
-
-    def share(sweep: str) -> tuple[int, float, str]:
-        return len(fleet.running[sweep]), fleet.sweeps[sweep].seconds_served, sweep
-
-    for sweep in sorted(fleet.admitted, key=share):
-        if not fleet.lines[sweep].places or fleet.sweeps[sweep].paused_until is not None:
-            continue
-        if best := min((option for worker in free for option in _options(fleet, sweep, worker)), default=None):
+    # One that is moving stays after all if its own host has nothing else to do.
+    for moving, sweep in itertools.product((False, True), _by_share(fleet)):
+        options = (option for worker in _free_for(fleet, sweep) for option in _options(fleet, sweep, worker, moving))
+        if best := min(options, default=None):
             *_, number, worker_id = best
             return fleet.workers[worker_id], fleet.runs[sweep][number]
     return None
 
 
-def _options(fleet: Fleet, sweep: str, worker: Worker) -> Iterator[tuple[float, bool, bool, int, str]]:
+def _options(fleet: Fleet, sweep: str, worker: Worker, moving: bool) -> Iterator[tuple[float, bool, bool, int, str]]:
     """The runs among which the worker's best is, each as a key to compare."""
     line = fleet.lines[sweep]
     live = {key.run for key in live_runs(fleet, worker) if key.sweep == sweep and key.run in line.places}
     for needs, (progress, number) in (*line.heads(), *(line.places[number] for number in live)):
-        if can_reach(worker, needs):
+        if needs.moving == moving and _can_take(fleet, worker, needs):
             yield progress, number not in live, needs.base != worker.holdings.base, number, worker.info.id
+
+
+def next_move(fleet: Fleet) -> Run | None:
+    """A run that waits on one host while a worker of another idles. Call it when nothing more can be placed.
+
+    It is the one that its own host would come to last, since it must wait for its checkpoint.
+    """
+    sweeps = _by_share(fleet) if fleet.free else []
+    for sweep in sweeps:
+        idle = _free_for(fleet, sweep)
+        on_their_way = sum(fleet.lines[each].count_moving() for each in sweeps)
+        places = [
+            place
+            for needs, place in fleet.lines[sweep].tails()
+            if not needs.moving
+            and sum(_fits(fleet, worker, needs.outgrown) for worker in idle) > on_their_way
+            and not fleet.runs[sweep][place[1]].checkpoint_problem
+        ]
+        if places:
+            return fleet.runs[sweep][max(places)[1]]
+    return None

@@ -1,6 +1,5 @@
 """Ends the runs that are not worth their steps."""
 
-import functools
 import math
 
 from tunefleet_common.objectives import LOGGED_LATE
@@ -40,12 +39,14 @@ def review(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
     numbers = {run.key.run for run in changed if run.held or _rung_reached(sweep, run) is not None}
     if numbers or any(run.spared or not run.active for run in changed):  # The others may have waited for these.
         numbers |= fleet.held[sweep.id]
-    bars = functools.cache(functools.partial(_bar, fleet, sweep))
+    bars: dict[tuple[int, float], tuple[float | None, int] | None] = {}
     for run in [
         fleet.runs[sweep.id][number] for number in sorted(numbers) if number in fleet.admitted.get(sweep.id, ())
     ]:
         rung = _rung_reached(sweep, run)
-        bar = None if rung is None else bars(run.cohort, rung)
+        if rung is not None and (run.cohort, rung) not in bars:
+            bars[run.cohort, rung] = _bar(fleet, sweep, run.cohort, rung)
+        bar = None if rung is None else bars[run.cohort, rung]
         held = rung is not None and bar is None
         if rung is not None and bar is not None:
             direction = sweep.objective[sweep.metric]

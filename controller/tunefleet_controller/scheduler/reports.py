@@ -8,9 +8,9 @@ from tunefleet_controller.scheduler.state import Run, Sweep
 CURVE_POINTS = 24
 
 
-def on_progress(sweep: Sweep, run: Run, report: Progress) -> list[Command]:
-    if sweep.paused_until is None:
-        sweep.paused = None
+def on_progress(sweep: Sweep, run: Run, report: Progress, host: str) -> list[Command]:
+    if host in sweep.pauses and not sweep.is_paused_on(host):
+        sweep.pauses[host].reason = None
     run.reported_step, run.total_steps = report.step, report.total_steps
     run.seconds_per_step = report.seconds_per_step or run.seconds_per_step
     run.throughput |= report.throughput
@@ -33,12 +33,12 @@ def on_model(run: Run, report: ModelWritten) -> list[Command]:
     if report.keep:
         steps = sorted({*run.rotating, report.step})
         surplus, run.rotating = steps[: -report.keep], steps[-report.keep :]
-    return [RemoveFromStore(location) for location in (*replaced, *map(run.written.pop, surplus))]
+    return [RemoveFromStore(run.key, location) for location in (*replaced, *map(run.written.pop, surplus))]
 
 
-def on_done(sweep: Sweep, run: Run, report: ChunkDone, now: float) -> list[Command]:
-    if sweep.paused_until is None:
-        sweep.paused, sweep.pauses = None, 0
+def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) -> list[Command]:
+    if not sweep.is_paused_on(host):
+        sweep.pauses.pop(host, None)
     commands = saves.commit_state(run, report.state, now, report.checkpoint_due) if report.state else []
     if report.span:
         commands.append(RecordSpan(run.key, report.span))
@@ -48,8 +48,9 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, now: float) -> list[Comma
             pruning.note_score(sweep, run, run.step, run.score(sweep.metric))
     if report.model:
         commands += on_model(run, ModelWritten(lease=report.lease, step=run.step, location=report.model))
-        if run.state != "deleted":  # A stop that comes during the last step comes too late.
-            run.state, run.stopped_by, run.reason, run.error, run.bad_input = "completed", None, None, None, False
+    # A stop that comes during the last step comes too late.
+    if (report.model or (sweep.purpose != "train" and run.metrics)) and run.state != "deleted":
+        run.state, run.stopped_by, run.reason, run.error, run.bad_input = "completed", None, None, None, False
     if report.state:
         pruning.note_rungs(sweep, run)
     return commands

@@ -1,6 +1,6 @@
 """How a run's snapshots and checkpoints are committed, replaced and given up."""
 
-from tunefleet_common.messages import Checkpointed, CheckpointFailed, JanitorReport, Saved
+from tunefleet_common.messages import Checkpointed, CheckpointFailed, JanitorReport, Saved, curves_of
 from tunefleet_controller.scheduler.events import Command, Forget, RemoveFromStore
 from tunefleet_controller.scheduler.state import Run
 
@@ -25,7 +25,7 @@ def on_janitors_report(run: Run, report: JanitorReport, now: float) -> list[Comm
     if isinstance(report, Checkpointed):
         return _commit_checkpoint(run, report.checkpoint, now)
     if isinstance(report, CheckpointFailed):
-        run.checkpoint_problem = report.message
+        run.checkpoint_problem, run.moving = report.message, False
     elif run.snapshot and run.snapshot.id == report.id and not run.leased:  # A worker may have read it in time.
         run.snapshot = None
     return []
@@ -38,13 +38,13 @@ def _commit_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]
     current = run.snapshot is not None and run.snapshot.id == checkpoint.id
     if current or (run.checkpoint.step if run.checkpoint else 0) < checkpoint.step < run.step:
         return _replace_checkpoint(run, checkpoint, now)
-    return [RemoveFromStore(checkpoint.location)]
+    return [RemoveFromStore(run.key, checkpoint.location)]
 
 
 def _replace_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
     old, run.checkpoint, run.checkpoint_problem = run.checkpoint, checkpoint, None
     run.unsaved_since = None if run.checkpointed and not run.leased else now
-    return [RemoveFromStore(old.location)] if old and old.id != checkpoint.id else []
+    return [RemoveFromStore(run.key, old.location)] if old and old.id != checkpoint.id else []
 
 
 def fall_back(run: Run) -> list[Command]:
@@ -53,18 +53,18 @@ def fall_back(run: Run) -> list[Command]:
         run.snapshot = None
         return []
     damaged, run.checkpoint = run.checkpoint, None
-    return [RemoveFromStore(damaged.location)] if damaged else []
+    return [RemoveFromStore(run.key, damaged.location)] if damaged else []
 
 
 def settle(run: Run, now: float, seconds: float | None) -> bool:
-    """Asks for a checkpoint that is due, and frees an ended run's shared memory. True if it changed the run."""
-    before = run.snapshot, run.checkpoint_wanted
+    """Asks for a checkpoint that is due, and lets an ended or moving run leave its host. True if it changed the run."""
+    before = run.snapshot, run.checkpoint_wanted, run.moving
     overdue = seconds is not None and run.unsaved_since is not None and now - run.unsaved_since >= seconds
     asked_for = run.checkpoint_due_at > (run.checkpoint.step if run.checkpoint else 0)
-    run.checkpoint_wanted = not run.checkpointed and (overdue or asked_for or not run.active)
-    if run.checkpointed and not run.has_work:
-        run.snapshot = None
-    return before != (run.snapshot, run.checkpoint_wanted)
+    run.checkpoint_wanted = not run.checkpointed and (overdue or asked_for or run.moving or not run.active)
+    if run.checkpointed and (run.moving or not run.has_work):
+        run.snapshot, run.moving = None, False
+    return before != (run.snapshot, run.checkpoint_wanted, run.moving)
 
 
 def drop_outdated(run: Run) -> list[Command]:
@@ -75,8 +75,8 @@ def drop_outdated(run: Run) -> list[Command]:
 
 
 def purge(run: Run) -> list[Command]:
-    """Lets go of all that a deleted run had."""
-    forget = Forget(run.key, [*run.metrics, *(f"throughput/{name}" for name in run.throughput)])
+    """Lets go of all that a deleted run had. The sweeper removes its folder."""
+    forget = Forget(run.key, list(curves_of(run.metrics, run.throughput)))
     run.snapshot = run.checkpoint = run.origin = None
     run.written, run.metrics, run.means, run.curve = {}, {}, {}, {}
-    return [RemoveFromStore(run.key.location), forget]
+    return [forget]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tunefleet_common import chunking
 from tunefleet_common.cloning import Start
-from tunefleet_common.messages import FailureCause, Holdings, RunKey, Saved, Values, WorkerInfo
+from tunefleet_common.messages import FailureCause, Holdings, Purpose, RunKey, Saved, Values, WorkerInfo
 from tunefleet_common.policies import DEFAULT_CONCURRENT, Cadence, Direction, Halving, Prune, TrackerName
 from tunefleet_common.results import RunState
 
@@ -33,6 +33,11 @@ class Run:
     """Its failures since it last got further than ever."""
     alone: bool = False
     """It has lacked memory, so its worker keeps no other run beside it."""
+    outgrown: int | None = None
+    """The memory of the largest GPU that it did not fit."""
+    turns: int = 0
+    awaits_parent: bool = False
+    """It starts from the model of another sweep, which has yet to give it."""
 
     parent: int | None = None
     begins: Start = "fresh"
@@ -43,6 +48,8 @@ class Run:
     checkpoint_due_at: int = 0
     """A checkpoint is wanted until there is one at this step or later."""
     checkpoint_wanted: bool = False
+    moving: bool = False
+    """It leaves its host once its snapshot is in the store."""
     checkpoint_problem: str | None = None
     unsaved_since: float | None = None
     """When the oldest work that no checkpoint holds began."""
@@ -114,9 +121,25 @@ class Run:
     def has_work(self) -> bool:
         return self.active or self.leased or self.needs_model
 
+    @property
+    def locations(self) -> set[str]:
+        """All of its own in the store that counts."""
+        return {*self.written.values(), *(each.location for each in (self.checkpoint, self.origin) if each)}
+
     def score(self, metric: str) -> float | None:
         """A training value counts with its mean over the last chunk."""
         return self.means[metric] if metric in self.means else self.metrics.get(metric)
+
+
+@dataclass
+class Pause:
+    """A host could not do a task of a sweep, through no fault of the run."""
+
+    reason: str | None = None
+    """None once the host makes progress again."""
+    until: float | None = None
+    count: int = 0
+    """How often in a row, with no chunk finished there."""
 
 
 @dataclass
@@ -133,16 +156,14 @@ class Sweep:
     cadence: Cadence = field(default_factory=Cadence)
     fail_fast: bool = False
     trackers: list[TrackerName] = field(default_factory=lambda: ["mlflow"])
+    purpose: Purpose = "train"
     warnings: list[str] = field(default_factory=list)
 
     stopped: bool = False
     deleted: bool = False
     misnamed_objective: bool = False
-    paused: str | None = None
-    """Why its last task could not be done, through no fault of the run."""
-    paused_until: float | None = None
-    pauses: int = 0
-    """How often it has been paused since it last finished a chunk."""
+    pauses: dict[str, Pause] = field(default_factory=dict)
+    """By host."""
     baselines: dict[str, Values] = field(default_factory=dict)
     """The evaluation at step 0, by the runs' `start`."""
     seconds_served: float = 0
@@ -158,6 +179,9 @@ class Sweep:
     @property
     def rungs(self) -> list[float]:
         return sorted(set(self.prune.at)) if isinstance(self.prune, Halving) else []
+
+    def is_paused_on(self, host: str) -> bool:
+        return host in self.pauses and self.pauses[host].until is not None
 
     def progress(self, run: Run) -> float:
         return chunking.progress(run.step, run.total_steps, self.chunks) if run.total_steps else 0
@@ -179,6 +203,7 @@ class Lease:
 class Worker:
     info: WorkerInfo
     pid: int | None = None
+    memory: int = 0
     heard_at: float = 0
     lease: Lease | None = None
     leaving: bool = False

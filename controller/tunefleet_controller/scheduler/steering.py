@@ -6,7 +6,9 @@ from tunefleet_common.messages import RunKey
 from tunefleet_controller.scheduler import pruning
 from tunefleet_controller.scheduler.events import (
     Delete,
+    ParentEnded,
     Renamed,
+    Restored,
     Resubmitted,
     Resume,
     RunsAdded,
@@ -19,15 +21,21 @@ from tunefleet_controller.scheduler.state import Run, StoppedBy, Sweep
 
 
 def steer(fleet: Fleet, event: Steering) -> None:
-    sweep = event.sweep if isinstance(event, Submitted) else fleet.sweeps[event.sweep]
+    sweep = event.sweep if isinstance(event, Submitted | Restored) else fleet.sweeps[event.sweep]
     if sweep.deleted:
         return
-    if sweep.id not in fleet.admitted:  # It starts level with the others: it neither waits nor shuts them out.
-        sweep.seconds_served = min((fleet.sweeps[other].seconds_served for other in fleet.admitted), default=0)
+    if sweep.id not in (rivals := [id for id in fleet.admitted if fleet.running[id] or fleet.lines[id].places]):
+        # It starts level with the others: it neither waits nor shuts them out.
+        sweep.seconds_served = min((fleet.sweeps[other].seconds_served for other in rivals), default=0)
     fleet.touch_sweep(sweep)
     match event:
         case Submitted():
             _add(fleet, sweep, event.runs)
+        case Restored():
+            sweep.pauses = {}
+            for run in sorted(event.runs, key=lambda run: (run.total_steps is None, run.key)):
+                run.leased, run.snapshot, run.unsaved_since, run.checkpoint_problem = False, None, None, None
+                fleet.touch(run)
         case RunsAdded():
             sweep.trials_left = max(0, sweep.trials_left - event.trials)
             _add(fleet, sweep, event.runs)
@@ -35,6 +43,8 @@ def steer(fleet: Fleet, event: Steering) -> None:
             _resubmit(fleet, sweep, event)
         case Renamed():
             sweep.name = event.name
+        case ParentEnded():
+            _end_wait(fleet, sweep, event)
         case Stop(runs=None):
             stop_sweep(fleet, sweep, None)
         case Stop():
@@ -65,6 +75,19 @@ def _add(fleet: Fleet, sweep: Sweep, runs: list[Run]) -> None:
             run.cohort = sweep.cohort
             if sweep.stopped:  # It was being sampled when the sweep stopped.
                 run.state, run.stopped_by = "stopped", "sweep"
+        fleet.touch(run)
+
+
+def _end_wait(fleet: Fleet, sweep: Sweep, event: ParentEnded) -> None:
+    """A run that got no model asks its parent again if it is resumed."""
+    sweep.warnings += [warning for warning in event.warnings if warning not in sweep.warnings]
+    for run in _chosen(fleet, sweep, event.problems):
+        if (problem := event.problems[run.key.run]) is None:
+            run.awaits_parent = False
+        elif run.active and event.parent_has_models:
+            _stop(fleet, run, "user", problem)
+        elif run.active:
+            run.state, run.error = "failed", problem
         fleet.touch(run)
 
 

@@ -32,7 +32,7 @@ class Tracker(Protocol):
         """The tracker's name for the run, which is the same if this is called again."""
 
     def log(self, handle: str, rows: list[Row]) -> None:
-        """Rows come in the order of their steps. The same rows a second time add nothing."""
+        """Rows come in the order of their steps. A step that it has adds nothing, even if it has been trained again."""
 
     def set_state(self, handle: str, state: str, outcome: str) -> None:
         """`state` is `running`, or one in which a run has ended. A run that has ended may run again."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tunefleet_common.messages import Row, RunKey
+from tunefleet_common.messages import RunKey
 from tunefleet_common.results import RunView, SweepView
 from tunefleet_controller.follower import for_each
 from tunefleet_controller.loop import Controller
@@ -21,8 +21,6 @@ class _Cursor(BaseModel):
     handle: str
     step: int = -1
     state: str = "running"
-    sending: list[Row] = []
-    """Rows that it may have. They are sent again as they were, even if their steps have been trained again since."""
 
 
 class Feed:
@@ -32,7 +30,7 @@ class Feed:
 
     def __call__(self, sweep_id: str, changed: Iterable[int]) -> None:
         with self._controller.reading() as fleet:
-            if self._name not in fleet.sweeps[sweep_id].trackers:
+            if sweep_id not in fleet.sweeps or self._name not in fleet.sweeps[sweep_id].trackers:
                 return
         sweep = self._views.sweep(sweep_id)
         runs = {run.id: run for run in sweep.runs}
@@ -67,11 +65,9 @@ class Feed:
         if (cursor := self._load(key)) is None:
             params = self._controller.definitions.runs[key].config.flat()
             self._save(key, cursor := _Cursor(handle=self._tracker.start(TrackedRun(key, sweep, run, params))))
-        while rows := cursor.sending or self._controller.registry.histories.rows(key, after=cursor.step, most=_BATCH):
-            cursor.sending = rows
-            self._save(key, cursor)
+        while rows := self._controller.registry.histories.rows(key, after=cursor.step, most=_BATCH):
             self._tracker.log(cursor.handle, rows)
-            cursor.step, cursor.sending = rows[-1].step, []
+            cursor.step = rows[-1].step
             self._save(key, cursor)
             if len(rows) < _BATCH and run.state in ("waiting", "running"):
                 break  # A run that logs quickly must not keep the others waiting.

@@ -60,17 +60,18 @@ class MlflowTracker:
     def log(self, handle: str, rows: list[Row]) -> None:
         from mlflow.entities import Metric
 
-        if self._is_kept(handle):
-            # MLflow ignores a value that it has with the same step and time.
+        if run := self._kept(handle):
+            reached = {metric.key: metric.step for metric in run.data.to_proto().metrics}
             metrics = [
                 Metric(_safe(name), math.nan if value is None else value, int(row.at * 1000), row.step)
                 for row in rows
                 for name, value in row.curves.items()
+                if row.step > reached.get(_safe(name), -1)
             ]
             self._client.log_batch(handle, metrics=metrics)
 
     def set_state(self, handle: str, state: str, outcome: str) -> None:
-        if not self._is_kept(handle):
+        if not self._kept(handle):
             return
         if state == "running":
             self._client.update_run(handle, status="RUNNING")
@@ -78,12 +79,12 @@ class MlflowTracker:
             self._client.set_tag(handle, "tunefleet.outcome", f"{state}: {outcome}")
             self._client.set_terminated(handle, _STATUS[state])
 
-    def _is_kept(self, run_id: str) -> bool:
-        """False if somebody has deleted the run in MLflow, where it then takes nothing more."""
+    def _kept(self, run_id: str) -> Any:
+        """None if somebody has deleted the run in MLflow, where it then takes nothing more."""
         from mlflow.exceptions import MlflowException
 
         try:
-            return self._client.get_run(run_id).info.lifecycle_stage != "deleted"
+            return None if (run := self._client.get_run(run_id)).info.lifecycle_stage == "deleted" else run
         except MlflowException as error:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 raise RunMissing from error

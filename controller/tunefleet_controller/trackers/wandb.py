@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet_common.config import digest
+from tunefleet_common.files import remove
 from tunefleet_common.messages import Row
-from tunefleet_common.store import remove
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun
 
 # The process that logs is the controller, whose output, machine and code say nothing of the run.

@@ -1,0 +1,50 @@
+"""Scores a sweep's finished runs on other data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunefleet import errands
+from tunefleet.connection import Connection
+from tunefleet.steering import stage_changes
+from tunefleet.terminal import notify
+from tunefleet_common.errors import InputError
+from tunefleet_common.messages import Values
+from tunefleet_common.results import SweepView
+
+
+@dataclass(frozen=True)
+class Scored:
+    id: int
+    params: dict[str, Any]
+    metrics: Values
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    objective: Mapping[str, str]
+    runs: list[Scored]
+    """The best first."""
+
+
+def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data: Any) -> Evaluation:
+    """The data goes through each run's own `format`, `columns` and `chat`."""
+    sweep = connection.reader().sweep(name)
+    numbers = _chosen(sweep, runs)
+    staged = stage_changes(connection, name, numbers[0], {"data.eval": data})["data"]["eval"]
+    if not isinstance(staged, dict):
+        raise InputError(f"{data!r} is no data to evaluate on. Give a file, rows or {{hub: NAME}}.")
+    notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {name}...")
+    errand = errands.outcome(connection, connection.controller().evaluate(name, numbers, staged))
+    parents = [(sweep.run(run.parent or 0), run) for run in errand.ranking()]
+    return Evaluation(
+        name, errand.objective, [Scored(each.id, each.params, run.metrics, run.error) for each, run in parents]
+    )
+
+
+def _chosen(sweep: SweepView, runs: Sequence[int] | None) -> list[int]:
+    if numbers := [sweep.run(each).id for each in runs or ()] or [r.id for r in sweep.runs if r.state == "completed"]:
+        return list(dict.fromkeys(numbers))
+    raise InputError(f"No run of '{sweep.name}' has completed. Wait for one, or name stopped runs by their ids.")

@@ -1,0 +1,64 @@
+"""What sweeps and runs are made from."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from tunefleet_common.config import ModelSpec, RunConfig, TrainerName
+from tunefleet_common.lookup import Answer
+from tunefleet_common.policies import Search
+
+
+class Inherited(BaseModel):
+    """The model of a parent sweep's run, in this sweep's own copy."""
+
+    run: int
+    model: ModelSpec
+
+
+class Parent(BaseModel):
+    id: str
+    """It stays the parent if another sweep takes its name."""
+    ranks: dict[int, Inherited] = {}
+    """Each is chosen once, when a run first needs it and the parent has ended."""
+
+
+class SweepDefinition(BaseModel):
+    trainer: TrainerName
+    template: dict[str, Any]
+    search: Search
+    pins: dict[str, Answer] = {}
+    """The revision of each Hub name, from when the sweep first named it."""
+    parents: dict[str, Parent] = {}
+    """The sweeps that it starts from, by the names that they had then."""
+
+    def inherited(self, model: ModelSpec) -> Inherited | None:
+        return self.parents[model.sweep].ranks.get(model.rank or 1) if model.sweep else None
+
+    def lacks(self, config: RunConfig) -> list[ModelSpec]:
+        """The run's models that a parent has yet to give."""
+        return [model for model in config.models if model.sweep and not self.inherited(model)]
+
+    def resolved(self, config: RunConfig) -> RunConfig:
+        """With the parents' models filled in, under what the spec sets beside `sweep`."""
+
+        def filled(model: ModelSpec | None) -> ModelSpec | None:
+            if not model or not (inherited := self.inherited(model)):
+                return model
+            own = model.model_dump(exclude_defaults=True) | {"kwargs": inherited.model.kwargs | model.kwargs}
+            return inherited.model.model_copy(update=own)
+
+        return config.model_copy(update={"model": filled(config.model), "reference": filled(config.reference)})
+
+
+class RunDefinition(BaseModel):
+    config: RunConfig
+    values: dict[str, Any]
+    """The run as its spec has it, by content. It says whether a later spec still lists the run."""
+
+
+class StoredDefinitions(BaseModel):
+    """A sweep's, as the store holds them."""
+
+    sweep: SweepDefinition
+    runs: dict[int, RunDefinition]

@@ -1,0 +1,90 @@
+"""Local files that appear whole or not at all, and that leave nothing behind when their writer dies."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import xxhash
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _claim(folder: Path) -> IO[bytes]:
+    """A new lock file, which tells others that the partial file of the same name has a living writer."""
+    while True:
+        lock = (folder / f".partial-{secrets.token_hex(4)}.lock").open("xb")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if os.fstat(lock.fileno()).st_nlink:  # Until it was locked, it looked abandoned.
+            return lock
+        lock.close()
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Removes what writers that died have left of their unfinished files."""
+    for path in folder.glob(".partial-*.lock"):
+        with suppress(BlockingIOError, FileNotFoundError), path.open("r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove(path.with_suffix(""))
+            path.unlink()
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """Yields a free path, and removes what is there afterwards."""
+    folder.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(folder)
+    with _claim(folder) as lock:
+        partial = Path(lock.name).with_suffix("")
+        try:
+            yield partial
+        finally:
+            remove(partial)
+            remove(Path(lock.name))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path at which to build a file or folder. It becomes `path` whole and on disk, or not at all."""
+    with scratch_in(path.parent) as partial:
+        yield partial
+        for part in (*partial.rglob("*"), partial):
+            _flush(part)
+        partial.replace(path)
+        _flush(path.parent)
+
+
+def checksum(path: Path) -> str:
+    """It guards against damage, not forgery, and must cost less than the copy that it checks."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+
+
+def link_or_copy(source: str | Path, destination: str | Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # Not every file system has links.
+        shutil.copyfile(source, destination)

@@ -1,0 +1,21 @@
+"""The store: a folder or an fsspec URL that holds all that must outlive the fleet's processes."""
+
+import os
+from pathlib import Path
+
+from tunefleet_common.config import digest
+from tunefleet_common.settings import STORE_VARIABLES, Settings, library_variables
+from tunefleet_common.store.base import Store, StoreError
+from tunefleet_common.store.folder import FolderStore
+from tunefleet_common.store.remote import RemoteStore
+
+__all__ = ["FolderStore", "RemoteStore", "Store", "StoreError", "store_of"]
+
+
+def store_of(settings: Settings) -> Store:
+    """It asks the store nothing yet, so a process may fork after this."""
+    if "://" not in (url := settings.store_url):
+        return FolderStore(Path(url))
+    # Credentials may be in `.env`, and the storage libraries look only in the environment.
+    os.environ.update({name: value for name, value in library_variables().items() if name.startswith(STORE_VARIABLES)})
+    return RemoteStore(url, settings.cache_dir / "stores" / digest(url))

@@ -1,0 +1,70 @@
+"""A store in a folder, which several hosts may have mounted."""
+
+import shutil
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import IO
+
+from tunefleet_common import layout
+from tunefleet_common.capacity import require_room
+from tunefleet_common.files import link_or_copy, remove, replacing
+from tunefleet_common.messages import RunKey
+from tunefleet_common.store.base import Store
+
+
+class FolderStore(Store):
+    def __init__(self, root: Path) -> None:
+        self.url, self.workspace = str(root), root
+        self._root = root
+
+    def read(self, location: str, start: int = 0) -> bytes:
+        with self.reading(location) as file:
+            file.seek(start)
+            return file.read()
+
+    def reading(self, location: str) -> AbstractContextManager[IO[bytes]]:
+        return (self._root / location).open("rb")
+
+    def local_file(self, location: str) -> AbstractContextManager[Path]:
+        return nullcontext((self._root / location).resolve(strict=True))
+
+    def local_folder(self, location: str) -> Path:
+        return (self._root / location).resolve(strict=True)
+
+    def exists(self, location: str) -> bool:
+        return (self._root / location).exists()
+
+    def names(self, location: str) -> list[str]:
+        return sorted(path.name for path in self._root.glob(f"{location}/*"))
+
+    def files(self, location: str) -> dict[str, int]:
+        folder = self._root / location
+        return {
+            str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()
+        }
+
+    def writing(self, location: str) -> AbstractContextManager[Path]:
+        return replacing(self._root / location)
+
+    def put(self, file: Path, location: str) -> None:
+        require_room(self._root, file.stat().st_size)
+        with self.writing(location) as partial:
+            shutil.copyfile(file, partial)
+
+    def copy(self, source: str, destination: str) -> None:
+        self.remove(destination)
+        with self.writing(destination) as partial:
+            if (path := self._root / source).is_dir():
+                shutil.copytree(path, partial, copy_function=link_or_copy)
+            else:
+                link_or_copy(path, partial)
+
+    def remove(self, location: str) -> None:
+        remove(self._root / location)
+
+    def log_path(self, run: RunKey, piece: str) -> Path:
+        """Here all tasks can append to one file. Its name comes after any pieces that a remote store had."""
+        return self._root / layout.logs(run) / "log.txt"
+
+    def publish(self, file: Path) -> None:
+        """It is in the store already."""

@@ -1,0 +1,114 @@
+"""Chained sweeps: a run that starts from another sweep waits for that to end, and then gets one of its models."""
+
+import json
+import threading
+from collections.abc import Iterable
+
+from tunefleet_common import layout
+from tunefleet_common.config import ModelSpec, RunConfig
+from tunefleet_common.definitions import Inherited, Parent, SweepDefinition
+from tunefleet_common.errors import Fault, SpecError, suggest
+from tunefleet_common.messages import RunKey
+from tunefleet_common.results import RunView
+from tunefleet_controller.definitions import Definitions
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.scheduler.events import ParentEnded
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.views import Views
+
+
+def find_parent(fleet: Fleet, definitions: Definitions, name: str, child: str) -> Parent:
+    if (parent := fleet.named(name)) is None:
+        known = [sweep.name for sweep in fleet.sweeps.values() if not sweep.deleted and sweep.id != child]
+        problem = (
+            f"there is no sweep named '{name}'. Submit it first, or with this one. {suggest(name, known, 'sweeps')}"
+        )
+        raise SpecError([Fault(("model", "sweep"), problem)])
+    ancestors = [parent.id]
+    for id in ancestors:
+        others = definitions.sweeps[id].parents.values() if id in definitions.sweeps else ()
+        ancestors += [other.id for other in others if other.id not in ancestors]
+    if child in ancestors:
+        problem = f"'{name}' starts from this sweep, so they would form a cycle. Give this one another name."
+        raise SpecError([Fault(("model", "sweep"), problem)])
+    return Parent(id=parent.id)
+
+
+def _model_in(location: str, files: Iterable[str], dtype: str, parent: RunConfig) -> ModelSpec:
+    """How to load what the parent has written, as the parent itself stood on its base."""
+    here, model = layout.STORED + location, parent.model
+    kwargs = {} if model.factory else dict(model.kwargs)
+    kwargs |= {"trust_remote_code": True} if parent.args.get("trust_remote_code") else {}
+    if "adapter_config.json" not in files:
+        place = {"name": here}
+    elif "base/config.json" in files:  # If it was quantized, it has been written so.
+        place = {"name": f"{here}/base", "adapter": here}
+        kwargs.pop("quantization_config", None)
+    else:
+        place = model.model_dump(include={"name", "revision", "quantization"}) | {"adapter": here}
+    return ModelSpec.model_validate(place | {"dtype": dtype, "kwargs": kwargs})
+
+
+class Inheritance:
+    """Follows all sweeps. A child has its own copy of each model that it takes, so it outlives its parent."""
+
+    def __init__(self, controller: Controller, views: Views, intake_lock: threading.RLock) -> None:
+        self._controller, self._views, self._intake_lock = controller, views, intake_lock
+
+    def __call__(self, changed: str, _: Iterable[int]) -> None:
+        with self._controller.reading() as fleet:
+            due = [
+                (child, name)
+                for child in {key.sweep for key in fleet.awaiting}
+                for name, parent in self._controller.definitions.sweeps[child].parents.items()
+                if changed in (child, parent.id) and not fleet.is_active(parent.id)
+            ]
+        for child, name in due:
+            self._hand_down(child, name)
+
+    def _hand_down(self, child: str, name: str) -> None:
+        definitions = self._controller.definitions
+        with self._controller.reading() as fleet:
+            configs = {key.run: definitions.runs[key].config for key in fleet.awaiting if key.sweep == child}
+            parent_id = definitions.sweeps[child].parents[name].id
+            parent = self._views.sweep(parent_id) if parent_id in fleet.sweeps else None
+        if parent and parent.active:
+            return
+        best = [run for run in (parent.ranking() if parent else ()) if run.model and run.score is not None]
+        lacking = (model for config in configs.values() for model in definitions.sweeps[child].lacks(config))
+        ranks = {model.rank or 1 for model in lacking if model.sweep == name and (model.rank or 1) <= len(best)}
+        inherited = {rank: self._copy(child, RunKey(parent_id, best[rank - 1].id), best[rank - 1]) for rank in ranks}
+        warnings = [
+            f"Run {run.id} of '{name}' was {run.state} at step {run.step} of {run.total_steps}, and is started from."
+            for run in (best[rank - 1] for rank in sorted(ranks))
+            if run.state != "completed"
+        ]
+        with self._intake_lock:
+            definition = self._controller.definitions.sweeps[child].model_copy(deep=True)
+            definition.parents[name].ranks |= inherited
+            if (problems := _problems(definition, configs, name, len(best), bool(parent and parent.runs))) or inherited:
+                ended = ParentEnded(child, problems, bool(best), warnings)
+                self._controller.apply([ended], Definitions({child: definition}))
+
+    def _copy(self, child: str, key: RunKey, run: RunView) -> Inherited:
+        store, location = self._controller.store, layout.parent_model(child, key, run.step)
+        store.copy(store.location_of(str(run.model)), location)
+        dtype = json.loads(store.read(f"{location}/tunefleet.json"))["model"]["dtype"]
+        config = self._controller.definitions.resolved(key)
+        return Inherited(run=run.id, model=_model_in(location, store.files(location), dtype, config))
+
+
+def _problems(
+    definition: SweepDefinition, configs: dict[int, RunConfig], name: str, models: int, exists: bool
+) -> dict[int, str | None]:
+    """None for each run that has all its models, and the cause for each that this parent leaves without one."""
+    if models:
+        problem = f"the sweep '{name}' ended with only {models} model{'s' * (models > 1)}"
+    elif exists:
+        problem = (
+            f"The sweep '{name}' ended with no model to start from. Its status says why. Resume this one after it."
+        )
+    else:
+        problem = f"The sweep '{name}' was deleted before it gave a model to start from. Submit both again."
+    lacks = {number: {model.sweep for model in definition.lacks(config)} for number, config in configs.items()}
+    return {number: problem if names else None for number, names in lacks.items() if not names or name in names}

@@ -1,0 +1,41 @@
+# A further host for a fleet that runs with compose.hosts.yaml. Add compose.gpu.yaml for the GPUs. See docs/hosts.md.
+name: tunefleet-worker
+
+services:
+  worker:
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args:
+        BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
+    command: [tunefleet, worker]
+    init: true
+    restart: unless-stopped
+    uts: host # Its workers are named for this machine.
+    stop_grace_period: 30m
+    env_file:
+      - {path: .env, required: false} # The store's credentials, HF_TOKEN and the like
+    environment:
+      TUNEFLEET_REDIS_URL: rediss://:${REDIS_PASSWORD:?set it in .env}@${REDIS_ADDRESS:?set it in .env}:6380/0?ssl_ca_certs=/tls/redis.crt
+      TUNEFLEET_STORE: ${TUNEFLEET_STORE:?set it in .env}
+      TUNEFLEET_HOME: /data/home
+      TUNEFLEET_SHM_DIR: /dev/shm
+      HF_HOME: /data/huggingface
+    volumes:
+      - home:/data/home
+      - huggingface:/data/huggingface
+      - shm:/dev/shm:nocopy
+      - ${TLS_DIR:-./tls}:/tls:ro
+      - ${MODELS_DIR:-./models}:/models:ro
+    healthcheck:
+      test: [CMD, python, -m, tunefleet_gpuworker.health]
+      interval: 30s
+      timeout: 15s
+      retries: 6
+      start_period: 120s
+
+volumes:
+  home:
+  huggingface:
+  shm:
+    driver_opts: {type: tmpfs, device: tmpfs, o: "size=${SHM_SIZE:-50%},mode=1777"}
