@@ -3,12 +3,19 @@ import json
 import os
 import sys
 
+from tunefleet_common.devices import find_gpus
+
 # Set before torch loads: results are the same only at the same thread count, and the workers get one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in [name for name in os.environ if name.startswith("TUNEFLEET_") or name == "MLFLOW_TRACKING_URI"]:
     del os.environ[variable]
+
+# Plain TRL refuses a process that sees several GPUs. The fleets of the `gpu` tests get all of them.
+GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+if find_gpus():
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0" if GPUS is None else GPUS.partition(",")[0]
 
 gc.disable()  # Until all is imported, which it would slow down.
 
@@ -105,10 +112,12 @@ def shared_fleet(tmp_path_factory, fields):
     def get(workers, live=True, gpu=False):
         if (workers, live, gpu) not in fleets:
             variables = {} if live else {"TUNEFLEET_LIVE_BUDGET": "0"}
-            variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")} if gpu else {}
+            variables |= {"CUDA_VISIBLE_DEVICES": GPUS} if gpu else {}
             fleet = fleets[workers, live, gpu] = Fleet(tmp_path_factory.mktemp("home"), fields, workers, **variables)
             if (workers, live, gpu) == (2, True, False):
                 fleet.addresses = dict(line.split()[:2] for line in fleet.cli("up", "--workers", 2).stdout.splitlines())
+            elif gpu:  # The other fleets and this process compute on the GPUs too.
+                fleet.cli("up", "--workers", workers, "--gpus", "all")
             fleet.start()
         fleets[workers, live, gpu].wait_for_workers()  # One that has long been idle may be starting anew.
         return fleets[workers, live, gpu]

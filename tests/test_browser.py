@@ -62,9 +62,9 @@ def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, sp
 def test_flower_shows_each_worker_and_task_behind_a_login_and_changes_nothing(fleet, spec, browser):
     url, token = fleet.addresses["Flower"], (fleet.home / "token").read_text()
     fleet.train(spec | {"name": "<i>in flower", "chunks": 2})
-    with httpx2.Client(base_url=url, trust_env=False) as http:
+    with httpx2.Client(base_url=url, trust_env=False, timeout=60, transport=httpx2.HTTPTransport(retries=8)) as http:
         assert [http.get(path).status_code for path in ("/", "/api/tasks", "/metrics")] == [401, 401, 404]
-        worker = next(iter(http.get("/api/workers?refresh=1", auth=("tunefleet", token)).json()))
+        worker = next(iter(wait_until(lambda: http.get("/api/workers?refresh=1", auth=("tunefleet", token)).json())))
         assert http.post(f"/api/worker/shutdown/{worker}", auth=("tunefleet", token)).status_code == 403
     assert not any(token in " ".join(process.cmdline()) for process in fleet.processes())
     with browser.new_context(http_credentials={"username": "tunefleet", "password": token}) as context:

@@ -84,7 +84,7 @@ def test_a_child_says_when_its_parent_has_no_model_and_goes_on_once_it_has(fleet
 
 
 def test_a_stopped_parent_gives_what_it_has_with_a_warning(fleet, spec, tmp_path):
-    parent = fleet.submit(gated(spec, gate := tmp_path / "gate", step=5))
+    parent = fleet.submit(first := gated(spec, gate := tmp_path / "gate", step=5))
     child = fleet.submit(child_of(spec, cases.case(), "sft") | {"chunks": 1})
     wait_at(gate)
     assert f"waiting for {spec['name']}" in fleet.cli("status", child.name).stdout
@@ -94,7 +94,7 @@ def test_a_stopped_parent_gives_what_it_has_with_a_warning(fleet, spec, tmp_path
     assert (result["runs"][0]["state"], result["waits_for"]) == ("completed", [])
     assert any("was stopped at step 5 of 12" in warning for warning in result["warnings"])
     for attempt in (
-        lambda: fleet.submit(gated(spec, gate, step=99) | {"model": {"sweep": child.name}}),
+        lambda: fleet.submit(first | {"model": {"sweep": child.name}}),
         lambda: parent.runs[1].clone({"model": {"name": None, "sweep": child.name}}),
     ):
         with pytest.raises(InputError, match="they would form a cycle"):

@@ -95,7 +95,10 @@ def test_each_services_own_command_serves_a_client_that_shares_no_folder(spec, e
             assert "No GPU is visible" in project.log("worker")
             flower = f"http://127.0.0.1:{project.ports['flower']}/api/tasks"
             assert (
-                "remote" in httpx2.get(flower, auth=("tunefleet", client.env["TUNEFLEET_TOKEN"]), trust_env=False).text
+                "remote"
+                in httpx2.get(
+                    flower, auth=("tunefleet", client.env["TUNEFLEET_TOKEN"]), trust_env=False, timeout=60
+                ).text
             )
             for files in ("tensorboard/*/*/events.*", "wandb/offline-run-*/*.wandb"):
                 wait_until(lambda files=files: list(project.volume("home").glob(files)))

@@ -78,6 +78,10 @@ def test_nothing_is_computed_on_a_busy_gpu(gpus):
     assert "sees GPU 1" in said
 
 
+def test_a_missing_compiler_is_a_warning(gpus):
+    assert ["no C compiler" in gpus(CC=compiler) for compiler in ("", "cc")] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("status", "options", "message"),
     [

@@ -4,10 +4,10 @@ import functools
 from collections import defaultdict
 
 import pytest
-import torch
 
 from support import cases, functions
 from support.plain import assert_same, plain_trl
+from tunefleet_common.devices import find_gpus
 
 CHUNKS = 4
 # Every family trains with the live tier on and off, and on one worker and two.
@@ -76,7 +76,7 @@ def test_a_callback_hears_what_it_hears_under_plain_trl(shared_fleet, model, tmp
 @pytest.mark.parametrize("family", cases.FAMILIES)
 def test_runs_equal_plain_trl_on_cuda(shared_fleet, expected, folders, family, live):
     sweep, alone = sweep_of(family, folders, full_determinism=True)
-    fleet = shared_fleet(min(2, torch.cuda.device_count()), live, gpu=True)
+    fleet = shared_fleet(min(2, len(find_gpus())), live, gpu=True)
     assert all(worker["device"].startswith("GPU") for worker in fleet.status()["workers"])
     for run, spec in zip(fleet.train(sweep)["runs"], alone.values(), strict=True):
         assert run["error"] is None

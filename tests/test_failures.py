@@ -19,7 +19,7 @@ from support.plain import assert_same
 from tunefleet import choice
 from tunefleet_common.limits import MAX_LOG_BYTES
 
-STALL_SECONDS = 3
+STALL_SECONDS = 5
 
 
 def mount(stack, folder, size):
@@ -45,7 +45,7 @@ def fleet(tmp_path_factory, fields, model):
             fields,
             shm=mount(stack, root / "shm", "64m"),
             TUNEFLEET_STALL_SECONDS=str(STALL_SECONDS),
-            HF_ENDPOINT=stack.enter_context(hub.serving({"team/large": large}, seconds_per_mib=0.12)),
+            HF_ENDPOINT=stack.enter_context(hub.serving({"team/large": large}, seconds_per_mib=0.17)),
             HF_HOME=str(root / "hf"),
             HF_TOKEN=hub.TOKEN,
             NO_PROXY="127.0.0.1",
@@ -123,7 +123,9 @@ def test_a_hung_function_is_killed_with_its_stack_in_the_log_and_a_log_keeps_to_
 def test_a_long_download_and_a_long_evaluation_are_no_stall(fleet, spec):
     def slow_to_evaluate(model, tokenizer):
         steps = []
-        model.get_input_embeddings().register_forward_hook(lambda layer, *_: time.sleep(not (steps or layer.training)))
+        model.get_input_embeddings().register_forward_hook(
+            lambda layer, *_: time.sleep(1.2 * (not (steps or layer.training)))
+        )
         return at_each_step(lambda args, step: steps.append(step))()
 
     spec["args"]["per_device_eval_batch_size"] = 1

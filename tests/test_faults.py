@@ -61,11 +61,13 @@ GOES_ON_FROM = {
 
 @pytest.mark.parametrize("fault", faults.FAULTS, ids=lambda fault: fault.__name__)
 def test_survives(fleet, spec, expected, tmp_path, fault):
-    gate = tmp_path / "gate"
+    gate, early = tmp_path / "gate", tmp_path / "early"
     fleet.wait_until_whole()
-    sweep = fleet.sweep(fleet.submit(gated(two_runs(spec), gate, step=7)).name)
-    wait_at(gate, runs=2)
+    sweep = fleet.sweep(fleet.submit(gated(two_runs(spec), gate, step=7, others={5: early})).name)
+    # A janitor that came after the snapshots of step 6 would copy those.
     wait_until(lambda: len(list(fleet.home.glob(f"store/sweeps/{sweep['id']}/runs/*/checkpoints/*-step4.*"))) == 2)
+    early.unlink()
+    wait_at(gate, runs=2)
     fault(fleet, lambda: gate.unlink(missing_ok=True))
     gate.unlink(missing_ok=True)
     for run in assert_nothing_lost(fleet, spec, expected):

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,8 @@ from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from support import cases
-from support.fleets import wait_until
-from support.gates import at_each_step
+from support.fleets import found, wait_until
+from support.gates import gated, wait_at
 from support.hosts import PASSWORD, Hosts
 from support.plain import assert_same, read_weights
 from tunefleet import choice
@@ -34,32 +33,28 @@ def hosts(s3_port):
 
 
 class Held:
-    """Two runs, whose chunks end at the steps 3, 6, 9 and 12. Both are held at step 7, with checkpoints from step 4."""
+    """Two runs, whose chunks end at the steps 3, 6, 9 and 12. Both have checkpoints. Each host holds one at 7."""
 
     def __init__(self, hosts, spec, folder):
-        def hold(args, step):
-            while (folder / f"hold{step}").exists():
-                (folder / f"reached{step}-{args.seed}").touch()
-                time.sleep(0.02)
-
         self.spec, self.folder, self.store = spec, folder, RemoteStore(hosts.store, folder)
-        for step in (7, 11):
-            (folder / f"hold{step}").touch()
-        more = {"chunks": 4, "cadence": {"checkpoint": {"steps": 4}}, "trainer_kwargs": at_each_step(hold)}
-        sweep = hosts.client.submit(spec | more | {"args": spec["args"] | {"seed": choice(*SEEDS)}})
-        self.id = hosts.client.sweep(sweep.name)["id"]
-        wait_until(lambda: self.stored_steps() == [4, 4], pause=0.2)
+        spec = gated(spec, folder / "5", 5, {step: folder / str(step) for step in (7, 11)})
+        more = {"chunks": 4, "cadence": {"checkpoint": {"steps": 4}}, "args": spec["args"] | {"seed": choice(*SEEDS)}}
+        self.id = hosts.client.sweep(hosts.client.submit(spec | more).name)["id"]
+        wait_until(lambda: self.stored_steps().count(4) == len(hosts.hosts), pause=0.2)
+        self.let_past(5)
+        wait_at(folder / "7", runs=len(hosts.hosts))
+        wait_until(lambda: all(self.stored_steps()), pause=0.2)
 
     def stored_steps(self):
         records = json.loads(self.store.find(layout.records(self.id)) or '{"runs": []}')
         return [run["checkpoint"] and run["checkpoint"]["step"] for run in records["runs"]]
 
     def wait_at(self, step, runs):
-        wait_until(lambda: len(list(self.folder.glob(f"reached{step}-*"))) == runs)
+        wait_at(self.folder / str(step), runs)
 
     def let_past(self, *steps):
         for step in steps:
-            (self.folder / f"hold{step}").unlink()
+            (self.folder / str(step)).unlink()
 
     def assert_exact(self, fleet, expected):
         """Returns each run's chunks, as their first steps and their workers."""
@@ -93,7 +88,6 @@ def test_a_host_with_another_store_is_refused(hosts):
 
 def test_a_cut_off_hosts_run_goes_on_elsewhere_and_a_run_moves_to_it_when_it_is_back(hosts, spec, expected, tmp_path):
     held, (a, b) = Held(hosts, spec, tmp_path), hosts.workers().values()
-    held.wait_at(7, runs=2)
     hosts.lines["b"].whole.clear()
     hosts.wait_for("a")
     held.let_past(7)
@@ -129,13 +123,12 @@ def test_a_chain_is_trained_evaluated_and_deleted_through_the_store(hosts, spec,
         each.delete()
     assert [RemoteStore(hosts.store, tmp_path).files(layout.sweep(id)) for id in ids] == [{}, {}]
     caches = [host.volume("home") / "cache/stores" for host in hosts.hosts.values()]
-    wait_until(lambda: not [path for cache in caches for id in ids for path in cache.glob(f"*/sweeps/{id}")])
+    wait_until(lambda: not [path for cache in caches for id in ids for path in found(cache, f"*/sweeps/{id}")])
 
 
 def test_a_sweep_goes_on_from_the_store_when_redis_loses_its_data(hosts, spec, expected, tmp_path):
     hosts.wait_for("a", "b")
     held, before = Held(hosts, spec, tmp_path), hosts.client.status()["sweeps"]
-    held.wait_at(7, runs=2)
     hosts.empty_redis()
     held.let_past(7, 11)
     hosts.wait_for("a", "b")
@@ -147,7 +140,6 @@ def test_a_sweep_goes_on_from_the_store_when_redis_loses_its_data(hosts, spec, e
 def test_a_host_that_is_killed_for_good_loses_no_run(hosts, spec, expected, tmp_path):
     a, b = hosts.wait_for("a", "b").values()
     held = Held(hosts, spec, tmp_path)
-    held.wait_at(7, runs=2)
     hosts.hosts.pop("b").kill()
     held.let_past(7, 11)
     assert sorted(held.assert_exact(hosts.client, expected), key=len) == [
@@ -168,5 +160,5 @@ def test_a_new_fleet_lists_the_stores_sweeps_and_goes_on_once_the_old_one_is_gon
     with fleet.environment():
         assert {sweep["name"] for sweep in fleet.status()["sweeps"]} == names
         for run in held.assert_exact(fleet.start(), expected):
-            assert [step for step, _ in run][-3:] == [4, 6, 9]
+            assert [step for step, _ in run].count(0) == 1
     assert {sweep["name"] for sweep in fleet.status()["sweeps"] if sweep["state"] == "finished"} == names

@@ -1,5 +1,7 @@
 """Models that are made once per host, and exports that stand on their own."""
 
+import contextlib
+
 import psutil
 import pytest
 import torch
@@ -7,27 +9,31 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM
 
 from support import cases, tiny
-from support.fleets import wait_until
+from support.fleets import found, wait_until
+from support.gates import gated, wait_at
 from tunefleet import choice
 
 TOKENS = torch.arange(5, 25)[None]
 
 
 def mappings(fleet, fragment):
-    """For each worker, the files with `fragment` in their path that it has mapped."""
-    processes = [psutil.Process(worker["pid"]) for worker in fleet.status()["workers"]]
-    return [{each.path for each in process.memory_maps() if fragment in each.path} for process in processes]
+    """For each worker, the files with `fragment` in their path that it has mapped. None while one is replaced."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        processes = [psutil.Process(worker["pid"]) for worker in fleet.wait_for_workers()]
+        return [{each.path for each in process.memory_maps() if fragment in each.path} for process in processes]
 
 
 def test_a_quantized_base_is_made_once_per_host_and_freed(fleet, spec, tmp_path):
     wait_until(lambda: mappings(fleet, ".weights") == [set(), set()])
     spec["model"] = {"name": tiny.make_model(tmp_path, seed=3), "quantization": "nf4"}
-    spec["args"] |= {"seed": choice(1, 2), "num_train_epochs": 10}
-    sweep = fleet.submit(spec)
-    one, other = wait_until(lambda: all(found := mappings(fleet, ".weights")) and found)
-    assert one == other == {str(path) for path in fleet.shm.rglob("*.weights")}
+    spec["args"] |= {"seed": choice(1, 2)}
+    sweep = fleet.submit(gated(spec, gate := tmp_path / "gate", step=1))
+    wait_at(gate, runs=2)
+    one, other = mappings(fleet, ".weights")
+    assert one == other == set(map(str, found(fleet.shm, "**/*.weights"))) != set()
+    gate.unlink()
     assert sweep.wait().logs().count("Loading weights") == 1
-    wait_until(lambda: not list(fleet.shm.rglob("*.weights")) and mappings(fleet, ".weights") == [set(), set()])
+    wait_until(lambda: not found(fleet.shm, "**/*.weights") and mappings(fleet, ".weights") == [set(), set()])
 
 
 def test_runs_share_a_reference_and_compute_its_log_probabilities_once(shared_fleet, spec, tmp_path):

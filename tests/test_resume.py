@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer
 from trl import DPOTrainer, GRPOTrainer, SFTTrainer
 
-from support import cases
+from support import cases, tiny
 from support.inprocess import train_rebuilding
 from support.plain import assert_same
 from tunefleet_gpuworker.process_state import get_rng
@@ -110,3 +110,12 @@ def test_the_private_hooks_have_not_moved(hook):
 def test_trls_private_names_have_not_moved(trainer, names):
     source = inspect.getsource(trainer)
     assert [name for name in names.split() if name not in source] == []
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_columns_that_are_not_read_do_not_decide_whether_a_row_is_a_chat(spec, catalog, expected, tmp_path, chat):
+    rows = list(map(tiny.as_chat, cases.TRAIN)) if chat else cases.TRAIN
+    other = "plain text" if chat else tiny.as_chat(cases.TRAIN[0])["completion"]
+    spec |= {"data": {"train": rows}, "args": spec["args"] | {"max_steps": 2}}
+    mixed = {"train": [row | dict.fromkeys(("chosen", "rejected", "messages"), other) for row in rows]}
+    assert_same(*train_rebuilding(tmp_path, spec | {"data": mixed}, catalog, at=()), expected(spec))

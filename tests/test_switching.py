@@ -1,5 +1,7 @@
 """What makes a switch cheap: files that are used again, and builds that leave out what another has done."""
 
+import contextlib
+import glob
 import os
 import time
 from pathlib import Path
@@ -9,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import cases
-from support.fleets import wait_until
+from support.fleets import found, wait_until
 from support.gates import at_each_step
 from tunefleet import choice
 from tunefleet_gpuworker.blueprint import Blueprint
@@ -22,14 +24,17 @@ def test_snapshots_take_the_files_of_those_that_no_longer_count(shared_fleet, sp
     fleet, seen = shared_fleet(1), tmp_path / "inodes"
 
     def note(args, step, shm=fleet.shm):
-        time.sleep(0.1)  # The janitor's turn.
-        with seen.open("a") as file:
-            print(*(path.stat().st_ino for path in shm.glob("*/snapshots/*/*")), file=file)
+        """Waits for the janitor, until each run has at most the snapshot that counts."""
+        while len(paths := glob.glob(f"{shm}/*/snapshots/*/*")) > 2:  # noqa: PTH207
+            time.sleep(0.01)
+        with seen.open("a") as file, contextlib.suppress(FileNotFoundError):
+            print(*(Path(path).stat().st_ino for path in paths), file=file)
 
     spec["args"] |= {"seed": choice(1, 2), "max_steps": 10}
-    fleet.train(spec | {"chunks": 10, "trainer_kwargs": at_each_step(note)})
+    runs = fleet.train(spec | {"chunks": 10, "trainer_kwargs": at_each_step(note)})["runs"]
+    assert [run["state"] for run in runs] == ["completed"] * 2
     assert 2 <= len(set(seen.read_text().split())) <= 10  # Of 20 snapshots.
-    wait_until(lambda: not list(fleet.shm.glob("*/spares/*")))
+    wait_until(lambda: not found(fleet.shm, "*/spares/*"))
 
 
 @pytest.mark.parametrize("size", [10, 5000, 90_000])

@@ -18,7 +18,7 @@ from tunefleet_common.conflicts import eval_generations
 from tunefleet_common.errors import InputError, TunefleetError
 from tunefleet_common.messages import RunKey
 from tunefleet_common.store import Store
-from tunefleet_gpuworker import advice, export, heap, learned, pulse
+from tunefleet_gpuworker import advice, export, learned, pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
 from tunefleet_gpuworker.generation import Scorer
 from tunefleet_gpuworker.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
@@ -91,6 +91,7 @@ class Builder:
         # These need no starting values, unless DPO reads the model while it is built.
         restored = saved.weights.keys() if saved and not config.args.get("precompute_ref_log_probs") else set()
         model, tokenizer = self._model(config, pins, args.seed, restored)
+        pulse.beat()
         if config.trainer != "sft":
             arguments["ref_model"] = self._reference(config, pins, args, model)
         if config.trainer == "grpo":
@@ -144,7 +145,6 @@ class Builder:
     def _model(self, config: RunConfig, pins: Pins, seed: int, restored: Collection[str]) -> tuple[Any, Any]:
         recipe = self._own_recipe(config, pins)
         if config.lora is None and not (config.may_change_anything or config.model.adapter):
-            heap.keep_freed_memory()  # For the state of the run that takes this one's place.
             model, tokenizer = self.models.in_full(recipe, seed, restored)
         elif _writes_into_base(config):
             model, tokenizer = self.models.private(recipe, seed)

@@ -35,6 +35,7 @@ class Executor:
     def __init__(self, settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours: int) -> None:
         self._redis = broker.connect(settings.require_redis_url(), patient=True)
         self._worker, self._store = worker, store_of(settings)
+        heap.keep_freed_memory()
         self._store.on_progress = pulse.beat
         self._files = StateFiles(folder, worker.host, self._store)
         budget = default_budget(neighbours) if settings.live_budget is None else int(settings.live_budget)
@@ -61,7 +62,7 @@ class Executor:
             _make_way()
         with contextlib.suppress(LeaseLost):
             report = self._attempt(task, lease)
-            if report.cause != "disk" if isinstance(report, ChunkFailed) else report.model or not report.state:
+            if _may_end_its_run(report):
                 self._publish_log(task)
             lease.report(report)
             if self._live.worn_out or (isinstance(report, ChunkFailed) and report.cause in ("device", "memory")):
@@ -111,6 +112,12 @@ class Executor:
         for piece in self._store.log_path(task.run, task.log_piece).parent.glob("*.txt"):
             with contextlib.suppress(OSError):
                 self._store.publish(piece)
+
+
+def _may_end_its_run(report: ChunkDone | ChunkFailed) -> bool:
+    if isinstance(report, ChunkFailed):
+        return report.cause != "disk"
+    return report.model is not None or report.state is None
 
 
 def _make_way() -> None:

@@ -98,7 +98,9 @@ class Learned:
             optimizer.state[parameters[name]] = moments
             for key in moments.keys() & {"state1", "state2"} if getattr(optimizer, "is_paged", False) else ():
                 # A paged optimizer's moments are in memory that CUDA moves on demand, which only it can allocate.
-                moments[key] = optimizer.get_state_buffer(parameters[name], moments[key].dtype).copy_(moments[key])
+                is_double = moments[key].shape != parameters[name].shape  # AdEMAMix keeps two averages in one.
+                allocate = optimizer._get_state_double_buffer if is_double else optimizer.get_state_buffer
+                moments[key] = allocate(parameters[name], moments[key].dtype).copy_(moments[key])
         for name in saved["frozen"]:
             parameters[name].requires_grad_(False)
         if saved["groups"] is not None:
@@ -111,6 +113,16 @@ class Learned:
                 trainer.lr_scheduler.step()
         if saved["scaler"]:
             trainer.accelerator.scaler.load_state_dict(saved["scaler"])
+
+    def move_to_gpu(self) -> None:
+        """For moments that were restored from a CPU's snapshot. Only a fused optimizer counts its steps on the GPU."""
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                moments = self._optimizer.state.get(parameter, {})
+                for key, value in moments.items():
+                    stays = getattr(value, "is_paged", False) or (key == "step" and not group.get("fused"))
+                    if torch.is_tensor(value) and not stays:
+                        moments[key] = value.to(parameter.device)
 
     def _moments(self) -> list[torch.Tensor]:
         return [value for state in self._optimizer.state.values() for value in state.values() if torch.is_tensor(value)]

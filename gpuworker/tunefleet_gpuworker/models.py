@@ -107,6 +107,8 @@ class Models:
                         self._shared.reserve(partial, sum(storages(made.blueprint.tensors).values()))
                         made.blueprint.write(partial)
                         write_atomically(tokenizer, cloudpickle.dumps(made.tokenizer))
+                    if torch.cuda.is_available():  # Reading it back would put a second copy on the GPU.
+                        return made
                 return _Base(recipe.spec.key, Blueprint.read(weights), pickle.loads(tokenizer.read_bytes()))
             except OSError as error:
                 print(f"Shared memory cannot hold {recipe.spec.label}, so this worker keeps its own copy: {error}")

@@ -1,8 +1,8 @@
 """Makes a TRL trainer pause between steps, and go on from a snapshot exactly as if it had never stopped.
 
 Stock `resume_from_checkpoint` gives other logged losses, and other weights with some samplers, so this restores
-the state itself. The private names of Transformers and TRL that exactness rests on are here and in `trainers.py`,
-and a test fails when one of them moves.
+the state itself. It overrides private hooks of Transformers and TRL, as `trainers.py` does, and a test fails when
+one of them moves.
 """
 
 import copy
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from accelerate import skip_first_batches
+from accelerate.utils import send_to_device
 from transformers import Trainer, TrainerCallback
 from trl.trainer.utils import shutdown_event_loop_in_daemon
 
@@ -95,7 +96,12 @@ class Resumable(Trainer):
         saved, self._saved = self._saved, None
         assert saved is not None
         self.learned.restore(saved.weights, saved.rest["learned"])
-        for name, value in saved.rest["trainer"].items():
+        carried = saved.rest["trainer"]
+        if carried["_tr_loss"].device.type != self.args.device.type:
+            self.learned.move_to_gpu()
+            on_device = carried.keys() & {"_tr_loss", "_buffered_inputs"}
+            carried |= {name: send_to_device(carried[name], self.args.device) for name in on_device}
+        for name, value in carried.items():
             setattr(self, name, value)
         self.seconds_trained = saved.rest["seconds_trained"]
         self._initial_global_step = self._initial_num_input_tokens_seen = 0

@@ -3,12 +3,14 @@
 import copy
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
 from datasets.fingerprint import Hasher
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl.data_utils import is_conversational
 
 from tunefleet_common.config import digest
 from tunefleet_common.errors import InputError
@@ -34,7 +36,16 @@ class Extras:
     """The tokenized rows by their set's name, if another trainer has left them there."""
 
 
+def _is_conversational(columns: tuple[str, ...], row: Any) -> bool:
+    """TRL judges a row by any one of the columns that it knows, even one that this trainer does not read.
+
+    Which one depends on the process's hash seed, so a chat beside a plain `rejected` would fail now and then.
+    """
+    return next((is_conversational({name: row[name]}) for name in columns if name in row), False)
+
+
 class FleetTrainer(Resumable):
+    telling_columns: tuple[str, ...] = ("prompt",)
     tally: dict[str, tuple[float, float]]
     """For each training value, its sum and count in the present chunk."""
     losses_finite = True
@@ -43,7 +54,9 @@ class FleetTrainer(Resumable):
         self.data, self.warnings, self.user_callbacks = extras.data, extras.warnings, extras.callbacks
         self._run_key, self._prepared = extras.run_key, extras.prepared
         data, callbacks = extras.data, extras.callbacks.listening()
-        super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
+        module = type(self).__bases__[-1].__module__
+        with mock.patch(f"{module}.is_conversational", partial(_is_conversational, self.telling_columns)):
+            super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
 
     def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, *arguments: Any) -> Any:
         limit, name = f"args.max_length ({args.max_length})", arguments[-1]
@@ -90,10 +103,12 @@ class FleetTrainer(Resumable):
 
 
 class Sft(FleetTrainer, SFTTrainer):
-    pass
+    telling_columns = ("prompt", "messages")
 
 
 class Dpo(FleetTrainer, DPOTrainer):
+    telling_columns = ("prompt", "chosen")
+
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """Computed once for each configuration, and read from the data's cache after that.
 

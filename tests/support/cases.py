@@ -72,7 +72,10 @@ def sft_variants(folders):
             case(LORA | {"r": 64}, optim="adamw_8bit"), name=name, quantization="nf4"
         ),
         "fp4 in bfloat16, paged": with_model(
-            case(LORA | {"r": 64}, optim="paged_adamw_8bit", bf16=True), name=name, quantization="fp4", dtype="bfloat16"
+            case(LORA | {"r": 64}, optim="paged_ademamix_8bit", bf16=True),
+            name=name,
+            quantization="fp4",
+            dtype="bfloat16",
         ),
         "int8": with_model(case(), name=name, quantization="int8"),
         "already quantized": with_model(case(), name=folders["quantized"]),

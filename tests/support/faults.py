@@ -12,7 +12,7 @@ import httpx2
 import psutil
 from mlflow import MlflowClient
 
-from support.fleets import Fleet, free_port, wait_until
+from support.fleets import Fleet, found, free_port, wait_until
 from tunefleet import FleetError
 from tunefleet_common import broker
 from tunefleet_common.processes import is_running
@@ -87,11 +87,11 @@ class FaultyFleet(Fleet):
         def extra_files():
             folder = self.home / "store" / "sweeps" / sweep["id"]
             last = {f"{run['id']}/step{run['step']}" for run in sweep["runs"]}
-            checkpoints = list(folder.glob("runs/*/checkpoints/*"))
+            checkpoints = found(folder, "runs/*/checkpoints/*")
             extra = [path for path in checkpoints if f"{path.parts[-3]}/{path.stem.rpartition('-')[2]}" not in last]
             extra += checkpoints[len(sweep["runs"]) :]
-            extra += set(folder.glob("runs/*/models/*")) - {Path(run["model"]) for run in sweep["runs"]}
-            return [*extra, *self.snapshots(), *folder.rglob(".partial*")]
+            extra += set(found(folder, "runs/*/models/*")) - {Path(run["model"]) for run in sweep["runs"]}
+            return [*extra, *self.snapshots(), *found(folder, "**/.partial*")]
 
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not extra_files(), seconds=30)
@@ -164,8 +164,11 @@ def celery_parent_killed(fleet, go_on):
 
 def supervisor_killed(fleet, go_on):
     children = fleet.children()
-    kill(fleet.find("tunefleet_gpuworker"))
-    wait_until(lambda: not any(map(is_running, children)))
+    # The tests' leases are so short that a slow restart would count as the loss of the host.
+    with frozen(*fleet.find("tunefleet_controller")):
+        kill(fleet.find("tunefleet_gpuworker"))
+        wait_until(lambda: not any(map(is_running, children)))
+        wait_until(lambda: len(fleet.find(_NODE)) == 2 * fleet.workers, pause=0.5)
 
 
 def controller_killed(fleet, go_on):
@@ -204,14 +207,17 @@ def worker_frozen(fleet, go_on):
 def _with_a_queued_task(fleet, go_on, tamper):
     """A task stays in its queue only while the Celery parent does not fetch it."""
     redis, deadline = broker.connect(fleet.redis_url()), time.monotonic() + 60
+
+    def catch():
+        return next(
+            ((queue, task) for queue in redis.keys(broker.queue_name("*")) if (task := redis.rpop(queue))), None
+        )
+
     while time.monotonic() < deadline:
         with frozen(fleet.children()[0].parent()):
             go_on()
             with contextlib.suppress(AssertionError):
-                queues = wait_until(lambda: redis.keys(broker.queue_name("*")), seconds=LEASE_SECONDS / 2)
-                for queue in queues:
-                    if (task := redis.rpop(queue)) is not None:
-                        return tamper(redis, queue, task)
+                return tamper(redis, *wait_until(catch, seconds=LEASE_SECONDS, pause=0.01))
         time.sleep(1)
     raise AssertionError("no task was caught")
 

@@ -1,6 +1,7 @@
 """Real fleets for tests, each with a home and a shared-memory folder of its own."""
 
 import functools
+import glob
 import json
 import os
 import shutil
@@ -29,6 +30,11 @@ def wait_until(condition, seconds=120, pause=0.05):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
         time.sleep(pause)
     return value
+
+
+def found(folder, pattern):
+    """Unlike pathlib's, this search does not raise if a folder is removed meanwhile."""
+    return sorted(folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207
 
 
 def free_port():
@@ -106,18 +112,18 @@ class Fleet:
 
     def processes(self):
         """Every process that has this home, other than the tests' own."""
-        found = []
+        own = []
         for process in psutil.process_iter():
             try:
                 is_redis = "redis" in process.name() and process.cwd() == str(self.home / "redis")
                 if is_redis or process.environ().get("TUNEFLEET_HOME") == str(self.home):
-                    found.append(process)
+                    own.append(process)
             except psutil.Error:
                 continue
-        return [process for process in found if process.pid != os.getpid() and is_running(process)]
+        return [process for process in own if process.pid != os.getpid() and is_running(process)]
 
     def snapshots(self):
-        return sorted(self.shm.rglob("*.safetensors"))
+        return found(self.shm, "**/*.safetensors")
 
     def assert_nothing_left(self):
         assert [process.cmdline() for process in self.processes()] == []

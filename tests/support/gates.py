@@ -20,17 +20,19 @@ def at_each_step(action):
     return more
 
 
-def gated(spec, gate, step):
-    """The spec, whose runs wait at the end of `step` for as long as the file `gate` exists."""
+def gated(spec, gate, step, others=()):
+    """The spec, whose runs wait at the end of `step` for as long as the file `gate` exists. `others` are by step."""
+    gates = {step: gate} | dict(others)
 
     def hold(args, at):
-        if at == step and gate.exists():
-            gate.with_suffix(f".reached{args.seed}").touch()
-            while gate.exists():
-                gate.with_suffix(".waiting").write_bytes(bytes(1 << 17))  # To the watchdog, this is a download.
+        if at in gates and gates[at].exists():
+            gates[at].with_suffix(f".reached{args.seed}").touch()
+            while gates[at].exists():
+                gates[at].with_suffix(".waiting").write_bytes(bytes(1 << 17))  # To the watchdog, this is a download.
                 time.sleep(0.02)
 
-    gate.touch()
+    for each in gates.values():
+        each.touch()
     return spec | {"trainer_kwargs": at_each_step(hold)}
 
 

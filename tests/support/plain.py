@@ -41,14 +41,17 @@ def by_step(history):
     return logs
 
 
-def load_model(spec, training):
+def load_model(spec, training, device):
     """The model and tokenizer, or only the model's name if TRL can load it itself."""
     if isinstance(spec, str):
         return spec, None
     if "factory" in spec:
         set_seed(42)
         return spec["factory"](**spec.get("kwargs", {}))
-    options = {"dtype": getattr(torch, spec.get("dtype", "float32"))}
+    options = {
+        "dtype": getattr(torch, spec.get("dtype", "float32")),
+        "device_map": {"": 0} if device == "cuda" else None,
+    }
     if spec.get("quantization") == "int8":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
     elif "quantization" in spec:
@@ -74,7 +77,7 @@ def make_trainer(spec, folder, device):
     config_class, trainer_class = TRAINERS[spec["trainer"]]
     defaults = {"use_cpu": True, "bf16": False} if device == "cpu" else {}
     args = config_class(output_dir=folder, disable_tqdm=True, **defaults | spec.get("args", {}))
-    model, tokenizer = load_model(spec["model"], training=spec.get("lora") is None)
+    model, tokenizer = load_model(spec["model"], training=spec.get("lora") is None, device=device)
     more = {}
     if "reference" in spec:
         more["ref_model"] = AutoModelForCausalLM.from_pretrained(spec["reference"], dtype=torch.float32)

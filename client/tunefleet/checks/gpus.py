@@ -52,6 +52,11 @@ def check(settings: Settings) -> Iterator[Finding]:
             "Unless that is your own fleet, wait for it to end, or share the GPUs with --gpus.",
         )
     yield _torch((free or busy)[0], environment, compute=bool(free))
+    if not (environment.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        yield warning(
+            "There is no C compiler, with which Triton builds the kernels that TRL uses on a GPU.",
+            "Install gcc, or set CC.",
+        )
 
 
 def _listed(devices: list[Device]) -> str:

@@ -1,7 +1,7 @@
 """A store in a folder, which several hosts may have mounted."""
 
 import shutil
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -35,7 +35,9 @@ class FolderStore(Store):
         return (self._root / location).exists()
 
     def names(self, location: str) -> list[str]:
-        return sorted(path.name for path in self._root.glob(f"{location}/*"))
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(path.name for path in (self._root / location).iterdir())
+        return []
 
     def files(self, location: str) -> dict[str, int]:
         folder = self._root / location
