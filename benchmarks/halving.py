@@ -24,16 +24,18 @@ def split(path: Path, train: int, held_out: int) -> dict[str, list[dict]]:
 
 
 def draw(path: Path, ours: list[list[tuple]], plain: list[list[tuple]], ends: list[float]) -> None:
+    import pandas
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(2, sharex=True, sharey=True, figsize=(9, 4.6), layout="constrained")
     titles = ["tunefleet: interleaved, with halving", "Plain TRL: one after another"]
     for axis, curves, title, end in zip(axes, (ours, plain), titles, ends, strict=True):
         for number, curve in enumerate(curves):
-            axis.plot([at / 60 for at, _ in curve], [loss for _, loss in curve], color=pyplot.cm.tab20(number), lw=1.1)
+            losses = pandas.Series([loss for _, loss in curve]).ewm(span=8).mean()
+            axis.plot([at / 60 for at, _ in curve], losses, color=pyplot.cm.tab20(number), lw=1.3)
         axis.axvline(end / 60, color="black", ls=":")
         axis.set_title(f"{title}. The best model is known and written after {end / 60:.1f} min.", loc="left", size=10)
-        axis.set(ylabel="training loss")
+        axis.set(ylabel="training loss, smoothed")
         axis.spines[["top", "right"]].set_visible(False)
     axes[1].set(xlabel="minutes", xlim=(0, None))
     figure.savefig(path, dpi=110)
@@ -57,12 +59,20 @@ def main() -> None:
         path, began = write_spec(fleet.home, spec | {"configs": configs, "prune": "halving"}), time.time()
         sweep = json.loads(fleet.cli("run", path, "--workers", 1, "--json", seconds=None).stdout)
         ours, reader = time.time() - began, fleet.reader()
-        histories = [reader.history(reader.sweep("e2e"), run["id"]).rows for run in sweep["runs"]]
+        recorded = [reader.history(reader.sweep("e2e"), run["id"]) for run in sweep["runs"]]
+        histories, chunks = [each.rows for each in recorded], [chunk for each in recorded for chunk in each.chunks]
         curves = [
             [(row.at - began, row.values["loss"]) for row in rows if row.values.get("loss")] for rows in histories
         ]
     best = sweep["runs"][sweep["best"] - 1]
     print(f"With halving: {ours:.0f} s. Run {best['id']} wins, with an eval loss of {best['score']:.4f}.", flush=True)
+    parts = {
+        "until the first step": min(chunk.first_step_at for chunk in chunks) - began,
+        f"for {sum(run['step'] for run in sweep['runs'])} steps": sum(chunk.step_seconds for chunk in chunks),
+        "for evaluations": sum(chunk.eval_seconds for chunk in chunks),
+    }
+    parts["for all else"] = ours - sum(parts.values())
+    print(f"  {', '.join(f'{seconds:.0f} s {what}' for what, seconds in parts.items())}", flush=True)
     began = time.time()
     results = setting.plain_script(options, *(spec | config for config in configs))
     plain, losses = time.time() - began, [result["evaluations"][-1][1] for result in results]

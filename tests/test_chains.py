@@ -82,6 +82,12 @@ def test_a_child_says_when_its_parent_has_no_model_and_goes_on_once_it_has(fleet
     assert (first["state"], second["state"]) == ("completed", "stopped")
     assert second["reason"] == f"the sweep '{spec['name']}' ended with only 1 model"
 
+    better = fleet.client().sweep(spec["name"]).runs[2].clone({"args.learning_rate": 1e-2})
+    assert better.sweep.wait().best().id == better.id
+    fleet.client().sweep(child["name"]).runs[2].resume()
+    runs = fleet.sweep(fleet.client().sweep(child["name"]).wait().name)["runs"]
+    assert [(run["state"], run["starts_from"]["run"]) for run in runs] == [("completed", 2), ("completed", better.id)]
+
 
 def test_a_stopped_parent_gives_what_it_has_with_a_warning(fleet, spec, tmp_path):
     parent = fleet.submit(first := gated(spec, gate := tmp_path / "gate", step=5))

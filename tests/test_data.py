@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 from support import tiny
 from support.inprocess import run_config
 from tunefleet import InputError
-from tunefleet_common.store import FolderStore
+from tunefleet_common import layout
+from tunefleet_common.config import RunConfig
+from tunefleet_common.settings import Settings
+from tunefleet_common.store import FolderStore, store_of
 from tunefleet_gpuworker.prepare import load_data
 from tunefleet_gpuworker.tables import TableWriter
 from tunefleet_gpuworker.usercode import UserCode
@@ -204,3 +207,13 @@ def test_any_json_values_come_back_from_the_cache_as_they_went_in(tmp_path_facto
         table.add({"column": value})
     table.close()
     assert [row["column"] for row in datasets.Dataset.from_file(str(path))] == values
+
+
+@pytest.mark.parametrize("scheme", ["file", "local"])
+def test_an_upload_that_is_not_json_lines_is_bad_input_in_any_store(tmp_path, scheme):
+    store = store_of(Settings(home=tmp_path, store=f"{scheme}://{tmp_path}/store"))
+    store.write(layout.upload(sha256 := "0" * 64), b'{"text": "a"}\n{"text"\n')
+    data = {"train": {"upload": sha256, "name": "rows"}}
+    config = RunConfig.model_validate({"trainer": "sft", "model": {"name": "some/model"}, "data": data})
+    with pytest.raises(InputError, match="rows, row 2: this is not a JSON object"):
+        load_data(config, store, tmp_path, UserCode(store, tmp_path))

@@ -13,7 +13,7 @@ from test_devices import stand_in  # noqa: F401
 from tunefleet.checks.storage import removes_at_logout
 from tunefleet.cli import app
 from tunefleet.localfleet.record import running_fleet
-from tunefleet_common import formats
+from tunefleet_common import formats, layout
 
 PASSWORD = "hunter2hunter2"
 GIB = 1 << 30
@@ -212,7 +212,7 @@ def closed_port():
 
 
 def test_a_store_of_a_later_release_is_a_problem(doctor, tmp_path):
-    (tmp_path / formats.STORE_FILE).write_text(str(formats.STORE + 1))
+    (tmp_path / layout.FORMAT).write_text(str(formats.STORE + 1))
     assert "Upgrade tunefleet" in doctor(1, TUNEFLEET_STORE=str(tmp_path))
 
 

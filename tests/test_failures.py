@@ -170,6 +170,23 @@ def test_a_full_disk_pauses_the_sweep_and_spends_no_retries(fleet, spec, expecte
     assert_same(run["model"], run["history"], expected(spec))
 
 
+def test_a_store_whose_mount_has_gone_pauses_the_sweep_and_loses_no_checkpoint(fleet, spec, expected, tmp_path):
+    store, aside = fleet.home / "store", fleet.home / "aside"
+    sweep = fleet.submit(gated(spec, tmp_path / "gate", step=5) | {"chunks": 3})
+    wait_at(tmp_path / "gate")
+    store.rename(aside)
+    try:
+        (tmp_path / "gate").unlink()
+        assert "cannot be reached" in wait_until(lambda: fleet.sweep(sweep.name)["paused"])
+    finally:
+        wait_until(
+            lambda: subprocess.run("rm -rf store; mv -T aside store", shell=True, cwd=fleet.home).returncode == 0
+        )
+    (run,) = fleet.sweep(sweep.wait(timeout=120).name)["runs"]
+    assert ([chunk["from_step"] for chunk in run["chunks"]], run["retries"]) == ([0, 4, 8], 0)
+    assert_same(run["model"], run["history"], expected(spec))
+
+
 def test_a_failed_background_write_is_shown_and_retried(fleet, spec, tmp_path):
     sweep = fleet.submit(gated(spec, tmp_path / "gate", step=5))
     wait_at(tmp_path / "gate")

@@ -69,10 +69,22 @@ def test_a_full_host_hands_its_runs_to_the_others_and_does_not_pause_them():
     assert list(sim.fleet.sweeps["s"].pauses) == ["a"]
 
 
+def test_a_run_leaves_a_host_that_cannot_reach_the_store_without_its_snapshot():
+    sim = begun_on_a(1).join("b0")
+    while "b0" not in sim.tasks:
+        assert sim.now < 600
+        if "a0" in sim.tasks:
+            sim.fail("a0", "disk")
+        sim.apply(CheckpointFailed(run=sim.fleet.runs["s"][1].key, message="no answer"))
+        sim.pass_time(1)
+    assert (sim.now > 100, sim.tasks["b0"].state) == (True, None)
+
+
 def test_a_run_that_does_not_fit_alone_goes_to_a_larger_gpu_and_stays_off_the_small_ones():
     sim = begun_on_a(1).submit("other", steps=[8], chunks=1).join("b0", memory=80)
     for _ in range(2):
         sim.fail("a0", "memory")
+    sim.apply(CheckpointFailed(run=sim.fleet.runs["s"][1].key, message="not at the first try"))
     sim.run_janitors()
     sim.finish_chunk("b0")
     while sim.tasks:

@@ -236,7 +236,7 @@ class Anything(RuleBasedStateMachine):
         for worker in fleet.free.values():
             assert not any(reachable(fleet, run, worker) for run in (*waiting, *unwritten))
             if any(fits(fleet, run, worker) for run in waiting):
-                assert any(run.checkpoint_wanted or run.checkpoint_problem for run in waiting)
+                assert any(run.checkpoint_wanted for run in waiting)
 
     @invariant()
     def as_many_runs_are_in_progress_as_may_be(self):

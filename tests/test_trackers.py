@@ -161,7 +161,6 @@ def test_rows_that_arrived_before_a_failure_are_not_added_twice(run, monkeypatch
 def test_steps_that_are_trained_again_after_redis_was_emptied_are_not_added_twice(run):
     run.train(range(1, 5))
     run.api.redis.delete(f"tunefleet:{run.name}")
-    run.restart()
     run.train(range(3, 7))
     assert run.end()[1] == curve(range(1, 7))
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tunefleet_common.config import ModelSpec, RunConfig, TrainerName
-from tunefleet_common.lookup import Answer
+from tunefleet_common.messages import Answer
 from tunefleet_common.policies import Search
 
 

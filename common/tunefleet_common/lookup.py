@@ -7,26 +7,15 @@ import json
 import os
 import secrets
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tunefleet_common import broker
 from tunefleet_common.config import python_mismatch
 from tunefleet_common.errors import FleetError, shortened
-from tunefleet_common.messages import Message
+from tunefleet_common.messages import Answer, Lookup
 
 _ANSWER_SECONDS = 120
 _TURNS_PER_QUESTION = 15
-
-
-class Lookup(Message):
-    kind: Literal["model", "tokenizer", "adapter", "dataset", "python"]
-    name: str
-    revision: str | None = None
-
-
-class Answer(Message):
-    revision: str | None = None
-    problem: str | None = None
 
 
 def look_up(lookup: Lookup) -> Answer:

@@ -247,6 +247,17 @@ Report = Heartbeat | Leaving | Left | JanitorReport | LeaseReport
 REPORT: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
 
 
+class Lookup(Message):
+    kind: Literal["model", "tokenizer", "adapter", "dataset", "python"]
+    name: str
+    revision: str | None = None
+
+
+class Answer(Message):
+    revision: str | None = None
+    problem: str | None = None
+
+
 class CheckReport(Message):
     """What came of trying a spec's data and functions."""
 

@@ -7,7 +7,7 @@ from tunefleet_common import layout
 from tunefleet_common.config import HubData, ModelSpec, RewardModel, RunConfig, Upload
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
-from tunefleet_common.lookup import Answer, Lookup
+from tunefleet_common.messages import Answer, Lookup
 from tunefleet_common.store import Store
 
 

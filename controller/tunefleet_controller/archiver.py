@@ -47,6 +47,7 @@ class Archiver:
 
     def __call__(self, sweep_id: str, changed: Iterable[int]) -> None:
         with self._controller.archiving:
+            self._controller.tenancy.require()
             if self._sweeper.sweep(sweep_id):
                 self._copies.pop(sweep_id, None)
                 return

@@ -69,17 +69,19 @@ class Controls:
         for run in [run for run in map(view.run, numbers) if not (run.model or run.saving)]:
             raise InputError(f"Run {run.id} is {run.state}, so it has no model. Name runs that have ended with one.")
         keys = [RunKey(view.id, number) for number in dict.fromkeys(numbers)]
-        changes = {"data.eval": data.model_dump(), "data.eval_limit": None}
+        # A trainer cannot be built without train rows.
+        changes = {"data": {"eval": data.model_dump(), "eval_limit": None, "train": data.model_dump(), "limit": 16}}
         changed = [self._intake.changed(definitions.runs[key].config, changes, "weights") for key in keys]
         for key in keys:
             self._secure(key, "weights", same_length=False)
         objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
         id, objective = new_id(f"{name} evaluation"), objective or default_objective([each for _, each in changed])
-        with self._intake.lock:
+        with self._controller.archiving, self._intake.lock:
             definition = definitions.sweeps[view.id].model_copy(deep=True)
             runs, added = self._intake.make(id, definition, [values for values, _ in changed])
             for each, key in zip(runs, keys, strict=True):
-                each.parent, each.begins, each.origin = key.run, "weights", self._stored(key, "Name the other runs.")
+                each.parent, each.begins = key.run, "weights"
+                self._give_origin(each, key, "Name the other runs.")
             sweep = Sweep(id, id, view.owner, 1, objective, trackers=[], purpose="evaluate")
             self._controller.apply([Submitted(sweep, runs)], added)
         return id
@@ -111,18 +113,19 @@ class Controls:
             time.sleep(0.05)
         raise FleetError(f"Run {key.run} wrote no checkpoint in {_SECURE_SECONDS} s. Clone it again later.")
 
-    def _stored(self, key: RunKey, fix: str) -> Saved:
+    def _give_origin(self, heir: Run, key: RunKey, fix: str) -> Saved:
         with self._controller.reading() as fleet:
             run = fleet.run(key)
             if run.stored is None or (run.state == "completed" and run.stored.step < run.step):
                 raise InputError(f"The state of run {key.run} was lost with its host. {fix}")
-            return run.stored
+            stored = run.stored
+        heir.origin = stored.model_copy(update={"location": layout.checkpoint(heir.key, "origin")})
+        self._controller.store.copy(stored.location, heir.origin.location)
+        return stored
 
     def _inherit(self, run: Run, parent: RunKey) -> list[Row]:
         """Gives the clone its origin, and returns the history that it takes over."""
-        stored = self._stored(parent, "Clone it 'fresh'.")
-        run.origin = stored.model_copy(update={"location": layout.checkpoint(run.key, "origin")})
-        self._controller.store.copy(stored.location, run.origin.location)
+        stored = self._give_origin(run, parent, "Clone it 'fresh'.")
         if run.begins == "weights":
             run.start = digest(run.start, stored.id)
             return []

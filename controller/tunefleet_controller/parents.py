@@ -1,5 +1,6 @@
 """Chained sweeps: a run that starts from another sweep waits for that to end, and then gets one of its models."""
 
+import itertools
 import json
 import threading
 from collections.abc import Iterable
@@ -49,6 +50,18 @@ def _model_in(location: str, files: Iterable[str], dtype: str, parent: RunConfig
     return ModelSpec.model_validate(place | {"dtype": dtype, "kwargs": kwargs})
 
 
+def _gives_a_model(run: RunView) -> bool:
+    return run.model is not None and run.score is not None and run.state not in ("failed", "diverged")
+
+
+def _choose(best: list[RunView], ranks: set[int], parent: Parent) -> dict[int, RunView]:
+    """The ranks that were given earlier keep their runs, even if the parent has gone on. The others share the rest."""
+    given = {each.run for each in parent.ranks.values()}
+    free = (rank for rank in itertools.count(1) if rank not in parent.ranks)
+    rest = (run for run in best if run.id not in given)
+    return {rank: run for rank, run in zip(free, rest, strict=False) if rank in ranks}
+
+
 class Inheritance:
     """Follows all sweeps. A child has its own copy of each model that it takes, so it outlives its parent."""
 
@@ -74,13 +87,14 @@ class Inheritance:
             parent = self._views.sweep(parent_id) if parent_id in fleet.sweeps else None
         if parent and parent.active:
             return
-        best = [run for run in (parent.ranking() if parent else ()) if run.model and run.score is not None]
+        best = [run for run in (parent.ranking() if parent else ()) if _gives_a_model(run)]
         lacking = (model for config in configs.values() for model in definitions.sweeps[child].lacks(config))
-        ranks = {model.rank or 1 for model in lacking if model.sweep == name and (model.rank or 1) <= len(best)}
-        inherited = {rank: self._copy(child, RunKey(parent_id, best[rank - 1].id), best[rank - 1]) for rank in ranks}
+        ranks = {model.rank or 1 for model in lacking if model.sweep == name}
+        chosen = _choose(best, ranks, definitions.sweeps[child].parents[name])
+        inherited = {rank: self._copy(child, RunKey(parent_id, run.id), run) for rank, run in chosen.items()}
         warnings = [
             f"Run {run.id} of '{name}' was {run.state} at step {run.step} of {run.total_steps}, and is started from."
-            for run in (best[rank - 1] for rank in sorted(ranks))
+            for run in chosen.values()
             if run.state != "completed"
         ]
         with self._intake_lock:

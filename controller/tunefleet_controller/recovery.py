@@ -43,6 +43,8 @@ def read_sweeps(store: Store, but: Container[str]) -> tuple[list[Restored], Defi
                 f"The sweep in {store.url_of(layout.sweep(id))} is damaged ({error.errors()[0]['msg']}). Restore that "
                 "folder from a backup, or move it out of the store."
             ) from None
+        if records.sweep.deleted:
+            continue
         sweeps.append(Restored(records.sweep, records.runs))
         definitions.sweeps[id] = stored.sweep
         definitions.runs |= {run.key: stored.runs[run.key.run] for run in records.runs}

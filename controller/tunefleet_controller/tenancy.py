@@ -20,6 +20,7 @@ class Tenancy:
         self._store, self._seconds = store, seconds
         self._lock = threading.Lock()
         self._fleet: str | None = None
+        self._seen_at = 0.0
         self._watched: tuple[Tenant, float] | None = None
         """Another fleet's mark, and since when it has been so."""
 
@@ -64,22 +65,35 @@ class Tenancy:
             layout.TENANT, Tenant(fleet=fleet, beat=beat, seconds=self._seconds).model_dump_json().encode()
         )
 
+    def require(self) -> None:
+        """To be called before the store is changed. It raises an OSError if it cannot tell whose that is."""
+        self._store.require_reachable()
+        with self._lock:
+            if time.monotonic() - self._seen_at > self._seconds / 2:
+                self._look()
+
+    def _look(self) -> None:
+        """Ends the process if the store was taken while it could not be reached."""
+        if self._fleet and (tenant := read_tenant(self._store)) and tenant.fleet != self._fleet:
+            log.error("Another fleet has taken the store %s, so this controller ends.", self._store.url)
+            os._exit(2)
+        self._seen_at = time.monotonic()
+
+    def _mark(self, beat: str | None) -> None:
+        with self._lock, suppress(OSError):
+            if fleet := self._fleet:
+                self._store.require_reachable()
+                self._look()
+                self._write(fleet, beat)
+
     def keep(self, until: threading.Event) -> None:
-        """Beats. It ends the process if the store was taken while it could not be reached."""
         while not until.wait(self._seconds / 3):
-            with self._lock, suppress(OSError):
-                if self._fleet and (tenant := read_tenant(self._store)) and tenant.fleet != self._fleet:
-                    log.error("Another fleet has taken the store %s, so this controller ends.", self._store.url)
-                    os._exit(2)
-                if self._fleet:
-                    self._write(self._fleet, secrets.token_hex(4))
+            self._mark(secrets.token_hex(4))
 
     def hand_over(self) -> None:
         """To another controller of the same fleet."""
         self._fleet = None
 
     def leave(self) -> None:
-        with self._lock, suppress(OSError):
-            if self._fleet:
-                self._write(self._fleet, None)
-            self._fleet = None
+        self._mark(None)
+        self._fleet = None

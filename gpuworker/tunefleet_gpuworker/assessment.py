@@ -9,17 +9,13 @@ from tunefleet_gpuworker.live import LiveRuns
 from tunefleet_gpuworker.snapshot import StateFiles
 from tunefleet_gpuworker.training import Pins, numbers
 
-_TRAIN_ROWS = 16
-"""A trainer cannot be built without any."""
-
 
 def assess(task: ChunkTask, live: LiveRuns, files: StateFiles) -> Progress:
     """The trainer is built as the run's own was, so DPO and GRPO have the reference that they trained against."""
     assert task.weights is not None
     live.make_room_for(task)
-    state, data = files.read(task.weights), task.config.data
-    config = task.config.model_copy(update={"data": data.model_copy(update={"train": data.eval, "limit": _TRAIN_ROWS})})
-    trainer, scorer = live.builder.trainer(config, Pins(**state.rest["pins"]), run=task.run)
+    state = files.read(task.weights)
+    trainer, scorer = live.builder.trainer(task.config, Pins(**state.rest["pins"]), run=task.run)
     try:
         with failures.noting_sizes(trainer):
             learned.copy_weights(trainer.model, state.weights)

@@ -15,7 +15,7 @@ from tunefleet_common import broker
 from tunefleet_common.capacity import require_room
 from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, WorkerInfo
 from tunefleet_common.settings import Settings
-from tunefleet_common.store import store_of
+from tunefleet_common.store import FolderStore, store_of
 from tunefleet_gpuworker import failures, heap, pulse
 from tunefleet_gpuworker.assessment import assess
 from tunefleet_gpuworker.builder import Builder
@@ -86,12 +86,14 @@ class Executor:
     def _attempt(self, task: ChunkTask, lease: Lease) -> ChunkDone | ChunkFailed:
         with contextlib.ExitStack() as stack:
             try:
+                if isinstance(self._store, FolderStore):  # Or all that follows could go to an empty mount point.
+                    self._store.require_reachable()
                 for folder in self._folders:
                     require_room(folder)
                 stack.enter_context(_output_to(self._store.log_path(task.run, task.log_piece)))
                 return self._work(task, lease).model_copy(update={"holdings": self._live.holdings()})
-            except (Exception, SystemExit) as error:  # noqa: BLE001 - Users' code runs in here.
-                cause = failures.cause_of(error)
+            except (Exception, SystemExit) as caught:  # noqa: BLE001 - Users' code runs in here.
+                cause = failures.cause_of(error := failures.behind(caught, self._store))
                 if cause != "disk":
                     with contextlib.suppress(OSError):
                         traceback.print_exc()

@@ -14,7 +14,7 @@ from tunefleet_common.config import RunConfig
 from tunefleet_common.errors import InputError, TunefleetError
 from tunefleet_common.formats import NewerFormat
 from tunefleet_common.messages import FailureCause
-from tunefleet_common.store import StoreError
+from tunefleet_common.store import Store, StoreError
 from tunefleet_gpuworker.snapshot import StateLost
 from tunefleet_gpuworker.usercode import describe
 
@@ -25,6 +25,16 @@ _DEVICE_FAULT = re.compile(r"CUDA (driver )?error|CU(BLAS|DNN|SPARSE)_STATUS|cuD
 
 class Diverged(TunefleetError):
     """The run's loss or weights are not finite."""
+
+
+def behind(error: BaseException, store: Store) -> BaseException:
+    """The loss of the store, if that is why a file could not be had. Otherwise the error itself."""
+    if isinstance(error, OSError | StateLost) and not isinstance(error, StoreError):
+        try:
+            store.require_reachable()
+        except StoreError as lost:
+            return lost
+    return error
 
 
 def cause_of(error: BaseException) -> FailureCause:
@@ -49,7 +59,7 @@ def explain(error: BaseException, config: RunConfig, folders: list[Path]) -> str
         case "disk" if isinstance(error, StoreError):
             return f"On {socket.gethostname()}: {error} The sweep goes on by itself once it can be used."
         case "disk":
-            fullest = min(folders, key=disk_room)
+            fullest = min(folders, key=lambda folder: max(0, disk_room(folder)))
             return (
                 f"The disk that holds {fullest} on {socket.gethostname()} is full. The sweep goes on by itself once "
                 "there is room. `tunefleet delete` frees what old sweeps hold."

@@ -104,6 +104,7 @@ class Janitor:
         try:
             if path.exists() and checksum(path) != snapshot.checksum:  # It must not replace a sound checkpoint.
                 free(path)
+            self._store.require_reachable()
             self._store.put(path, location)
         except OSError as error:
             if not path.exists():

@@ -1,6 +1,7 @@
 """Makes a model and its tokenizer from their description, as a plain script would."""
 
 import contextlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,16 +63,23 @@ class Recipe:
         else:
             set_seed(seed)
             model, tokenizer = self._from_pretrained(), self.tokenizer()
-            # Some stock tokenizers have a token more than their model, and TRL leaves those alone.
-            is_stock = not (spec.tokenizer or spec.tokenizer_kwargs or spec.adapter)
-            if not is_stock and len(tokenizer) > model.get_input_embeddings().num_embeddings:
+            if (rows := self._embeddings(tokenizer)) > model.get_input_embeddings().num_embeddings:
                 set_seed(_SEED)
-                model.resize_token_embeddings(len(tokenizer))
+                model.resize_token_embeddings(rows)
         if self.merges:
             model = with_adapter(model, spec, trainable=False).merge_and_unload()
             for parameter in model.parameters():  # PEFT froze them all.
                 parameter.requires_grad_(parameter.is_floating_point())
         return model, tokenizer
+
+    def _embeddings(self, tokenizer: Any) -> int:
+        """How many the model needs. Some stock tokenizers have a token more than their model, and TRL leaves those."""
+        spec = self.spec
+        if spec.tokenizer or spec.tokenizer_kwargs:
+            return len(tokenizer)
+        if spec.adapter and (exported := Path(spec.adapter, "tunefleet.json")).is_file():
+            return json.loads(exported.read_bytes())["embeddings"]
+        return len(tokenizer) if spec.adapter else 0
 
     def tokenizer(self) -> Any:
         """The one that is named, or else the adapter's if it has one, or else the model's."""

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -117,10 +118,17 @@ def _split(prompts: Callable[[], Iterator[str]], share: float, name: str) -> Cal
     return lambda prompt: (place := _place(prompt)) == lowest or place < min(share, highest)
 
 
+def _parsed(line: bytes, where: str) -> DataRow:
+    with suppress(ValueError):
+        if isinstance(row := from_json(line), dict):
+            return row
+    raise InputError(f"{where}: this is not a JSON object. Upload JSON Lines, with an object on each line.")
+
+
 def _read(source: Upload | HubData, store: Store) -> Iterator[DataRow]:
     if isinstance(source, Upload):
         with store.reading(layout.upload(source.upload)) as file:
-            yield from map(from_json, file)
+            yield from (_parsed(line, f"{source.name}, row {number}") for number, line in enumerate(file, 1))
         return
     try:
         dataset = load_dataset(source.hub, source.config, split=source.split, revision=source.revision)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -43,6 +43,13 @@ class Store(ABC):
     def mark_format(self) -> None:
         if not self.check_format():
             self.write(layout.FORMAT, f"{formats.STORE}\n".encode())
+
+    def require_reachable(self) -> None:
+        """A folder whose mount has gone looks like one whose files have."""
+        with suppress(OSError):
+            if self.exists(layout.FORMAT):
+                return
+        raise StoreError(f"The store {self.url} cannot be reached, or has lost its file '{layout.FORMAT}'.")
 
     def find(self, location: str) -> bytes | None:
         try:

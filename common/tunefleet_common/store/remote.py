@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from tunefleet_common import layout
 from tunefleet_common.capacity import is_disk_full, require_room
@@ -87,16 +87,21 @@ class RemoteStore(Store):
             yield path
 
     def local_folder(self, location: str) -> Path:
-        folder = self.workspace / location
-        with FileLock(self.workspace / "downloads.lock"):
-            if not folder.exists():
-                if not (files := self.files(location)):
-                    raise FileNotFoundError(self.url_of(location))
-                require_room(folder, sum(files.values()))
-                with replacing(folder) as partial:
-                    for name in files:
-                        self._download(f"{location}/{name}", partial / name)
+        folder, lock = self.workspace / location, FileLock(self.workspace / "downloads.lock")
+        while not folder.exists():
+            self.on_progress()  # Waiting is no stall, since the holder is watched itself.
+            with suppress(Timeout), lock.acquire(timeout=0.5):
+                if not folder.exists():
+                    self._download_folder(location, folder)
         return folder
+
+    def _download_folder(self, location: str, folder: Path) -> None:
+        if not (files := self.files(location)):
+            raise FileNotFoundError(self.url_of(location))
+        require_room(folder, sum(files.values()))
+        with replacing(folder) as partial:
+            for name in files:
+                self._download(f"{location}/{name}", partial / name)
 
     def exists(self, location: str) -> bool:
         with suppress(FileNotFoundError), self._asking() as system:

@@ -13,12 +13,14 @@ class Needs(NamedTuple):
     host: str | None
     """The one that has its snapshot."""
     moving: bool
+    """One whose checkpoint cannot be written keeps its turn meanwhile."""
     outgrown: int | None
     base: str
 
     @classmethod
     def of(cls, run: Run) -> "Needs":
-        return cls(run.snapshot.host if run.snapshot else None, run.moving, run.outgrown, run.models[0])
+        moving = run.moving and not run.checkpoint_problem
+        return cls(run.snapshot.host if run.snapshot else None, moving, run.outgrown, run.models[0])
 
 
 Place = tuple[float, int]

@@ -12,6 +12,7 @@ from tunefleet_controller.scheduler.state import Lease, Pause, Run, Worker
 MAX_SETBACKS = 50
 """The most failures, of all kinds together, that a run may have without getting further than ever."""
 _LONGEST_PAUSE = 60
+_PAUSES_UNTIL_TRAPPED = 8
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,12 @@ def on_failure(
     outcome, run, only_model = OUTCOMES[cause], fleet.run(lease.run), lease.only_model
     host, others = worker.info.host, fleet.workers.values()
     if outcome.action == "pause":
-        _pause(fleet.sweeps[run.key.sweep].pauses.setdefault(host, Pause()), message, now)
+        pauses = fleet.sweeps[run.key.sweep].pauses
+        _pause(pauses.setdefault(host, Pause()), message, now)
         run.moving = any(other.info.host != host for other in others)
+        is_trapped = run.checkpoint_problem and pauses[host].count >= _PAUSES_UNTIL_TRAPPED
+        if is_trapped and any(other.info.host not in pauses for other in others):
+            run.snapshot = None  # Its host cannot get it out, so it goes on elsewhere from its checkpoint.
     elif outcome.larger_helps and run.alone and (larger := [each for each in others if each.memory > worker.memory]):
         run.outgrown, run.strikes, run.retries = worker.memory, {}, run.retries + 1
         run.moving = all(each.info.host != host for each in larger)

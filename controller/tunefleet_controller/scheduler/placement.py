@@ -82,9 +82,8 @@ def next_move(fleet: Fleet) -> Run | None:
         places = [
             place
             for needs, place in fleet.lines[sweep].tails()
-            if not needs.moving
+            if not fleet.runs[sweep][place[1]].moving
             and sum(_fits(fleet, worker, needs.outgrown) for worker in idle) > on_their_way
-            and not fleet.runs[sweep][place[1]].checkpoint_problem
         ]
         if places:
             return fleet.runs[sweep][max(places)[1]]

@@ -25,7 +25,7 @@ def on_janitors_report(run: Run, report: JanitorReport, now: float) -> list[Comm
     if isinstance(report, Checkpointed):
         return _commit_checkpoint(run, report.checkpoint, now)
     if isinstance(report, CheckpointFailed):
-        run.checkpoint_problem, run.moving = report.message, False
+        run.checkpoint_problem = report.message
     elif run.snapshot and run.snapshot.id == report.id and not run.leased:  # A worker may have read it in time.
         run.snapshot = None
     return []
