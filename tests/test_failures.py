@@ -179,9 +179,8 @@ def test_a_store_whose_mount_has_gone_pauses_the_sweep_and_loses_no_checkpoint(f
         (tmp_path / "gate").unlink()
         assert "cannot be reached" in wait_until(lambda: fleet.sweep(sweep.name)["paused"])
     finally:
-        wait_until(
-            lambda: subprocess.run("rm -rf store; mv -T aside store", shell=True, cwd=fleet.home).returncode == 0
-        )
+        shutil.rmtree(store, ignore_errors=True)  # What a write that was under way has made of it.
+        aside.rename(store)
     (run,) = fleet.sweep(sweep.wait(timeout=120).name)["runs"]
     assert ([chunk["from_step"] for chunk in run["chunks"]], run["retries"]) == ([0, 4, 8], 0)
     assert_same(run["model"], run["history"], expected(spec))
