@@ -84,9 +84,24 @@ def test_a_child_says_when_its_parent_has_no_model_and_goes_on_once_it_has(fleet
 
     better = fleet.client().sweep(spec["name"]).runs[2].clone({"args.learning_rate": 1e-2})
     assert better.sweep.wait().best().id == better.id
-    fleet.client().sweep(child["name"]).runs[2].resume()
-    runs = fleet.sweep(fleet.client().sweep(child["name"]).wait().name)["runs"]
+    runs = fleet.train(child)["runs"]
     assert [(run["state"], run["starts_from"]["run"]) for run in runs] == [("completed", 2), ("completed", better.id)]
+
+
+def test_a_waiting_child_goes_over_to_the_sweep_that_replaces_its_parent(fleet, spec, tmp_path):
+    fleet.submit(gated(spec, gate := tmp_path / "gate", step=5))
+    child = fleet.submit(child_of(spec, cases.case(), "sft") | {"chunks": 1})
+    wait_at(gate)
+    assert (
+        f"once {spec['name']} has ended"
+        in fleet.cli("estimate", write_spec(tmp_path, child_of(spec, {}, "sft")), expect=2).stderr
+    )
+    with fleet.environment():
+        fleet.client().submit(
+            spec | {"args": spec["args"] | {"learning_rate": choice(1e-5, 1e-2)}, "chunks": 1}, replace=True
+        )
+    gate.unlink()
+    assert fleet.sweep(child.wait().name)["runs"][0]["starts_from"]["run"] == 2
 
 
 def test_a_stopped_parent_gives_what_it_has_with_a_warning(fleet, spec, tmp_path):
@@ -123,3 +138,9 @@ def test_a_cycle_or_an_unknown_parent_is_refused_before_a_fleet_starts(spec, tmp
     with pytest.raises(InputError, match=message):
         next(submit_all(Connection(Settings(home=tmp_path), None, None), sources, replace=False))
     assert not (tmp_path / "logs").exists()
+
+
+def test_two_specs_of_one_name_are_refused(spec, tmp_path):
+    sources = [load_spec(write_spec(tmp_path, spec, name)) for name in "ab"]
+    with pytest.raises(InputError, match=r"a\.yaml and .*b\.yaml are both named"):
+        next(submit_all(Connection(Settings(home=tmp_path), None, None), sources, replace=False))

@@ -51,7 +51,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_readme(fleet, model, folder):
-    (folder / "sweep.yaml").write_text(*blocks("README.md", "yaml", model))
+    (folder / "cafe.yaml").write_text(*blocks("README.md", "yaml", model))
     for command in commands("README.md"):
         fleet.cli(*command)
     with fleet.environment():

@@ -14,7 +14,7 @@ from support.fleets import found, wait_until
 from support.gates import gated, wait_at
 from support.hosts import PASSWORD, Hosts
 from support.plain import assert_same, read_weights
-from tunefleet import choice
+from tunefleet import InputError, choice
 from tunefleet_common import broker, layout
 from tunefleet_common.store import RemoteStore
 
@@ -73,10 +73,24 @@ def test_redis_needs_the_password_and_its_certificate_is_verified(hosts):
         (f"rediss://:{PASSWORD}@{place}", "certificate verify failed"),
         (f"rediss://{place}{trust}", "(?i)auth"),
     ):
-        with pytest.raises(RedisError, match=complaint):
-            broker.connect(url).ping()
+        with pytest.raises(InputError, match=r"refuses the login|certificate is not trusted"):
+            broker.ping(broker.connect(url))
         with pytest.raises((OperationalError, RedisError), match=complaint):
             broker.celery_app(url).connection().ensure_connection(max_retries=0)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("redis://127.0.0.1/0?ssl_ca_certs=/dev/null", "is not a Redis URL"),
+        ("redis://:secret/x@127.0.0.1", "percent-encode"),
+        ("rediss://:secret@127.0.0.1/0?ssl_ca_certs=/absent", "/absent, which cannot be read"),
+    ],
+)
+def test_a_redis_url_that_cannot_work_is_refused_without_showing_its_password(url, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        broker.connect(url)
+    assert "secret" not in str(refusal.value)
 
 
 def test_a_host_with_another_store_is_refused(hosts):

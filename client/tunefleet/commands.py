@@ -50,7 +50,8 @@ def run(
         if connection.started_fleet:
             notify("Checkpointing and stopping. The same command goes on from here.")
         elif names:
-            notify(f"Detached, and the sweep goes on. Follow it with: tunefleet wait {shlex.quote(names[0])}")
+            waits = "; ".join(f"tunefleet wait {shlex.quote(name)}" for name in names)
+            notify(f"Detached, and the training goes on. Follow it with: {waits}")
         return 130
     finally:
         connection.end_own_fleet(despite=names)

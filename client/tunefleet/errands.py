@@ -13,6 +13,6 @@ def outcome(connection: Connection, errand: SweepView, show: Show = lambda _: No
     finally:
         connection.controller().order("delete", errand.name, None)
     if not any(run.state == "completed" for run in errand.runs):
-        failed = next((run for run in errand.runs if run.error), None)
-        raise (InputError if failed and failed.bad_input else FleetError)(failed.error if failed else "It was stopped.")
+        problems = [problem for run in errand.runs if (problem := run.error or run.reason)] or ["It was stopped."]
+        raise (InputError if any(run.bad_input for run in errand.runs) else FleetError)(problems[0])
     return errand

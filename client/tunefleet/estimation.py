@@ -18,6 +18,7 @@ from tunefleet.submission import explaining, require_parents
 from tunefleet.terminal import notify
 from tunefleet_common import space
 from tunefleet_common.config import RunConfig, digest, params_of
+from tunefleet_common.errors import InputError
 from tunefleet_common.policies import Halving, Prune
 from tunefleet_common.results import SweepView
 from tunefleet_common.spec import Plan, make_plan
@@ -70,6 +71,10 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     with explaining(source), stage(source, catalog) as staged:
         plan = make_plan(staged.spec, catalog)
         require_parents(connection, [(source, staged)])
+        for parent in [name for name in staged.parents if connection.reader().sweep(name).active]:
+            raise InputError(
+                f"It starts from a model that is still being trained. Estimate it once {parent} has ended."
+            )
         api = connection.controller()
         api.upload(staged.uploads.values())
         keys = [digest(_shape_of(config)) for config in plan.runs]
@@ -88,7 +93,7 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
             each,
             counts[key] * count / len(keys),
             Timings.model_validate(run.metrics) if run.metrics else None,
-            run.error,
+            run.error or run.reason,
         )
         for key, each, run in zip(firsts, params, errand.runs, strict=False)
     ]

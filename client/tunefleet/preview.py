@@ -74,7 +74,7 @@ def check(spec: Path, overrides: Sequence[str]) -> None:
         for number, params in enumerate(params_of(runs), 1):
             print(f"  {number:>3}  {label(params)}".rstrip(), flush=True)
         if staged.parents:
-            print(f"The models come from {', '.join(staged.parents)}, so the functions and the tokens are not tried.")
+            print(f"The models come from {', '.join(staged.parents)}, which is not looked up, so no function is tried.")
             return
         report = _try_out(runs, store)
     for warning in dict.fromkeys(report.warnings):

@@ -85,7 +85,7 @@ class _PlainLines:
                     continue
                 self._last[sweep.id, run.id] = (news, time.monotonic())
                 values = {"loss": run.metrics.get("loss"), sweep.metric: run.score}
-                parts = [f"step {tables.steps(run)}"] if run.total_steps else []
+                parts = [f"step {tables.steps(run)}"] if run.total_steps else ["starting"] * (not news[1])
                 parts += [f"{name} {tables.number(value)}" for name, value in values.items() if value is not None]
                 parts += [f"{speed:,.0f} tokens/s"] if (speed := run.throughput.get("tokens_per_second")) else []
                 parts += [run.state] if news[1] else []

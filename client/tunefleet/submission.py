@@ -50,12 +50,15 @@ def require_parents(connection: Connection, specs: list[tuple[SpecSource, Staged
     for source, staged in specs:
         for name in [name for name in staged.parents if name not in known]:
             hint = suggest(name, known - {staged.spec["name"]}, "other sweeps")
-            problem = f"there is no sweep named '{name}'. Submit it first, or with this one. {hint}"
+            problem = f"there is no sweep named '{name}'. Submit that one too. {hint}"
             raise source.explain(SpecError([Fault(("model", "sweep"), problem)]))
 
 
 def _parents_first(specs: list[tuple[SpecSource, Staged]]) -> list[tuple[SpecSource, Staged]]:
     graph = {staged.spec["name"]: staged.parents for _, staged in specs}
+    for name in graph:
+        if len(files := [str(source.path) for source, staged in specs if staged.spec["name"] == name]) > 1:
+            raise InputError(f"{' and '.join(files)} are both named '{name}'. Give each a `name` of its own.")
     try:
         order = list(graphlib.TopologicalSorter(graph).static_order())
     except graphlib.CycleError as error:

@@ -1,11 +1,12 @@
 """The Redis keys that the controller and the workers share, and the Celery app between them."""
 
+import os
 import ssl
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 from celery import Celery
-from redis import Redis
+from redis import AuthenticationError, Redis, RedisError
 from redis.backoff import ExponentialBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
@@ -73,9 +74,34 @@ def connect(url: str, *, patient: bool = False) -> Any:
     """
     retry = Retry(ExponentialBackoff(cap=1, base=0.05), retries=-1 if patient else 0)
     try:
-        return Redis.from_url(url, decode_responses=True, retry=retry)
-    except ValueError as error:
-        raise InputError(f"TUNEFLEET_REDIS_URL is not a Redis URL: {error}") from None
+        redis = Redis.from_url(url, decode_responses=True, retry=retry)
+        options = redis.connection_pool.connection_kwargs
+        redis.connection_pool.connection_class(**options)  # It connects to nothing, but refuses unknown options.
+    except (ValueError, TypeError, RedisError):  # Their messages may quote a part of the password.
+        raise InputError(
+            "TUNEFLEET_REDIS_URL is not a Redis URL. Write it as redis://:PASSWORD@HOST:6379/0, "
+            "rediss://:PASSWORD@HOST:6380/0?ssl_ca_certs=FILE or unix://PATH, and percent-encode any / ? # or @ in a "
+            "password."
+        ) from None
+    for name in options.keys() & {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}:
+        if not os.access(options[name], os.R_OK):
+            raise InputError(f"TUNEFLEET_REDIS_URL has {name}={options[name]}, which cannot be read. Correct it.")
+    return redis
+
+
+def ping(redis: Any) -> bool:
+    """Raises an InputError for what waiting cannot mend, and a RedisError if Redis does not answer."""
+    try:
+        return redis.ping()
+    except AuthenticationError:
+        raise InputError("Redis refuses the login. Put the right user and password in TUNEFLEET_REDIS_URL.") from None
+    except RedisError as error:
+        if not isinstance(error.__context__, ssl.SSLCertVerificationError):
+            raise
+        raise InputError(
+            f"Redis's certificate is not trusted ({error.__context__.verify_message}). Name the right one with "
+            "ssl_ca_certs in TUNEFLEET_REDIS_URL, and use the address that it was made for."
+        ) from None
 
 
 def send(redis: Any, report: Report) -> None:

@@ -18,18 +18,30 @@ from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.views import Views
 
 
+def _lineage(definitions: Definitions, sweeps: list[str]) -> list[str]:
+    """These sweeps, and all that they start from."""
+    for id in (found := list(sweeps)):
+        parents = definitions.sweeps[id].parents.values() if id in definitions.sweeps else ()
+        found += [parent.id for parent in parents if parent.id not in found]
+    return found
+
+
+def adopted(definitions: Definitions, old: str, new: str, its_parents: Iterable[Parent]) -> dict[str, SweepDefinition]:
+    """The children that have had nothing from a sweep yet, as children of the one that replaces it."""
+    children, ancestors = {}, _lineage(definitions, [parent.id for parent in its_parents])
+    for id, child in definitions.sweeps.items():
+        for name, parent in child.parents.items():
+            if parent.id == old and not parent.ranks and id not in ancestors:
+                children[id] = child.model_copy(update={"parents": child.parents | {name: Parent(id=new)}})
+    return children
+
+
 def find_parent(fleet: Fleet, definitions: Definitions, name: str, child: str) -> Parent:
     if (parent := fleet.named(name)) is None:
         known = [sweep.name for sweep in fleet.sweeps.values() if not sweep.deleted and sweep.id != child]
-        problem = (
-            f"there is no sweep named '{name}'. Submit it first, or with this one. {suggest(name, known, 'sweeps')}"
-        )
+        problem = f"there is no sweep named '{name}'. Submit that one too. {suggest(name, known, 'sweeps')}"
         raise SpecError([Fault(("model", "sweep"), problem)])
-    ancestors = [parent.id]
-    for id in ancestors:
-        others = definitions.sweeps[id].parents.values() if id in definitions.sweeps else ()
-        ancestors += [other.id for other in others if other.id not in ancestors]
-    if child in ancestors:
+    if child in _lineage(definitions, [parent.id]):
         problem = f"'{name}' starts from this sweep, so they would form a cycle. Give this one another name."
         raise SpecError([Fault(("model", "sweep"), problem)])
     return Parent(id=parent.id)
@@ -99,6 +111,8 @@ class Inheritance:
         ]
         with self._intake_lock:
             definition = self._controller.definitions.sweeps[child].model_copy(deep=True)
+            if definition.parents[name].id != parent_id:  # It was replaced during the copy.
+                return
             definition.parents[name].ranks |= inherited
             if (problems := _problems(definition, configs, name, len(best), bool(parent and parent.runs))) or inherited:
                 ended = ParentEnded(child, problems, bool(best), warnings)

@@ -20,7 +20,7 @@ from tunefleet_controller import search, trackers
 from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.parents import find_parent
+from tunefleet_controller.parents import adopted, find_parent
 from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
 from tunefleet_controller.scheduler.state import Sweep
 
@@ -30,6 +30,9 @@ _FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "ref
 
 def new_id(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-') or 'sweep'}-{secrets.token_hex(4)}"
+
+
+Retiring = list[Delete | Renamed | Stop]
 
 
 class Submissions:
@@ -54,7 +57,7 @@ class Submissions:
             if old and old.owner != user:
                 raise InputError(f"The sweep '{old.name}' belongs to {old.owner}. Give yours another name.")
             if old is None or replace or never_began:
-                retiring: list[Event] = [] if old is None else [Delete(old.id)] if never_began else self._set_aside(old)
+                retiring: Retiring = [] if old is None else [Delete(old.id)] if never_began else self._set_aside(old)
                 return self._create(spec, plan, user, retiring, purpose)
             return self._change(spec, plan, old)
 
@@ -69,7 +72,7 @@ class Submissions:
             raise
         self._controller.apply(events, added)
 
-    def _set_aside(self, old: Sweep) -> list[Event]:
+    def _set_aside(self, old: Sweep) -> Retiring:
         with self._controller.reading() as fleet:
             name = next(name for number in itertools.count(1) if not fleet.named(name := f"{old.name}.{number}"))
         return [Renamed(old.id, name), Stop(old.id)]
@@ -97,7 +100,7 @@ class Submissions:
         definition = SweepDefinition(trainer=plan.settings.trainer, template=plan.template, search=plan.settings.search)
         if old:
             definition.pins, definition.parents = dict(old.pins), dict(old.parents)
-            with self._controller.reading() as fleet:  # A parent that has given nothing may have been replaced.
+            with self._controller.reading() as fleet:  # A parent that has given nothing may have been deleted.
                 for name in [name for name, parent in old.parents.items() if not parent.ranks and fleet.named(name)]:
                     definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
         self._intake.pin(sweep_id, definition, plan.runs)  # So that a search meets no name later that cannot be had.
@@ -112,12 +115,14 @@ class Submissions:
         sweep.trials_left -= used
         return values
 
-    def _create(self, spec: space.Tree, plan: Plan, user: str, retiring: list[Event], purpose: Purpose) -> str:
+    def _create(self, spec: space.Tree, plan: Plan, user: str, retiring: Retiring, purpose: Purpose) -> str:
         sweep = self._sweep(new_id(plan.settings.name), plan, user)
         sweep.purpose, definition = purpose, self._definition(sweep.id, plan)
         is_grid = definition.search.method == "grid"
         values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
         runs, added = self._intake.make(sweep.id, definition, values)
+        for old in {event.sweep for event in retiring}:
+            added.sweeps |= adopted(self._controller.definitions, old, sweep.id, definition.parents.values())
         self._commit(sweep.id, spec, [*retiring, Submitted(sweep, runs)], added)
         return sweep.id
 

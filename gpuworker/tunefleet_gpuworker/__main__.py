@@ -131,6 +131,7 @@ def main() -> None:
     redis, store = broker.connect(settings.require_redis_url()), store_of(settings)
     try:
         store.check_format()
+        broker.ping(redis)
         formats.check_records(redis)
         (check := StoreCheck(redis, store)).look()
         check.raise_if_wrong()

@@ -33,7 +33,8 @@ class StoreCheck:
 
     def raise_if_wrong(self) -> None:
         if self._is_right is False:
+            found = "is another fleet's" if self._store.check_format() else "is empty, or does not exist"
             raise InputError(
-                f"{self._store.url} is not this fleet's store. Set TUNEFLEET_STORE to the controller's: a URL, or a "
-                "folder that both have mounted."
+                f"{self._store.url} is not this fleet's store: it {found}. Set TUNEFLEET_STORE to the controller's, "
+                "which must be a URL or a folder that both have mounted."
             )

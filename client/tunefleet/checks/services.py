@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import psutil
 from pydantic import ValidationError
-from redis import AuthenticationError, RedisError, ResponseError
+from redis import RedisError, ResponseError
 
 from tunefleet.api import Api
 from tunefleet.checks.finding import Finding, ok, problem, warning
@@ -81,23 +81,16 @@ def _version(version: str, what: str) -> Finding:
 
 
 def _running(url: str) -> Iterator[Finding]:
-    malformed = _malformed("TUNEFLEET_REDIS_URL", "redis://:PASSWORD@HOST:6379/0 or unix://PATH")
     if (address := _address(url)) is None:
-        yield malformed
+        yield _malformed("TUNEFLEET_REDIS_URL", "redis://:PASSWORD@HOST:6379/0 or unix://PATH")
         return
     try:
         with broker.connect(url) as redis:
-            redis.ping()
+            broker.ping(redis)
             yield from _server(redis, address)
             yield from _durability(redis)
             formats.check_records(redis)
             yield ok("Its records have a format that this release reads.")
-    except formats.NewerFormat:
-        raise
-    except (InputError, TypeError):  # redis-py passes on an unknown option of the URL as an argument.
-        yield malformed
-    except AuthenticationError:
-        yield problem(f"{address} refuses the login.", "Put the right user and password in TUNEFLEET_REDIS_URL.")
     except RedisError as error:
         yield problem(f"{address} cannot be used: {error}", "Start it, or correct TUNEFLEET_REDIS_URL.")
 

@@ -103,7 +103,7 @@ class _Daemon:
             self._start("redis", [redis_server(), *options], 30)
             url = self._environment["TUNEFLEET_REDIS_URL"] = f"unix://{path}"
         redis = broker.connect(url)
-        self._await("Redis", redis.ping)
+        self._await("Redis", lambda: broker.ping(redis))
         formats.check_records(redis)
 
     def keep_reserve(self) -> None:

@@ -9,7 +9,7 @@ from tunefleet_common.messages import FailureCause, Holdings, Purpose, RunKey, S
 from tunefleet_common.policies import DEFAULT_CONCURRENT, Cadence, Direction, Halving, Prune, TrackerName
 from tunefleet_common.results import RunState
 
-StoppedBy = Literal["user", "sweep", "spec"]
+StoppedBy = Literal["user", "sweep", "spec", "parent"]
 
 
 @dataclass

@@ -85,7 +85,7 @@ def _end_wait(fleet: Fleet, sweep: Sweep, event: ParentEnded) -> None:
         if (problem := event.problems[run.key.run]) is None:
             run.awaits_parent = False
         elif run.active and event.parent_has_models:
-            _stop(fleet, run, "user", problem)
+            _stop(fleet, run, "parent", problem)
         elif run.active:
             run.state, run.error = "failed", problem
         fleet.touch(run)
