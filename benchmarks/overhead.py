@@ -22,7 +22,7 @@ def share_lost(runs: list[dict]) -> float:
 
 def main() -> None:
     parser = setting.parser(__doc__, setting.DISTILGPT2)
-    parser.add_argument("--steps", type=int, default=2, help="in a chunk")
+    parser.add_argument("--steps", type=int, default=10, help="in a chunk")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
     for workers in options.workers:

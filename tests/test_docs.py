@@ -75,7 +75,8 @@ def test_the_guide(fleet, model, folder, capsys):
         ).stdout
     assert [run["state"] for run in fleet.sweep("menu")["runs"]] == ["stopped", "completed", "completed", "completed"]
     assert re.search(r"all +3 +24 .* [MG]iB .*\nmenu would take about \dm\d\ds on 2 workers", said["estimate"])
-    assert len(said["evaluate"].splitlines()) == 4
+    heading, *rows = said["evaluate"].splitlines()
+    assert (heading.split()[3:], len(rows)) == (["eval_loss", "eval_mean_token_accuracy"], 3)
     exec(*blocks("docs/guide.md", "python"))
     assert capsys.readouterr().out.endswith("\n")
 

@@ -1,5 +1,7 @@
 """Prints what `evaluate` and `estimate` have found."""
 
+import re
+
 from pydantic_core import to_json
 from rich.table import Column
 from rich.text import Text
@@ -10,15 +12,19 @@ from tunefleet.tables import console, duration, fixed, number, plain_table
 from tunefleet_common.capacity import shown
 from tunefleet_common.results import label
 
-_UNTELLING = ("runtime", "per_second", "num_tokens", "preparation_time")
-_MOST_METRICS = 4
+_DIAGNOSTIC = re.compile(
+    r"eval_(entropy|num_tokens|runtime|.*_(per_second|time)|(logits|logps|completions|clip_ratio)/.*|.*[_/]std"
+    r"|rewards/(chosen|rejected))"
+)
+"""TRL's values that say little of a model's quality. Only the JSON has them."""
+_MOST_METRICS = 6
 
 
 def print_evaluation(evaluation: Evaluation, json: bool) -> None:
     if json:
         print(to_json(evaluation).decode())
         return
-    logged = [name for run in evaluation.runs for name in run.metrics if not name.endswith(_UNTELLING)]
+    logged = [name for run in evaluation.runs for name in run.metrics if not _DIAGNOSTIC.fullmatch(name)]
     metrics = list(dict.fromkeys([*evaluation.objective, *logged]))[: max(_MOST_METRICS, len(evaluation.objective))]
     table = plain_table(fixed("rank"), fixed("run"), Column("configuration", overflow="fold"), *map(fixed, metrics))
     for rank, run in enumerate(evaluation.runs, 1):

@@ -20,6 +20,6 @@ async function updateTimeline(sweep) {
   }));
   if (changed(timeline.node, sweep.id)) timeline.range = null;
   timeline.node.style.height = `${MARGIN.top + MARGIN.bottom + 28 * Math.max(1, lanes.length)}px`;
-  timeline.show({ title: "Chunks on the workers", unit: "minutes", bars, lanes });
+  timeline.show({ title: "Chunks on the workers", unit: "minutes", bars, lanes: lanes.length ? lanes : [""] });
   timelineStamp = stamp;
 }
