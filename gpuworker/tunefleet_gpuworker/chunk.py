@@ -17,7 +17,8 @@ from tunefleet_gpuworker.meter import Meter
 from tunefleet_gpuworker.snapshot import StateFiles
 from tunefleet_gpuworker.training import Training
 
-_REPORT_SECONDS = 0.25
+_REPORT_SECONDS = 1
+"""Within a chunk. Each report waits for Redis to sync its file."""
 
 
 class Chunk:
