@@ -122,6 +122,17 @@ def test_a_stopped_parent_gives_what_it_has_with_a_warning(fleet, spec, tmp_path
             attempt()
 
 
+def test_check_tries_a_child_on_the_model_that_its_parent_starts_from(new_fleet, spec, tmp_path):
+    (folder := tmp_path / "child").mkdir()
+    (folder / "rewards.py").write_text("def seven(completions, **_):\n    return [7] * len(completions)\n")
+    child = child_of(spec, cases.grpo_case(), "grpo", top=2) | {"rewards": ["rewards.py:seven"], "lora": None}
+    paths, fleet = (write_spec(folder, child), write_spec(tmp_path, spec)), new_fleet()
+    assert f"give the spec of {spec['name']} too" in fleet.cli("check", paths[0]).stdout
+    _, of_parent, of_child = fleet.cli("check", *paths).stdout.split("ranked by")
+    assert "count towards the loss" in of_parent
+    assert "Runs 1, 2: " in of_child and "The reward seven gives 7" in of_child
+
+
 @pytest.mark.parametrize(
     ("models", "message"),
     [

@@ -81,11 +81,11 @@ def submit(specs: Specs, overrides: Overrides = None, replace: Replace = False) 
 
 
 @app.command()
-def check(spec: Annotated[Path, typer.Argument(help="A YAML or JSON file.")], overrides: Overrides = None) -> None:
+def check(specs: Specs, overrides: Overrides = None) -> None:
     """Try a spec's data and functions, and show a row as the model will see it."""
     from tunefleet import preview
 
-    preview.check(spec, overrides or [])
+    preview.check(specs, overrides or [])
 
 
 @app.command()

@@ -12,11 +12,10 @@ from pathlib import Path
 from tunefleet import datafiles
 from tunefleet.sources import Source, json_line
 from tunefleet.specfile import load_spec
-from tunefleet.staging import stage
-from tunefleet.submission import explaining
+from tunefleet.submission import explaining, stage_all
 from tunefleet.terminal import notify
 from tunefleet_common.catalog import load_catalog
-from tunefleet_common.config import RunConfig, TrainerName, params_of
+from tunefleet_common.config import ModelSpec, RunConfig, TrainerName, params_of
 from tunefleet_common.errors import InputError, TunefleetError, suggest
 from tunefleet_common.lookup import look_up
 from tunefleet_common.messages import CheckReport
@@ -25,7 +24,7 @@ from tunefleet_common.processes import worker_program
 from tunefleet_common.results import label
 from tunefleet_common.rows import Shape
 from tunefleet_common.settings import load_settings
-from tunefleet_common.spec import make_plan
+from tunefleet_common.spec import Plan, make_plan
 from tunefleet_common.store import FolderStore, Store
 
 
@@ -54,29 +53,43 @@ def _as_options(mapping: re.Match[str]) -> str:
     return " ".join(f"--column {pair.replace(': ', '=')}" for pair in mapping[1].split(", "))
 
 
-def check(spec: Path, overrides: Sequence[str]) -> None:
-    settings, source = load_settings(), load_spec(spec, overrides)
-    catalog = load_catalog(settings.cache_dir)
-    with explaining(source), stage(source, catalog) as staged, tempfile.TemporaryDirectory() as scratch:
+def check(specs: Sequence[Path], overrides: Sequence[str]) -> None:
+    settings, sources = load_settings(), [load_spec(spec, overrides) for spec in specs]
+    catalog, starts = load_catalog(settings.cache_dir), dict[str, ModelSpec]()
+    os.environ.update(settings.environment())  # HF_TOKEN and HF_HOME may be in `.env`.
+    with stage_all(sources, catalog) as ordered, tempfile.TemporaryDirectory() as scratch:
         store = FolderStore(Path(scratch))
-        for content in staged.uploads.values():
-            content.copy_to(store)
-        plan = make_plan(staged.spec, catalog)
-        os.environ.update(settings.environment())  # HF_TOKEN and HF_HOME may be in `.env`.
-        runs = pin_all(plan.runs, store, look_up, {})
-        for warning in (*staged.notes, *plan.warnings):
-            notify(f"warning: {warning}")
-        search, ranked = plan.settings.search, ", ".join(f"{name} ({way})" for name, way in plan.objective.items())
-        count = search.trials or len(runs)
-        print(f"{plan.settings.name}: {count} run{'s' * (count > 1)}, ranked by {ranked}")
-        if search.trials:
-            print(f"The {search.method} search draws them. These show each option, and each end of a range:")
-        for number, params in enumerate(params_of(runs), 1):
-            print(f"  {number:>3}  {label(params)}".rstrip(), flush=True)
-        if staged.parents:
-            print(f"The models come from {', '.join(staged.parents)}, which is not looked up, so no function is tried.")
-            return
-        report = _try_out(runs, store)
+        for number, (source, staged) in enumerate(ordered):
+            for content in staged.uploads.values():
+                content.copy_to(store)
+            with explaining(source):
+                plan = make_plan(staged.spec, catalog)
+                runs = pin_all(plan.runs, store, look_up, {})
+            print(end="\n" if number else "")
+            _list_runs(plan, runs)
+            if unseen := [name for name in staged.parents if name not in starts]:
+                print(f"To try its functions and see a row, give the spec of {' and '.join(unseen)} too.")
+                continue
+            for name in staged.parents:
+                print(f"The model that run 1 of {name} starts from stands in for those that {name} will train.")
+            runs = [run.with_parents(lambda model: starts[str(model.sweep)]) for run in runs]
+            starts[plan.settings.name] = runs[0].model
+            _show(_try_out(runs, store))
+
+
+def _list_runs(plan: Plan, runs: list[RunConfig]) -> None:
+    for warning in plan.warnings:
+        notify(f"warning: {warning}")
+    search, ranked = plan.settings.search, ", ".join(f"{name} ({way})" for name, way in plan.objective.items())
+    count = search.trials or len(runs)
+    print(f"{plan.settings.name}: {count} run{'s' * (count > 1)}, ranked by {ranked}")
+    if search.trials:
+        print(f"The {search.method} search draws them. These show each option, and each end of a range:")
+    for number, params in enumerate(params_of(runs), 1):
+        print(f"  {number:>3}  {label(params)}".rstrip(), flush=True)
+
+
+def _show(report: CheckReport) -> None:
     for warning in dict.fromkeys(report.warnings):
         notify(f"warning: {warning}")
     print("\n".join(report.lines))

@@ -8,6 +8,7 @@ from tunefleet.connection import Connection
 from tunefleet.specfile import SpecSource
 from tunefleet.staging import Staged, stage
 from tunefleet.terminal import notify
+from tunefleet_common.catalog import Catalog
 from tunefleet_common.errors import Fault, InputError, SpecError, suggest
 from tunefleet_common.results import SweepView
 
@@ -21,8 +22,9 @@ def explaining(source: SpecSource) -> Iterator[None]:
         raise source.explain(error) from None
 
 
-def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: bool) -> Iterator[SweepView]:
-    catalog = connection.catalog()
+@contextmanager
+def stage_all(sources: Sequence[SpecSource], catalog: Catalog) -> Iterator[list[tuple[SpecSource, Staged]]]:
+    """Each sweep comes after those that it starts from."""
     with ExitStack() as stack:
         staged = []
         for source in sources:
@@ -30,7 +32,11 @@ def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: b
                 staged.append(stack.enter_context(stage(source, catalog)))
             for note in staged[-1].notes:
                 notify(f"warning: {note}")
-        ordered = _parents_first(list(zip(sources, staged, strict=True)))
+        yield _parents_first(list(zip(sources, staged, strict=True)))
+
+
+def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: bool) -> Iterator[SweepView]:
+    with stage_all(sources, connection.catalog()) as ordered:
         require_parents(connection, ordered)
         api = connection.controller()
         for source, each in ordered:

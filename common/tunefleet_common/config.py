@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, PositiveInt, Tag
@@ -95,6 +96,11 @@ class ModelSpec(Strict):
     @property
     def is_quantized(self) -> bool:
         return bool(self.quantization or self.kwargs.get("quantization_config"))
+
+    def laid_over(self, parents: "ModelSpec") -> "ModelSpec":
+        """A parent sweep's model, under what this one sets beside `sweep`."""
+        own = self.model_dump(exclude_defaults=True) | {"kwargs": parents.kwargs | self.kwargs}
+        return parents.model_copy(update=own)
 
 
 class RewardModel(Strict):
@@ -210,6 +216,14 @@ class RunConfig(Strict):
         # An adapter that is initialized in the default way adds exactly zero, whatever its shape.
         neutral = self.lora is not None and self.lora.get("init_lora_weights", True) is True and not self.trainer_kwargs
         return digest(self.model_copy(update={"args": args, "lora": {} if neutral else self.lora}))
+
+    def with_parents(self, given: Callable[[ModelSpec], ModelSpec | None]) -> "RunConfig":
+        """With each model that names a sweep filled in, if `given` has one for it."""
+
+        def filled(model: ModelSpec | None) -> ModelSpec | None:
+            return model.laid_over(parents) if model and model.sweep and (parents := given(model)) else model
+
+        return self.model_copy(update={"model": filled(self.model), "reference": filled(self.reference)})
 
     def flat(self) -> dict[str, Any]:
         """The values that were set, under dotted keys, as a person would write them."""

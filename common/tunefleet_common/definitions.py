@@ -40,15 +40,7 @@ class SweepDefinition(BaseModel):
         return [model for model in config.models if model.sweep and not self.inherited(model)]
 
     def resolved(self, config: RunConfig) -> RunConfig:
-        """With the parents' models filled in, under what the spec sets beside `sweep`."""
-
-        def filled(model: ModelSpec | None) -> ModelSpec | None:
-            if not model or not (inherited := self.inherited(model)):
-                return model
-            own = model.model_dump(exclude_defaults=True) | {"kwargs": inherited.model.kwargs | model.kwargs}
-            return inherited.model.model_copy(update=own)
-
-        return config.model_copy(update={"model": filled(config.model), "reference": filled(config.reference)})
+        return config.with_parents(lambda model: inherited.model if (inherited := self.inherited(model)) else None)
 
 
 class RunDefinition(BaseModel):

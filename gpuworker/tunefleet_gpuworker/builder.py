@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,14 @@ def first_pins(config: RunConfig) -> Pins:
     )
 
 
+def _require_device() -> None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") and not torch.cuda.is_available():
+        raise TunefleetError(
+            f"This worker is on GPU {os.environ['CUDA_VISIBLE_DEVICES']}, which torch {torch.__version__} cannot "
+            "use. Install a CUDA build of torch, or set CUDA_VISIBLE_DEVICES to an empty value for the CPU."
+        )
+
+
 class Builder:
     def __init__(self, store: Store, cache_dir: Path, host: HostFolder | None = None) -> None:
         self._store, self._cache_dir = store, cache_dir
@@ -76,11 +84,7 @@ class Builder:
     def trainer(
         self, config: RunConfig, pins: Pins, saved: State | None = None, run: RunKey | None = None
     ) -> tuple[Any, Scorer | None]:
-        if os.environ.get("CUDA_VISIBLE_DEVICES") and not torch.cuda.is_available():
-            raise TunefleetError(
-                f"This worker is on GPU {os.environ['CUDA_VISIBLE_DEVICES']}, which torch {torch.__version__} cannot "
-                "use. Install a CUDA build of torch, or set CUDA_VISIBLE_DEVICES to an empty value for the CPU."
-            )
+        _require_device()
         self._untouched.install()
         config = self._localized(config)
         torch.set_num_threads(pins.threads)
@@ -112,13 +116,18 @@ class Builder:
         shortcut = (
             self._shortcuts.of(run.sweep, config, pins.dtype) if run and not config.may_change_anything else Shortcut()
         )
-        with ExitStack() as stack:
-            if restored and config.lora is not None and not _writes_into_base(config):
-                stack.enter_context(shortcut.adapting(config, restored, self.models.storages([config.model.key])))
+        with self._adapting(shortcut, config, restored):
             trainer = trainer_class(Extras(data, callbacks, warnings, run_key, shortcut.prepared), **arguments)
         self.models.unshare_trainable(trainer.model)
         scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
         return trainer, scorer
+
+    def _adapting(
+        self, shortcut: Shortcut, config: RunConfig, restored: Collection[str]
+    ) -> AbstractContextManager[None]:
+        if restored and config.lora is not None and not _writes_into_base(config):
+            return shortcut.adapting(config, restored, self.models.storages([config.model.key]))
+        return nullcontext()
 
     def keep_only(self, models: Collection[str]) -> bool:
         """True if that let go of a model."""
