@@ -72,6 +72,7 @@ def test_survives(fleet, spec, expected, tmp_path, fault):
     gate.unlink(missing_ok=True)
     for run in assert_nothing_lost(fleet, spec, expected):
         assert [chunk["from_step"] for chunk in run["chunks"]] == GOES_ON_FROM.get(fault, [0, 3, 6, 9])
+        assert run["retries"] == 0 or fault is not faults.controller_frozen
 
 
 def test_a_sweep_outlives_its_client(fleet, spec, expected, tmp_path):

@@ -1,6 +1,7 @@
 """The controller's loop: read events, apply them, and store the result together with the tasks that follow."""
 
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
@@ -26,6 +27,9 @@ from tunefleet_controller.scheduler.state import Changes
 from tunefleet_controller.tenancy import Tenancy
 
 log = logging.getLogger(__name__)
+
+_AWAY_SECONDS = 2 * broker.BLOCK_SECONDS
+"""With nothing to do, the loop still applies a tick more often than this. After a longer gap, it was held up."""
 
 
 class NotScheduling(FleetError):
@@ -57,7 +61,7 @@ class Controller:
         self._dispatcher, self._lease_seconds = Dispatcher(celery), lease_seconds
         self._lock = threading.RLock()
         self._scheduler: Scheduler | None = None
-        self._ticked_at = 0.0
+        self._ticked_at = self._applied_at = -math.inf
         self._complaint: str | None = None
 
     def run(self, stop: threading.Event) -> None:
@@ -94,8 +98,8 @@ class Controller:
             fleet, self.definitions = self.registry.load()
             if any(each.sweep.id in fleet.sweeps for each in restored):
                 raise FleetError("Another controller has read the store's sweeps meanwhile.")
-            self._scheduler = Scheduler(fleet, self._lease_seconds)
-            self.apply([Recovered(), *restored], added)
+            self._scheduler, self._applied_at = Scheduler(fleet, self._lease_seconds), -math.inf
+            self.apply(restored, added)
             self.registry.announce_store()
             if restored:
                 log.info("Redis was empty, so %d sweeps have been read from the store", len(restored))
@@ -140,6 +144,9 @@ class Controller:
         """When this returns, the events' effects are in Redis. `added` defines what they add."""
         with self._lock:
             scheduler, now = self._ready(), time.monotonic()
+            if now - self._applied_at > _AWAY_SECONDS:
+                events = [Recovered(), *events]
+            self._applied_at = now
             try:
                 commands = [command for event in events for command in scheduler.apply(event, now)]
                 self._commit(scheduler.fleet, commands, added or Definitions(), position)

@@ -175,6 +175,13 @@ def controller_killed(fleet, go_on):
     kill(fleet.find("tunefleet_controller"))
 
 
+def controller_frozen(fleet, go_on):
+    """For longer than a lease, but not so long that it loses its lock."""
+    with frozen(*fleet.find("tunefleet_controller")):
+        time.sleep(LEASE_SECONDS + 2)
+    time.sleep(1)
+
+
 def redis_killed(fleet, go_on):
     kill([process for process in fleet.processes() if "redis" in process.name() or "valkey" in process.name()])
 
@@ -282,6 +289,7 @@ FAULTS = {
     celery_parent_killed: 2,
     supervisor_killed: 1,
     controller_killed: 4,
+    controller_frozen: 1,
     redis_killed: 4,
     everything_killed: 1,
     rebooted: 1,

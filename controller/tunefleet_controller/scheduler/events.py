@@ -90,7 +90,7 @@ class Tick:
 
 @dataclass(frozen=True)
 class Recovered:
-    """The controller has loaded its state. The time for which it was away counts against nobody."""
+    """The controller has loaded its state, or was held up. The time for which it was away counts against nobody."""
 
 
 Steering = Submitted | Restored | Resubmitted | RunsAdded | Renamed | ParentEnded | Stop | Resume | Delete
