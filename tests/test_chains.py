@@ -66,7 +66,7 @@ def test_a_chain_from_a_full_fine_tune_exports_all_that_its_models_stand_on(flee
     assert_same(run["model"], run["history"], expected(last | start))
     first.delete()
     second.delete()
-    exported = fleet.client().sweep("third").best().export(tmp_path / "third")
+    assert "If you move it" in fleet.cli("export", "third", "--to", exported := tmp_path / "third").stderr
     on_its_base = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(full), run["model"])
     assert AutoPeftModelForCausalLM.from_pretrained(exported)(TOKENS).logits.equal(on_its_base(TOKENS).logits)
 

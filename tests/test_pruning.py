@@ -61,6 +61,13 @@ def test_a_failed_run_that_is_no_longer_listed_is_not_resumed():
     assert finish(sim) == {1: ("stopped", 0), 2: ("completed", 8)}
 
 
+def test_one_run_shows_a_misnamed_objective_for_all_that_start_alike():
+    sim = Simulation().submit("s", [8, 8])
+    sim.fleet.sweeps["s"].objective = {"eval_los": "min"}
+    sim.join("a0").join("a1").finish_chunk("a0")
+    assert [run.state for run in sim.fleet.runs["s"].values()] == ["failed", "failed"]
+
+
 def test_plateau_prunes_at_the_very_evaluation_within_a_chunk(fleet, spec):
     spec["args"] |= {"learning_rate": 0.0, "save_steps": 2, "save_total_limit": -1}
     (run,) = fleet.train(spec | {"chunks": 1, "prune": "plateau", "cadence": {"evaluate": {"steps": 3}}})["runs"]

@@ -118,6 +118,14 @@ def test_python_values_become_plain_ones(plan):
     assert made.settings.name == plan(spec).settings.name != plan(spec | {"chunks": 2}).settings.name
 
 
+def test_a_default_that_is_written_out_changes_nothing(plan):
+    short = "trainer: sft\nmodel: some/model\ndata: {train: {hub: a/b}}\n"
+    long = "trainer: sft\nmodel: {name: some/model, dtype: null, kwargs: {}}\n"
+    assert plan(long + "data: {train: {hub: a/b, split: train}, chat: false, columns: {}, limit: null}\n") == plan(
+        short
+    )
+
+
 def test_what_is_not_used_is_warned_of(plan):
     made = plan(HEAD + "args: {output_dir: out, seed: {choice: [1, 1]}}\n")
     assert len(made.runs) == 1
@@ -130,6 +138,12 @@ def test_what_is_not_used_is_warned_of(plan):
         ("chunk: 4", "menu.yaml, line 5: chunk: unknown key. Did you mean 'chunks'?"),
         ("args:\n  learning_rte: 1", "line 6: args.learning_rte: unknown key. Did you mean 'learning_rate'?"),
         ("configs:\n- {}\n- lora:\n    lora_alfa: 1", "line 8: lora.lora_alfa: unknown key. Did you mean 'lora_alpha'"),
+        ("args: {lr: 1}", "Did you mean 'learning_rate'?"),
+        ("args: {batch_size: 1}", "Did you mean 'per_device_train_batch_size'?"),
+        ("lora: {rank: 1}", "Did you mean 'r'?"),
+        ("learning_rate: 1", "Write a field of TRL's as args.learning_rate"),
+        ("configs: [{r: 1}]", "one of PEFT's as lora.r"),
+        ("  eval: 0.5\nmetrics: json:dumps\nobjective: {acc: max}", "Write a key that metrics returns as eval_acc."),
         ("  colums: {}", "line 5: data.colums: unknown key. Did you mean 'columns'?"),
         ("args: {learning_rate: fast}", 'args.learning_rate: expected a number, but got text: "fast"'),
         ("args: {learning_rate: [1e-4, 1e-3]}", "write {choice: [0.0001, 0.001]}"),

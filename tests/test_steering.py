@@ -1,6 +1,7 @@
 """Stopping, resuming, cloning, deleting and submitting again, on a real fleet."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def test_clones_take_new_values_keep_the_rest_and_outlive_their_parent(fleet, sp
     assert weights["baseline"] == weights["score"] != state["baseline"]
     assert all(tensor.equal(parent[name]) for name, tensor in read_weights(weights["model"]).items())
     assert fresh["params"]["lora.r"] == 2
-    assert "(clone of 1)" in fleet.cli("status", sweep.name).stdout
+    assert set(re.findall(r"\((.*)clone of 1\)", fleet.cli("status", sweep.name).stdout)) == {"state ", "weights ", ""}
 
     longer = sweep.runs[2].clone({"args.max_steps": 13}, start="state")
     history = sweep.wait().history().query(f"run == {longer.id}")
@@ -94,6 +95,9 @@ def test_wrong_orders_name_the_cause_and_change_nothing(fleet, spec):
         ({"lora": None}, "state", "changes the shape"),
         ({"args.per_device_train_batch_size": 2}, "state", "Start it from 'weights' or 'fresh'"),
         ({}, "state", "no steps left"),
+        ({"args.max_steps": 12}, "state", "no steps left"),
+        ({"args.num_train_epochs": 1.5}, "state", "no steps left"),
+        ({"learning_rate": 1}, "fresh", "as args.learning_rate"),
         ({"args.learning_rte": 1}, "fresh", "Did you mean 'learning_rate'"),
         ({"args.seed": choice(1, 2)}, "fresh", "takes no choice"),
         ({"chunks": 2}, "fresh", "a clone cannot change this"),
@@ -103,6 +107,10 @@ def test_wrong_orders_name_the_cause_and_change_nothing(fleet, spec):
             run.clone(changes, start=start)
     for command in (["stop", 1, 7], ["resume", 7], ["clone", 7], ["delete", 1, 7, "--yes"]):
         assert "has no run 7. Its runs are: 1." in fleet.cli(command[0], spec["name"], *command[1:], expect=2).stderr
+    assert "'best' is no run's id" in fleet.cli("export", spec["name"], "best", expect=2).stderr
+    for command, state in ((["stop", 1], "completed"), (["resume", 1], "completed"), (["resume"], "finished")):
+        said = fleet.cli(command[0], spec["name"], *command[1:]).stderr
+        assert said.endswith(f"is {state}, so there is nothing to {command[0]}.\n")
     asked = subprocess.run(
         [TUNEFLEET, "delete", spec["name"]], env=fleet.env, input="n\n", capture_output=True, text=True
     )
@@ -154,8 +162,20 @@ def test_an_objective_that_functions_do_not_log_is_refused_and_can_be_corrected(
     fleet.cli("run", write_spec(tmp_path, spec | {"objective": {"eval_right": "max"}, "chunks": 1}))
 
     late = spec | {"name": "found after a chunk", "objective": {"entropie": "min"}, "chunks": 2}
+    late["trainer_kwargs"] = lambda *_: {}
     assert "No run logs" in fleet.train(late)["runs"][0]["error"]
     assert fleet.train(late | {"objective": {"entropy": "min"}})["best"] == 1
+
+
+def test_a_sweep_that_ended_with_nothing_to_compare_needs_no_replace(fleet, spec):
+    def metrics(**generation):
+        return {"metrics": {"function": lambda *_: {"right": 1}, "generation": generation}, "chunks": 1}
+
+    assert fleet.train(spec | metrics(max_tokens=1))["runs"][0]["state"] == "failed"
+    unscored = fleet.train(spec | {"objective": {"entropie": "min"}, "trainer_kwargs": lambda *_: {}, "chunks": 1})
+    assert (unscored["runs"][0]["state"], unscored["best"]) == ("completed", None)
+    assert fleet.train(spec | metrics(max_new_tokens=1))["best"] == 1
+    assert fleet.sweep(f"{spec['name']}.1")["id"] == unscored["id"]
 
 
 def test_the_cadence_and_trls_saves_decide_what_is_written_when(fleet, spec, expected, tmp_path):

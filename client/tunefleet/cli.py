@@ -1,6 +1,7 @@
 """The command line's grammar. What the commands do is imported only when one runs, which keeps `--help` quick."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Specs = Annotated[list[Path], typer.Argument(metavar="SPEC...", help="YAML or JSON files.")]
+
+def _run_id(text: str) -> int:
+    if not text.isdecimal():
+        raise typer.BadParameter(f"'{text}' is no run's id. Give the sweep's name first, and then a number.")
+    return int(text)
+
+
+RunArgument = partial(typer.Argument, parser=_run_id)
+Specs = Annotated[list[Path], typer.Argument(metavar="SPEC", help="YAML or JSON files.")]
 SweepName = Annotated[str, typer.Argument(metavar="SWEEP", help="The sweep's name.")]
 Overrides = Annotated[
     list[str] | None,
@@ -31,9 +40,7 @@ Gpus = Annotated[
     typer.Option(metavar="4,5", help="The GPUs to take, or all. By default, those on which nothing computes."),
 ]
 Replace = Annotated[bool, typer.Option("--replace", help="Start afresh, and keep a sweep of this name as NAME.1.")]
-RunIds = Annotated[
-    list[int] | None, typer.Argument(metavar="[RUN]...", help="The runs' ids. By default, the whole sweep.")
-]
+RunIds = Annotated[list[int] | None, RunArgument(metavar="RUN", help="The runs' ids. By default, the whole sweep.")]
 Json = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each sweep.")]
 History = Annotated[bool, typer.Option("--history", help="With --json, add each run's history, chunks and samples.")]
 
@@ -104,7 +111,7 @@ def estimate(
 
 @app.command()
 def data(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The data files.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="The data files.")],
     trainer: Annotated[str, typer.Option(metavar="sft|dpo|grpo", help="The trainer that will read them.")] = "sft",
     columns: Annotated[
         list[str] | None, typer.Option("--column", metavar="NAME=SOURCE", help="TRL's name for a column, and yours.")
@@ -118,7 +125,7 @@ def data(
 
 @app.command()
 def status(
-    sweep: Annotated[str | None, typer.Argument(metavar="[SWEEP]", help="The sweep's name.")] = None,
+    sweep: Annotated[str | None, typer.Argument(metavar="SWEEP", help="The sweep's name.")] = None,
     json: Json = False,
     history: History = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep the view up to date.")] = False,
@@ -140,7 +147,7 @@ def wait(sweep: SweepName, json: Json = False, history: History = False) -> None
 @app.command()
 def logs(
     sweep: SweepName,
-    run: Annotated[int | None, typer.Argument(metavar="[RUN]", help="The run's id. By default, all.")] = None,
+    run: Annotated[int | None, RunArgument(metavar="RUN", help="The run's id. By default, all.")] = None,
 ) -> None:
     """Print all that a run's trainer printed."""
     from tunefleet import commands
@@ -177,7 +184,7 @@ def delete(
 @app.command()
 def clone(
     sweep: SweepName,
-    run: Annotated[int, typer.Argument(metavar="RUN", help="The parent's id.")],
+    run: Annotated[int, RunArgument(metavar="RUN", help="The parent's id.")],
     overrides: Overrides = None,
     start: Annotated[
         str, typer.Option(metavar="fresh|weights|state", help="What to take over from the parent.")
@@ -194,7 +201,7 @@ def evaluate(
     sweep: SweepName,
     data: Annotated[list[Path], typer.Option(metavar="FILE", help="Rows with the columns of the sweep's own data.")],
     runs: Annotated[
-        list[int] | None, typer.Argument(metavar="[RUN]...", help="The runs' ids. By default, the completed ones.")
+        list[int] | None, RunArgument(metavar="RUN", help="The runs' ids. By default, the completed ones.")
     ] = None,
     json: Json = False,
 ) -> None:
@@ -208,7 +215,7 @@ def evaluate(
 def export(
     sweep: SweepName,
     to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    run: Annotated[int | None, typer.Argument(metavar="[RUN]", help="The run's id. By default, the best.")] = None,
+    run: Annotated[int | None, RunArgument(metavar="RUN", help="The run's id. By default, the best.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into an unquantized base.")] = False,
     step: Annotated[
         str | None, typer.Option(metavar="N|best", help="One of the models that the cadence wrote.")

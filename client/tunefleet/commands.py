@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from rich.live import Live
 
@@ -22,8 +22,15 @@ from tunefleet.terminal import notify
 from tunefleet_common import tickets
 from tunefleet_common.errors import InputError
 from tunefleet_common.processes import python_module
-from tunefleet_common.results import SweepView
+from tunefleet_common.results import RunState, RunView, SweepState, SweepView
 from tunefleet_common.settings import load_settings
+
+_ORDERS = {
+    "stop": ("Stopped", {"waiting", "running"}),
+    "resume": ("Resumed", {"stopped", "pruned", "failed"}),
+    "delete": ("Deleted", {*get_args(RunState), *get_args(SweepState)}),
+}
+"""For each, the states that it changes."""
 
 
 def _connect(workers: int | None = None, gpus: str | None = None) -> Connection:
@@ -168,17 +175,28 @@ def report(name: str, to: Path) -> None:
 
 def order(verb: Literal["stop", "resume", "delete"], name: str, runs: list[int] | None, confirmed: bool = True) -> None:
     connection = _connect()
-    what = f"run{'s' * (len(runs) > 1)} {', '.join(map(str, runs))} of {name}" if runs else f"the sweep {name}"
+    sweep = connection.reader().sweep(name)
+    named = [sweep.run(number) for number in dict.fromkeys(runs or ())]
     if not confirmed:
-        sweep = connection.reader().sweep(name)
-        for number in runs or ():
-            sweep.run(number)
-        _confirm(f"Delete {what}, with all models, checkpoints and logs?")
+        _confirm(f"Delete {_subject(name, named)}, with all models, checkpoints and logs?")
     try:
         steering.order(connection, verb, name, runs or None)
     finally:
         connection.end_own_fleet()
-    notify(f"{'Stopped' if verb == 'stop' else f'{verb.title()}d'} {what}.")
+    done, states = _ORDERS[verb]
+    moved = [run for run in named if run.state in states]
+    for run in [run for run in named if run.state not in states]:
+        notify(f"Run {run.id} of {name} is {run.state}, so there is nothing to {verb}.")
+    present = {sweep.state, *(run.state for run in sweep.runs)} - {"pruned"}  # Those must be named.
+    if not named and present.isdisjoint(states):
+        notify(f"The sweep {name} is {sweep.state}, so there is nothing to {verb}.")
+    elif moved or not named:
+        notify(f"{done} {_subject(name, moved)}.")
+
+
+def _subject(name: str, runs: list[RunView]) -> str:
+    ids = ", ".join(str(run.id) for run in runs)
+    return f"run{'s' * (len(runs) > 1)} {ids} of {name}" if runs else f"the sweep {name}"
 
 
 def _confirm(question: str) -> None:

@@ -41,6 +41,11 @@ def download_model(
         _point_at_base(ready, folder.absolute())
         for path in list(ready.iterdir()):
             path.rename(folder / path.name)
+    if (folder / "base").is_dir():
+        notify(
+            f"The adapter names its base by the path {folder.absolute() / 'base'}. If you move it, change that in "
+            "adapter_config.json, or export it merged."
+        )
     return folder
 
 

@@ -10,8 +10,9 @@ from tunefleet.progress import POLL_SECONDS
 from tunefleet.specfile import SpecSource
 from tunefleet.staging import stage
 from tunefleet.terminal import notify
-from tunefleet_common.cloning import Start, clone_values
+from tunefleet_common.cloning import clone_values
 from tunefleet_common.errors import InputError, suggest
+from tunefleet_common.messages import Start
 from tunefleet_common.results import RunView
 from tunefleet_common.space import Tree
 

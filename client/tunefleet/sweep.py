@@ -11,9 +11,8 @@ from tunefleet.download import download_model
 from tunefleet.paths import resolve
 from tunefleet.progress import follow
 from tunefleet.report import write_report
-from tunefleet_common.cloning import Start
 from tunefleet_common.errors import NotFoundError
-from tunefleet_common.messages import Sample, curves_of
+from tunefleet_common.messages import Sample, Start, curves_of
 from tunefleet_common.results import RunView, SweepView
 
 if TYPE_CHECKING:

@@ -54,7 +54,8 @@ def steps(run: RunView) -> str:
 
 
 def describe(run: RunView) -> str:
-    return f"{run.label} (clone of {run.parent})".strip() if run.parent else run.label
+    kind = "clone" if run.start == "fresh" else f"{run.start} clone"
+    return f"{run.label} ({kind} of {run.parent})".strip() if run.parent else run.label
 
 
 def savings(sweep: SweepView) -> str | None:

@@ -62,6 +62,14 @@ _REMOVED = {
     "no_cuda": "Leave it out; the fleet sets the device.",
 }
 
+# What other tools call a field. Going by the spelling would suggest another.
+_OTHER_NAMES = {
+    "lr": "learning_rate", "batch_size": "per_device_train_batch_size",
+    "train_batch_size": "per_device_train_batch_size", "eval_batch_size": "per_device_eval_batch_size",
+    "epochs": "num_train_epochs", "steps": "max_steps", "optimizer": "optim", "max_new_tokens": "max_completion_length",
+    "rank": "r", "lora_rank": "r", "lora_r": "r", "alpha": "lora_alpha", "dropout": "lora_dropout",
+}  # fmt: skip
+
 # Values that TRL accepts at first and then trips over, or trains nothing with.
 _POSITIVE = {
     "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps",
@@ -112,7 +120,7 @@ def field_faults(block: str, values: Mapping[str, Any], fields: Mapping[str, Fie
         elif block == "args" and key in _REMOVED:
             problem = f"this version of TRL has removed it. {_REMOVED[key]}"
         else:
-            problem = f"unknown key. {suggest(key, fields)}"
+            problem = f"unknown key. {suggest(_OTHER_NAMES.get(key, key), fields.keys() - _REFUSED.keys())}"
         if problem:
             yield Fault((block, key), problem)
 
@@ -130,7 +138,7 @@ def _mismatch(value: Any, field: FieldInfo) -> str | None:
     if field.kinds and kind not in field.kinds and not (kind == "int" and "float" in field.kinds):
         expected = " or ".join(_KINDS[name] for name in field.kinds)
         shown = shortened(json.dumps(value, ensure_ascii=False))
-        fix = f" To try each value, write {{choice: {shown}}}." if kind == "list" else ""
+        fix = f" To try each value, write {{choice: {shown}}}, or in Python choice(a, b)." if kind == "list" else ""
         return f"expected {expected}, but got {_KINDS[kind]}: {shown}.{fix}"
     for text in value if kind == "list" else [value]:
         if isinstance(text, str) and field.choices and text not in field.choices:

@@ -1,16 +1,15 @@
 """A clone's configuration: its parent's, with some values changed."""
 
+import math
 from collections.abc import Iterator
-from typing import Literal
 
 from tunefleet_common import space
 from tunefleet_common.bounds import require_bounded
 from tunefleet_common.config import RunConfig
-from tunefleet_common.errors import Fault, SpecError, suggest
+from tunefleet_common.errors import Fault, SpecError, suggest, suggest_block
 from tunefleet_common.limits import MAX_CHANGES
-from tunefleet_common.spec import RUN_KEYS, by_content, normalize
-
-Start = Literal["fresh", "weights", "state"]
+from tunefleet_common.messages import Start
+from tunefleet_common.spec import RUN_KEYS, SweepSettings, by_content, normalize
 
 _SAME_SHAPE = {"lora.lora_dropout", "lora.lora_alpha", "lora.alpha_pattern", "lora.use_rslora"}
 # They decide which rows a step holds, or what the optimizer keeps.
@@ -20,6 +19,7 @@ _POSITION_ARGS = {
     "dataloader_drop_last", "shuffle_dataset", "optim", "optim_args",
 }  # fmt: skip
 _POSITION_DATA = {"train", "limit", "format", "columns"}
+_TRLS_EPOCHS = 3
 
 
 def _written(config: RunConfig) -> space.Tree:
@@ -37,7 +37,8 @@ def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
     before = values = _written(parent)
     for change in nested:
         if (head := next(iter(change))) not in RUN_KEYS:
-            raise SpecError([Fault((head,), f"a clone cannot change this. {suggest(head, RUN_KEYS)}")])
+            hint = (suggest if head in SweepSettings.model_fields else suggest_block)(head, RUN_KEYS)
+            raise SpecError([Fault((head,), f"a clone cannot change this. {hint}")])
         values = space.overlay(values, normalize(change))
     for block in ("model", "reference"):  # A pinned revision belongs to the name that it was pinned for.
         old, new = before.get(block) or {}, values.get(block)
@@ -65,3 +66,18 @@ def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[F
         else:
             continue
         yield Fault(tuple(key.split(".")), problem)
+
+
+def _length(config: RunConfig) -> tuple[str, float]:
+    steps = config.args.get("max_steps", 0)
+    return ("steps", steps) if steps > 0 else ("epochs", config.args.get("num_train_epochs", _TRLS_EPOCHS))
+
+
+def most_steps(clone: RunConfig, parent: RunConfig, parents_steps: int) -> float:
+    """A `state` clone ends by this step, as far as that is known before it is built."""
+    (unit, size), (parents_unit, parents_size) = _length(clone), _length(parent)
+    if (unit, size) == (parents_unit, parents_size):
+        return parents_steps
+    if unit == "steps":
+        return size
+    return math.ceil(parents_steps * size / parents_size) if unit == parents_unit and size < parents_size else math.inf

@@ -66,13 +66,19 @@ def excerpt(value: object) -> str:
     return shortened(repr(value))
 
 
-def suggest(word: object, known: Iterable[str], noun: str = "keys") -> str:
-    """A sentence that offers the nearest known word, or else lists the known ones."""
-    return _suggestion(shortened(str(word)), tuple(sorted(known)), noun)
+def suggest(word: object, known: Iterable[str], noun: str = "keys", otherwise: str = "") -> str:
+    """A sentence that offers the nearest known word, or else one that lists the known ones, and `otherwise`."""
+    return _suggestion(shortened(str(word)), tuple(sorted(known)), noun, otherwise)
+
+
+def suggest_block(key: object, known: Iterable[str]) -> str:
+    """For a key at the top of a spec, where people also put the libraries' fields."""
+    name = shortened(str(key))
+    return suggest(key, known, otherwise=f" Write a field of TRL's as args.{name}, and one of PEFT's as lora.{name}.")
 
 
 @functools.lru_cache(maxsize=2 * MAX_FAULTS)  # Each of a grid's runs has the same misspelt key.
-def _suggestion(word: str, names: tuple[str, ...], noun: str) -> str:
+def _suggestion(word: str, names: tuple[str, ...], noun: str, otherwise: str) -> str:
     if nearest := difflib.get_close_matches(word, names, n=1, cutoff=0.6 if len(names) <= 30 else 0):
         return f"Did you mean '{nearest[0]}'?"
-    return f"The {noun} are: {', '.join(names)}." if names else f"There are no {noun}."
+    return f"The {noun} are: {', '.join(names)}.{otherwise}" if names else f"There are no {noun}."

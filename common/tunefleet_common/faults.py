@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tunefleet_common import space
-from tunefleet_common.errors import Fault, excerpt, suggest
+from tunefleet_common.errors import Fault, excerpt, suggest, suggest_block
 from tunefleet_common.limits import MAX_FAULTS
 
 M = TypeVar("M", bound=BaseModel)
@@ -28,7 +28,7 @@ def _as_fault(model: type[BaseModel], error: ErrorDetails, also_known: list[str]
     value: Any = error["input"]
     if error["type"] == "extra_forbidden":
         known = {*_keys_under(model, path[:-1]), *(also_known if len(path) == 1 else [])} - {path[-1]}
-        return Fault(path, f"unknown key. {suggest(path[-1], map(str, known))}")
+        return Fault(path, f"unknown key. {(suggest if len(path) > 1 else suggest_block)(path[-1], map(str, known))}")
     if error["type"] == "missing":
         return Fault(path, "this is required. Add it to the spec.")
     if space.is_choice(value) or space.range_kind(value):

@@ -9,6 +9,8 @@ from tunefleet_common.policies import Cadence
 
 Values = dict[str, int | float | None]
 """Logged values by name. None stands for a value that is not finite."""
+Start = Literal["fresh", "weights", "state"]
+"""What a clone takes over from its parent."""
 
 
 def curves_of(values: Values, throughput: Values) -> Values:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tunefleet_common.config import RunConfig
-from tunefleet_common.errors import Fault
+from tunefleet_common.errors import Fault, shortened
 from tunefleet_common.policies import Direction
 
 DEFAULTS: dict[str, tuple[str, Direction]] = {
@@ -25,8 +25,8 @@ _OWN_VALUES = {"sft": _SFT, "dpo": _DPO | {"rewards/accuracies", "rewards/margin
 
 
 def known_metrics(config: RunConfig) -> set[str] | None:
-    """None where the user's functions can add to them."""
-    if config.trainer not in _OWN_VALUES or config.metrics or config.trainer_kwargs:
+    """None where the user's functions can add any name. Those of `metrics` are left out: they begin with `eval_`."""
+    if config.trainer not in _OWN_VALUES or config.trainer_kwargs:
         return None
     own = _OWN_VALUES[config.trainer]
     return {*own, *LOGGED_LATE, *({f"eval_{name}" for name in own} | _EVAL_SPEEDS if config.data.eval else ())}
@@ -37,9 +37,15 @@ def default_objective(runs: list[RunConfig]) -> dict[str, Direction]:
     return {f"eval_{metric}" if all(run.data.eval for run in runs) else metric: direction}
 
 
+def _may_log(config: RunConfig, metric: str) -> bool:
+    known = known_metrics(config)
+    return known is None or metric in known or (config.metrics is not None and metric.startswith("eval_"))
+
+
 def objective_faults(metric: str, runs: list[RunConfig]) -> Iterator[Fault]:
-    known = list(map(known_metrics, runs))
     if metric.startswith("eval_") and any(run.data.eval is None for run in runs):
         yield Fault(("objective", metric), "this needs eval data. Set data.eval to a file or a share, such as 0.1.")
-    elif known and all(names is not None and metric not in names for names in known):
-        yield Fault(("objective", metric), f"no run logs this. The runs log: {', '.join(sorted(known[0] or ()))}.")
+    elif runs and not any(_may_log(run, metric) for run in runs):
+        own = f" Write a key that metrics returns as eval_{shortened(metric)}." if runs[0].metrics else ""
+        known = ", ".join(sorted(known_metrics(runs[0]) or ()))
+        yield Fault(("objective", metric), f"no run logs this.{own} The runs log: {known}.")

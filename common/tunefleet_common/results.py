@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from tunefleet_common.errors import NotFoundError, suggest
-from tunefleet_common.messages import ChunkSpan, Row, Sample, Values
+from tunefleet_common.messages import ChunkSpan, Row, Sample, Start, Values
 
 RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
 SweepState = Literal["waiting", "running", "stopped", "finished"]
@@ -43,6 +43,7 @@ class RunView(BaseModel):
     rank: int = 0
     params: dict[str, Any]
     parent: int | None = None
+    start: Start = "fresh"
     starts_from: ParentRun | None = None
     step: int
     total_steps: int | None

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import Annotated, Any
 
@@ -11,9 +12,19 @@ from pydantic import Field, PositiveInt, field_validator
 from tunefleet_common import objectives, space
 from tunefleet_common.bounds import require_bounded
 from tunefleet_common.catalog import SET_BY_FLEET, Catalog, field_faults
-from tunefleet_common.config import RunConfig, Strict, TrainerName, digest, params_of
+from tunefleet_common.config import (
+    DataSpec,
+    HubData,
+    Metrics,
+    ModelSpec,
+    RunConfig,
+    Strict,
+    TrainerName,
+    digest,
+    params_of,
+)
 from tunefleet_common.conflicts import conflicts
-from tunefleet_common.errors import Fault, SpecError, dotted, suggest
+from tunefleet_common.errors import Fault, SpecError, dotted, suggest_block
 from tunefleet_common.extent import Extent, Ruler
 from tunefleet_common.faults import validate
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
@@ -31,6 +42,12 @@ FUNCTION_KEYS = (
     *(f"{key}.factory" for key in MODEL_KEYS),
 )
 DATA_KEYS = ("data.train", "data.eval")
+_BLOCKS: dict[str, type[Strict]] = {
+    "data": DataSpec,
+    "metrics": Metrics,
+    **dict.fromkeys(DATA_KEYS, HubData),
+    **dict.fromkeys(MODEL_KEYS, ModelSpec),
+}
 
 # Settings that change which tokens a loss is taken over, or how it is computed from them.
 _MEASURING_KEYS = (
@@ -234,11 +251,22 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
             problem = (
                 "this holds for the whole sweep. Move it to the top of the spec."
                 if key in SweepSettings.model_fields
-                else f"unknown key. {suggest(key, RUN_KEYS)}"
+                else f"unknown key. {suggest_block(key, RUN_KEYS)}"
             )
             faults.append(Fault(("configs", index, key), problem))
         template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
-        yield index, space.rewrite_all(template, ("model", "reference"), _by_rank)
+        template = space.rewrite_all(template, ("model", "reference"), _by_rank)
+        for key, model in _BLOCKS.items():
+            template = space.rewrite(template, key, partial(_without_defaults, model))
+        yield index, template
+
+
+def _without_defaults(model: type[Strict], block: Any) -> Any:
+    """So that a spec which writes a default out lists the same runs as one that does not."""
+    if not isinstance(block, dict) or "upload" in block:
+        return block
+    defaults = {(name, repr(field.default)) for name, field in model.model_fields.items()}
+    return {key: value for key, value in block.items() if (key, repr(value)) not in defaults}
 
 
 def _by_rank(model: Any) -> Any:

@@ -10,9 +10,8 @@ from pydantic import BaseModel, Field
 
 from tunefleet_common import pages
 from tunefleet_common.catalog import Catalog
-from tunefleet_common.cloning import Start
 from tunefleet_common.config import HubData, RunConfig, Upload
-from tunefleet_common.messages import Purpose
+from tunefleet_common.messages import Purpose, Start
 from tunefleet_common.results import RunView, SweepView
 from tunefleet_controller.controls import Controls
 from tunefleet_controller.gate import PREFIX, Gate

@@ -3,10 +3,10 @@
 import time
 
 from tunefleet_common import layout, space
-from tunefleet_common.cloning import Start
+from tunefleet_common.cloning import most_steps
 from tunefleet_common.config import HubData, RunConfig, Upload, digest
 from tunefleet_common.errors import FleetError, InputError
-from tunefleet_common.messages import Row, RunKey, Saved
+from tunefleet_common.messages import Row, RunKey, Saved, Start
 from tunefleet_common.objectives import default_objective
 from tunefleet_common.results import RunHistory
 from tunefleet_controller.intake import Intake
@@ -51,7 +51,7 @@ class Controls:
         values, config = self._intake.changed(parent, changes, start)
         self._require_room(key.sweep)
         if start != "fresh":
-            self._secure(key, start, same_length=_length(config) == _length(parent))
+            self._secure(key, config if start == "state" else None)
 
         with self._controller.archiving, self._intake.lock:  # While the first is held, the parent's checkpoint stays.
             self._require_room(key.sweep)  # Others may have been added during the wait.
@@ -73,7 +73,7 @@ class Controls:
         changes = {"data": {"eval": data.model_dump(), "eval_limit": None, "train": data.model_dump(), "limit": 16}}
         changed = [self._intake.changed(definitions.runs[key].config, changes, "weights") for key in keys]
         for key in keys:
-            self._secure(key, "weights", same_length=False)
+            self._secure(key)
         objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
         id, objective = new_id(f"{name} evaluation"), objective or default_objective([each for _, each in changed])
         with self._controller.archiving, self._intake.lock:
@@ -90,17 +90,19 @@ class Controls:
         with self._controller.reading() as fleet:
             self._intake.require_room(fleet.sweeps[sweep_id], 1)
 
-    def _secure(self, key: RunKey, start: Start, same_length: bool) -> None:
+    def _secure(self, key: RunKey, going_on_as: RunConfig | None = None) -> None:
         """Waits until the store holds the parent at the step that it has now, or a later one."""
+        config = self._controller.definitions.runs[key].config
         with self._controller.reading() as fleet:
             parent = fleet.run(key)
             step = parent.reported_step if parent.leased else parent.step
             if step == 0:
                 raise InputError(f"Run {key.run} has no trained weights to start from. Clone it 'fresh', or wait.")
-            if start == "state" and parent.state == "completed" and same_length:
+            total = step if parent.state == "completed" else parent.total_steps
+            if going_on_as and total and most_steps(going_on_as, config, total) <= step:
                 raise InputError(
-                    f"Run {key.run} has no steps left to go on with. Raise args.max_steps or args.num_train_epochs, "
-                    "or start from its 'weights'."
+                    f"Run {key.run} is at step {step}, so its clone would have no steps left. Raise args.max_steps or "
+                    "args.num_train_epochs, or start from its 'weights'."
                 )
             self._controller.apply([Secure(key)])
         deadline = time.monotonic() + _SECURE_SECONDS
@@ -140,7 +142,3 @@ class Controls:
             )
         run.metrics = {name: value for row in rows for name, value in row.values.items()}
         return rows
-
-
-def _length(config: RunConfig) -> list[object]:
-    return [config.args.get("max_steps"), config.args.get("num_train_epochs")]

@@ -8,13 +8,13 @@ from typing import Any
 
 from tunefleet_common.bounds import require_bounded
 from tunefleet_common.catalog import Catalog, load_catalog
-from tunefleet_common.cloning import Start, clone_values, warm_faults
+from tunefleet_common.cloning import clone_values, warm_faults
 from tunefleet_common.config import RunConfig
 from tunefleet_common.definitions import RunDefinition, SweepDefinition
 from tunefleet_common.errors import Fault, InputError, SpecError
 from tunefleet_common.limits import MAX_RUNS
 from tunefleet_common.lookup import ask_a_host, look_up
-from tunefleet_common.messages import RunKey
+from tunefleet_common.messages import RunKey, Start
 from tunefleet_common.pinning import pin_all
 from tunefleet_common.space import Tree, is_searched
 from tunefleet_common.spec import as_config, by_content, check_run, parents_of

@@ -51,15 +51,30 @@ class Submissions:
         with self._intake.lock:
             with self._controller.reading() as fleet:
                 old = fleet.named(plan.settings.name)
-                never_began = old is not None and all(
-                    run.bad_input and (old.misnamed_objective or not run.step) for run in fleet.runs[old.id].values()
-                )
             if old and old.owner != user:
                 raise InputError(f"The sweep '{old.name}' belongs to {old.owner}. Give yours another name.")
-            if old is None or replace or never_began:
-                retiring: Retiring = [] if old is None else [Delete(old.id)] if never_began else self._set_aside(old)
-                return self._create(spec, plan, user, retiring, purpose)
-            return self._change(spec, plan, old)
+            retiring = self._retiring(old, plan, replace) if old else []
+            if old and not retiring:
+                return self._change(spec, plan, old)
+            return self._create(spec, plan, user, retiring, purpose)
+
+    def _retiring(self, old: Sweep, plan: Plan, replace: bool) -> Retiring:
+        """How the old sweep makes way for the new one. Nothing if the spec is a change to it."""
+        changes = [] if replace else list(_fixed_changes(old, self._controller.definitions.sweeps[old.id], plan))
+        with self._controller.reading() as fleet:
+            runs, finished = fleet.runs[old.id].values(), fleet.sweep_state(old.id) == "finished"
+            trained = [run for run in runs if run.step]
+            never_began = all(run.bad_input and (old.misnamed_objective or not run.step) for run in runs)
+            is_scored = any(old.objective.keys() <= {*run.metrics, *run.means} for run in trained)
+        if changes and not never_began and (is_scored or not finished):
+            raise InputError(
+                f"A sweep named '{old.name}' exists, and this spec changes what its runs are compared on:\n"
+                + "".join(f"{change}\n" for change in changes)
+                + f"Give it another name, or use --replace to start afresh and keep the old one as {old.name}.N."
+            )
+        if never_began or (changes and not trained):
+            return [Delete(old.id)]
+        return self._set_aside(old) if replace or changes else []
 
     def _commit(self, sweep_id: str, spec: space.Tree, events: list[Event], added: Definitions) -> None:
         """The spec is written first, so that a store which cannot be written changes nothing."""
@@ -128,16 +143,6 @@ class Submissions:
 
     def _change(self, spec: space.Tree, plan: Plan, old: Sweep) -> str:
         before = self._controller.definitions.sweeps[old.id]
-        if changes := list(_fixed_changes(old, before, plan)):
-            raise InputError(
-                "\n".join(
-                    [
-                        f"A sweep named '{old.name}' exists, and this spec changes what its runs are compared on:",
-                        *changes,
-                    ]
-                )
-                + f"\nGive it another name, or use --replace to start afresh and keep the old one as {old.name}.N."
-            )
         with self._controller.reading() as fleet:
             originals = [run.key for run in fleet.runs[old.id].values() if run.parent is None]
         present = {key.run: self._controller.definitions.runs[key].values for key in originals}

@@ -149,6 +149,7 @@ class Views:
             metrics=run.metrics,
             throughput=run.throughput,
             parent=run.parent,
+            start=run.begins,
             starts_from=self._starts_from(run.key),
             score=run.score(sweep.metric),
             scores={metric: run.score(metric) for metric in sweep.objective},

@@ -42,7 +42,7 @@ async function updateDetails(sweep) {
   if (!run) return;
   fill($("run-title"), [run.id, run.state, run.params, run.worker, run.starts_from], () => [
     element("h1", {}, `Run ${run.id}`, stateMark(run.state)),
-    element("div", { class: "muted" }, label(run), run.parent && ` · clone of ${run.parent}`,
+    element("div", { class: "muted" }, label(run), run.parent && ` · ${cloneOf(run)}`,
       run.starts_from && ` · from run ${run.starts_from.run} of ${run.starts_from.sweep}`, run.worker && ` · on ${run.worker}`),
   ]);
   fill($("run-actions"), [sweep.name, steerable(run)], () => runActions(sweep, run));

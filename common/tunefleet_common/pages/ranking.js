@@ -4,8 +4,10 @@ const MOST_ROWS = 500;
 
 const ranking = { sweep: null, sortedBy: "#", descending: false, unticked: new Set(), rows: new Map() };
 
+const cloneOf = (run) => `${run.start === "fresh" ? "" : `${run.start} `}clone of ${run.parent}`;
+
 function progressCell(run) {
-  const share = (100 * run.step) / (run.total_steps ?? 1);
+  const share = run.total_steps ? (100 * run.step) / run.total_steps : 0;
   const meter = element("span", { class: "meter" }, element("i", { style: `width: ${share}%; background: ${colour(run.id)}` }));
   return [meter, run.total_steps ? `${run.step}/${run.total_steps}` : "–"];
 }
@@ -17,12 +19,12 @@ function columnsOf(sweep) {
   const pareto = { title: "Pareto", value: (run) => !run.pareto, cell: (run) => (run.pareto ? "★" : "") };
   return [
     { title: "#", value: (run) => run.rank },
-    { title: "run", value: (run) => run.id, cell: (run) => `${run.id}${run.parent ? ` (clone of ${run.parent})` : ""}` },
-    ...keys.map((key) => ({ key, title: shortKey(key, keys), value: (run) => run.params[key], cell: (run) => plain(run.params[key]) })),
+    { title: "run", value: (run) => run.id, cell: (run) => `${run.id}${run.parent ? ` (${cloneOf(run)})` : ""}` },
     { title: "state", value: (run) => run.state, cell: (run) => stateMark(run.state) },
-    { title: "step", value: (run) => run.step, cell: progressCell },
     ...Object.keys(sweep.objective).map((metric) => figure(metric, (run) => run.scores[metric])),
     ...(Object.keys(sweep.objective).length > 1 ? [pareto] : []),
+    ...keys.map((key) => ({ key, title: shortKey(key, keys), value: (run) => run.params[key], cell: (run) => plain(run.params[key]) })),
+    { title: "step", value: (run) => run.step, cell: progressCell },
     ...("loss" in sweep.objective ? [] : [figure("loss", (run) => run.metrics.loss)]),
     figure("tok/s", (run) => run.throughput.tokens_per_second, (value) => number(value && Math.round(value))),
     figure("TFLOP/s", (run) => run.throughput.tflops_per_second, (value) => (value == null ? "–" : plain(Number(value.toPrecision(3))))),

@@ -3,7 +3,7 @@
 function figuresOf(sweep) {
   const best = sweep.runs.find((run) => run.id === sweep.best);
   const sum = (value) => sweep.runs.reduce((total, run) => total + value(run), 0);
-  const [done, total] = [sum((run) => run.step), sum((run) => run.total_steps ?? 0)];
+  const [done, total] = [sum((run) => run.step), sum((run) => run.total_steps ?? run.step)];
   const counts = Object.entries(Object.groupBy(sweep.runs, (run) => run.state)).map(([state, runs]) => `${runs.length} ${state}`);
   const from = best?.baseline == null ? "" : `, from ${number(best.baseline)} at step 0`;
   return [

@@ -61,7 +61,7 @@ def review(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
         if bar is not None or held != run.held:
             run.held = held
             fleet.touch(run)
-    _require_objectives(fleet, sweep)
+    _require_objectives(fleet, sweep, changed)
 
 
 def _rung_reached(sweep: Sweep, run: Run) -> float | None:
@@ -88,11 +88,17 @@ def _bar(fleet: Fleet, sweep: Sweep, cohort: int, rung: float) -> tuple[float | 
     return sweep.bars[key]
 
 
-def _require_objectives(fleet: Fleet, sweep: Sweep) -> None:
-    """Fails a sweep as soon as its runs show that none logs an objective, which users' functions may decide."""
+def _require_objectives(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
+    """Fails a sweep as soon as its runs show that none logs an objective, which users' functions may decide.
+
+    Runs with the same start have the same functions, so one of them shows it for all.
+    """
     admitted = fleet.admitted.get(sweep.id, {}).values()
     for metric in sweep.objective.keys() - LOGGED_LATE if admitted else ():
-        if all(_lacks(run, metric) for run in admitted):
+        if not any(_lacks(run, metric) for run in changed):
+            continue
+        lacking = {run.start for run in (*changed, *admitted) if _lacks(run, metric)}
+        if all(run.start in lacking for run in admitted):
             runs = fleet.runs[sweep.id].values()
             logged = sorted({name for run in runs for name in (*run.metrics, *run.means)})
             if metric not in logged:

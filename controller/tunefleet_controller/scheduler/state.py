@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tunefleet_common import chunking
-from tunefleet_common.cloning import Start
-from tunefleet_common.messages import FailureCause, Holdings, Purpose, RunKey, Saved, Values, WorkerInfo
+from tunefleet_common.messages import FailureCause, Holdings, Purpose, RunKey, Saved, Start, Values, WorkerInfo
 from tunefleet_common.policies import DEFAULT_CONCURRENT, Cadence, Direction, Halving, Prune, TrackerName
 from tunefleet_common.results import RunState
 
