@@ -1,7 +1,10 @@
-"""Errors from torch within a paused loop."""
+"""The stacks of a paused loop: errors from torch within it, and room for its frames."""
 
+import resource
 import subprocess
 import sys
+
+from tunefleet_gpuworker.coroutine import pausable
 
 PROGRAM = """
 import functools, itertools, torch
@@ -36,3 +39,15 @@ print(len(caught))
 
 def test_torch_can_raise_from_wherever_the_loop_is_resumed():
     assert subprocess.check_output([sys.executable, "-c", PROGRAM], text=True) == "64\n"
+
+
+def test_calls_map_no_memory_at_any_depth():
+    def page_faults(depth):
+        if depth:
+            return page_faults(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(1000):
+            (lambda: None)()
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert pausable(lambda: max(map(page_faults, range(500)))).switch() < 100

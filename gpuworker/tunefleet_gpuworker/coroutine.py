@@ -6,6 +6,8 @@ from typing import Any
 
 from greenlet import greenlet
 
+from tunefleet_gpuworker.frames import with_room
+
 _DEPTH = 80
 
 
@@ -21,4 +23,4 @@ def pausable(function: Callable[[], Any]) -> Any:
     Beyond a greenlet's first frame lies whatever its parent has done since, and walking into that crashes the
     process. So the function starts more than 64 frames deep.
     """
-    return greenlet(partial(_call_deep, function, _DEPTH))
+    return greenlet(partial(with_room, _call_deep, function, _DEPTH))

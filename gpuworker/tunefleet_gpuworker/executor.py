@@ -20,6 +20,7 @@ from tunefleet_gpuworker import failures, heap, pulse
 from tunefleet_gpuworker.assessment import assess
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.chunk import Chunk
+from tunefleet_gpuworker.frames import with_room
 from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns, default_budget
 from tunefleet_gpuworker.probe import probe
@@ -47,7 +48,7 @@ class Executor:
     def execute(self, task: ChunkTask) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
         try:
-            self._execute(task)
+            with_room(self._execute, task)
         finally:
             self._idle_since = time.monotonic()
             signal.signal(signal.SIGALRM, self._on_idle)  # Users' functions may have had a handler of their own.

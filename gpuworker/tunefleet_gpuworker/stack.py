@@ -4,6 +4,8 @@ import gc
 import importlib
 import sys
 
+from tunefleet_gpuworker.frames import with_room
+
 _TRACKERS = ("mlflow", "wandb")
 
 
@@ -17,7 +19,7 @@ def load(module: str) -> None:
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     gc.disable()  # It would walk all that has been imported again and again, and find next to nothing.
     try:
-        importlib.import_module(module)
+        with_room(importlib.import_module, module)
     finally:
         gc.freeze()  # Building a trainer collects garbage too.
         gc.enable()
@@ -28,4 +30,4 @@ def load(module: str) -> None:
 if __name__ == "__main__":
     _, program, *arguments = sys.argv
     load(name := f"tunefleet_gpuworker.{program}")
-    sys.modules[name].main(*arguments)
+    with_room(sys.modules[name].main, *arguments)
