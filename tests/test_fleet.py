@@ -84,6 +84,9 @@ def test_mlflow_gets_each_run_with_its_parameters_and_curves(fleet, spec):
         for metric in ("loss", "eval_loss"):
             curve = sorted((point.step, point.value) for point in mlflow.get_metric_history(each.info.run_id, metric))
             assert curve == [(row["step"], row[metric]) for row in run["history"] if metric in row]
+        for name in ("tokens_per_second", "tflops_per_second", "peak_memory"):
+            assert each.data.metrics[f"throughput/{name}"] > 0
+        assert each.data.metrics["throughput/seconds_left"] == 0
 
 
 def test_only_its_owner_can_read_the_token(fleet):

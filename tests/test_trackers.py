@@ -134,6 +134,12 @@ def test_a_run_has_its_parameters_its_outcome_and_each_of_its_values(run):
     assert curves == curve(range(1, 701)) | {"eval_rewards/mean": [(0, 2)]}
 
 
+def test_throughput_has_curves_beside_the_logged_values(run):
+    row = m.Row(step=1, at=next(run.clock), values={"loss": 0.25}, throughput={"tokens_per_second": 512})
+    run.report(m.Progress, step=1, total_steps=9999, rows=[row])
+    assert run.end()[1] == curve([1]) | {"throughput/tokens_per_second": [(1, 512)]}
+
+
 def test_repeated_steps_a_stop_and_a_restart_leave_one_continuous_curve(run):
     run.train(range(1, 5))
     run.train(range(3, 7))
