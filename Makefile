@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/tunefleet run examples/orders/sweep.yaml
 
 test: setup
-	@scripts/install-program docker-compose docker-compose
+	@scripts/install-program docker-compose 'docker-compose>=2.24,<5'
 	@scripts/install-program weed seaweedfs
 	@scripts/install-program chromium "" chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup

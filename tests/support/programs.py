@@ -13,7 +13,8 @@ from support.fleets import wait_until
 
 
 def program(*names):
-    path = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
+    """Looks in .venv first, since `make test` installs a program there when the machine's own is too old."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
         return found
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {names[0]}")
