@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 import os
@@ -25,7 +26,7 @@ from hypothesis import settings  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
-from support import cases, s3, tiny  # noqa: E402
+from support import cases, nvml, s3, tiny  # noqa: E402
 from support.fleets import Fleet  # noqa: E402
 from support.plain import plain_trl  # noqa: E402
 from support.programs import chromium  # noqa: E402
@@ -145,6 +146,12 @@ def new_fleet(tmp_path_factory, fields):
     yield make
     for fleet in fleets:
         fleet.close()
+
+
+@pytest.fixture(scope="session")
+def gpu_machine(tmp_path_factory):
+    """`nvml.machine`: the environment variables of a machine with stand-in GPUs, by default `nvml.CARDS`."""
+    return functools.partial(nvml.machine, nvml.compile_library(tmp_path_factory.mktemp("nvml")))
 
 
 @pytest.fixture(scope="module")

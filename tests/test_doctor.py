@@ -1,29 +1,32 @@
-"""`tunefleet doctor`, on a real Redis and with stand-ins for nvidia-smi and for a torch that has GPUs."""
+"""`tunefleet doctor`, on a real Redis and with stand-ins for NVIDIA's library and for a torch that has GPUs."""
 
+import os
 import shutil
 import socket
 from importlib import metadata
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 from typer.testing import CliRunner
 
+from support.nvml import CARDS, Card
 from support.servers import running_redis
-from test_devices import stand_in  # noqa: F401
 from tunefleet.checks.storage import removes_at_logout
 from tunefleet.cli import app
 from tunefleet.localfleet.record import running_fleet
-from tunefleet_common import formats, layout
+from tunefleet_common import formats, layout, nvidia_driver
 
 PASSWORD = "hunter2hunter2"
 GIB = 1 << 30
 
 
 @pytest.fixture
-def doctor(tmp_path, monkeypatch):
-    """What it prints, as one line, on a machine whose only nvidia-smi is one in `tmp_path`."""
+def doctor(tmp_path, monkeypatch, gpu_machine):
+    """What it prints, as one line, on a machine without a GPU, whose only programs are those in `tmp_path`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(nvidia_driver, "ROOT", tmp_path)
     which = shutil.which
     monkeypatch.setattr(
         shutil,
@@ -33,7 +36,8 @@ def doctor(tmp_path, monkeypatch):
 
     def run(status=0, **variables):
         homes = {"TUNEFLEET_HOME": str(tmp_path / "home"), "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
-        result = CliRunner().invoke(app, ["doctor"], env=homes | variables, catch_exceptions=False)
+        environment = homes | gpu_machine([]) | variables
+        result = CliRunner().invoke(app, ["doctor"], env=environment, catch_exceptions=False)
         assert result.exit_code == status, result.output
         assert PASSWORD not in result.output
         return " ".join(result.stdout.split())
@@ -43,7 +47,7 @@ def doctor(tmp_path, monkeypatch):
 
 def test_a_machine_without_gpus_has_only_warnings_and_is_left_as_it_was(doctor, tmp_path):
     said = doctor()
-    assert "warning GPUs nvidia-smi is not on PATH, so a fleet here trains on the CPU. If there is" in said
+    assert "warning GPUs There is no NVIDIA GPU, so a fleet here trains on the CPU. If this is a container" in said
     assert "ok Redis A local fleet would start" in said
     assert "ok Libraries All" in said
     assert "0 problems" in said
@@ -51,7 +55,7 @@ def test_a_machine_without_gpus_has_only_warnings_and_is_left_as_it_was(doctor, 
 
 
 @pytest.fixture
-def gpus(doctor, stand_in, tmp_path):  # noqa: F811
+def gpus(doctor, gpu_machine, tmp_path):
     """The doctor with four GPUs, and a torch whose build is for `cuda` and whose kernels do `kernel`."""
 
     def run(status=0, cuda="13.0", kernel="return self", **variables):
@@ -60,7 +64,8 @@ def gpus(doctor, stand_in, tmp_path):  # noqa: F811
             "cuda = types.SimpleNamespace(is_available=lambda: True)\n"
             f"class ones:\n def __init__(self, *_, device): pass\n def item(self): pass\n def add(self, _): {kernel}\n"
         )
-        return doctor(status, PATH=stand_in, PYTHONPATH=str(tmp_path), PYTHONDONTWRITEBYTECODE="1", **variables)
+        path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+        return doctor(status, PYTHONPATH=path, PYTHONDONTWRITEBYTECODE="1", **gpu_machine() | variables)
 
     return run
 
@@ -85,7 +90,7 @@ def test_a_missing_compiler_is_a_warning(gpus):
 @pytest.mark.parametrize(
     ("status", "options", "message"),
     [
-        (0, {"CUDA_VISIBLE_DEVICES": ""}, "hides all 4 GPUs"),
+        (0, {"CUDA_VISIBLE_DEVICES": ""}, "hides all GPUs"),
         (1, {"CUDA_VISIBLE_DEVICES": "7"}, "problem GPUs CUDA_VISIBLE_DEVICES names '7'"),
         (1, {"cuda": None}, "built without CUDA, so it cannot use GPU 0 (Stand-in, 80GB). Install a CUDA build"),
         (1, {"kernel": r"raise RuntimeError('no kernel image\nhint')"}, "80GB): RuntimeError: no kernel image Install"),
@@ -95,9 +100,15 @@ def test_gpus_that_cannot_be_used_are_explained(gpus, status, options, message):
     assert message in gpus(status, **options)
 
 
-def test_a_broken_driver_is_quoted(gpus, tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Driver/library version mismatch\nexit 18\n")
-    assert "nvidia-smi finds no GPU (Driver/library version mismatch)" in gpus()
+def test_a_broken_driver_is_a_problem(gpus, gpu_machine):
+    said = gpus(1, **gpu_machine(init=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
+    assert "problem GPUs The GPUs cannot be used: NVIDIA's loaded driver and its library differ in version" in said
+
+
+def test_a_lost_gpu_is_a_problem_and_the_others_are_checked(gpus, gpu_machine):
+    said = gpus(1, **gpu_machine([Card("GPU-lost", handle_error=pynvml.NVML_ERROR_GPU_IS_LOST), CARDS[2]]))
+    assert "problem GPUs GPU 0 cannot be used: the driver says 'GPU is lost'" in said
+    assert "computes on GPU 1" in said
 
 
 @pytest.mark.parametrize(

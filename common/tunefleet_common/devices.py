@@ -1,49 +1,48 @@
 """Finds the machine's GPUs without importing torch, and chooses the devices that get a worker."""
 
+import logging
 import os
 import re
-import shutil
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
-from tunefleet_common.errors import InputError
+from tunefleet_common.errors import FleetError, InputError
+from tunefleet_common.nvidia_driver import CPU_ON_PURPOSE, Gpu, read_driver
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class Gpu:
-    index: str
-    uuid: str
-    name: str
-    busy: bool = False
+_END_OF_LIST = ("-1", "none", "NoDevFiles")
+"""The usual ways to hide the remaining devices in CUDA_VISIBLE_DEVICES."""
 
 
 @dataclass(frozen=True)
 class Device:
-    """`pin` is the worker's CUDA_VISIBLE_DEVICES, which is empty for a CPU worker."""
-
     pin: str
+    """The GPU as `--gpus` names it. Empty for a CPU worker."""
     description: str
     threads: int
+    uuid: str = ""
 
     def environment(self, parent: Mapping[str, str]) -> dict[str, str]:
-        # CUDA numbers devices by speed unless told otherwise, and nvidia-smi numbers them by bus.
+        # CUDA's indices shift when a GPU is lost, so a worker gets its GPU by UUID. Where the driver tells no UUID,
+        # CUDA must at least number the devices by bus, as the driver does, and not by speed.
         defaults = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        return defaults | dict(parent) | {"CUDA_VISIBLE_DEVICES": self.pin, "OMP_NUM_THREADS": str(self.threads)}
+        own = {"CUDA_VISIBLE_DEVICES": self.uuid or self.pin, "OMP_NUM_THREADS": str(self.threads)}
+        return defaults | dict(parent) | own
 
 
-def _query(option: str) -> list[list[str]]:
-    result = subprocess.run(["nvidia-smi", option, "--format=csv,noheader"], capture_output=True, text=True)
-    # It fails where the tools are installed and the driver or the cards are not.
-    lines = result.stdout.splitlines() if result.returncode == 0 else []
-    return [[cell.strip() for cell in line.split(",", 2)] for line in lines if line.strip()]
+def hides_all_gpus(environment: Mapping[str, str]) -> bool:
+    limit = environment.get("CUDA_VISIBLE_DEVICES")
+    return limit is not None and not _visible_entries(limit)
 
 
-def find_gpus() -> list[Gpu]:
-    if shutil.which("nvidia-smi") is None:
+def find_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
+    """Also the GPUs with a fault. Raises FleetError if the driver is unusable, unless the CPU is asked for."""
+    if hides_all_gpus(environment):
         return []
-    busy = {row[0] for row in _query("--query-compute-apps=gpu_uuid")}
-    return [Gpu(index, uuid, name, uuid in busy) for index, uuid, name in _query("--query-gpu=index,uuid,name")]
+    driver = read_driver(environment)
+    return driver.gpus if driver else []
 
 
 def choose_devices(
@@ -52,16 +51,7 @@ def choose_devices(
     """The GPUs in `gpus`, or else the visible ones on which nothing computes, or else CPU workers."""
     if workers is not None and workers < 1:
         raise InputError(f"{workers} workers would train nothing. Ask for 1 or more.")
-    visible = _visible(found, environment.get("CUDA_VISIBLE_DEVICES"))
-    if gpus == "all" and visible:
-        chosen = visible
-    elif gpus is not None:
-        chosen = _named(visible, gpus)
-    elif not (chosen := [gpu for gpu in visible if not gpu.busy]) and visible:
-        raise InputError(
-            "Other processes compute on every visible GPU. Name the GPUs to share with --gpus, "
-            "or set CUDA_VISIBLE_DEVICES to an empty value to train on the CPU."
-        )
+    chosen = _choose_gpus(visible_gpus(found, environment), gpus)
     if chosen and workers and workers > len(chosen):
         raise InputError(f"{workers} workers need a GPU each, and only {_list(chosen)} can be taken. Ask for fewer.")
 
@@ -70,43 +60,84 @@ def choose_devices(
     given = environment.get("OMP_NUM_THREADS", "")
     threads = int(given) if given.isdigit() and int(given) else max(1, cores // count)
     if chosen:
-        return [Device(gpu.index, f"GPU {gpu.index} ({gpu.name})", threads) for gpu in chosen[:count]]
+        return [gpu_device(gpu, threads) for gpu in chosen[:count]]
     return [Device("", f"CPU ({threads} thread{'s' * (threads > 1)})", threads)] * count
+
+
+def gpu_device(gpu: Gpu, threads: int = 1) -> Device:
+    return Device(gpu.index, f"GPU {gpu.index} ({gpu.name})", threads, gpu.uuid)
+
+
+def visible_gpus(found: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs within CUDA_VISIBLE_DEVICES, whose indices are taken to be those that nvidia-smi shows."""
+    limit = environment.get("CUDA_VISIBLE_DEVICES")
+    if limit is None or not found:
+        return found
+    visible = []
+    for entry in _visible_entries(limit):
+        if matches := _matches(found, entry):
+            visible += matches
+        elif entry.startswith("MIG-"):  # CUDA also takes older forms of an instance's name.
+            visible.append(Gpu(entry, entry, "MIG instance"))
+        else:
+            raise InputError(f"CUDA_VISIBLE_DEVICES names '{entry}', but the GPUs are {_list(found)}. Correct it.")
+    return list(dict.fromkeys(visible))
+
+
+def fault_of(gpu: Gpu) -> str:
+    return f"GPU {gpu.index} cannot be used: {gpu.fault}"
+
+
+def _choose_gpus(visible: list[Gpu], names: str | None) -> list[Gpu]:
+    if names is not None and not (names == "all" and visible):
+        return _named(visible, names)
+    usable = [gpu for gpu in visible if not gpu.fault]
+    faults = [fault_of(gpu) for gpu in visible if gpu.fault]
+    if faults and not usable:
+        raise FleetError(" ".join([*faults, CPU_ON_PURPOSE]))
+    for fault in faults:
+        log.warning("%s The fleet goes on without this GPU.", fault)
+    if names == "all":
+        return usable
+    free = [gpu for gpu in usable if not gpu.busy]
+    if usable and not free:
+        raise InputError(
+            "Other processes compute on every visible GPU. Name the GPUs to share with --gpus, "
+            "or set CUDA_VISIBLE_DEVICES to an empty value to train on the CPU."
+        )
+    return free
+
+
+def _named(visible: list[Gpu], names: str) -> list[Gpu]:
+    chosen = []
+    for entry in _entries(names) or [names]:
+        if not (matches := _matches(visible, entry)):
+            known = f"The visible GPUs are {_list(visible)}" if visible else "No GPU is visible; leave out --gpus"
+            raise InputError(f"There is no GPU '{entry}' to take. {known}.")
+        chosen += matches
+    for gpu in chosen:
+        if gpu.fault:
+            raise FleetError(f"{fault_of(gpu)} Until then, leave this GPU out of --gpus.")
+    return list(dict.fromkeys(chosen))
 
 
 def _entries(text: str) -> list[str]:
     return list(dict.fromkeys(filter(None, re.split(r"[,\s]+", text))))
 
 
-def _match(gpus: list[Gpu], entry: str) -> Gpu | None:
-    by_uuid = entry.startswith("GPU-")
-    return next((gpu for gpu in gpus if (gpu.uuid.startswith(entry) if by_uuid else gpu.index == entry)), None)
+def _visible_entries(limit: str) -> list[str]:
+    return list(takewhile(lambda entry: entry not in _END_OF_LIST, _entries(limit)))
 
 
-def _visible(found: list[Gpu], limit: str | None) -> list[Gpu]:
-    if limit is None or not found:
-        return found
-    visible = []
-    for entry in _entries(limit):
-        if entry.startswith("MIG-"):
-            visible.append(Gpu(entry, entry, "MIG instance"))
-        elif gpu := _match(found, entry):
-            visible.append(gpu)
-        elif entry in ("-1", "none", "NoDevFiles"):  # The usual ways to hide the remaining devices.
-            break
-        else:
-            raise InputError(f"CUDA_VISIBLE_DEVICES names '{entry}', but the GPUs are {_list(found)}. Correct it.")
-    return visible
-
-
-def _named(visible: list[Gpu], names: str) -> list[Gpu]:
-    chosen = []
-    for entry in _entries(names) or [names]:
-        if (gpu := _match(visible, entry)) is None:
-            known = f"The visible GPUs are {_list(visible)}" if visible else "No GPU is visible; leave out --gpus"
-            raise InputError(f"There is no GPU '{entry}' to take. {known}.")
-        chosen.append(gpu)
-    return list(dict.fromkeys(chosen))
+def _matches(gpus: list[Gpu], entry: str) -> list[Gpu]:
+    """The GPU that an index or the start of a UUID names. The index of a GPU under MIG names all its instances."""
+    if not entry.startswith(("GPU-", "MIG-")):
+        return [gpu for gpu in gpus if entry and entry in (gpu.index, gpu.parent)]
+    if by_uuid := [gpu for gpu in gpus if gpu.uuid.startswith(entry)]:
+        return by_uuid[:1]
+    if entry.startswith("GPU-"):  # A lost GPU no longer tells its UUID.
+        return [gpu for gpu in gpus if gpu.fault and not gpu.uuid]
+    return []
 
 
 def _list(gpus: list[Gpu]) -> str:

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from tunefleet.checks.finding import Finding, ok, problem, warning
-from tunefleet_common.devices import Device, Gpu, choose_devices, find_gpus
+from tunefleet_common.devices import Device, fault_of, gpu_device, hides_all_gpus, visible_gpus
+from tunefleet_common.nvidia_driver import read_driver
 from tunefleet_common.settings import Settings
 
-_DRIVER_SECONDS = 60
 _TORCH_SECONDS = 300
 _ON_THE_CPU = "so a fleet here trains on the CPU"
 
@@ -26,26 +26,28 @@ print(json.dumps([torch.__version__, torch.version.cuda]))
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    if finding := _driver():
-        yield finding
-        return
-    found, environment = find_gpus(), settings.environment()
+    environment = settings.environment()
     limit = environment.get("CUDA_VISIBLE_DEVICES")
-    # With none busy, the choice is all that are visible.
-    idle = [Gpu(gpu.index, gpu.uuid, gpu.name) for gpu in found]
-    visible = [device for device in choose_devices(idle, environment, None, None) if device.pin]
-    if not visible:
-        yield warning(
-            f"CUDA_VISIBLE_DEVICES='{limit}' hides all {len(found)} GPUs, {_ON_THE_CPU}.",
-            "Unset it, or have it name the GPUs to use.",
-        )
+    if hides_all_gpus(environment):
+        fix = "Unless that is what you want, unset it, or have it name the GPUs to use."
+        yield warning(f"CUDA_VISIBLE_DEVICES='{limit}' hides all GPUs, {_ON_THE_CPU}.", fix)
         return
-    taken = {gpu.index for gpu in found if gpu.busy}
-    free = [device for device in visible if device.pin not in taken]
+    if (driver := read_driver(environment)) is None:
+        fix = "If this is a container on a machine with a GPU, give Docker --gpus all."
+        yield warning(f"There is no NVIDIA GPU, {_ON_THE_CPU}.", fix)
+        return
+    visible = visible_gpus(driver.gpus, environment)
+    for gpu in visible:
+        if gpu.fault:
+            yield Finding("problem", fault_of(gpu))
+    free = [gpu_device(gpu) for gpu in visible if not gpu.fault and not gpu.busy]
+    busy = [gpu_device(gpu) for gpu in visible if not gpu.fault and gpu.busy]
+    if not free and not busy:
+        return
     if free:
         within = "" if limit is None else f", within CUDA_VISIBLE_DEVICES={limit}"
         yield ok(f"A fleet would take {_listed(free)}{within}.")
-    if busy := [device for device in visible if device.pin in taken]:
+    if busy:
         outcome = "leaves that out" if free else "finds none free"
         yield warning(
             f"Something computes on {_listed(busy)}, so a new fleet {outcome}.",
@@ -61,25 +63,6 @@ def check(settings: Settings) -> Iterator[Finding]:
 
 def _listed(devices: list[Device]) -> str:
     return ", ".join(device.description for device in devices)
-
-
-def _driver() -> Finding | None:
-    """None if there are GPUs."""
-    if shutil.which("nvidia-smi") is None:
-        fix = "If there is an NVIDIA GPU, install its driver, and give Docker --gpus all."
-        return warning(f"nvidia-smi is not on PATH, {_ON_THE_CPU}.", fix)
-    command = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
-    try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=_DRIVER_SECONDS)
-    except subprocess.TimeoutExpired:
-        return problem(f"nvidia-smi gave no answer in {_DRIVER_SECONDS} s.", "The driver hangs. Restart the machine.")
-    if result.returncode == 0 and result.stdout.strip():
-        return None
-    said = (result.stdout + result.stderr).strip().partition("\n")[0]
-    return warning(
-        f"nvidia-smi finds no GPU ({said or 'it lists none'}), {_ON_THE_CPU}.",
-        "If there is one, restart the machine after an update of the driver, or install the driver again.",
-    )
 
 
 def _torch(device: Device, environment: Mapping[str, str], compute: bool) -> Finding:

@@ -53,7 +53,7 @@ def start(settings: Settings, workers: int | None, gpus: str | None, pages: bool
                 return record, False
             time.sleep(0.05)
         environment = settings.environment()
-        devices = choose_devices(find_gpus(), environment, workers, gpus)
+        devices = choose_devices(find_gpus(environment), environment, workers, gpus)
         if settings.redis_url is None:
             redis_server()
         options = worker_options(len(devices), ",".join(device.pin for device in devices) if devices[0].pin else None)
