@@ -1,8 +1,10 @@
 """`tunefleet doctor`, on a real Redis and with stand-ins for NVIDIA's library and for a torch that has GPUs."""
 
 import os
+import re
 import shutil
 import socket
+import sysconfig
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -87,13 +89,62 @@ def test_a_missing_compiler_is_a_warning(gpus):
     assert ["no C compiler" in gpus(CC=compiler) for compiler in ("", "cc")] == [True, False]
 
 
+def test_a_missing_python_header_is_a_warning(gpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert f"warning GPUs There is no {tmp_path}/Python.h, with which Triton builds" in gpus()
+    (tmp_path / "Python.h").touch()
+    assert "Python.h" not in gpus()
+
+
+def test_a_missing_cpp_compiler_is_a_warning(doctor, tmp_path):
+    assert "warning Compiler There is no g++, which args.torch_compile needs" in doctor(CXX=None)
+    (tmp_path / "g++").touch(mode=0o755)
+    assert f"ok Compiler args.torch_compile would use {tmp_path}/g++" in doctor(CXX=None)
+    assert "There is no clang++" in doctor(CXX="clang++")
+
+
+@pytest.mark.parametrize(
+    ("driver_cuda", "capabilities", "advice"),
+    [
+        (13020, ["9.0"], "CUDA 13.2 and compute capability 9.0, install the build cu130."),
+        (12020, ["8.0"], "make setup TORCH_BACKEND=cu126 For the image: put TORCH_BACKEND=cu126 into deploy/.env"),
+        (12020, ["8.9"], "--torch-backend cu126 --reinstall-package torch 'torch<2.15,>=2.11'"),
+        (13000, ["7.0", "8.6"], "capability 7.0 and 8.6, install the build cu126."),
+        (12080, ["12.0"], "install the build cu128, which ends with torch 2.11."),
+        (11080, ["8.0"], "supports only CUDA 11.8, which is too old. Update it to version 525 or later."),
+        (13000, ["7.0", "10.0"], "No build of torch that tunefleet takes has code for compute capability 7.0 and 10.0"),
+        (13000, ["3.7"], "No build of torch that tunefleet takes has code for compute capability 3.7"),
+        (13000, [""], "Install a CUDA build of torch that suits the card"),
+    ],
+)
+def test_the_build_of_torch_that_suits_the_driver_and_the_cards_is_named(
+    gpus, gpu_machine, driver_cuda, capabilities, advice
+):
+    cards = [Card(f"GPU-{number}", capability=capability) for number, capability in enumerate(capabilities)]
+    assert advice in gpus(1, kernel="raise RuntimeError", **gpu_machine(cards, cuda=driver_cuda))
+
+
+def test_torch_is_tried_on_each_kind_of_gpu(gpus, gpu_machine):
+    cards = [Card("GPU-new"), Card("GPU-new-too"), Card("GPU-old", capability="7.0")]
+    kernel = "assert __import__('os').environ['CUDA_VISIBLE_DEVICES'] == 'GPU-new'; return self"
+    said = gpus(1, kernel=kernel, **gpu_machine(cards))
+    assert "computes on GPU 0" in said
+    assert said.count("torch cannot use") == said.count("torch cannot use GPU 2") == 1
+
+
+@pytest.mark.gpu
+def test_torch_computes_on_the_real_gpu(new_fleet):
+    fleet = new_fleet(CUDA_VISIBLE_DEVICES=os.environ["CUDA_VISIBLE_DEVICES"])
+    assert re.search(r"ok +GPUs +torch .* (computes on|sees) GPU", fleet.cli("doctor").stdout)
+
+
 @pytest.mark.parametrize(
     ("status", "options", "message"),
     [
         (0, {"CUDA_VISIBLE_DEVICES": ""}, "hides all GPUs"),
         (1, {"CUDA_VISIBLE_DEVICES": "7"}, "problem GPUs CUDA_VISIBLE_DEVICES names '7'"),
-        (1, {"cuda": None}, "built without CUDA, so it cannot use GPU 0 (Stand-in, 80GB). Install a CUDA build"),
-        (1, {"kernel": r"raise RuntimeError('no kernel image\nhint')"}, "80GB): RuntimeError: no kernel image Install"),
+        (1, {"cuda": None}, "built without CUDA, so it cannot use GPU 0 (Stand-in, 80GB). With a driver for CUDA"),
+        (1, {"kernel": r"raise RuntimeError('no kernel image\nhint')"}, "80GB): RuntimeError: no kernel image With a"),
     ],
 )
 def test_gpus_that_cannot_be_used_are_explained(gpus, status, options, message):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from tunefleet.checks import gpus, libraries, services, storage
+from tunefleet.checks import compilers, gpus, libraries, services, storage
 from tunefleet.checks.finding import Finding, problem
 from tunefleet_common.errors import TunefleetError
 from tunefleet_common.settings import Settings, load_settings
@@ -13,6 +13,7 @@ Check = Callable[[Settings], Iterator[Finding]]
 CHECKS: dict[str, Check] = {
     "Libraries": libraries.check,
     "GPUs": gpus.check,
+    "Compiler": compilers.check_torch_compile,
     "Shared memory": storage.check_shared_memory,
     "Disk": storage.check_disks,
     "Store": storage.check_store,
@@ -38,7 +39,7 @@ def examine() -> int:
         for finding in _findings(check, settings):
             levels[finding.level] += 1
             print(f"{finding.level:<8} {subject:<14} {finding.text}", flush=True)
-            if finding.fix:
-                print(f"{'':<23} {finding.fix}", flush=True)
+            for line in finding.fix.splitlines():
+                print(f"{'':<23} {line}", flush=True)
     print(", ".join(f"{levels[level]} {level}{'s' * (levels[level] != 1)}" for level in ("problem", "warning")))
     return int(levels["problem"] > 0)

@@ -1,14 +1,14 @@
 """Which GPUs a fleet would take, and whether the installed torch can compute on them."""
 
 import json
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 
+from tunefleet.checks import compilers, torch_builds
 from tunefleet.checks.finding import Finding, ok, problem, warning
 from tunefleet_common.devices import Device, fault_of, gpu_device, hides_all_gpus, visible_gpus
-from tunefleet_common.nvidia_driver import read_driver
+from tunefleet_common.nvidia_driver import Gpu, read_driver
 from tunefleet_common.settings import Settings
 
 _TORCH_SECONDS = 300
@@ -36,14 +36,20 @@ def check(settings: Settings) -> Iterator[Finding]:
         fix = "If this is a container on a machine with a GPU, give Docker --gpus all."
         yield warning(f"There is no NVIDIA GPU, {_ON_THE_CPU}.", fix)
         return
+    yield ok(f"The driver has version {driver.version or 'unknown'}, for CUDA up to {driver.cuda or 'unknown'}.")
     visible = visible_gpus(driver.gpus, environment)
-    for gpu in visible:
-        if gpu.fault:
-            yield Finding("problem", fault_of(gpu))
-    free = [gpu_device(gpu) for gpu in visible if not gpu.fault and not gpu.busy]
-    busy = [gpu_device(gpu) for gpu in visible if not gpu.fault and gpu.busy]
-    if not free and not busy:
-        return
+    yield from (Finding("problem", fault_of(gpu)) for gpu in visible if gpu.fault)
+    usable = [gpu for gpu in visible if not gpu.fault]
+    yield from _choice(usable, limit)
+    advice = torch_builds.advise(driver.cuda, usable)
+    for gpu in _one_of_each_kind(usable):
+        yield _torch(gpu_device(gpu), environment, advice, compute=not gpu.busy)
+    yield from compilers.check_triton(environment)
+
+
+def _choice(usable: list[Gpu], limit: str | None) -> Iterator[Finding]:
+    free = [gpu for gpu in usable if not gpu.busy]
+    busy = [gpu for gpu in usable if gpu.busy]
     if free:
         within = "" if limit is None else f", within CUDA_VISIBLE_DEVICES={limit}"
         yield ok(f"A fleet would take {_listed(free)}{within}.")
@@ -53,19 +59,21 @@ def check(settings: Settings) -> Iterator[Finding]:
             f"Something computes on {_listed(busy)}, so a new fleet {outcome}.",
             "Unless that is your own fleet, wait for it to end, or share the GPUs with --gpus.",
         )
-    yield _torch((free or busy)[0], environment, compute=bool(free))
-    if not (environment.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        yield warning(
-            "There is no C compiler, with which Triton builds the kernels that TRL uses on a GPU.",
-            "Install gcc, or set CC.",
-        )
 
 
-def _listed(devices: list[Device]) -> str:
-    return ", ".join(device.description for device in devices)
+def _listed(gpus: list[Gpu]) -> str:
+    return ", ".join(gpu_device(gpu).description for gpu in gpus)
 
 
-def _torch(device: Device, environment: Mapping[str, str], compute: bool) -> Finding:
+def _one_of_each_kind(gpus: list[Gpu]) -> list[Gpu]:
+    """A build of torch has code for some compute capabilities. For each, this is a free GPU if there is one."""
+    by_capability: dict[str, Gpu] = {}
+    for gpu in sorted(gpus, key=lambda gpu: gpu.busy):
+        by_capability.setdefault(gpu.capability, gpu)
+    return list(by_capability.values())
+
+
+def _torch(device: Device, environment: Mapping[str, str], fix: str, compute: bool) -> Finding:
     command = [sys.executable, "-P", "-c", _PROBE, "compute" if compute else "look"]
     try:
         result = subprocess.run(
@@ -73,11 +81,10 @@ def _torch(device: Device, environment: Mapping[str, str], compute: bool) -> Fin
         )
     except subprocess.TimeoutExpired:
         return problem(f"torch gave no answer in {_TORCH_SECONDS} s.", "See whether nvidia-smi shows a fault.")
-    fix = "Install a CUDA build of torch that suits the card and the CUDA version that nvidia-smi shows."
     if result.returncode:
         lines = result.stderr.strip().splitlines() or [f"it ended with status {result.returncode}"]
         reason = next((line for line in reversed(lines) if "Error: " in line), lines[-1])
-        return problem(f"torch cannot use {device.description}: {reason}", f"{fix} Or update the driver.")
+        return problem(f"torch cannot use {device.description}: {reason}", fix)
     version, cuda = json.loads(result.stdout.splitlines()[-1])
     if not cuda:
         return problem(f"torch {version} is built without CUDA, so it cannot use {device.description}.", fix)
