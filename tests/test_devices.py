@@ -8,6 +8,7 @@ import pynvml
 import pytest
 import torch
 
+from support.fleets import wait_until, write_spec
 from support.nvml import CARDS, Card
 from tunefleet_common import nvidia_driver
 from tunefleet_common.devices import Gpu, choose_devices, find_gpus
@@ -191,14 +192,25 @@ def test_cpu_workers_divide_the_cores_unless_told_otherwise(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in's GPUs must not be real ones")
-def test_each_worker_is_pinned_to_its_gpu_and_never_falls_back_to_the_cpu(new_fleet, gpu_machine, spec):
+def test_each_worker_is_pinned_to_its_gpu_and_takes_no_work_until_that_computes(new_fleet, gpu_machine, spec):
     fleet = new_fleet(workers=2, CUDA_VISIBLE_DEVICES="1,2,3", **gpu_machine())
-    (run,) = fleet.train(spec)["runs"]
-    workers = fleet.wait_for_workers()
-    assert [worker["name"].rpartition(".")[2] for worker in workers] == ["gpu2", "gpu3"]
-    visible = [psutil.Process(worker["pid"]).environ()["CUDA_VISIBLE_DEVICES"] for worker in workers]
-    assert visible == [CARDS[2].uuid, CARDS[3].uuid]
-    assert "Install a CUDA build of torch" in run["error"]
-    for worker in workers:  # Importing the libraries above torch would start CUDA, which a fork cannot inherit.
-        parent = psutil.Process(worker["pid"]).parent()
+    sweep = fleet.submit(spec)
+    assert "No worker can train" in wait_until(lambda: fleet.sweep(sweep.name)["paused"])
+    wait_until(lambda: all(worker["set_aside"] for worker in fleet.status()["workers"]))
+    assert [worker["name"].rpartition(".")[2] for worker in fleet.status()["workers"]] == ["gpu2", "gpu3"]
+    assert "set aside: torch" in fleet.cli("status").stdout
+    assert "cannot compute on GPU" in fleet.cli("up", expect=1).stdout
+    (run,) = fleet.sweep(sweep.name)["runs"]
+    assert (run["state"], run["retries"], run["chunks"]) == ("waiting", 0, [])
+    (supervisor,) = [each for each in fleet.processes() if "tunefleet_gpuworker" in each.cmdline()]
+    parents = supervisor.children()
+    assert {parent.environ()["CUDA_VISIBLE_DEVICES"] for parent in parents} == {CARDS[2].uuid, CARDS[3].uuid}
+    for parent in parents:  # Importing the libraries above torch would start CUDA, which a fork cannot inherit.
         assert not any("tokenizers" in mapping.path for mapping in parent.memory_maps())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in's GPUs must not be real ones")
+def test_run_ends_with_an_error_when_no_gpu_of_its_own_fleet_computes(new_fleet, gpu_machine, spec, tmp_path):
+    fleet = new_fleet(CUDA_VISIBLE_DEVICES="2", **gpu_machine())
+    assert "error: No worker can train. torch" in fleet.cli("run", write_spec(tmp_path, spec), expect=1).stderr
+    fleet.assert_nothing_left()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
-from tunefleet_common.messages import CheckpointFailed, Leaving, Left, SnapshotLost
+from tunefleet_common.messages import CheckpointFailed, Heartbeat, Leaving, Left, SnapshotLost
 from tunefleet_common.policies import Halving, Plateau
 from tunefleet_controller.scheduler.events import (
     Delete,
@@ -33,9 +33,13 @@ def pick(options, number):
 
 
 def fits(fleet, run, worker):
-    largest = max(each.memory for each in fleet.workers.values())
-    is_large_enough = run.outgrown is None or worker.memory > run.outgrown or worker.memory == largest
-    return is_large_enough and not fleet.sweeps[run.key.sweep].is_paused_on(worker.info.host)
+    usable = [each for each in fleet.workers.values() if each.usable]
+    largest = max(each.memory for each in usable)
+    large = [each for each in usable if run.outgrown is None or each.memory > run.outgrown or each.memory == largest]
+    awaits_sound_worker = run.needs_sound_worker and worker.failures and not all(each.failures for each in large)
+    return (
+        worker in large and not awaits_sound_worker and not fleet.sweeps[run.key.sweep].is_paused_on(worker.info.host)
+    )
 
 
 def reachable(fleet, run, worker):
@@ -128,13 +132,15 @@ class Anything(RuleBasedStateMachine):
         self.sim.join(worker, WORKERS[worker])
 
     @precondition(lambda self: self.sim.fleet.workers)
-    @rule(number=PICK, how=st.sampled_from(["child dies", "silent", "drops its task", "leaving", "left"]))
+    @rule(number=PICK, how=st.sampled_from(["child dies", "silent", "drops its task", "leaving", "left", "unusable"]))
     def lose(self, number, how):
         worker = pick(self.sim.fleet.workers, number)
         if how == "child dies":
             self.sim.replace_child(worker)
         elif how == "drops its task":
             self.sim.pass_time(LEASE_SECONDS + 1, idle={worker})
+        elif how == "unusable":
+            self.sim.apply(Heartbeat(worker=self.sim.fleet.workers[worker].info, pid=None, problem="no CUDA"))
         elif how == "silent":
             self.sim.pass_time(LEASE_SECONDS + 1, silent={worker})
         else:

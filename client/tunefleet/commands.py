@@ -20,7 +20,7 @@ from tunefleet.submission import submit_all
 from tunefleet.sweep import Sweep
 from tunefleet.terminal import notify
 from tunefleet_common import tickets
-from tunefleet_common.errors import InputError
+from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.processes import python_module
 from tunefleet_common.results import RunState, RunView, SweepState, SweepView
 from tunefleet_common.settings import load_settings
@@ -228,9 +228,12 @@ def up(workers: int | None, gpus: str | None) -> None:
         print(f"MLflow     {record.mlflow_url}")
     if record.flower_url:
         print(f"Flower     {record.flower_url} (user: tunefleet; password: the token)")
-    for worker in control.ready_workers(api, settings):
-        print(f"Worker     {worker.name} on {worker.device}")
+    ready = control.ready_workers(api, settings)
+    for worker in ready:
+        print(f"Worker     {worker.name} on {worker.device}{f', {worker.activity}' if worker.set_aside else ''}")
     print(f"Logs       {settings.home / 'logs'}")
+    if not any(worker.pid for worker in ready):
+        raise FleetError("No worker can train. The fleet is up and keeps trying them; `tunefleet down` stops it.")
 
 
 def down() -> None:

@@ -12,7 +12,7 @@ from tunefleet.api import Api, Unreachable
 from tunefleet.connection import Connection
 from tunefleet.terminal import notify
 from tunefleet_common.errors import FleetError
-from tunefleet_common.results import SweepView
+from tunefleet_common.results import SweepView, WorkerView
 
 POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 120
@@ -37,6 +37,8 @@ def follow(
                     told = not reader.status().workers
                     if told:
                         notify("No worker has joined this fleet. Start one with `tunefleet worker`.")
+                if connection.started_fleet and any(sweep.paused for sweep in sweeps):
+                    _require_a_device(reader.status().workers)
             except Unreachable:
                 if answered_at is None or time.monotonic() - answered_at > _PATIENCE_SECONDS:
                     raise
@@ -51,6 +53,12 @@ def follow(
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"{', '.join(names)} did not finish in {timeout} s, and is still running.")
             time.sleep(POLL_SECONDS)
+
+
+def _require_a_device(workers: list[WorkerView]) -> None:
+    """A fleet that was started for this command would wait for ever if none of its GPUs computes."""
+    if workers and all(worker.set_aside and not worker.pid for worker in workers):
+        raise FleetError(f"No worker can train. {workers[0].set_aside}")
 
 
 @contextmanager

@@ -182,8 +182,7 @@ def print_ranking(sweep: SweepView) -> None:
 def fleet_tables(fleet: FleetView) -> RenderableType:
     workers, sweeps = plain_table("worker", "device", "pid", "training"), plain_table("sweep", "state")
     for worker in fleet.workers:
-        doing = f"{worker.sweep}, run {worker.run}" if worker.run else "idle" if worker.pid else "starting"
-        workers.add_row(Text(worker.name), Text(worker.device), str(worker.pid or "-"), Text(doing))
+        workers.add_row(Text(worker.name), Text(worker.device), str(worker.pid or "-"), Text(worker.activity))
     for sweep in fleet.sweeps:
         sweeps.add_row(Text(sweep.name), sweep.state)
     return Group(workers if fleet.workers else "No workers.", "", sweeps if fleet.sweeps else "No sweeps.")

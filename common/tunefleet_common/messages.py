@@ -148,6 +148,8 @@ class Heartbeat(Message):
     lease: str | None = None
     memory: int = 0
     """Its GPU's, in bytes."""
+    problem: str | None = None
+    """Why the device has failed the test that comes before any work."""
 
 
 class Leaving(Message):
@@ -210,7 +212,9 @@ class ChunkDone(Message):
     holdings: Holdings = Holdings()
 
 
-FailureCause = Literal["input", "exception", "device", "state", "diverged", "memory", "stall", "crash", "disk"]
+FailureCause = Literal[
+    "input", "exception", "device", "state", "diverged", "memory", "stall", "crash", "disk", "kernel"
+]
 
 
 class ChunkFailed(Message):

@@ -200,6 +200,16 @@ class WorkerView(BaseModel):
     pid: int | None
     sweep: str | None
     run: int | None
+    set_aside: str | None = None
+    """Why it gets no tasks for now."""
+
+    @property
+    def activity(self) -> str:
+        if self.run:
+            return f"{self.sweep}, run {self.run}"
+        if self.set_aside:
+            return f"set aside: {self.set_aside}"
+        return "idle" if self.pid else "starting"
 
 
 class SweepBrief(BaseModel):

@@ -20,9 +20,20 @@ def _named(fleet: Fleet, name: str) -> Sweep:
 
 
 def _pauses(fleet: Fleet, sweep: Sweep) -> list[str | None]:
-    """For each host, why the sweep is paused there, if it is."""
-    hosts = {worker.info.host for worker in fleet.workers.values()} if sweep.pauses else set()
+    """For each host that has a worker in use, why the sweep is paused there, if it is."""
+    hosts = {worker.info.host for worker in fleet.workers.values() if not worker.set_aside}
     return [sweep.pauses.get(host, Pause()).reason for host in sorted(hosts)]
+
+
+def _hindrances(fleet: Fleet, sweep: Sweep) -> tuple[str | None, list[str]]:
+    """Why an active sweep cannot go on at all, or else what slows it down."""
+    pauses = _pauses(fleet, sweep)
+    aside = [f"{each.info.name} is set aside. {each.set_aside}" for each in fleet.workers.values() if each.set_aside]
+    if aside and not pauses:
+        return f"No worker can train. {min(aside)}", []
+    if pauses and all(pauses):
+        return pauses[0], aside
+    return None, [*aside, *(f"One host waits: {each}" for each in pauses if each)]
 
 
 class Views:
@@ -43,6 +54,7 @@ class Views:
                     pid=worker.pid,
                     sweep=fleet.sweeps[worker.lease.run.sweep].name if worker.lease else None,
                     run=worker.lease.run.run if worker.lease else None,
+                    set_aside=worker.set_aside,
                 )
                 for worker in sorted(fleet.workers.values(), key=lambda worker: worker.info.name)
             ]
@@ -104,8 +116,8 @@ class Views:
                 for run in fleet.in_shm.values()
                 if run.checkpoint_wanted and run.key.sweep == sweep_id
             }
-            pauses = _pauses(fleet, sweep) if state in ("waiting", "running") else []
-            problems |= set() if all(pauses) else {f"One host waits: {each}" for each in pauses if each}
+            paused, slowed_by = _hindrances(fleet, sweep) if state in ("waiting", "running") else (None, [])
+            problems.update(slowed_by)
             view = SweepView(
                 id=sweep.id,
                 name=sweep.name,
@@ -114,7 +126,7 @@ class Views:
                 objective=sweep.objective,
                 trials_left=sweep.trials_left,
                 warnings=[*sweep.warnings, *sorted(filter(None, problems))],
-                paused=pauses[0] if pauses and all(pauses) else None,
+                paused=paused,
                 waits_for=self._awaited(fleet, sweep_id),
                 runs=[],
             )

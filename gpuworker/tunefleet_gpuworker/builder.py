@@ -1,7 +1,6 @@
 """Builds a run's TRL trainer from its configuration."""
 
 import inspect
-import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
@@ -15,7 +14,7 @@ from transformers import set_seed
 from tunefleet_common import layout
 from tunefleet_common.config import Function, ModelSpec, RunConfig, digest
 from tunefleet_common.conflicts import eval_generations
-from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.errors import InputError
 from tunefleet_common.messages import RunKey
 from tunefleet_common.store import Store
 from tunefleet_gpuworker import advice, export, learned, pulse
@@ -42,14 +41,6 @@ def first_pins(config: RunConfig) -> Pins:
         bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
         threads=torch.get_num_threads(),
     )
-
-
-def _require_device() -> None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") and not torch.cuda.is_available():
-        raise TunefleetError(
-            f"This worker is on GPU {os.environ['CUDA_VISIBLE_DEVICES']}, which torch {torch.__version__} cannot "
-            "use. Install a CUDA build of torch, or set CUDA_VISIBLE_DEVICES to an empty value for the CPU."
-        )
 
 
 class Builder:
@@ -84,7 +75,6 @@ class Builder:
     def trainer(
         self, config: RunConfig, pins: Pins, saved: State | None = None, run: RunKey | None = None
     ) -> tuple[Any, Scorer | None]:
-        _require_device()
         self._untouched.install()
         config = self._localized(config)
         torch.set_num_threads(pins.threads)

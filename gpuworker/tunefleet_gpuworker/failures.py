@@ -20,7 +20,10 @@ from tunefleet_gpuworker.usercode import describe
 
 # Only CUDA's own allocator has an error class for it. The others, and CUDA's libraries, raise a RuntimeError.
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|_ALLOC_FAILED|bad_alloc")
-_DEVICE_FAULT = re.compile(r"CUDA (driver )?error|CU(BLAS|DNN|SPARSE)_STATUS|cuDNN error|Triton Error \[CUDA\]")
+_DEVICE_FAULT = re.compile(
+    r"CUDA (driver |unknown )?error|CU(BLAS|DNN|SPARSE)_STATUS|cuDNN error|Triton Error \[CUDA\]"
+    r"|CUDA driver initialization failed|No CUDA GPUs are available|Unexpected error from cudaGetDeviceCount"
+)
 
 
 class Diverged(TunefleetError):

@@ -27,6 +27,7 @@ class Heart:
         self._parents_end, self._childs_end = multiprocessing.Pipe()
         self._child: psutil.Process | None = None
         self._memory = 0
+        self._problem: str | None = None
         self._lease: str | None = None
         self._watchdog: Watchdog | None = None
 
@@ -34,6 +35,10 @@ class Heart:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     # In the child
+
+    def announce_problem(self, problem: str) -> None:
+        """Says why the device cannot be used. That stands until a child is announced."""
+        self._childs_end.send(problem)
 
     def announce_child(self, memory: int) -> None:
         """Returns once the parent has reported this process, so that the controller hears of it before its work."""
@@ -52,15 +57,20 @@ class Heart:
     # In the parent
 
     def _beat(self) -> None:
-        reported, due = None, 0.0
+        reported_pid, reported_problem, due = None, None, 0.0
         while True:
             self._watch()
             pid = self._child.pid if self._child else None
-            beat = Heartbeat(worker=self._worker, pid=pid, lease=self._lease, memory=self._memory)
-            if (pid != reported or time.monotonic() >= due) and self._send(beat):
-                if pid and pid != reported:
+            beat = Heartbeat(
+                worker=self._worker, pid=pid, lease=self._lease, memory=self._memory, problem=self._problem
+            )
+            if (pid != reported_pid or self._problem != reported_problem or time.monotonic() >= due) and self._send(
+                beat
+            ):
+                if pid and pid != reported_pid:
                     self._parents_end.send(pid)
-                reported, due = pid, time.monotonic() + self._settings.lease_seconds / 6
+                reported_pid, reported_problem = pid, self._problem
+                due = time.monotonic() + self._settings.lease_seconds / 6
             # Waking at each of the child's messages would take time from it between two chunks.
             time.sleep(_LOOK_SECONDS) if self._child else self._parents_end.poll(_LOOK_SECONDS)
 
@@ -76,8 +86,11 @@ class Heart:
     def _watch(self) -> None:
         while self._parents_end.poll():
             match self._parents_end.recv():
+                case str(problem):
+                    self._bury_child()
+                    self._problem = problem
                 case (int(pid), int(memory)):
-                    self._memory = memory
+                    self._memory, self._problem = memory, None
                     self._bury_child()
                     with contextlib.suppress(psutil.NoSuchProcess):
                         self._child = psutil.Process(pid)

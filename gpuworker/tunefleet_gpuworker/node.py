@@ -67,10 +67,15 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
         restore_threads()
         faulthandler.enable()  # A crash in native code leaves its stack in the run's log.
         faulthandler.register(STACK_SIGNAL)
+        from tunefleet_gpuworker.device_proof import wait_for_device
+
+        wait_for_device(heart.announce_problem)
         stack.load(_EXECUTOR)
         from tunefleet_gpuworker.executor import Executor
         from tunefleet_gpuworker.live import gpu_memory
 
+        if os.environ.get("CUDA_VISIBLE_DEVICES") and not gpu_memory():
+            os._exit(1)  # The GPU has gone since its proof, and this process would train on the CPU.
         executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)
         heart.announce_child(gpu_memory())
 

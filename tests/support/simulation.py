@@ -116,7 +116,7 @@ class Simulation:
         for id, worker in list(self.fleet.workers.items()):
             if id not in silent:
                 busy = worker.lease.id if worker.lease and worker.lease.started and id not in idle else None
-                self.apply(m.Heartbeat(worker=worker.info, pid=worker.pid, lease=busy))
+                self.apply(m.Heartbeat(worker=worker.info, pid=worker.pid, lease=busy, problem=worker.problem))
         return self.apply(e.Tick())
 
     def start(self, worker):

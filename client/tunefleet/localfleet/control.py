@@ -88,9 +88,9 @@ def _launch(settings: Settings, command: list[str], environment: dict[str, str])
 
 
 def ready_workers(api: Api, settings: Settings) -> list[WorkerView]:
-    """The workers, once each has loaded the training stack."""
+    """The workers, once each has loaded the training stack or has been set aside."""
     deadline = time.monotonic() + _READY_SECONDS
-    while not all(worker.pid for worker in api.status().workers):
+    while not all(worker.pid or worker.set_aside for worker in api.status().workers):
         if time.monotonic() > deadline:
             raise FleetError(f"The workers are still starting. See {settings.home / 'logs' / 'workers.log'}.")
         time.sleep(0.1)

@@ -6,7 +6,11 @@ function updateNavigation(status, open) {
   fill($("sweeps"), [status.sweeps, open], () =>
     status.sweeps.map(({ name, state }) =>
       element("a", { href: place.link(name), "aria-current": name === open && "page" }, name, element("small", {}, stateMark(state)))));
-  const doing = (worker) => (worker.run ? `${worker.sweep}, run ${worker.run}` : worker.pid ? "idle" : "starting");
+  const doing = (worker) => {
+    if (worker.run) return `${worker.sweep}, run ${worker.run}`;
+    if (worker.set_aside) return `set aside: ${worker.set_aside}`;
+    return worker.pid ? "idle" : "starting";
+  };
   const workers = status.workers.map((each) => [each.name, each.device, doing(each)]);
   fill($("workers"), workers, () =>
     workers.length

@@ -15,12 +15,14 @@ class Needs(NamedTuple):
     moving: bool
     """One whose checkpoint cannot be written keeps its turn meanwhile."""
     outgrown: int | None
+    sound_worker: bool
     base: str
 
     @classmethod
     def of(cls, run: Run) -> "Needs":
         moving = run.moving and not run.checkpoint_problem
-        return cls(run.snapshot.host if run.snapshot else None, moving, run.outgrown, run.models[0])
+        host = run.snapshot.host if run.snapshot else None
+        return cls(host, moving, run.outgrown, run.needs_sound_worker, run.models[0])
 
 
 Place = tuple[float, int]

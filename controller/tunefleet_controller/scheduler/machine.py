@@ -20,7 +20,7 @@ from tunefleet_common.messages import (
     Started,
     StateSaved,
 )
-from tunefleet_controller.scheduler import outcomes, placement, pruning, reports, saves, steering
+from tunefleet_controller.scheduler import health, outcomes, placement, pruning, reports, saves, steering
 from tunefleet_controller.scheduler.events import (
     Command,
     Dispatch,
@@ -129,9 +129,14 @@ class Scheduler:
         if worker is None or (worker.info, worker.pid) != (beat.worker, beat.pid):
             worker = self.fleet.workers.setdefault(beat.worker.id, Worker(beat.worker))
             self._take_back(worker, "Its training process died")
-            worker.leaving &= worker.info == beat.worker
+            if worker.info != beat.worker:  # Whoever has started it anew may have mended its device.
+                worker.leaving = False
+                health.clear(self.fleet, worker)
             worker.info, worker.pid, worker.holdings, worker.missed_a_task = beat.worker, beat.pid, Holdings(), False
             worker.memory = beat.memory or worker.memory
+            self.fleet.touch_worker(worker)
+        if worker.problem != beat.problem:
+            worker.problem = beat.problem
             self.fleet.touch_worker(worker)
         worker.heard_at = self._now
         # A task may have to wait for the process to notice that its last lease is gone.
@@ -179,9 +184,11 @@ class Scheduler:
     def _end_pauses(self, due_by: float) -> None:
         for sweep in self.fleet.sweeps.values():
             for pause in sweep.pauses.values():
-                if pause.until is not None and pause.until <= due_by:
-                    pause.until = None
+                if pause.end_if_due(due_by):
                     self.fleet.touch_sweep(sweep)
+        for worker in self.fleet.workers.values():
+            if worker.pause.end_if_due(due_by):
+                self.fleet.touch_worker(worker)
 
     def _on_recovered(self) -> None:
         for runs in self.fleet.admitted.values():
@@ -261,11 +268,14 @@ class Scheduler:
                     self.fleet.touch_sweep(sweep)
                 self._commands += reports.on_progress(sweep, run, report, worker.info.host)
             case StateSaved():
+                health.note_success(self.fleet, worker, run, self._now, shortest_pause=2 * self._lease_seconds)
                 self._commands += saves.commit_state(run, report.state, self._now, checkpoint_due=True)
             case ModelWritten():
                 self._commands += reports.on_model(run, report)
             case ChunkDone():
                 worker.holdings = report.holdings
+                if report.state or sweep.purpose != "train":
+                    health.note_success(self.fleet, worker, run, self._now, shortest_pause=2 * self._lease_seconds)
                 self._commands += reports.on_done(sweep, self._release(worker), report, worker.info.host, self._now)
             case ChunkFailed():
                 worker.holdings = report.holdings

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tunefleet_common.messages import FailureCause
-from tunefleet_controller.scheduler import saves
+from tunefleet_controller.scheduler import health, placement, saves
 from tunefleet_controller.scheduler.events import Command
 from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.line import Needs
 from tunefleet_controller.scheduler.state import Lease, Pause, Run, Worker
 
 MAX_SETBACKS = 50
@@ -39,6 +40,7 @@ OUTCOMES: dict[FailureCause, Outcome] = {
     "stall": Outcome("retry", tries=2),
     "state": Outcome("fall back", tries=4),
     "disk": Outcome("pause"),
+    "kernel": Outcome("pause"),
 }
 
 
@@ -46,32 +48,29 @@ def on_failure(
     fleet: Fleet, worker: Worker, lease: Lease, cause: FailureCause, message: str, now: float
 ) -> list[Command]:
     outcome, run, only_model = OUTCOMES[cause], fleet.run(lease.run), lease.only_model
-    host, others = worker.info.host, fleet.workers.values()
+    host, others = worker.info.host, [each for each in fleet.workers.values() if not each.set_aside]
+    larger = [each for each in others if each.memory > worker.memory] if outcome.larger_helps else []
     if outcome.action == "pause":
         pauses = fleet.sweeps[run.key.sweep].pauses
-        _pause(pauses.setdefault(host, Pause()), message, now)
+        pauses.setdefault(host, Pause()).begin(message, now, 1, _LONGEST_PAUSE)
         run.moving = any(other.info.host != host for other in others)
         is_trapped = run.checkpoint_problem and pauses[host].count >= _PAUSES_UNTIL_TRAPPED
         if is_trapped and any(other.info.host not in pauses for other in others):
             run.snapshot = None  # Its host cannot get it out, so it goes on elsewhere from its checkpoint.
-    elif outcome.larger_helps and run.alone and (larger := [each for each in others if each.memory > worker.memory]):
+    elif larger and run.alone:
         run.outgrown, run.strikes, run.retries = worker.memory, {}, run.retries + 1
         run.moving = all(each.info.host != host for each in larger)
     elif outcome.action == "diverge" and run.state != "deleted":
         run.state, run.stopped_by, run.reason = "diverged", None, message
     elif outcome.action in ("retry", "fall back"):
         _retry(run, cause, message, only_model)
+        if outcome.action == "retry" and not larger:
+            health.note_failure(fleet, worker, run, message)
+            able = placement.able_workers(fleet, Needs.of(run))
+            run.moving |= run.needs_sound_worker and all(each.info.host != host for each in able)
     else:
         _give_up(run, message, only_model, bad_input=cause == "input")
     return saves.fall_back(run) if outcome.action == "fall back" else []
-
-
-def _pause(pause: Pause, message: str, now: float) -> None:
-    """A try may train a whole chunk before it meets the same end, so the pauses grow."""
-    if pause.until is None:
-        pause.until = now + min(2 ** min(pause.count, 10), _LONGEST_PAUSE)
-        pause.count += 1
-    pause.reason = message
 
 
 def _retry(run: Run, cause: FailureCause, message: str, only_model: bool) -> None:

@@ -9,15 +9,26 @@ from tunefleet_controller.scheduler.line import Needs
 from tunefleet_controller.scheduler.state import Run, Worker
 
 
-def _fits(fleet: Fleet, worker: Worker, outgrown: int | None) -> bool:
-    """Once the larger GPUs have left, the largest that is there may try again."""
-    if outgrown is None or worker.memory > outgrown:
+def able_workers(fleet: Fleet, needs: Needs) -> list[Worker]:
+    """The workers, busy or not and on any host, that a run with these needs may go to."""
+    workers = [worker for worker in fleet.workers.values() if worker.usable]
+    if needs.outgrown is not None:
+        largest = max((worker.memory for worker in workers), default=0)
+        # Once the larger GPUs have left, the largest that is there may try again.
+        workers = [worker for worker in workers if worker.memory > needs.outgrown or worker.memory == largest]
+    if needs.sound_worker:
+        workers = [worker for worker in workers if not worker.failures] or workers
+    return workers
+
+
+def _fits(fleet: Fleet, worker: Worker, needs: Needs) -> bool:
+    if needs.outgrown is None and not needs.sound_worker:
         return True
-    return all(other.memory <= worker.memory for other in fleet.workers.values())
+    return any(each is worker for each in able_workers(fleet, needs))
 
 
 def _can_take(fleet: Fleet, worker: Worker, needs: Needs) -> bool:
-    return needs.host in (None, worker.info.host) and _fits(fleet, worker, needs.outgrown)
+    return needs.host in (None, worker.info.host) and _fits(fleet, worker, needs)
 
 
 def _free_for(fleet: Fleet, sweep: str) -> list[Worker]:
@@ -83,7 +94,7 @@ def next_move(fleet: Fleet) -> Run | None:
             place
             for needs, place in fleet.lines[sweep].tails()
             if not fleet.runs[sweep][place[1]].moving
-            and sum(_fits(fleet, worker, needs.outgrown) for worker in idle) > on_their_way
+            and sum(_fits(fleet, worker, needs) for worker in idle) > on_their_way
         ]
         if places:
             return fleet.runs[sweep][max(places)[1]]

@@ -121,6 +121,11 @@ class Run:
         return self.active or self.leased or self.needs_model
 
     @property
+    def needs_sound_worker(self) -> bool:
+        """After a stall, or two other faults in a row, the run tries a worker that has not been failing."""
+        return "stall" in self.strikes or sum(self.strikes.get(cause, 0) for cause in ("memory", "crash", "device")) > 1
+
+    @property
     def locations(self) -> set[str]:
         """All of its own in the store that counts."""
         return {*self.written.values(), *(each.location for each in (self.checkpoint, self.origin) if each)}
@@ -132,13 +137,26 @@ class Run:
 
 @dataclass
 class Pause:
-    """A host could not do a task of a sweep, through no fault of the run."""
+    """A time without tasks, for a sweep on a host or for a worker, after a failure that was no fault of the run."""
 
     reason: str | None = None
-    """None once the host makes progress again."""
+    """None once the host or the worker makes progress again."""
     until: float | None = None
     count: int = 0
     """How often in a row, with no chunk finished there."""
+
+    def begin(self, reason: str, now: float, shortest: float, longest: float) -> None:
+        """A try may train a whole chunk before it meets the same end, so each pause is twice as long as the last."""
+        if self.until is None:
+            self.until = now + min(shortest * 2 ** min(self.count, 20), longest)
+            self.count += 1
+        self.reason = reason
+
+    def end_if_due(self, now: float) -> bool:
+        if self.until is None or self.until > now:
+            return False
+        self.until = None
+        return True
 
 
 @dataclass
@@ -208,10 +226,26 @@ class Worker:
     leaving: bool = False
     missed_a_task: bool = False
     holdings: Holdings = field(default_factory=Holdings)
+    problem: str | None = None
+    """Why its device has failed the test that comes before any work."""
+    failures: int = 0
+    """Its tasks in a row that met a fault which may be the device's."""
+    failed_runs: list[RunKey] = field(default_factory=list)
+    """The runs of those tasks, since the worker was last set aside."""
+    pause: Pause = field(default_factory=Pause)
+
+    @property
+    def set_aside(self) -> str | None:
+        """Why the worker gets no tasks for now."""
+        return self.problem or (self.pause.reason if self.pause.until is not None else None)
+
+    @property
+    def usable(self) -> bool:
+        return not (self.leaving or self.set_aside)
 
     @property
     def free(self) -> bool:
-        return self.pid is not None and self.lease is None and not self.leaving
+        return self.pid is not None and self.lease is None and self.usable
 
 
 @dataclass

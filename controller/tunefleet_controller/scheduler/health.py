@@ -1,0 +1,39 @@
+"""Sets a worker aside when its tasks fail and the same runs then succeed on other workers."""
+
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.state import Pause, Run, Worker
+
+FAILURES_TO_SET_ASIDE = 3
+LONGEST_PAUSE = 3600
+
+
+def note_failure(fleet: Fleet, worker: Worker, run: Run, message: str) -> None:
+    """Called for a fault that may be the device's. Whether it was shows only when the run has been elsewhere."""
+    worker.failures += 1
+    if run.key not in worker.failed_runs:
+        worker.failed_runs.append(run.key)
+    worker.pause.reason = f"Its tasks fail where other workers' succeed, so it is tried again later. {message}"
+    fleet.touch_worker(worker)
+
+
+def clear(fleet: Fleet, worker: Worker) -> None:
+    worker.failures, worker.failed_runs, worker.pause = 0, [], Pause()
+    fleet.touch_worker(worker)
+
+
+def note_success(fleet: Fleet, worker: Worker, run: Run, now: float, shortest_pause: float) -> None:
+    """Call it before the run's new state is committed, which forgets the run's failures."""
+    if worker.failures:
+        clear(fleet, worker)
+    for other in fleet.workers.values() if run.strikes else ():
+        if run.key in other.failed_runs and other.failures >= FAILURES_TO_SET_ASIDE:
+            _set_aside(fleet, other, now, shortest_pause)
+
+
+def _set_aside(fleet: Fleet, worker: Worker, now: float, shortest_pause: float) -> None:
+    worker.pause.begin(str(worker.pause.reason), now, shortest_pause, LONGEST_PAUSE)
+    for run in filter(None, map(fleet.find, worker.failed_runs)):
+        run.alone = False  # The lack of memory was this worker's.
+        fleet.touch(run)
+    worker.failed_runs = []
+    fleet.touch_worker(worker)
