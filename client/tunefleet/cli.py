@@ -278,6 +278,21 @@ def doctor() -> None:
     raise typer.Exit(examine())
 
 
+@app.command()
+def selftest(
+    workers: Workers = None,
+    gpus: Gpus = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Test tunefleet on this machine's devices, and print a report to paste into a bug report.
+
+    It takes some minutes, needs no network, and leaves your own fleet and settings alone.
+    """
+    from tunefleet.selftest.command import run_selftest
+
+    raise typer.Exit(run_selftest(workers, gpus, json))
+
+
 def main() -> None:
     try:
         app(prog_name="tunefleet")

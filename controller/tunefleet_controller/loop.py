@@ -14,7 +14,7 @@ from redis import RedisError
 
 from tunefleet_common import broker
 from tunefleet_common.errors import FleetError
-from tunefleet_common.messages import REPORT, Report, RunKey
+from tunefleet_common.messages import REPORT, ChunkFailed, Report, RunKey
 from tunefleet_common.store import Store
 from tunefleet_controller import recovery
 from tunefleet_controller.definitions import Definitions
@@ -39,9 +39,13 @@ class NotScheduling(FleetError):
 def _parsed(reports: Iterable[str]) -> Iterator[Report]:
     for text in reports:
         try:
-            yield REPORT.validate_json(text)
+            report = REPORT.validate_json(text)
         except ValidationError:
             log.warning("Skipping a report that this release cannot read. Do the workers run another? %.200s", text)
+            continue
+        if isinstance(report, ChunkFailed):  # `tunefleet selftest` reads this line too.
+            log.warning("A task failed, with the cause '%s': %.300s", report.cause, report.message)
+        yield report
 
 
 class Controller:

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from tunefleet.api import Api
 from tunefleet.localfleet.record import FleetRecord, daemon_lives, running_fleet
-from tunefleet_common.devices import choose_devices, find_gpus
+from tunefleet_common.devices import Device, choose_devices, find_gpus
 from tunefleet_common.errors import FleetError
 from tunefleet_common.processes import python_module, wait_for_end
 from tunefleet_common.results import WorkerView
@@ -43,6 +43,12 @@ def worker_options(workers: int | None, gpus: str | None) -> list[str]:
     return [f"--{name}={value}" for name, value in (("workers", workers), ("gpus", gpus)) if value is not None]
 
 
+def daemon_command(devices: list[Device], pages: bool) -> list[str]:
+    options = worker_options(len(devices), ",".join(device.pin for device in devices) if devices[0].pin else None)
+    options += [f"--device={device.description}" for device in devices] + ["--pages"] * pages
+    return python_module("tunefleet.localfleet.daemon", *options)
+
+
 def start(settings: Settings, workers: int | None, gpus: str | None, pages: bool) -> tuple[FleetRecord, bool]:
     """The home's fleet once it accepts sweeps, and whether this call started it. `pages` adds the web pages."""
     store_of(settings).check_format()
@@ -56,9 +62,7 @@ def start(settings: Settings, workers: int | None, gpus: str | None, pages: bool
         devices = choose_devices(find_gpus(environment), environment, workers, gpus)
         if settings.redis_url is None:
             redis_server()
-        options = worker_options(len(devices), ",".join(device.pin for device in devices) if devices[0].pin else None)
-        options += [f"--device={device.description}" for device in devices] + ["--pages"] * pages
-        return _launch(settings, python_module("tunefleet.localfleet.daemon", *options), environment), True
+        return _launch(settings, daemon_command(devices, pages), environment), True
 
 
 def _launch(settings: Settings, command: list[str], environment: dict[str, str]) -> FleetRecord:

@@ -15,10 +15,9 @@ from redis import RedisError
 
 from tunefleet.api import Api, Unreachable
 from tunefleet.localfleet.control import redis_server
-from tunefleet.localfleet.record import FleetRecord, lock_path, record_path
+from tunefleet.localfleet.record import FleetRecord, lock_path, record_path, socket_folder
 from tunefleet_common import broker, formats
 from tunefleet_common.capacity import disk_room
-from tunefleet_common.config import digest
 from tunefleet_common.errors import FleetError
 from tunefleet_common.files import write_atomically
 from tunefleet_common.processes import Child, python_module, run_service, supervise, termination_event
@@ -43,8 +42,7 @@ def _free_port(home: Path, service: str) -> str:
 
 @contextmanager
 def _socket_folder(home: Path) -> Iterator[Path]:
-    """A socket's path must stay under 108 bytes, so it cannot be in the home, which may be anywhere."""
-    folder = Path("/tmp", f"tunefleet-{os.getuid()}-{digest(str(home))[:10]}")
+    folder = socket_folder(home)
     shutil.rmtree(folder, ignore_errors=True)  # What a crash left.
     folder.mkdir(mode=0o700)
     try:

@@ -1,9 +1,12 @@
 """How clients find the daemon of a home."""
 
 import fcntl
+import os
 from pathlib import Path
 
 from pydantic import BaseModel
+
+from tunefleet_common.config import digest
 
 
 class FleetRecord(BaseModel):
@@ -21,6 +24,11 @@ def record_path(home: Path) -> Path:
 def lock_path(home: Path) -> Path:
     """The daemon holds this lock for as long as it lives, so a record that a crash left behind misleads nobody."""
     return home / "fleet.lock"
+
+
+def socket_folder(home: Path) -> Path:
+    """For Redis's socket, whose path must stay under 108 bytes and so cannot be in the home, which may be anywhere."""
+    return Path("/tmp", f"tunefleet-{os.getuid()}-{digest(str(home))[:10]}")
 
 
 def daemon_lives(home: Path) -> bool:

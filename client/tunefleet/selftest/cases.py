@@ -1,0 +1,92 @@
+"""The specs that the selftest trains: each trainer, with each method, in each precision."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from tunefleet_common.selftest import PlainFolder
+
+TRAINERS = ("sft", "dpo", "grpo")
+METHODS = ("lora", "qlora", "full")
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+"""With the dtype of a frozen base. Trained weights stay in float32, as mixed precision needs."""
+STEPS = 10
+
+_LORA = {"r": 4, "lora_alpha": 8, "lora_dropout": 0.2, "target_modules": "all-linear"}
+_ARGS = {"learning_rate": 5e-3, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+_TRAINER_ARGS: dict[str, dict[str, Any]] = {
+    "sft": {"gradient_accumulation_steps": 2},
+    "dpo": {"disable_dropout": False},
+    # A generation batch lasts three steps, so that chunks end within one.
+    "grpo": {"num_generations": 2, "max_completion_length": 4, "beta": 0.1, "steps_per_generation": 3},
+}
+
+Spec = dict[str, Any]
+
+
+def function(name: str) -> str:
+    return f"tunefleet_gpuworker.selftest.functions:{name}"
+
+
+@dataclass(frozen=True)
+class Case:
+    trainer: str
+    method: str
+    precision: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.trainer} {self.method} {self.precision}"
+
+    def spec(self, folder: PlainFolder) -> Spec:
+        model = {"name": str(folder.tiny_model), "dtype": "float32"}
+        if self.method != "full":
+            model["dtype"] = PRECISIONS[self.precision]
+        if self.method == "qlora":
+            model["quantization"] = "nf4"
+        own_args = {
+            "bf16": self.precision == "bf16",
+            "fp16": self.precision == "fp16",
+            "full_determinism": True,
+            "max_steps": STEPS,
+            "logging_steps": 1,
+            "log_level": "info",  # So that the run's log shows each build of its trainer.
+        }
+        spec: Spec = {
+            "trainer": self.trainer,
+            "model": model,
+            "lora": None if self.method == "full" else _LORA,
+            "args": _ARGS | _TRAINER_ARGS[self.trainer] | own_args,
+            "data": {split: str(folder.rows(self.trainer, split)) for split in ("train", "eval")},
+        }
+        if self.trainer == "grpo":
+            spec["rewards"] = [function("distinct_letters")]
+        return spec
+
+
+def all_cases() -> list[Case]:
+    return [Case(*parts) for parts in itertools.product(TRAINERS, METHODS, PRECISIONS)]
+
+
+def timing_spec(folder: PlainFolder, steps: int) -> Spec:
+    """A LoRA run as users train it: without `full_determinism`, and without a log at each step."""
+    return {
+        "trainer": "sft",
+        "model": {"name": str(folder.tiny_model), "dtype": "float32"},
+        "lora": _LORA,
+        "args": _ARGS | {"bf16": False, "max_steps": steps},
+        "data": {"train": str(folder.rows("sft", "train"))},
+    }
+
+
+def sweep_of(name: str, specs: list[Spec], chunks: int) -> Spec:
+    """A sweep with a run for each spec, in this order. The specs have the same trainer."""
+    configs = [{key: value for key, value in spec.items() if key != "trainer"} for spec in specs]
+    return {
+        "name": name,
+        "trainer": specs[0]["trainer"],
+        "configs": configs,
+        "chunks": chunks,
+        "cadence": {"evaluate": None},
+        "trackers": [],
+    }

@@ -1,0 +1,135 @@
+"""The checks that train on a fleet. Each yields its results, and turns its own failures into failed checks."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tunefleet.selftest import evidence
+from tunefleet.selftest.cases import TRAINERS, Case, Spec, all_cases, function, sweep_of
+from tunefleet.selftest.failures import reason_of
+from tunefleet.selftest.fleet import TemporaryFleet, TrainedSweep
+from tunefleet.selftest.plain_trl import outcome_of
+from tunefleet.selftest.report import Check
+from tunefleet_common.results import RunView
+from tunefleet_common.selftest import PlainFolder
+
+_CHUNKS = 5
+"""Of two steps each, so that a fault comes within the third chunk, when all runs have begun and none has ended."""
+_REBUILT_CHUNKS = 3
+_EQUAL = "equals plain TRL"
+
+Judge = Callable[[RunView, TrainedSweep], str]
+"""Says what a run has shown, or raises CheckFailed."""
+
+
+@dataclass(frozen=True)
+class Checks:
+    label: str
+    """Names the fleet's devices in the report."""
+    fleet: TemporaryFleet
+    folder: PlainFolder
+
+    def plain_trl(self) -> Iterator[Check]:
+        """The cases that plain TRL did not train, and that the other checks therefore leave out."""
+        lacking = {}
+        for case in all_cases():
+            outcome = outcome_of(case, self.folder)
+            if outcome.skipped:
+                lacking[case.precision] = outcome.skipped
+            elif outcome.error:
+                detail = f"plain TRL itself fails: {outcome.error}"
+                yield Check(device=self.label, name=case.name, status="failed", detail=detail)
+        for precision, reason in lacking.items():
+            yield Check(device=self.label, name=precision, status="skipped", detail=reason)
+
+    def switches_and_a_kill(self) -> Iterator[Check]:
+        """On one worker. The last run of each sweep takes turns with the others, and kills the process of them all."""
+        for cases in self._cases_by_trainer():
+            specs = [case.spec(self.folder) for case in cases]
+            killer = specs[0] | {"trainer_kwargs": function("kill")}
+            spec = sweep_of(f"{cases[0].trainer} killed", [*specs, killer], _CHUNKS)
+            judges = {f"{case.name}, killed": partial(self._judge_killed, case) for case in cases}
+            judges[f"{cases[0].trainer} killed in a chunk"] = partial(self._judge_killer, cases[0])
+            yield from self._train_and_judge(spec, judges)
+
+    def rebuilds(self) -> Iterator[Check]:
+        """On a fleet that parks no runs."""
+        for cases in self._cases_by_trainer():
+            specs = [case.spec(self.folder) for case in cases]
+            spec = sweep_of(f"{cases[0].trainer} rebuilt", specs, _REBUILT_CHUNKS)
+            judges = {f"{case.name}, rebuilt": partial(self._judge_rebuilt, case) for case in cases}
+            yield from self._train_and_judge(spec, judges)
+
+    def out_of_memory(self) -> Iterator[Check]:
+        yield from self._fault("out of memory", "out_of_memory", "memory", "provoked under a cap on the process")
+
+    def device_assert(self) -> Iterator[Check]:
+        name = "device-side assert"
+        if not self.fleet.devices[0].pin:
+            yield from self._fault(name, "device_assert", "device", "staged with CUDA's error, as a CPU has none")
+        elif _is_mps_running():
+            reason = "under NVIDIA's Multi-Process Service, an assert would end other processes on the GPU too"
+            yield Check(device=self.label, name=name, status="skipped", detail=reason)
+        else:
+            yield from self._fault(name, "device_assert", "device", "provoked on the GPU")
+
+    def _fault(self, name: str, function_name: str, cause: str, origin: str) -> Iterator[Check]:
+        trained = [case for cases in self._cases_by_trainer() for case in cases]
+        if not trained:
+            yield Check(device=self.label, name=name, status="skipped", detail="plain TRL trained no case")
+            return
+
+        def judge(run: RunView, sweep: TrainedSweep) -> str:
+            evidence.require_equal_to_plain(run, trained[0], self.folder)
+            evidence.require_causes(sweep, [cause])
+            evidence.require_new_process(run, sweep)
+            return f"{origin}; classified as '{cause}'; went on in a new process; {_EQUAL}"
+
+        faulty = trained[0].spec(self.folder) | {"trainer_kwargs": function(function_name)}
+        yield from self._train_and_judge(sweep_of(name, [faulty], _CHUNKS), {name: judge})
+
+    def _judge_killed(self, case: Case, run: RunView, sweep: TrainedSweep) -> str:
+        evidence.require_equal_to_plain(run, case, self.folder)
+        evidence.require_under_way(run, evidence.require_new_process(sweep.runs[-1], sweep))
+        switches = evidence.require_live_switches(run, sweep)
+        return f"{_EQUAL} after {switches} live switch{'es' * (switches > 1)}, a kill and a rebuild"
+
+    def _judge_killer(self, case: Case, run: RunView, sweep: TrainedSweep) -> str:
+        evidence.require_equal_to_plain(run, case, self.folder)
+        evidence.require_new_process(run, sweep)
+        evidence.require_causes(sweep, [])  # A killed process reports nothing, and no other task may have failed.
+        return f"{_EQUAL} after the chunk was trained again"
+
+    def _judge_rebuilt(self, case: Case, run: RunView, sweep: TrainedSweep) -> str:
+        evidence.require_equal_to_plain(run, case, self.folder)
+        evidence.require_no_retries(run)
+        workers = len({chunk.worker for chunk in run.chunks or []})
+        rebuilds = evidence.require_rebuilds(run, sweep)
+        return f"{_EQUAL} after {rebuilds} rebuild{'s' * (rebuilds > 1)}, on {workers} worker{'s' * (workers > 1)}"
+
+    def _cases_by_trainer(self) -> list[list[Case]]:
+        """The cases that plain TRL has trained."""
+        trained = [case for case in all_cases() if outcome_of(case, self.folder).history]
+        groups = [[case for case in trained if case.trainer == trainer] for trainer in TRAINERS]
+        return [cases for cases in groups if cases]
+
+    def _train_and_judge(self, spec: Spec, judges: Mapping[str, Judge]) -> Iterator[Check]:
+        """`judges` has a check's name and its judge for each run, in the order of the runs."""
+        try:
+            sweep = self.fleet.train(spec)
+        except Exception as error:  # noqa: BLE001 - The other sweeps go on.
+            for name in judges:
+                yield Check(device=self.label, name=name, status="failed", detail=reason_of(error))
+            return
+        for (name, judge), run in zip(judges.items(), sweep.runs, strict=True):
+            try:
+                yield Check(device=self.label, name=name, status="passed", detail=judge(run, sweep))
+            except Exception as error:  # noqa: BLE001 - The other runs are still judged.
+                yield Check(device=self.label, name=name, status="failed", detail=reason_of(error))
+
+
+def _is_mps_running() -> bool:
+    pipes = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
+    return os.path.exists(pipes / "control")  # noqa: PTH110 - pathlib raises if the folder is another user's.

@@ -1,0 +1,65 @@
+"""Has a process of the worker's package train and time the selftest's specs under plain TRL."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import closing
+
+from tunefleet.selftest.cases import Case, Spec, all_cases
+from tunefleet.selftest.failures import LIMIT_SECONDS, CheckFailed, last_words, wait_until
+from tunefleet_common.devices import Device
+from tunefleet_common.files import write_atomically
+from tunefleet_common.processes import Child, worker_program
+from tunefleet_common.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
+
+
+class PlainProcess:
+    def __init__(self, task: str, folder: PlainFolder, device: Device) -> None:
+        self._folder, self._log_file = folder, folder.root / f"{task}.log"
+        self._log_file.unlink(missing_ok=True)
+        command = worker_program("selftest.reference", task, str(folder.root))
+        self._child = Child("plain TRL", command, device.environment(os.environ), self._log_file)
+
+    def wait(self, is_done: Callable[[], bool] = lambda: False) -> None:
+        """Until `is_done`, or until the process ends. Raises CheckFailed if the process fails or hangs."""
+        if not wait_until(lambda: is_done() or not self._child.alive, progress=lambda: _untrained(self._folder)):
+            raise CheckFailed(f"plain TRL made no progress for {LIMIT_SECONDS} s")
+        if not is_done() and (status := self._child.stop(seconds=0)):
+            raise CheckFailed(f"plain TRL ended with status {status}: {last_words(self._log_file)}")
+
+    def time(self, spec: Spec, turn: int) -> PlainTimes:
+        """For a process with the task `time`."""
+        write_atomically(self._folder.timing_spec(turn), json.dumps(spec).encode())
+        self.wait(self._folder.times(turn).exists)
+        return PlainTimes.model_validate_json(self._folder.times(turn).read_bytes())
+
+    def close(self) -> None:
+        self._child.stop(seconds=0)
+
+
+def train_cases(folder: PlainFolder, device: Device) -> None:
+    """Writes each case's outcome. A case that crashes or hangs ends the process, and a new process goes on."""
+    for case in all_cases():
+        write_atomically(folder.spec(case.name), json.dumps(case.spec(folder)).encode())
+    while untrained := _untrained(folder):
+        try:
+            with closing(PlainProcess("train", folder, device)) as process:
+                process.wait()
+        except CheckFailed:
+            if _untrained(folder) == untrained:
+                raise
+
+
+def outcome_of(case: Case, folder: PlainFolder) -> PlainOutcome:
+    if not (path := folder.outcome(case.name)).exists():
+        return PlainOutcome(error="its process did not get to this case")
+    return PlainOutcome.model_validate_json(path.read_bytes())
+
+
+def recorded_times(folder: PlainFolder) -> list[PlainTimes]:
+    paths = [folder.times(turn) for turn in range(TIMING_TURNS)]
+    return [PlainTimes.model_validate_json(path.read_bytes()) for path in paths if path.exists()]
+
+
+def _untrained(folder: PlainFolder) -> list[str]:
+    return [case for case in folder.cases() if not folder.outcome(case).exists()]
