@@ -1,25 +1,40 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# A build of torch, as in `make setup TORCH_BACKEND=cu126`. The choice holds until another is named.
+-include .venv/torch.mk
+TORCH_BACKEND ?= $(INSTALLED_TORCH_BACKEND)
+TORCH_VERSION ?= $(INSTALLED_TORCH_VERSION)
+ifneq ($(TORCH_BACKEND)/$(TORCH_VERSION),$(INSTALLED_TORCH_BACKEND)/$(INSTALLED_TORCH_VERSION))
+.PHONY: .venv/installed
+endif
+
 COMPOSE = docker compose -f deploy/compose.yaml $(shell nvidia-smi -L >/dev/null 2>&1 && echo -f deploy/compose.gpu.yaml)
 
-.PHONY: setup demo test lint up down
+.PHONY: setup demo test-programs test test-docker lint up down
 
 setup: .venv/installed
 	@scripts/install-program redis-server redis-server redis-server
 
 .venv/installed: pyproject.toml scripts/install-python
-	scripts/install-python $(PYTHON)
+	scripts/install-python $(PYTHON) "$(TORCH_BACKEND)" "$(TORCH_VERSION)"
 	@touch $@
 
 demo: setup
 	$(BIN)/tunefleet run examples/orders/sweep.yaml
 
-test: setup
+# Compose 5 builds only through the buildx plugin, and does not accept conda-forge's.
+test-programs: setup
 	@scripts/install-program docker-compose 'docker-compose>=2.24,<5'
 	@scripts/install-program weed seaweedfs
 	@scripts/install-program chromium "" chromium
+
+test: test-programs
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-docker: test-programs
+	@scripts/install-program debootstrap "" debootstrap
+	$(BIN)/pytest -m docker tests/docker
 
 lint: setup
 	$(BIN)/ruff check .
