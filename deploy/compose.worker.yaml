@@ -3,15 +3,21 @@ name: tunefleet-worker
 
 services:
   worker:
+    image: ${FLEET_IMAGE:-tunefleet}
+    pull_policy: never
     build:
       context: ..
       dockerfile: deploy/Dockerfile
       args:
         BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
+        TORCH_BACKEND: ${TORCH_BACKEND:-}
+        TORCH_VERSION: ${TORCH_VERSION:-}
+      secrets: [ca_bundle, pip_conf]
     command: [tunefleet, worker]
     init: true
     restart: unless-stopped
     uts: host # Its workers are named for this machine.
+    depends_on: [shm-keeper]
     stop_grace_period: 30m
     env_file:
       - {path: .env, required: false} # The store's credentials, HF_TOKEN and the like
@@ -21,12 +27,15 @@ services:
       TUNEFLEET_HOME: /data/home
       TUNEFLEET_SHM_DIR: /dev/shm
       HF_HOME: /data/huggingface
+      TRITON_CACHE_DIR: /data/home/cache/triton
     volumes:
       - home:/data/home
       - huggingface:/data/huggingface
       - shm:/dev/shm:nocopy
       - ${TLS_DIR:-./tls}:/tls:ro
       - ${MODELS_DIR:-./models}:/models:ro
+      # With CA_BUNDLE, this covers the system's certificates. Without, it lands where nothing reads it.
+      - ${CA_BUNDLE:-/dev/null}:/etc/ssl/${CA_BUNDLE:+certs/}ca-certificates.crt:ro
     healthcheck:
       test: [CMD, python, -m, tunefleet_gpuworker.health]
       interval: 30s
@@ -34,8 +43,25 @@ services:
       retries: 6
       start_period: 120s
 
+  # Docker drops a tmpfs volume with its last user, so this service keeps the snapshots while the worker restarts.
+  shm-keeper:
+    image: ${FLEET_IMAGE:-tunefleet}
+    pull_policy: never
+    command: [sleep, infinity]
+    init: true
+    restart: unless-stopped
+    network_mode: none
+    volumes:
+      - shm:/dev/shm:nocopy
+
 volumes:
   home:
   huggingface:
   shm:
     driver_opts: {type: tmpfs, device: tmpfs, o: "size=${SHM_SIZE:-50%},mode=1777"}
+
+secrets:
+  ca_bundle:
+    file: ${CA_BUNDLE:-/dev/null}
+  pip_conf:
+    file: ${PIP_CONF:-/dev/null}

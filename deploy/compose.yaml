@@ -2,11 +2,8 @@
 name: tunefleet
 
 x-service: &service
-  build:
-    context: ..
-    dockerfile: deploy/Dockerfile
-    args:
-      BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
+  image: ${FLEET_IMAGE:-tunefleet}
+  pull_policy: never
   init: true
   restart: unless-stopped
   env_file:
@@ -17,6 +14,7 @@ x-service: &service
     TUNEFLEET_SHM_DIR: /dev/shm
     TUNEFLEET_REDIS_URL: unix:///run/redis/redis.sock
     HF_HOME: /data/huggingface
+    TRITON_CACHE_DIR: /data/home/cache/triton
     MLFLOW_DISABLE_TELEMETRY: "true"
   volumes:
     - home:/data/home
@@ -27,6 +25,8 @@ x-service: &service
     # Without nocopy, a new container would give it the owner and mode of the image's own folder.
     - shm:/dev/shm:nocopy
     - ${MODELS_DIR:-./models}:/models:ro
+    # With CA_BUNDLE, this covers the system's certificates. Without, it lands where nothing reads it.
+    - ${CA_BUNDLE:-/dev/null}:/etc/ssl/${CA_BUNDLE:+certs/}ca-certificates.crt:ro
 
 x-fetches: &fetches "import sys, urllib.request as r; r.build_opener(r.ProxyHandler({})).open(sys.argv[1])"
 
@@ -39,7 +39,7 @@ x-checks: &checks
 services:
   # It has no port, since every user of the machine could reach one, and whoever writes to Redis can run code.
   redis:
-    image: redis:8
+    image: ${REDIS_IMAGE:-redis:8}
     command: [redis-server, --port, "0", --unixsocket, /run/redis/redis.sock, --unixsocketperm, "777",
               --appendonly, "yes", --appendfsync, always, --save, ""]
     restart: unless-stopped
@@ -51,8 +51,17 @@ services:
       test: [CMD, redis-cli, -e, -s, /run/redis/redis.sock, ping]
       interval: 2s
 
+  # The image is built for this service, and the others use it too.
   controller:
     <<: *service
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args:
+        BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
+        TORCH_BACKEND: ${TORCH_BACKEND:-}
+        TORCH_VERSION: ${TORCH_VERSION:-}
+      secrets: [ca_bundle, pip_conf]
     command: [tunefleet, controller, --host, 0.0.0.0, --port, "8642"]
     ports: ["127.0.0.1:${API_PORT:-8642}:8642"]
     depends_on:
@@ -61,6 +70,7 @@ services:
     healthcheck:
       <<: *checks
       test: [CMD, python, -c, *fetches, "http://127.0.0.1:8642/api/v1/health"]
+      interval: 3s # The worker starts once this check has passed.
 
   # It depends on the controller so that `down` stops it first, while its checkpoints can still be committed.
   worker:
@@ -95,10 +105,16 @@ services:
 
 volumes:
   redis:
-  home: # The token, MLflow's database, and tokenized data.
+  home: # The token, MLflow's database, tokenized data and compiled kernels.
   store:
   huggingface:
   socket:
     driver_opts: {type: tmpfs, device: tmpfs, o: "size=1m,mode=1777"}
   shm:
     driver_opts: {type: tmpfs, device: tmpfs, o: "size=${SHM_SIZE:-50%},mode=1777"}
+
+secrets:
+  ca_bundle:
+    file: ${CA_BUNDLE:-/dev/null}
+  pip_conf:
+    file: ${PIP_CONF:-/dev/null}

@@ -1,12 +1,10 @@
-"""The compose files: as compose reads them, as local processes, and where there is an engine for real."""
+"""The compose files without an engine: as compose reads them, and as local processes. tests/docker/ runs them."""
 
-import json
 import os
 import pty
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 
@@ -14,9 +12,9 @@ import httpx2
 import pytest
 
 from support import compose
-from support.fleets import Fleet, free_port, wait_until, write_spec
+from support.fleets import wait_until, write_spec
 from support.gates import gated, wait_at
-from support.plain import assert_same, read_weights
+from support.plain import assert_same
 
 ROOT = compose.DEPLOY.parent
 
@@ -29,20 +27,36 @@ def test_compose_accepts_the_files_and_they_keep_their_promises(files):
         assert (service["restart"], "healthcheck" in service) == ("unless-stopped", True)
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
         assert not re.search("PASSWORD|TOKEN", str(service.get("environment")))
-    build, worker = services["worker"]["build"], services["worker"]
+    build, worker = services["controller"]["build"], services["worker"]
     assert (build["context"], (ROOT / build["dockerfile"]).is_file()) == (str(ROOT), True)
     assert ("capabilities': ['gpu']" in str(worker), "all" in worker["command"]) == (len(files) == 2,) * 2
 
 
-def test_the_image_copies_what_the_wheel_needs_and_does_not_run_as_root():
+def test_the_build_sees_only_what_it_needs_and_the_image_does_not_run_as_root():
     lines = [line.split() for line in (compose.DEPLOY / "Dockerfile").read_text().splitlines() if line]
+    context = set(re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     copied = {name for line in lines if line[0] == "COPY" for name in line[1:-1]}
-    assert copied == set(re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
-    assert copied >= {path.parts[-3] for path in ROOT.glob("*/tunefleet*/__init__.py")} | {"README.md", "LICENSE"}
-    assert all((ROOT / name).exists() for name in copied)
+    assert context == copied | {path.parts[-3] for path in ROOT.glob("*/tunefleet*/__init__.py")} | {
+        "README.md",
+        "LICENSE",
+    }
+    assert all((ROOT / name).exists() for name in context)
     assert ["USER", "tunefleet"] in lines
-    needed = subprocess.check_output([sys.executable, "deploy/requirements.py"], cwd=ROOT, text=True)
-    assert {"torch", "flower", "wandb"} <= set(re.findall(r"^[\w-]+", needed, re.MULTILINE))
+
+
+def test_one_service_builds_the_image_that_all_use_and_a_further_host_builds_the_same():
+    settings = {"REDIS_PASSWORD": "x", "REDIS_ADDRESS": "127.0.0.1", "TUNEFLEET_STORE": "s3://bucket"}
+    settings |= {"TORCH_BACKEND": "cu126", "TORCH_VERSION": "2.12.0", "CA_BUNDLE": "/ca.crt", "PIP_CONF": "/pip.conf"}
+    builds = []
+    for file in ("compose.yaml", "compose.worker.yaml"):
+        project = compose.configuration(file, **settings)
+        ours = [service for name, service in project["services"].items() if name != "redis"]
+        assert {(service["image"], service["pull_policy"]) for service in ours} == {("tunefleet", "never")}
+        assert {secret["file"] for secret in project["secrets"].values()} == {"/ca.crt", "/pip.conf"}
+        builds += [service["build"] for service in ours if "build" in service]
+    first_host, further_host = builds
+    assert first_host == further_host
+    assert first_host["args"] == {"BASE_IMAGE": "python:3.11-slim", "TORCH_BACKEND": "cu126", "TORCH_VERSION": "2.12.0"}
 
 
 @pytest.mark.parametrize(("status", "files"), [(0, 2), (9, 1)])
@@ -52,12 +66,6 @@ def test_make_up_adds_the_gpus_where_there_are_any(tmp_path, status, files):
     environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
     commands = subprocess.check_output(["make", "--dry-run", "up"], cwd=ROOT, env=environment, text=True)
     assert commands.splitlines()[0].count(" -f deploy/compose") == files
-
-
-def laptop(folder, port, token):
-    """A client with an empty home and no programs, such as Redis."""
-    variables = {"TUNEFLEET_URL": f"http://127.0.0.1:{port}", "TUNEFLEET_TOKEN": token, "NO_PROXY": "127.0.0.1"}
-    return Fleet(folder / "laptop", None, shm=folder / "no shm", PATH="/nowhere", **variables)
 
 
 def on_a_terminal(client, *arguments):
@@ -81,7 +89,7 @@ def test_each_services_own_command_serves_a_client_that_shares_no_folder(spec, e
         try:
             project.up()
             token = project.execute("controller", ["cat", "/data/home/token"], stdout=subprocess.PIPE, text=True)
-            client = laptop(tmp_path, project.ports["controller"], token.communicate()[0])
+            client = compose.laptop(tmp_path, project.ports["controller"], token.communicate()[0])
             (tmp_path / "mine.py").write_text("def same(row): return {}")
             data = spec["data"] | {"format": "mine.py:same"}
             path = write_spec(tmp_path, spec | {"name": "remote", "data": data, "trackers": ["tensorboard", "wandb"]})
@@ -106,8 +114,8 @@ def test_each_services_own_command_serves_a_client_that_shares_no_folder(spec, e
             sweep = client.submit(gated(spec, gate := tmp_path / "gate", step=3) | {"chunks": 1})
             wait_at(gate)
             project.processes["worker"].terminate()
-            redis = ["redis-cli", "-s", "/run/redis/redis.sock", "eval", STOP_WAS_ASKED, "0"]
-            wait_until(lambda: b"1" in project.execute("redis", redis, stdout=subprocess.PIPE).communicate()[0])
+            ask = compose.ASK_IF_STOPPING
+            wait_until(lambda: b"1" in project.execute("redis", ask, stdout=subprocess.PIPE).communicate()[0])
             gate.unlink()
             assert project.processes["worker"].wait(120) == 0
             wait_until(lambda: (sweep.runs[1].state, sweep.runs[1].step) == ("waiting", 3))
@@ -115,30 +123,3 @@ def test_each_services_own_command_serves_a_client_that_shares_no_folder(spec, e
             project.down()
         assert len(list(project.volume("store").glob("sweeps/*/runs/1/checkpoints/*-step3.*"))) == 1
         assert list(project.volume("shm").iterdir()) == []
-
-
-STOP_WAS_ASKED = "return redis.call('hget', redis.call('keys', 'tunefleet:lease:*')[1], 'stop')"
-
-
-@pytest.mark.docker
-def test_docker_compose_up_trains_a_sweep(spec, tmp_path):
-    if not shutil.which("docker") or subprocess.run(["docker", "info"], capture_output=True).returncode:
-        pytest.skip("needs a Docker engine")
-    for path in [models := shutil.copytree(spec["model"], tmp_path / "models" / "tiny").parent, *models.rglob("*")]:
-        path.chmod(0o755)
-    ports = {name: str(free_port()) for name in ("API_PORT", "MLFLOW_PORT", "FLOWER_UI_PORT")}
-
-    def docker(*arguments):
-        command = ["docker", "compose", "--project-name", f"tunefleet-test-{os.getpid()}", *arguments]
-        environment = os.environ | ports | {"MODELS_DIR": str(models)}
-        return subprocess.check_output(command, cwd=compose.DEPLOY, env=environment, text=True)
-
-    try:
-        docker("up", "--build", "--detach", "--wait")
-        client = laptop(tmp_path, ports["API_PORT"], docker("exec", "-T", "controller", "cat", "/data/home/token"))
-        sweep = json.loads(client.cli("run", write_spec(tmp_path, spec | {"model": "/models/tiny"}), "--json").stdout)
-        client.cli("export", sweep["name"], "--to", tmp_path / "best")
-        assert read_weights(tmp_path / "best")
-        assert docker("exec", "-T", "worker", "id", "-u").strip() != "0"
-    finally:
-        docker("down", "--volumes", "--rmi", "local")

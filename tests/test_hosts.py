@@ -1,7 +1,6 @@
 """Two hosts that share only a Redis, with a password and TLS, and an S3 server. Each test leaves less of them."""
 
 import contextlib
-import json
 import tempfile
 from pathlib import Path
 
@@ -11,14 +10,12 @@ from redis import RedisError
 
 from support import cases
 from support.fleets import found, wait_until
-from support.gates import gated, wait_at
+from support.held import SEEDS, Held
 from support.hosts import PASSWORD, Hosts
 from support.plain import assert_same, read_weights
 from tunefleet import InputError, choice
 from tunefleet_common import broker, layout
 from tunefleet_common.store import RemoteStore
-
-SEEDS = (1, 2)
 
 
 @pytest.fixture(scope="module")
@@ -30,41 +27,6 @@ def hosts(s3_port):
         hosts.add("b")
         hosts.wait_for("a", "b")
         yield hosts
-
-
-class Held:
-    """Two runs, whose chunks end at the steps 3, 6, 9 and 12. Both have checkpoints. Each host holds one at 7."""
-
-    def __init__(self, hosts, spec, folder):
-        self.spec, self.folder, self.store = spec, folder, RemoteStore(hosts.store, folder)
-        spec = gated(spec, folder / "5", 5, {step: folder / str(step) for step in (7, 11)})
-        more = {"chunks": 4, "cadence": {"checkpoint": {"steps": 4}}, "args": spec["args"] | {"seed": choice(*SEEDS)}}
-        self.id = hosts.client.sweep(hosts.client.submit(spec | more).name)["id"]
-        wait_until(lambda: self.stored_steps().count(4) == len(hosts.hosts), pause=0.2)
-        self.let_past(5)
-        wait_at(folder / "7", runs=len(hosts.hosts))
-        wait_until(lambda: all(self.stored_steps()), pause=0.2)
-
-    def stored_steps(self):
-        records = json.loads(self.store.find(layout.records(self.id)) or '{"runs": []}')
-        return [run["checkpoint"] and run["checkpoint"]["step"] for run in records["runs"]]
-
-    def wait_at(self, step, runs):
-        wait_at(self.folder / str(step), runs)
-
-    def let_past(self, *steps):
-        for step in steps:
-            (self.folder / str(step)).unlink()
-
-    def assert_exact(self, fleet, expected):
-        """Returns each run's chunks, as their first steps and their workers."""
-        sweep = fleet.client().sweep(self.spec["name"]).wait(timeout=300)
-        runs = fleet.sweep(sweep.name)["runs"]
-        for run, seed in zip(runs, SEEDS, strict=True):
-            assert (run["state"], run["model"].startswith(f"{self.store.url}/")) == ("completed", True)
-            model = sweep.runs[run["id"]].export(self.folder / f"model{seed}")
-            assert_same(model, run["history"], expected(self.spec | {"args": self.spec["args"] | {"seed": seed}}))
-        return [[(chunk["from_step"], chunk["worker"]) for chunk in run["chunks"]] for run in runs]
 
 
 def test_redis_needs_the_password_and_its_certificate_is_verified(hosts):
@@ -151,15 +113,18 @@ def test_a_sweep_goes_on_from_the_store_when_redis_loses_its_data(hosts, spec, e
     assert hosts.client.status()["sweeps"] == [sweep | {"state": "finished"} for sweep in before]
 
 
-def test_a_host_that_is_killed_for_good_loses_no_run(hosts, spec, expected, tmp_path):
+def test_a_host_that_is_killed_for_good_loses_no_run_and_is_not_healthy(hosts, spec, expected, tmp_path):
     a, b = hosts.wait_for("a", "b").values()
     held = Held(hosts, spec, tmp_path)
-    hosts.hosts.pop("b").kill()
+    hosts.hosts["b"].wait_for_health("worker")
+    (dead := hosts.hosts.pop("b")).kill()
     held.let_past(7, 11)
     assert sorted(held.assert_exact(hosts.client, expected), key=len) == [
         [(0, a), (3, a), (6, a), (9, a)],
         [(0, b), (3, b), (4, a), (6, a), (9, a)],
     ]
+    hosts.hosts["a"].wait_for_health("worker")
+    assert not dead.passes_health_check("worker"), "the other host, whose machine has the same name, answered for it"
 
 
 def test_a_new_fleet_lists_the_stores_sweeps_and_goes_on_once_the_old_one_is_gone(

@@ -11,17 +11,27 @@ from pathlib import Path
 import psutil
 
 from support.faults import kill
-from support.fleets import free_port, wait_until
+from support.fleets import Fleet, free_port, wait_until
 from support.programs import program
 from tunefleet.localfleet.control import redis_server
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
+STOP_WAS_ASKED = "return redis.call('hget', redis.call('keys', 'tunefleet:lease:*')[1], 'stop')"
+ASK_IF_STOPPING = ["redis-cli", "-s", "/run/redis/redis.sock", "eval", STOP_WAS_ASKED, "0"]
+"""A command for the service redis. It prints 1 once the only running task has been told to stop at its next step."""
+
+
+def laptop(folder, port, token):
+    """A client with an empty home and no programs, such as Redis."""
+    variables = {"TUNEFLEET_URL": f"http://127.0.0.1:{port}", "TUNEFLEET_TOKEN": token, "NO_PROXY": "127.0.0.1"}
+    return Fleet(folder / "laptop", None, shm=folder / "no shm", PATH="/nowhere", **variables)
+
 
 def configuration(*files, **variables):
     """What compose makes of the files. It raises if compose does not accept them."""
     options = [part for file in files for part in ("--file", DEPLOY / file)]
-    command = [program("docker-compose"), *options, "config", "--format", "json"]
+    command = [program("docker-compose"), *options, "--env-file", os.devnull, "config", "--format", "json"]
     return json.loads(subprocess.check_output(command, env={"PATH": os.environ["PATH"]} | variables))
 
 
@@ -58,6 +68,9 @@ class Project:
 
     def is_healthy(self, name):
         assert self.processes[name].poll() is None, self.log(name)
+        return self.passes_health_check(name)
+
+    def passes_health_check(self, name):
         check = self.services[name]["healthcheck"]["test"][1:]
         return self.execute(name, check, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).wait() == 0
 
@@ -66,12 +79,14 @@ class Project:
 
     def up(self, *names):
         for name in names or self.services:
-            for needed in self.services[name].get("depends_on", ()) if name not in self.processes else ():
+            if name in self.processes:
+                continue
+            for needed, dependency in self.services[name].get("depends_on", {}).items():
                 self.up(needed)
-                self.wait_for_health(needed)
-            if name not in self.processes:
-                with (self.folder / f"{name}.log").open("a") as log:
-                    self.processes[name] = self.execute(name, self.services[name]["command"], stdout=log, stderr=log)
+                if dependency["condition"] == "service_healthy":
+                    self.wait_for_health(needed)
+            with (self.folder / f"{name}.log").open("a") as log:
+                self.processes[name] = self.execute(name, self.services[name]["command"], stdout=log, stderr=log)
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()

@@ -47,7 +47,7 @@ class Line:
             target.shutdown(socket.SHUT_RDWR)
 
 
-def make_certificate(folder):
+def make_certificate(folder, address="127.0.0.1"):
     """With the command that the manual gives."""
     (command,) = re.findall(
         r"^openssl req .*?[^\\]$", (compose.DEPLOY.parent / "docs/hosts.md").read_text(), re.M | re.S
@@ -57,7 +57,7 @@ def make_certificate(folder):
         command,
         shell=True,
         cwd=folder,
-        env=os.environ | {"REDIS_ADDRESS": "127.0.0.1"},
+        env=os.environ | {"REDIS_ADDRESS": address},
         check=True,
         capture_output=True,
     )
@@ -90,7 +90,7 @@ class Hosts:
         service["environment"] = {
             key: text.replace(":6380/", f":{port}/") for key, text in service["environment"].items()
         }
-        host.up()
+        host.up("worker")
 
     def workers(self):
         """The names of those that can train, by their hosts'."""
