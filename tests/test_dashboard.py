@@ -100,7 +100,8 @@ def test_the_page_asks_for_the_token_and_says_when_it_has_lost_the_controller(ap
     page.goto(f"{api.url}/#login=1.expired")
     expect(page.locator("#login")).to_contain_text("That link has expired")
     for token, shown in (("wrong", "not this fleet's token"), (TOKEN, "Submitted by owner")):
-        page.get_by_label("Token").fill(token)
+        page.get_by_label("Token").clear()
+        page.get_by_label("Token").press_sequentially(token)  # Real keys, which a handler could swallow.
         page.get_by_role("button", name="Log in").click()
         expect(page.locator("main")).to_contain_text(shown)
     page.route("**/api/**", lambda route: route.abort())

@@ -77,7 +77,10 @@ $("login").onsubmit = (event) => {
 $("theme").onclick = () => setTheme(document.documentElement.classList.contains("dark") ? "light" : "dark");
 $("close").onclick = () => openRun(null);
 for (const id of ["axis", "smoothing", "logarithmic", "filter"]) $(id).oninput = refresh;
-document.onkeydown = (event) => event.key === "Escape" && !$("dialog").open && !$("details").hidden && openRun(null);
+// As `onkeydown`, a handler that returns false would cancel the key.
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !$("dialog").open && !$("details").hidden) openRun(null);
+});
 document.onvisibilitychange = window.onhashchange = refresh;
 matchMedia("(prefers-color-scheme: dark)").onchange = () => setTheme(storedTheme());
 document.body.classList.toggle("report", !source.live);
