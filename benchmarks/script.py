@@ -16,10 +16,14 @@ from trl import SFTConfig, SFTTrainer
 class Timer(TrainerCallback):
     def __init__(self) -> None:
         self.steps_began: list[float] = []
+        self.last_step_at = 0.0
         self.evaluations: list[tuple[float, float]] = []
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         self.steps_began.append(time.time())
+
+    def on_epoch_end(self, *_: object, **__: object) -> None:
+        self.last_step_at = time.time()
 
     def on_evaluate(self, *_: object, metrics: dict, **__: object) -> None:
         self.evaluations.append((time.time(), metrics["eval_loss"]))
@@ -43,6 +47,7 @@ def train(spec: dict, device: str) -> dict:
         trainer.save_model(folder)
     return {
         "first_step_at": timer.steps_began[0],
+        "last_step_at": timer.last_step_at,
         "evaluations": timer.evaluations,
         "losses": [
             (timer.steps_began[log["step"] - 1], log["loss"]) for log in trainer.state.log_history if "loss" in log

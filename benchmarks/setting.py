@@ -1,10 +1,13 @@
 """What the benchmarks on real models share: their options, a fleet, and the same training under plain TRL."""
 
 import argparse
+import atexit
 import contextlib
 import csv
 import json
 import os
+import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -19,9 +22,28 @@ LORA = {"r": 16, "target_modules": "all-linear"}
 ARGS = {"per_device_train_batch_size": 1, "learning_rate": 1e-4, "logging_steps": 1, "activation_checkpointing": False}
 
 
+def named_or_random(model: str) -> str:
+    """For `random:WIDTHxLAYERS`, the folder of a new Llama with random weights, which needs no network."""
+    if not (size := re.fullmatch(r"random:(\d+)x(\d+)", model)):
+        return model
+    from transformers import LlamaConfig, LlamaForCausalLM, set_seed
+
+    from support.tiny import make_tokenizer
+
+    (width, layers), tokenizer, folder = map(int, size.groups()), make_tokenizer(), tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": max(1, width // 64)}
+    tokens = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    set_seed(0)
+    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=layers, **shape, **tokens)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def parser(description: str, model: str, repeats: int = 3) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--model", default=model)
+    options.add_argument("--model", default=model, type=named_or_random, help="a name, a folder or random:WIDTHxLAYERS")
     options.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     options.add_argument("--repeats", type=int, default=repeats)
     return options

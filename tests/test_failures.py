@@ -56,7 +56,15 @@ def fleet(tmp_path_factory, fields, model):
 
 def beside_a_sound_run(fleet, spec, expected, action):
     """Trains two runs in turn, the second of which calls `action(step)` at each step, and returns the second."""
-    hook = at_each_step(lambda args, step: action(step))
+
+    def act(args, step):
+        """A crash also costs the chunk whose snapshot is still being written, so this waits for that."""
+        from tunefleet_gpuworker.reporter import Reporter
+
+        next(each for each in gc.get_objects() if type(each) is Reporter).flush()
+        action(step)
+
+    hook = at_each_step(act)
     sound, other = fleet.train(spec | {"chunks": 3, "configs": [{}, {"trainer_kwargs": hook}]})["runs"]
     assert sound["retries"] == 0
     assert_same(sound["model"], sound["history"], expected(spec))

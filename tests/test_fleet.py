@@ -1,6 +1,7 @@
 """What happens between the processes of a running fleet."""
 
 import pytest
+import torch
 from filelock import FileLock
 from mlflow import MlflowClient
 
@@ -100,3 +101,8 @@ def test_warnings_from_the_workers_reach_the_user(fleet, spec):
     tokenizer = tiny.make_tokenizer()
     lost = sum(len(tokenizer(row["prompt"]).input_ids) >= 8 for row in cases.TRAIN)
     assert any(f"leaves {lost} of the 22 train rows with nothing to learn from" in warning for warning in warnings)
+
+
+def test_a_run_says_which_torch_and_device_have_trained_it(fleet, spec):
+    (run,) = fleet.train(spec)["runs"]
+    assert run["platforms"] == [{"torch": torch.__version__, "device": "CPU"}]

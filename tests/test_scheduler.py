@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
 from tunefleet_common import chunking
-from tunefleet_common.messages import ChunkDone, Leaving, SnapshotLost
+from tunefleet_common.messages import ChunkDone, Leaving, Platform, Progress, SnapshotLost
 from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Restart
 from tunefleet_controller.scheduler.outcomes import MAX_SETBACKS
 
@@ -210,3 +210,17 @@ def test_a_completed_run_whose_last_snapshot_is_lost_keeps_its_model_and_no_earl
     assert len(sim.store_files) == 1
     sim.apply(SnapshotLost(run=run.key, id=run.snapshot.id))
     assert (run.state, run.step, bool(run.model), sim.store_files) == ("completed", 8, True, set())
+
+
+def test_a_run_records_its_torch_and_its_device_and_warns_when_either_changes():
+    sim = Simulation().join("a0").submit("s", steps=[8])
+    platforms = [
+        Platform(torch=torch, device=device) for torch, device in (("2.11", "A"), ("2.11", "B"), ("2.14", "B"))
+    ]
+    for platform, warnings in zip([platforms[0], *platforms], [0, 0, 1, 2], strict=True):
+        step = sim.fleet.runs["s"][1].step
+        sim.apply(Progress(lease=sim.tasks["a0"].lease, step=step, total_steps=8, platform=platform))
+        sim.finish_chunk("a0")
+        assert len(sim.fleet.sweeps["s"].warnings) == warnings
+    assert sim.fleet.runs["s"][1].platforms == platforms
+    assert "began with torch 2.11 on A goes on with torch 2.14 on B" in sim.fleet.sweeps["s"].warnings[-1]

@@ -1,13 +1,12 @@
 """Whatever happens in whatever order, the scheduler keeps its invariants and every sweep comes to an end."""
 
-import dataclasses
-
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
-from tunefleet_common.messages import CheckpointFailed, Heartbeat, Leaving, Left, SnapshotLost
+from tunefleet_common import chunking
+from tunefleet_common.messages import CheckpointFailed, ChunkFailed, Heartbeat, Leaving, Left, SnapshotLost
 from tunefleet_common.policies import Halving, Plateau
 from tunefleet_controller.scheduler.events import (
     Delete,
@@ -68,13 +67,14 @@ class Checked(Simulation):
             self.fleet.run(task.run),
         )
         assert task.state == run.saved
+        assert bool(task.unsaved_state) == (worker.saving is not None and worker.saving.run == task.run)
         assert not run.awaits_parent
         assert task.state is None or task.state.host in (None, worker.info.host)
         assert task.only_model or run.spared or all(rung <= run.cleared for rung in run.rungs.keys() & sweep.rungs)
         assert task.only_model == (run.state in ("stopped", "pruned"))
         for other in () if task.only_model else self.fleet.admitted[sweep.id].values():
             if in_line(other) and other.key not in moving and reachable(self.fleet, other, worker):
-                assert sweep.progress(run) <= sweep.progress(other)
+                assert chunking.progress(run.reported_step, run.total_steps or 1, sweep.chunks) <= sweep.progress(other)
 
 
 class Anything(RuleBasedStateMachine):
@@ -160,6 +160,24 @@ class Anything(RuleBasedStateMachine):
                 self.sent.append(self.sim.finish_chunk(pick(self.sim.tasks, number + turn), at_most, spill))
 
     @precondition(lambda self: self.sim.tasks)
+    @rule(number=PICK, times=st.integers(1, 3), spill=st.booleans())
+    def finish_steps(self, number, times, spill):
+        for turn in range(times):
+            if self.sim.tasks:
+                self.sim.finish_chunk(pick(self.sim.tasks, number + turn), spill=spill, in_background=True)
+
+    @precondition(lambda self: self.sim.writing)
+    @rule(number=PICK, how=st.sampled_from(["written", "written", "report lost", "disk", "device"]))
+    def end_a_write(self, number, how):
+        worker = pick(self.sim.writing, number)
+        if how == "written":
+            self.sim.finish_writing(worker)
+        elif how == "report lost":
+            self.sim.pass_time(LEASE_SECONDS + 1, idle={worker})
+        else:
+            self.sim.apply(ChunkFailed(lease=self.sim.writing[worker].lease, cause=how, message="it broke"))
+
+    @precondition(lambda self: self.sim.tasks)
     @rule(number=PICK, cause=st.sampled_from(list(OUTCOMES)))
     def fail(self, number, cause):
         self.sim.fail(pick(self.sim.tasks, number), cause)
@@ -220,10 +238,14 @@ class Anything(RuleBasedStateMachine):
 
     @invariant()
     def a_run_is_on_one_worker_and_only_while_running(self):
-        leased = sorted(worker.lease.run for worker in self.sim.fleet.workers.values() if worker.lease)
+        workers = self.sim.fleet.workers.values()
+        leased = sorted(run for worker in workers for run in {lease.run for lease in worker.leases})
         assert leased == sorted(run.key for run in self.runs() if run.leased)
         assert all((run.state == "running") == (run.active and run.leased) for run in self.runs())
-        assert leased == sorted(task.run for task in self.sim.tasks.values())
+        on_devices = sorted(worker.lease.run for worker in workers if worker.lease)
+        assert on_devices == sorted(task.run for task in self.sim.tasks.values())
+        assert {worker.info.id for worker in workers if worker.saving} == self.sim.writing.keys()
+        assert all(run.leased and run.key not in on_devices for run in self.runs() if run.saving)
 
     @invariant()
     def a_run_that_has_ended_is_told_to_leave_its_worker(self):
@@ -275,7 +297,8 @@ class Anything(RuleBasedStateMachine):
         def timeless(records):
             for worker in records["workers"].values():
                 worker.heard_at = 0
-                worker.lease = worker.lease and dataclasses.replace(worker.lease, granted_at=0, confirmed_at=0)
+                for lease in worker.leases:
+                    lease.granted_at = lease.confirmed_at = 0
             return records
 
         assert timeless(self.sim.records()) == timeless(self.sim.stored)

@@ -33,6 +33,7 @@ HOST_NAMES = "tunefleet:host-names"
 """A hash from a machine's name to the first host that went by it."""
 
 CHUNK_TASK = "tunefleet.chunk"
+RELEASED, STILL_WRITING = "1", "writing"
 
 BLOCK_SECONDS = 1
 """The longest blocking read. It must stay under redis-py's socket timeout of 5 s."""
@@ -41,6 +42,11 @@ BLOCK_SECONDS = 1
 def lease_key(lease: str) -> str:
     """A hash that exists while the lease holds. A worker sets `claim` once, and the controller may set `stop`."""
     return f"tunefleet:lease:{lease}"
+
+
+def lease_news_key(lease: str) -> str:
+    """A list that wakes the lease's holder when the controller sets `stop` or ends the lease."""
+    return f"tunefleet:lease-news:{lease}"
 
 
 def janitor_key(host: str) -> str:
@@ -59,7 +65,7 @@ def restart_key(session: str) -> str:
 
 
 def released_key(worker: str) -> str:
-    """Exists once a leaving worker holds no lease and will get none."""
+    """Set once a leaving worker takes no more steps: to STILL_WRITING, and to RELEASED when it holds no lease."""
     return f"tunefleet:released:{worker}"
 
 

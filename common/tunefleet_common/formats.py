@@ -4,9 +4,10 @@ from typing import Any
 
 from tunefleet_common.errors import InputError
 
-RECORDS = 1
+RECORDS = 2
 STORE = 1
-SNAPSHOT = 1
+SNAPSHOT = 2
+"""Format 2 adds a worker's second lease to the records, and kernel pins to a snapshot. Format 1 reads as it is."""
 
 RECORDS_KEY = "tunefleet:format"
 

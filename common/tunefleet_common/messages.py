@@ -117,6 +117,10 @@ class ChunkTask(Message):
     """Runs that the worker holds live, but that have moved on or ended."""
     alone: bool
     """The run has lacked memory, so the worker keeps no other beside it."""
+    unsaved_state: str | None = None
+    """The id of a state that this worker is still writing. The run goes on from that one, in the worker's memory."""
+    saves_first: bool = False
+    """Write the snapshot before taking another task."""
 
     @property
     def log_piece(self) -> str:
@@ -146,6 +150,8 @@ class Heartbeat(Message):
     worker: WorkerInfo
     pid: int | None
     lease: str | None = None
+    saving: str | None = None
+    """The oldest lease that it works on, which is an earlier one while that one's snapshot is written."""
     memory: int = 0
     """Its GPU's, in bytes."""
     problem: str | None = None
@@ -169,6 +175,13 @@ class Started(Message):
     lease: str
 
 
+class Platform(Message):
+    """What a run's last bits depend on, beside its configuration."""
+
+    torch: str
+    device: str
+
+
 class Progress(Message):
     type: Literal["progress"] = "progress"
     lease: str
@@ -178,6 +191,8 @@ class Progress(Message):
     throughput: Values = {}
     rows: list[Row] = []
     warnings: list[str] = []
+    platform: Platform | None = None
+    """Sent when the run's trainer has been built."""
 
 
 class StateSaved(Message):
@@ -198,6 +213,16 @@ class ModelWritten(Message):
     keep: PositiveInt | None = None
 
 
+class StepsDone(Message):
+    """The device is free for another task. The chunk ends once its snapshot, `state_id`, has been written."""
+
+    type: Literal["steps_done"] = "steps_done"
+    lease: str
+    step: int
+    state_id: str
+    holdings: Holdings
+
+
 class ChunkDone(Message):
     """The task is over. `state` is None if it took no step, and `model` is set if the run is at its end."""
 
@@ -209,6 +234,7 @@ class ChunkDone(Message):
     """The training values' means over the chunk."""
     checkpoint_due: bool = False
     model: str | None = None
+    warnings: list[str] = []
     holdings: Holdings = Holdings()
 
 
@@ -248,7 +274,7 @@ class SnapshotLost(Message):
 
 
 JanitorReport = Checkpointed | CheckpointFailed | SnapshotLost
-LeaseReport = Started | Progress | StateSaved | ModelWritten | ChunkDone | ChunkFailed
+LeaseReport = Started | Progress | StateSaved | ModelWritten | StepsDone | ChunkDone | ChunkFailed
 Report = Heartbeat | Leaving | Left | JanitorReport | LeaseReport
 REPORT: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
 

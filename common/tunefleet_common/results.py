@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from tunefleet_common.errors import NotFoundError, suggest
-from tunefleet_common.messages import ChunkSpan, Row, Sample, Start, Values
+from tunefleet_common.messages import ChunkSpan, Platform, Row, Sample, Start, Values
 
 RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
 SweepState = Literal["waiting", "running", "stopped", "finished"]
@@ -63,6 +63,8 @@ class RunView(BaseModel):
     """The time on a worker that the run still needs."""
     worker: str | None
     retries: int
+    platforms: list[Platform] = []
+    """Each version of torch and kind of device that the run has trained on."""
     reason: str | None
     """Why it was stopped or pruned, or how it diverged."""
     error: str | None

@@ -24,7 +24,7 @@ def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
         return "writing its model"
     if run.total_steps is None:
         return "chunk 1"
-    done = chunking.chunks_done(run.step, run.total_steps, sweep.chunks)
+    done = chunking.chunks_done(run.reported_step, run.total_steps, sweep.chunks)
     return f"chunk {done + 1} of {min(sweep.chunks, run.total_steps)}"
 
 
@@ -67,6 +67,8 @@ class Dispatcher:
             baseline=command.baseline,
             evict=command.evict,
             alone=run.alone,
+            unsaved_state=command.unsaved_state,
+            saves_first=run.saves_first,
         )
         self._celery.send_task(
             broker.CHUNK_TASK,

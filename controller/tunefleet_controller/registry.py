@@ -171,7 +171,7 @@ class Registry:
             else:
                 pipe.hdel(_WORKERS, worker).delete(broker.queue_name(worker))
             if record and record.leaving and not record.lease:
-                pipe.set(broker.released_key(worker), 1)
+                pipe.set(broker.released_key(worker), broker.STILL_WRITING if record.saving else broker.RELEASED)
             else:
                 pipe.delete(broker.released_key(worker))
 
@@ -202,8 +202,10 @@ def _write_command(pipe: Any, command: Command) -> None:
             pipe.hset(broker.lease_key(command.lease), "run", str(command.run))
         case Interrupt():
             pipe.hset(broker.lease_key(command.lease), "stop", 1)
+            _wake(pipe, broker.lease_news_key(command.lease))
         case Release():
             pipe.delete(broker.lease_key(command.lease))
+            _wake(pipe, broker.lease_news_key(command.lease))
         case Restart():
             _wake(pipe, broker.restart_key(command.session))
         case Forget():

@@ -101,7 +101,7 @@ class Views:
         if self._baselines.get(sweep.id) != len(sweep.baselines):
             self._baselines[sweep.id] = len(sweep.baselines)
             self._runs[sweep.id].clear()
-        workers = {worker.lease.run: worker.info.name for worker in fleet.holders.values() if worker.lease}
+        workers = {lease.run: worker.info.name for worker in fleet.holders.values() for lease in worker.leases}
         views = self._runs[sweep.id]
         for run in [runs[number] for number in runs.keys() - views.keys() if runs[number].state != "deleted"]:
             views[run.key.run] = self._run(sweep, run, self._params[sweep.id][run.key.run - 1], workers.get(run.key))
@@ -170,6 +170,7 @@ class Views:
             seconds_left=run.seconds_per_step * steps_left if run.seconds_per_step and run.active else None,
             worker=worker,
             retries=run.retries,
+            platforms=run.platforms,
             reason=run.reason,
             error=run.error,
             bad_input=run.bad_input,

@@ -28,8 +28,10 @@ from tunefleet_gpuworker.storecheck import StoreCheck
 
 log = logging.getLogger(__name__)
 
-_HAND_BACK_SECONDS = 120
-"""How long a worker that is told to leave may take to finish its step and write a snapshot."""
+_STEP_SECONDS = 120
+"""How long a worker that is told to leave may take to finish its step."""
+_WRITE_SECONDS = 900
+"""How long it may take with its snapshot. A 7B model's state, if it must go to the store, takes minutes."""
 _CONTROLLER_SECONDS = 5
 """How long it waits for a controller, if none is running."""
 
@@ -84,13 +86,16 @@ def _hand_back(redis: Any, workers: list[WorkerInfo]) -> bool:
     for worker in workers:
         broker.send(redis, Leaving(worker=worker))
     started = time.monotonic()
-    while (waited := time.monotonic() - started) < _HAND_BACK_SECONDS:
-        if redis.exists(*(broker.released_key(worker.id) for worker in workers)) == len(workers):
+    while True:
+        answers = redis.mget([broker.released_key(worker.id) for worker in workers])
+        if all(answer == broker.RELEASED for answer in answers):
             return True
+        waited = time.monotonic() - started
+        if waited > (_WRITE_SECONDS if broker.STILL_WRITING in answers else _STEP_SECONDS):
+            return False
         if waited > _CONTROLLER_SECONDS and not redis.exists(broker.CONTROLLER_LOCK):
-            break
+            return False
         time.sleep(0.05)
-    return False
 
 
 def _leave(

@@ -4,10 +4,11 @@ import time
 
 from tunefleet_common.messages import ChunkTask, Progress, Row
 from tunefleet_gpuworker import failures, learned
+from tunefleet_gpuworker.divergence import Diverged
 from tunefleet_gpuworker.evaluation import aside, evaluate_aside
 from tunefleet_gpuworker.live import LiveRuns
 from tunefleet_gpuworker.snapshot import StateFiles
-from tunefleet_gpuworker.training import Pins, numbers
+from tunefleet_gpuworker.training import numbers
 
 
 def assess(task: ChunkTask, live: LiveRuns, files: StateFiles) -> Progress:
@@ -15,7 +16,8 @@ def assess(task: ChunkTask, live: LiveRuns, files: StateFiles) -> Progress:
     assert task.weights is not None
     live.make_room_for(task)
     state = files.read(task.weights)
-    trainer, scorer = live.builder.trainer(task.config, Pins(**state.rest["pins"]), run=task.run)
+    pins = live.adopt_pins(task, state)
+    trainer, scorer = live.builder.trainer(task.config, pins, run=task.run)
     try:
         with failures.noting_sizes(trainer):
             learned.copy_weights(trainer.model, state.weights)
@@ -25,6 +27,9 @@ def assess(task: ChunkTask, live: LiveRuns, files: StateFiles) -> Progress:
     finally:
         trainer.end_helpers()
         live.note_garbage()
+    trainer.count_losses(wait=True)
+    if trainer.loss_watch.problem:
+        raise Diverged(trainer.loss_watch.problem)
     values = {name: value for name, value in (values | scores).items() if name.startswith("eval_")}
     row = Row(step=1, at=time.time(), values=numbers(values), samples=samples)
     warnings = [warning for warning in trainer.warnings if " train rows " not in warning]

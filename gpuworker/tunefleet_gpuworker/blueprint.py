@@ -11,7 +11,17 @@ import cloudpickle
 import numpy
 import torch
 
+from tunefleet_gpuworker import tensorfile
+
 _ALIGNMENT = 64
+_MAP_NORESERVE = 0x4000
+"""Python has a name for it only from 3.13 on."""
+
+
+def _map_privately(path: Path) -> mmap.mmap:
+    """Few pages are ever written to, so the kernel is told not to set memory aside for them all."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
 
 def may_change(buffer: torch.Tensor) -> bool:
@@ -125,14 +135,13 @@ class Blueprint:
 
     @classmethod
     def read(cls, path: Path) -> "Blueprint":
-        """The mapping is private: pages are shared with every other reader until they are written to."""
-        with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        """A GPU worker copies the tensors. A CPU worker shares their pages with the others until it writes to them."""
+        copies = torch.cuda.is_available()
+        memory = tensorfile.map_for_reading(path) if copies else _map_privately(path)
         structure, layout = pickle.loads(memory[int.from_bytes(memory[-8:]) : -8])
         tensors, flats = [], dict[tuple[int, int, torch.dtype], torch.Tensor]()
         for offset, count, dtype, shape, strides, device in layout:
             if (key := (offset, count, dtype)) not in flats:
-                flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0)
-                flats[key] = flat.to(device, dtype)
+                flats[key] = tensorfile.view_of(memory, dtype, count, offset).to(device, copy=copies)
             tensors.append(flats[key].as_strided(shape, strides))
         return cls(structure, tensors)

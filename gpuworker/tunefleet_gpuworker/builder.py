@@ -10,37 +10,30 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from transformers import set_seed
+from trl import GRPOConfig
 
 from tunefleet_common import layout
-from tunefleet_common.config import Function, ModelSpec, RunConfig, digest
+from tunefleet_common.config import Function, ModelSpec, RewardModel, RunConfig, digest
 from tunefleet_common.conflicts import eval_generations
 from tunefleet_common.errors import InputError
 from tunefleet_common.messages import RunKey
 from tunefleet_common.store import Store
-from tunefleet_gpuworker import advice, export, learned, pulse
+from tunefleet_gpuworker import advice, export, hub_kernels, learned, pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
 from tunefleet_gpuworker.generation import Scorer
 from tunefleet_gpuworker.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
 from tunefleet_gpuworker.models import Models
+from tunefleet_gpuworker.pins import Pins
 from tunefleet_gpuworker.prepare import Data, load_data
 from tunefleet_gpuworker.process_state import ProcessState
 from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.shortcuts import Shortcut, Shortcuts
 from tunefleet_gpuworker.snapshot import State
 from tunefleet_gpuworker.trainers import TRAINERS, Extras
-from tunefleet_gpuworker.training import Pins, Training
+from tunefleet_gpuworker.training import Training
 from tunefleet_gpuworker.usercode import UserCode
 
 _SET_BY_THE_SPEC = {"model", "ref_model", "args", "train_dataset", "eval_dataset", "peft_config", "reward_funcs"}
-
-
-def first_pins(config: RunConfig) -> Pins:
-    on_gpu, has_adapter = torch.cuda.is_available(), config.lora is not None or config.model.adapter
-    return Pins(
-        dtype=config.model.dtype or ("auto" if on_gpu and has_adapter else "float32"),
-        bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
-        threads=torch.get_num_threads(),
-    )
 
 
 class Builder:
@@ -59,7 +52,7 @@ class Builder:
         It is always built from its starting weights and restored after, because DPO and GRPO take their reference
         from the weights that they are built with.
         """
-        pins = Pins(**source.rest["pins"]) if (source := saved or weights_from) else first_pins(config)
+        pins = Pins.of(config, saved or weights_from)
         identity = {
             "optimization": config.optimization_key,
             "start": config.start_key,
@@ -70,12 +63,13 @@ class Builder:
         trainer, scorer = self.trainer(config, pins, saved, run)
         if weights_from:
             learned.copy_weights(trainer.model, weights_from.weights)
-        return Training(trainer, saved, pins, scorer, identity)
+        return Training(trainer, saved, pins, scorer, identity, _only_updates_write(config))
 
     def trainer(
         self, config: RunConfig, pins: Pins, saved: State | None = None, run: RunKey | None = None
     ) -> tuple[Any, Scorer | None]:
         self._untouched.install()
+        hub_kernels.switch(pins.swaps_layers)
         config = self._localized(config)
         torch.set_num_threads(pins.threads)
         trainer_class, config_class = TRAINERS[config.trainer]
@@ -87,7 +81,7 @@ class Builder:
         model, tokenizer = self._model(config, pins, args.seed, restored)
         pulse.beat()
         if config.trainer != "sft":
-            arguments["ref_model"] = self._reference(config, pins, args, model)
+            arguments["ref_model"] = self._reference(config, pins, model)
         if config.trainer == "grpo":
             tokenizer.padding_side = tokenizer.truncation_side = "left"  # As when GRPO loads it.
             data, rewards = self._rewards(config, data, pins)
@@ -102,10 +96,8 @@ class Builder:
             list(arguments.pop("callbacks", None) or []), saved.rest["callbacks"] if saved else None
         )
         warnings = list(advice.before_training(config, data, model, tokenizer))
-        run_key = digest(config, asdict(pins), str(args.device))
-        shortcut = (
-            self._shortcuts.of(run.sweep, config, pins.dtype) if run and not config.may_change_anything else Shortcut()
-        )
+        run_key = digest(config, asdict(replace(pins, kernels={})), str(args.device))
+        shortcut = self._shortcuts.of(run.sweep, config, pins) if run and not config.may_change_anything else Shortcut()
         with self._adapting(shortcut, config, restored):
             trainer = trainer_class(Extras(data, callbacks, warnings, run_key, shortcut.prepared), **arguments)
         self.models.unshare_trainable(trainer.model)
@@ -124,6 +116,18 @@ class Builder:
         self._shortcuts.keep_only(models)
         return self.models.keep_only(models)
 
+    def keep_only_views_of(self, config: RunConfig, pins: Pins) -> bool:
+        """Lets go of every shared model that this run does not stand on. True if there was one."""
+        config = self._localized(config)
+        own = [self._own_recipe(config, pins)] if _shares_its_base(config) else []
+        reference = self._reference_recipe(config, pins)
+        rewards = [
+            self._reward_recipe(config, each.model, pins) for each in config.rewards if isinstance(each, RewardModel)
+        ]
+        if freed := self.models.keep_only_views([*own, *filter(None, [reference]), *rewards]):
+            self._shortcuts.forget_models()
+        return freed
+
     def _arguments(self, config: RunConfig, pins: Pins, run: RunKey | None) -> dict[str, Any]:
         arguments = {"disable_tqdm": True} | config.model_dump()["args"]  # A copy, since TRL changes nested values.
         if arguments.get("bf16") is None and not pins.bf16:
@@ -133,36 +137,48 @@ class Builder:
         output_dir = str(self._store.workspace / layout.output(run) if run else self._cache_dir / "output")
         return arguments | {"output_dir": output_dir, "report_to": "none", "use_cpu": not torch.cuda.is_available()}
 
-    def _recipe(self, config: RunConfig, spec: ModelSpec, dtype: str) -> Recipe:
+    def _recipe(self, config: RunConfig, spec: ModelSpec, pins: Pins) -> Recipe:
         trust = bool(config.args.get("trust_remote_code"))
-        return Recipe(spec, spec.dtype or dtype, trust_remote_code=trust)
+        return Recipe(spec, spec.dtype or pins.dtype, trust_remote_code=trust, swaps_layers=pins.swaps_layers)
+
+    def _reward_recipe(self, config: RunConfig, spec: ModelSpec, pins: Pins) -> Recipe:
+        return replace(self._recipe(config, spec, pins), dtype=spec.dtype or "auto", scorer=True)
 
     def _own_recipe(self, config: RunConfig, pins: Pins) -> Recipe:
         """A starting adapter goes on training, unless the run has a `lora` of its own."""
-        return replace(self._recipe(config, config.model, pins.dtype), merged=config.lora is not None)
+        return replace(self._recipe(config, config.model, pins), merged=config.lora is not None)
 
     def _model(self, config: RunConfig, pins: Pins, seed: int, restored: Collection[str]) -> tuple[Any, Any]:
         recipe = self._own_recipe(config, pins)
-        if config.lora is None and not (config.may_change_anything or config.model.adapter):
-            model, tokenizer = self.models.in_full(recipe, seed, restored)
-        elif _writes_into_base(config):
-            model, tokenizer = self.models.private(recipe, seed)
-        else:
+        if _shares_its_base(config):
             model, tokenizer = self.models.view(recipe)
+        elif config.lora is None and not (config.may_change_anything or config.model.adapter):
+            model, tokenizer = self.models.in_full(recipe, seed, restored)
+        else:
+            model, tokenizer = self.models.private(recipe, seed)
         if config.model.adapter and not recipe.merges:
             model = with_adapter(model, config.model, trainable=True)
         if config.lora is None and not isinstance(model, PeftModel) and getattr(model, "is_quantized", False):
             raise InputError(f"{config.model.label} is quantized, so its weights cannot be trained. Add lora.")
         return model, tokenizer
 
-    def _reference(self, config: RunConfig, pins: Pins, args: Any, model: Any) -> Any:
+    def _reference_recipe(self, config: RunConfig, pins: Pins) -> Recipe | None:
         """None where TRL needs no second model: it can turn an adapter off, or reads the weights before training."""
         if config.reference:
-            return self.models.view(self._recipe(config, config.reference, pins.dtype))[0]
-        unneeded = args.precompute_ref_log_probs if config.trainer == "dpo" else args.beta == 0
-        if unneeded or config.lora is not None or isinstance(model, PeftModel):
+            return self._recipe(config, config.reference, pins)
+        if config.trainer == "sft" or config.lora is not None or config.model.adapter:
             return None
-        return self.models.view(self._own_recipe(config, pins))[0]
+        if config.trainer == "dpo":
+            is_needed = not config.args.get("precompute_ref_log_probs")
+        else:
+            is_needed = config.args.get("beta", GRPOConfig.beta) != 0
+        return self._own_recipe(config, pins) if is_needed else None
+
+    def _reference(self, config: RunConfig, pins: Pins, model: Any) -> Any:
+        recipe = self._reference_recipe(config, pins)
+        if recipe is None or (isinstance(model, PeftModel) and not config.reference):  # A factory may give an adapter.
+            return None
+        return self.models.view(recipe)[0]
 
     def _rewards(self, config: RunConfig, data: Data, pins: Pins) -> tuple[Data, dict[str, Any]]:
         rewards, tokenizers = [], []
@@ -171,7 +187,7 @@ class Builder:
                 function, tokenizer = self.code.load(reward), None
                 data = advice.with_columns_for(function, reward.call, data)
             else:
-                function, tokenizer = self.models.view(replace(self._recipe(config, reward.model, "auto"), scorer=True))
+                function, tokenizer = self.models.view(self._reward_recipe(config, reward.model, pins))
             rewards.append(function)
             tokenizers.append(tokenizer)
         return data, {"reward_funcs": rewards, "reward_processing_classes": tokenizers}
@@ -213,6 +229,18 @@ def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) 
     if "start" in changed:  # GRPO's open generation batch was sampled and scored in the old way.
         state["trainer"].pop("_buffered_inputs", None)
         state["trainer"].pop("entropy_coef", None)
+
+
+def _only_updates_write(config: RunConfig) -> bool:
+    """Users' code may change the weights at any time. So may optimizers that work within the passes, or between."""
+    optimizer = str(config.args.get("optim"))
+    is_unusual = any(word in optimizer for word in ("lomo", "layerwise", "schedule_free"))
+    trusts_code = config.args.get("trust_remote_code") or config.model.kwargs.get("trust_remote_code")
+    return not (config.trainer_kwargs or config.model.factory or trusts_code or is_unusual)
+
+
+def _shares_its_base(config: RunConfig) -> bool:
+    return (config.lora is not None or bool(config.model.adapter)) and not _writes_into_base(config)
 
 
 def _writes_into_base(config: RunConfig) -> bool:

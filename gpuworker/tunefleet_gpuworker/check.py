@@ -11,8 +11,9 @@ import torch
 from tunefleet_common.config import RunConfig
 from tunefleet_common.messages import CheckReport
 from tunefleet_common.store import FolderStore
-from tunefleet_gpuworker.builder import Builder, first_pins
+from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.generation import Scorer, prompt_and_reference, render
+from tunefleet_gpuworker.pins import Pins
 from tunefleet_gpuworker.usercode import describe
 
 _ROWS = 1000
@@ -86,7 +87,7 @@ def _metrics(scorer: Scorer, trainer: Any) -> str:
 
 
 def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:
-    trainer, scorer = builder.trainer(_light(config), replace(first_pins(config), dtype="auto"))
+    trainer, scorer = builder.trainer(_light(config), replace(Pins.of(config), dtype="auto"))
     trainer.get_train_dataloader()
     warnings += trainer.warnings
     data = trainer.data

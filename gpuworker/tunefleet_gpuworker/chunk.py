@@ -1,24 +1,26 @@
 """One chunk: train up to its last step, doing at each step what the cadence asks for, and say how it went."""
 
 import time
-from contextlib import suppress
+from functools import partial
 
 from tunefleet_common import chunking, layout
 from tunefleet_common.capacity import require_room
 from tunefleet_common.errors import InputError
-from tunefleet_common.messages import ChunkDone, ChunkTask, ModelWritten, Progress, Saved, StateSaved, Values
+from tunefleet_common.messages import ChunkDone, ChunkTask, ModelWritten, Progress, StateSaved, Values
 from tunefleet_common.policies import rung_step
 from tunefleet_common.store import Store
 from tunefleet_gpuworker import failures
 from tunefleet_gpuworker.cadence import Clock, evaluations_of
+from tunefleet_gpuworker.divergence import Diverged
 from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns
 from tunefleet_gpuworker.meter import Meter
-from tunefleet_gpuworker.snapshot import StateFiles
+from tunefleet_gpuworker.pins import platform
+from tunefleet_gpuworker.snapshot import StateFiles, StateWrite
 from tunefleet_gpuworker.training import Training
 
 _REPORT_SECONDS = 1
-"""Within a chunk. Each report waits for Redis to sync its file."""
+"""Within a chunk. Each report makes Redis sync its file."""
 
 
 class Chunk:
@@ -29,20 +31,42 @@ class Chunk:
         self._files, self._store, self._worker = files, store, worker
         self._reported_at = time.monotonic()
         self._meter: Meter | None = None
+        self._write: StateWrite | None = None
 
-    def run(self) -> ChunkDone:
-        task, training = self._task, self._live.take(self._task)
+    def run(self) -> tuple[ChunkDone, StateWrite | None]:
+        """The report, which lacks its state, and the write that will give that. There is none if no step was taken."""
+        task = self._task
+        if task.unsaved_state and not self._live.stands_at(task.run, task.unsaved_state):
+            return ChunkDone(lease=task.lease), None  # It has been evicted, so it goes on once that state is committed.
+        training = self._live.take(task)
         try:
             with failures.noting_sizes(training.trainer):
                 if task.only_model:
                     self._write_model(training)
-                done = ChunkDone(lease=task.lease) if task.only_model else self._run(training)
+                done = ChunkDone(lease=task.lease) if task.only_model else self._run_unless_diverged(training)
         except BaseException:
             self._live.discard(training)
             raise
-        state = None if task.only_model or done.model else done.state or task.state
-        self._live.put_back(task, training, state.id if state else None)
-        return done
+        self._live.put_back(task, training, None if task.only_model or done.model else self._state_id())
+        return done, self._write
+
+    def _state_id(self) -> str | None:
+        """That of the state at which the run stands."""
+        if self._write:
+            return self._write.id
+        return self._task.unsaved_state or (self._task.state.id if self._task.state else None)
+
+    def _run_unless_diverged(self, training: Training) -> ChunkDone:
+        try:
+            try:
+                return self._run(training)
+            except Exception as error:
+                if failures.cause_of(error) == "exception":  # Weights that are not finite can make any code raise.
+                    training.require_finite()
+                raise
+        except Diverged:
+            self._report(training)
+            raise
 
     def _run(self, training: Training) -> ChunkDone:
         task, total = self._task, training.total_steps
@@ -65,18 +89,14 @@ class Chunk:
         meter = self._meter = Meter(training, self._worker, self._files)
         checkpoint_due = self._train(training, meter, end, rungs)
         means: Values = training.take_means() if training.step == end or training.over else {}
-        if not training.over:
-            self._report(training)  # The controller takes this in while the snapshot is written.
-        state, model = self._save(training), None
+        self._save(training)
+        model = None
         if training.over:
             training.finish()
             training.evaluate()
             model = self._write_model(training, last=True, rotating=self._trl_saves(training))
-        if training.over or self._files.folder.warnings:
-            self._report(training)
-        return ChunkDone(
-            lease=task.lease, state=state, span=meter.span(), means=means, checkpoint_due=checkpoint_due, model=model
-        )
+        self._report(training)
+        return ChunkDone(lease=task.lease, span=meter.span(), means=means, checkpoint_due=checkpoint_due, model=model)
 
     def _train(self, training: Training, meter: Meter, end: int, rungs: set[int]) -> bool:
         """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last one is due."""
@@ -85,12 +105,13 @@ class Chunk:
         while True:
             clock.advance()
             meter.note_step()
-            if problem := training.divergence():
-                self._report(training)
-                raise failures.Diverged(f"{problem} at step {training.step}")
+            training.require_finite_losses()
+            if self._write and self._write.saved.done():
+                self._write.saved.result()  # It raises if that snapshot could not be written.
             if training.over:
                 return True
             if clock.is_due("evaluate", evaluate) or training.step in rungs:
+                training.require_finite()
                 training.evaluate()
             if (on_cadence := clock.is_due("model", cadence.model)) or self._trl_saves(training):
                 self._write_model(training, rotating=not on_cadence)
@@ -102,7 +123,7 @@ class Chunk:
             if checkpoint_due or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
                 self._report(training)
             if checkpoint_due:
-                self._lease.report(StateSaved(lease=self._task.lease, state=self._save(training)))
+                self._lease.reporter.send_later(partial(self._state_saved, self._save(training)))
 
     def _trl_saves(self, training: Training) -> bool:
         """TRL's default of a save each 500 steps counts only if the spec asks for saves."""
@@ -112,30 +133,28 @@ class Chunk:
 
     def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
         task = self._task
+        training.require_finite()
         location = layout.model(task.run, training.step, task.lease)
         require_room(self._store.workspace, training.model_bytes)
         self._live.builder.write_model(training, task.config, task.run.sweep, location)
-        self._withdraw_if_late(location)
+        if not self._lease.keeps(self._store, location):
+            raise LeaseLost
         limit = task.config.args.get("save_total_limit") or 0
         keep = limit if rotating and limit > 0 else None
         if keep or not last:
             self._lease.report(ModelWritten(lease=task.lease, step=training.step, location=location, keep=keep))
         return location
 
-    def _save(self, training: Training) -> Saved:
-        saved = self._files.write(self._task, training.step, training.capture())
-        if saved.host is None:
-            self._withdraw_if_late(saved.location)
-        return saved
+    def _save(self, training: Training) -> StateWrite:
+        training.require_finite()
+        self._write = training.begin_write(self._files, self._task)
+        return self._write
 
-    def _withdraw_if_late(self, location: str) -> None:
-        """What reaches the store after the lease has ended would have nobody to remove it."""
-        try:
-            self._lease.should_stop()
-        except LeaseLost:
-            with suppress(OSError):
-                self._store.remove(location)
-            raise
+    def _state_saved(self, write: StateWrite) -> StateSaved | None:
+        """Runs on the reporter's thread. The training loop raises the error of a write that has failed."""
+        if write.saved.exception() or not self._lease.keeps_state(self._store, saved := write.saved.result()):
+            return None
+        return StateSaved(lease=self._task.lease, state=saved)
 
     def _report(self, training: Training) -> None:
         self._reported_at, meter, rows = time.monotonic(), self._meter, training.take_rows()
@@ -147,7 +166,8 @@ class Chunk:
             seconds_per_step=meter.seconds_per_step() if meter else None,
             throughput=throughput,
             rows=[*rows[:-1], *(row.model_copy(update={"throughput": throughput}) for row in rows[-1:])],
-            warnings=[*(training.trainer.warnings if training.is_new else []), *self._files.folder.take_warnings()],
+            warnings=training.trainer.warnings if training.is_new else [],
+            platform=platform() if training.is_new else None,
         )
         training.is_new = False
         self._lease.report(progress)

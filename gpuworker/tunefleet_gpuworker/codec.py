@@ -1,6 +1,7 @@
 """Turns nested Python values into JSON plus named tensors, and back, exactly and without pickle."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -41,8 +42,27 @@ def encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     raise Unencodable(f"a {kind.__module__}.{kind.__qualname__} cannot be written to a snapshot")
 
 
-def decode(tree: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    """The value that `tree` stands for. Its tensors are copies, so that no mapped file is kept open."""
+class _LazyMap(Mapping[str, Any]):
+    """Decodes a value each time that it is asked for."""
+
+    def __init__(self, trees: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
+        self._trees, self._tensors = trees, tensors
+
+    def __getitem__(self, key: str) -> Any:
+        return decode(self._trees[key], self._tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._trees)
+
+    def __len__(self) -> int:
+        return len(self._trees)
+
+
+def decode(tree: Any, tensors: dict[str, torch.Tensor], lazy_at: tuple[str, ...] | None = None) -> Any:
+    """The value that `tree` stands for. Its tensors are copies, so that no mapped file is kept open.
+
+    The mapping that the keys in `lazy_at` lead to makes its copies only when it is read.
+    """
     if isinstance(tree, list):
         return [decode(item, tensors) for item in tree]
     if not isinstance(tree, dict):
@@ -55,8 +75,11 @@ def decode(tree: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return defaultdict(list, decode(body, tensors))
         case "deque":
             return deque(*decode(body, tensors))
+        case "map" if lazy_at == ():
+            return _LazyMap(body, tensors)
         case "map":
-            return {key: decode(item, tensors) for key, item in body.items()}
+            within = {lazy_at[0]: lazy_at[1:]} if lazy_at else {}
+            return {key: decode(item, tensors, within.get(key)) for key, item in body.items()}
         case "cpu" | "cuda":
             return tensors[body].to(kind if torch.cuda.is_available() else "cpu", copy=True)
         case "array":

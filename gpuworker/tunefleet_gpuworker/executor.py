@@ -6,14 +6,16 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
 from tunefleet_common import broker
 from tunefleet_common.capacity import require_room
-from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, WorkerInfo
+from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, Holdings, StepsDone, WorkerInfo
 from tunefleet_common.settings import Settings
 from tunefleet_common.store import FolderStore, store_of
 from tunefleet_gpuworker import failures, heap, pulse
@@ -21,11 +23,15 @@ from tunefleet_gpuworker.assessment import assess
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.chunk import Chunk
 from tunefleet_gpuworker.frames import with_room
+from tunefleet_gpuworker.hub_kernels import KernelUnavailable, OtherKernelLoaded
 from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns, default_budget
 from tunefleet_gpuworker.probe import probe
+from tunefleet_gpuworker.reporter import Reporter
 from tunefleet_gpuworker.shm import HostFolder
-from tunefleet_gpuworker.snapshot import StateFiles
+from tunefleet_gpuworker.snapshot import StateFiles, StateWrite
+
+_Outcome = ChunkDone | ChunkFailed
 
 _TIDY_SECONDS = 2
 _IDLE_SECONDS = 300
@@ -35,8 +41,10 @@ _IDLE_SECONDS = 300
 class Executor:
     def __init__(self, settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours: int) -> None:
         self._redis = broker.connect(settings.require_redis_url(), patient=True)
+        self._reporter = Reporter(self._redis)
         self._worker, self._store = worker, store_of(settings)
-        heap.keep_freed_memory()
+        if not torch.cuda.is_available():  # A GPU worker would keep all that loading a large model has passed through.
+            heap.keep_freed_memory()
         self._store.on_progress = pulse.beat
         self._files = StateFiles(folder, worker.host, self._store)
         budget = default_budget(neighbours) if settings.live_budget is None else int(settings.live_budget)
@@ -45,34 +53,63 @@ class Executor:
         self._idle_since = 0.0
         self._deterministic: bool | None = None
 
-    def execute(self, task: ChunkTask) -> None:
+    def execute(self, task: ChunkTask, on_end: Callable[[], None]) -> None:
+        """Returns once the device is free. `on_end` is called from another thread, after the task's last report."""
         signal.setitimer(signal.ITIMER_REAL, 0)
         try:
             with_room(self._execute, task)
         finally:
+            self._reporter.send_later(on_end)
             self._idle_since = time.monotonic()
             signal.signal(signal.SIGALRM, self._on_idle)  # Users' functions may have had a handler of their own.
             signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
 
     def _execute(self, task: ChunkTask) -> None:
-        lease = Lease(self._redis, task.lease)
+        lease = Lease(self._redis, self._reporter, task.lease)
         if not lease.claim():
             return
         if self._collides(task):
-            lease.report(ChunkDone(lease=lease.id))
-            _make_way()
-        with contextlib.suppress(LeaseLost):
-            report = self._attempt(task, lease)
-            if _may_end_its_run(report):
-                self._publish_log(task)
-            lease.report(report)
-            if self._live.worn_out or (isinstance(report, ChunkFailed) and report.cause in ("device", "memory")):
-                _make_way()
+            self._hand_to_fresh_process(lease)
+        try:
+            report, write = self._attempt(task, lease)
+        except LeaseLost:
+            return
+        except OtherKernelLoaded:
+            self._hand_to_fresh_process(lease)
+        holdings = self._live.holdings()
+        if write and not (task.saves_first or write.saved.done()):
+            lease.report(StepsDone(lease=lease.id, step=write.step, state_id=write.id, holdings=holdings))
+        self._reporter.send_later(partial(self._last_report, task, lease, report, write, holdings))
+        if isinstance(report, ChunkFailed) and report.cause in ("device", "memory"):
+            self._make_way()
+
+    def _last_report(
+        self, task: ChunkTask, lease: Lease, report: _Outcome, write: StateWrite | None, holdings: Holdings
+    ) -> _Outcome | None:
+        """Runs on the reporter's thread, and waits for the snapshot."""
+        if write and (error := write.saved.exception()):
+            report = self._failure(task, error)
+        elif write:
+            if not lease.keeps_state(self._store, saved := write.saved.result()):
+                return None
+            report = report.model_copy(update={"state": saved, "warnings": self._files.folder.take_warnings()})
+        if _may_end_its_run(report):
+            self._publish_log(task)
+        return report.model_copy(update={"holdings": holdings})
+
+    def _hand_to_fresh_process(self, lease: Lease) -> NoReturn:
+        lease.report(ChunkDone(lease=lease.id))
+        self._make_way()
+
+    def _make_way(self) -> NoReturn:
+        """Ends this process. Celery starts a fresh one."""
+        self._reporter.flush()
+        os._exit(0)
 
     def _on_idle(self, *_: object) -> None:
         """Runs between tasks. It is a signal's handler because only the main thread can end a parked loop."""
         if time.monotonic() - self._idle_since > _IDLE_SECONDS:
-            _make_way()
+            self._make_way()
         self._live.keep_only(self._redis.smembers(broker.NEEDED_MODELS))
         self._files.unmap_removed()
         heap.give_back()
@@ -84,7 +121,7 @@ class Executor:
         previous, self._deterministic = self._deterministic, wanted
         return torch.cuda.is_initialized() and previous not in (None, wanted)
 
-    def _attempt(self, task: ChunkTask, lease: Lease) -> ChunkDone | ChunkFailed:
+    def _attempt(self, task: ChunkTask, lease: Lease) -> tuple[_Outcome, StateWrite | None]:
         with contextlib.ExitStack() as stack:
             try:
                 if isinstance(self._store, FolderStore):  # Or all that follows could go to an empty mount point.
@@ -92,23 +129,27 @@ class Executor:
                 for folder in self._folders:
                     require_room(folder)
                 stack.enter_context(_output_to(self._store.log_path(task.run, task.log_piece)))
-                return self._work(task, lease).model_copy(update={"holdings": self._live.holdings()})
-            except (Exception, SystemExit) as caught:  # noqa: BLE001 - Users' code runs in here.
-                cause = failures.cause_of(error := failures.behind(caught, self._store))
-                if cause != "disk":
+                return self._work(task, lease)
+            except (Exception, SystemExit, KernelUnavailable) as error:  # noqa: BLE001 - Users' code runs in here.
+                failure = self._failure(task, error)
+                if failure.cause not in ("disk", "kernel"):
                     with contextlib.suppress(OSError):
                         traceback.print_exc()
-                message = failures.explain(error, task.config, self._folders)
-                return ChunkFailed(lease=lease.id, cause=cause, message=message, holdings=self._live.holdings())
+                return failure, None
 
-    def _work(self, task: ChunkTask, lease: Lease) -> ChunkDone:
+    def _failure(self, task: ChunkTask, caught: BaseException) -> ChunkFailed:
+        error = failures.behind(caught, self._store)
+        message = failures.explain(error, task.config, self._folders)
+        return ChunkFailed(lease=task.lease, cause=failures.cause_of(error), message=message)
+
+    def _work(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
         if task.purpose == "train":
             return Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
         if task.purpose == "evaluate":
             lease.report(assess(task, self._live, self._files))
         else:
             lease.report(probe(task, lease, self._live, self._files))
-        return ChunkDone(lease=lease.id)
+        return ChunkDone(lease=lease.id), None
 
     def _publish_log(self, task: ChunkTask) -> None:
         """Whoever hears that the run has ended may read its log at once, before the courier has come by."""
@@ -117,15 +158,10 @@ class Executor:
                 self._store.publish(piece)
 
 
-def _may_end_its_run(report: ChunkDone | ChunkFailed) -> bool:
+def _may_end_its_run(report: _Outcome) -> bool:
     if isinstance(report, ChunkFailed):
-        return report.cause != "disk"
+        return report.cause not in ("disk", "kernel")
     return report.model is not None or report.state is None
-
-
-def _make_way() -> None:
-    """Ends this process. Celery starts a fresh one."""
-    os._exit(0)
 
 
 @contextlib.contextmanager

@@ -11,10 +11,12 @@ import torch
 
 from tunefleet_common.capacity import disk_room, is_disk_full, memory_limit, shown
 from tunefleet_common.config import RunConfig
-from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.errors import InputError
 from tunefleet_common.formats import NewerFormat
 from tunefleet_common.messages import FailureCause
 from tunefleet_common.store import Store, StoreError
+from tunefleet_gpuworker.divergence import Diverged
+from tunefleet_gpuworker.hub_kernels import KernelUnavailable
 from tunefleet_gpuworker.snapshot import StateLost
 from tunefleet_gpuworker.usercode import describe
 
@@ -24,10 +26,6 @@ _DEVICE_FAULT = re.compile(
     r"CUDA (driver |unknown )?error|CU(BLAS|DNN|SPARSE)_STATUS|cuDNN error|Triton Error \[CUDA\]"
     r"|CUDA driver initialization failed|No CUDA GPUs are available|Unexpected error from cudaGetDeviceCount"
 )
-
-
-class Diverged(TunefleetError):
-    """The run's loss or weights are not finite."""
 
 
 def behind(error: BaseException, store: Store) -> BaseException:
@@ -42,11 +40,13 @@ def behind(error: BaseException, store: Store) -> BaseException:
 
 def cause_of(error: BaseException) -> FailureCause:
     native = str(error) if isinstance(error, RuntimeError | OSError) else ""
-    # Weights can be finite and yet so large that GRPO cannot sample from what they give.
+    # Users' own code may sample too.
     if isinstance(error, Diverged) or "probability tensor contains" in native:
         return "diverged"
     if isinstance(error, StateLost):
         return "state"
+    if isinstance(error, KernelUnavailable):
+        return "kernel"
     if is_disk_full(error) or isinstance(error, StoreError):
         return "disk"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(native):
@@ -67,6 +67,8 @@ def explain(error: BaseException, config: RunConfig, folders: list[Path]) -> str
                 f"The disk that holds {fullest} on {socket.gethostname()} is full. The sweep goes on by itself once "
                 "there is room. `tunefleet delete` frees what old sweeps hold."
             )
+        case "kernel":
+            return f"On {socket.gethostname()}: {error}"
         case "memory":
             room = " ".join([_memory_at_hand(), *getattr(error, "__notes__", [])])
             changes = "; ".join(_savings(config))

@@ -14,6 +14,7 @@ from tunefleet_common.errors import InputError
 from tunefleet_common.messages import Sample
 from tunefleet_common.rows import DataRow
 from tunefleet_gpuworker.advice import column_for, named_parameters
+from tunefleet_gpuworker.divergence import CANNOT_SAMPLE, Diverged, guarded_sampling
 
 SAMPLES = 4
 _SAMPLE_CHARACTERS = 2000
@@ -102,8 +103,10 @@ class Scorer:
             key: torch.tensor([[filler] * (width - len(row)) + row for row in encoded[key]], device=model.device)
             for key, filler in (("input_ids", padding), ("attention_mask", 0))
         }
-        with torch.no_grad(), trainer.accelerator.autocast():
+        with torch.no_grad(), trainer.accelerator.autocast(), guarded_sampling() as nan_flags:
             output = model.generate(
                 **inputs, tokenizer=tokenizer, **{"pad_token_id": padding} | self._options | options
             )
+        if nan_flags and torch.stack(nan_flags).any():
+            raise Diverged(f"{CANNOT_SAMPLE} at step {trainer.state.global_step}")
         return tokenizer.batch_decode(output[:, width:], skip_special_tokens=True)

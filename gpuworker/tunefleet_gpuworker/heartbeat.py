@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import threading
 import time
-from collections.abc import Iterator
 
 import psutil
 from redis import RedisError
@@ -28,7 +27,9 @@ class Heart:
         self._child: psutil.Process | None = None
         self._memory = 0
         self._problem: str | None = None
-        self._lease: str | None = None
+        self._sending = threading.Lock()
+        self._leases: list[str] = []
+        """Those that the child works on, the oldest first."""
         self._watchdog: Watchdog | None = None
 
     def start(self) -> None:
@@ -38,21 +39,24 @@ class Heart:
 
     def announce_problem(self, problem: str) -> None:
         """Says why the device cannot be used. That stands until a child is announced."""
-        self._childs_end.send(problem)
+        self._tell_parent(problem)
 
     def announce_child(self, memory: int) -> None:
         """Returns once the parent has reported this process, so that the controller hears of it before its work."""
-        self._childs_end.send((os.getpid(), memory))
+        self._tell_parent((os.getpid(), memory))
         while self._childs_end.recv() != os.getpid():
             pass
 
-    @contextlib.contextmanager
-    def watching(self, task: ChunkTask) -> Iterator[None]:
-        self._childs_end.send((task.lease, self._store.log_path(task.run, task.log_piece)))
-        try:
-            yield
-        finally:
-            self._childs_end.send(None)
+    def watch(self, task: ChunkTask) -> None:
+        self._tell_parent((task.lease, self._store.log_path(task.run, task.log_piece)))
+
+    def end_oldest_watch(self) -> None:
+        """A task is watched until its snapshot has been written, and the next task may have begun by then."""
+        self._tell_parent(None)
+
+    def _tell_parent(self, message: object) -> None:
+        with self._sending:
+            self._childs_end.send(message)
 
     # In the parent
 
@@ -61,8 +65,9 @@ class Heart:
         while True:
             self._watch()
             pid = self._child.pid if self._child else None
+            lease, saving = (self._leases[index] if self._leases else None for index in (-1, 0))
             beat = Heartbeat(
-                worker=self._worker, pid=pid, lease=self._lease, memory=self._memory, problem=self._problem
+                worker=self._worker, pid=pid, lease=lease, saving=saving, memory=self._memory, problem=self._problem
             )
             if (pid != reported_pid or self._problem != reported_problem or time.monotonic() >= due) and self._send(
                 beat
@@ -95,12 +100,12 @@ class Heart:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         self._child = psutil.Process(pid)
                 case (lease, log) if self._child:
-                    self._lease = lease
+                    self._leases.append(lease)
                     self._watchdog = Watchdog(self._child, log, self._settings.stall_seconds)
                 case _:
-                    self._lease = self._watchdog = None
-        if self._lease and self._watchdog and self._watchdog.is_stalled():
-            self._send(ChunkFailed(lease=self._lease, cause="stall", message=self._watchdog.kill()))
+                    self._leases = self._leases[1:]
+        if self._leases and self._watchdog and self._watchdog.is_stalled():
+            self._send(ChunkFailed(lease=self._leases[-1], cause="stall", message=self._watchdog.kill()))
             self._bury_child()
         elif self._child and not is_running(self._child):
             self._bury_child()
@@ -108,4 +113,4 @@ class Heart:
     def _bury_child(self) -> None:
         if self._child:
             kill_group(self._child.pid)
-        self._child = self._lease = self._watchdog = None
+        self._child, self._watchdog, self._leases = None, None, []

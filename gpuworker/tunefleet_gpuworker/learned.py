@@ -1,10 +1,12 @@
 """What training has changed in the model and its optimizer."""
 
+import ctypes
 import math
 import warnings
 from typing import Any
 
 import torch
+from bitsandbytes.functional import GlobalPageManager
 
 from tunefleet_gpuworker.blueprint import may_change
 
@@ -127,12 +129,26 @@ class Learned:
     def _moments(self) -> list[torch.Tensor]:
         return [value for state in self._optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
 
+    def updated_tensors(self) -> list[torch.Tensor]:
+        """Those that the optimizer's step changes."""
+        return [*self.parameters.values(), *self._moments()]
+
     def tensors(self) -> list[torch.Tensor]:
         """All that the run holds in memory between steps."""
         others = [getattr(self._trainer, "ref_model", None), *getattr(self._trainer, "reward_funcs", [])]
         models = [self._trainer.model, *(each for each in others if isinstance(each, torch.nn.Module))]
         return [*(parameter for model in models for parameter in model.parameters()), *self._moments()]
 
-    def paged_bytes(self) -> int:
-        """bitsandbytes never frees a paged optimizer's memory, so this much is lost when the run is closed."""
-        return sum(tensor.nbytes for tensor in self._moments() if getattr(tensor, "is_paged", False))
+    def free_paged_moments(self) -> None:
+        """bitsandbytes takes a paged optimizer's memory from CUDA itself, and never gives it back."""
+        paged = {tensor.data_ptr() for tensor in self._moments() if getattr(tensor, "is_paged", False)}
+        if not paged:
+            return
+        self._optimizer.state.clear()
+        manager = GlobalPageManager.get_instance()
+        manager.paged_tensors = [tensor for tensor in manager.paged_tensors if tensor.data_ptr() not in paged]
+        # These calls fail only after a fault of the device, which ends the process anyway.
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuCtxSynchronize()
+        for address in paged:
+            driver.cuMemFree_v2(ctypes.c_void_p(address))

@@ -9,12 +9,13 @@ import torch
 from tunefleet_common import chunking
 from tunefleet_common.capacity import memory_limit
 from tunefleet_common.messages import ChunkTask, Holdings, RunKey
+from tunefleet_gpuworker import hub_kernels
 from tunefleet_gpuworker.builder import Builder
-from tunefleet_gpuworker.snapshot import StateFiles
+from tunefleet_gpuworker.pins import Pins
+from tunefleet_gpuworker.snapshot import State, StateFiles
 from tunefleet_gpuworker.training import Training
 
 _DEFAULT_SHARE = 0.25
-_MOST_LOST_BYTES = 4 << 30
 
 
 def gpu_memory() -> int:
@@ -42,22 +43,36 @@ class LiveRuns:
         """Those of the run that is training, or that trained last."""
         self._own_bytes: dict[Training, int] = {}
         """What each run holds beside the shared models."""
-        self._garbage_bytes = self._lost_bytes = 0
+        self._garbage_bytes = 0
+
+    def stands_at(self, run: RunKey, state_id: str) -> bool:
+        return run in self._parked and self._parked[run].state_id == state_id
 
     def take(self, task: ChunkTask) -> Training:
         """The task's run, ready for its next step: the parked loop if that stands at the task's state."""
-        parked = self._parked.get(task.run)
-        if parked and task.state and parked.state_id == task.state.id:
-            del self._parked[task.run]
-        else:
-            parked = None
-        self.make_room_for(task, hurry=bool(parked))
-        if parked:
-            parked.training.unpark()
-            return parked.training
-        if task.state is None and task.weights:
-            return self.builder.build(task.config, None, self._files.read(task.weights), task.run)
-        return self.builder.build(task.config, self._files.read(task.state) if task.state else None, run=task.run)
+        state_id = task.unsaved_state or (task.state and task.state.id)
+        if state_id and self.stands_at(task.run, state_id):
+            training = self._parked.pop(task.run).training
+            self.make_room_for(task, hurry=True)
+            self._adopt(task, training.pins)
+            training.unpark()
+            return training
+        self.make_room_for(task)
+        saved = self._files.read(task.state) if task.state else None
+        weights_from = self._files.read(task.weights) if task.weights and not saved else None
+        self.adopt_pins(task, saved or weights_from)
+        return self.builder.build(task.config, saved, weights_from, task.run)
+
+    def adopt_pins(self, task: ChunkTask, source: State | None) -> Pins:
+        """Readies the process for a trainer that starts from `source`. Call `make_room_for` first."""
+        pins = Pins.of(task.config, source)
+        self._adopt(task, pins)
+        return pins
+
+    def _adopt(self, task: ChunkTask, pins: Pins) -> None:
+        hub_kernels.use(pins.kernels)
+        if task.alone and self.builder.keep_only_views_of(task.config, pins):
+            self._collect_garbage()
 
     def make_room_for(self, task: ChunkTask, hurry: bool = False) -> None:
         self._models = [model.key for model in task.config.models]
@@ -82,18 +97,12 @@ class LiveRuns:
             self._own_bytes[training] = sum(size for at, size in training.storages().items() if at not in shared)
 
     def discard(self, training: Training) -> None:
-        self._lost_bytes += training.trainer.learned.paged_bytes()
         self._garbage_bytes += self._own_bytes.pop(training, self._budget + 1)
         training.close()
 
     def note_garbage(self) -> None:
         """A trainer that was never a live run has been let go of."""
         self._garbage_bytes += self._budget + 1
-
-    @property
-    def worn_out(self) -> bool:
-        """Whether so much memory is lost for good that the process should be replaced."""
-        return self._lost_bytes > _MOST_LOST_BYTES
 
     def holdings(self) -> Holdings:
         live = [(run, parked.state_id) for run, parked in self._parked.items()]
@@ -116,9 +125,12 @@ class LiveRuns:
             self.discard(self._parked.pop(last).training)
         may_stay = self._budget - held if hurry else 0
         if self.builder.keep_only({*self._models, *self._parked_models()}) or self._garbage_bytes > may_stay:
-            self._garbage_bytes = 0
-            gc.collect()  # A trainer is full of cycles.
-            torch.cuda.empty_cache()
+            self._collect_garbage()
+
+    def _collect_garbage(self) -> None:
+        self._garbage_bytes = 0
+        gc.collect()  # A trainer is full of cycles.
+        torch.cuda.empty_cache()
 
     def _parked_models(self) -> set[str]:
         return {model for parked in self._parked.values() for model in parked.models}

@@ -33,6 +33,8 @@ class Recipe:
     """Whether the spec's adapter is folded in. If not, the caller puts it on top."""
     scorer: bool = False
     trust_remote_code: bool = False
+    swaps_layers: bool = True
+    """Whether Transformers may swap layers for kernels from the Hub, as the run's process state has it."""
 
     @property
     def is_made(self) -> bool:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 from pathlib import Path
 
 _MOST = 128
@@ -13,28 +14,33 @@ class Mappings:
 
     def __init__(self) -> None:
         self._by_inode: dict[int, mmap.mmap] = {}
+        self._lock = threading.Lock()
+        """One thread writes snapshots while another reads them. A mapping is closed once neither refers to it."""
 
     def __contains__(self, inode: object) -> bool:
         return inode in self._by_inode
 
     @property
     def size(self) -> int:
-        return sum(min(len(memory), memory.size()) for memory in self._by_inode.values())
+        with self._lock:
+            return sum(min(len(memory), memory.size()) for memory in self._by_inode.values())
 
     def open(self, path: Path) -> mmap.mmap:
-        """The whole file, at its start. Its room must be reserved, or writing could end the process."""
+        """The whole file. Its room must be reserved, or writing could end the process."""
         with path.open("r+b") as file:
             status = os.fstat(file.fileno())
-            if (memory := self._by_inode.pop(status.st_ino, None)) is None:
+            with self._lock:
+                memory = self._by_inode.pop(status.st_ino, None)
+            if memory is None:
                 memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         if len(memory) != status.st_size:
             memory.resize(status.st_size)
-        self._by_inode[status.st_ino] = memory
-        if len(self._by_inode) > _MOST:
-            self._by_inode.pop(next(iter(self._by_inode))).close()
-        memory.seek(0)
+        with self._lock:
+            self._by_inode[status.st_ino] = memory
+            if len(self._by_inode) > _MOST:
+                del self._by_inode[next(iter(self._by_inode))]
         return memory
 
     def keep_only(self, inodes: set[int]) -> None:
-        for inode in self._by_inode.keys() - inodes:
-            self._by_inode.pop(inode).close()
+        with self._lock:
+            self._by_inode = {inode: memory for inode, memory in self._by_inode.items() if inode in inodes}

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from operator import length_hint
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -13,11 +14,13 @@ from tokenizers import Tokenizer
 
 from tunefleet_common.config import digest
 from tunefleet_common.files import replacing, write_atomically
-from tunefleet_gpuworker import pulse
+from tunefleet_gpuworker import hub_kernels, pulse
 from tunefleet_gpuworker.blueprint import Blueprint
 from tunefleet_gpuworker.loading import Recipe
 from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.usercode import UserCode
+
+_HOLLOW = "hollow "
 
 
 def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
@@ -35,7 +38,12 @@ class _Base:
         """Each tokenizer has settings of its own. The vocabulary, which is large and slow to copy, is shared."""
         parts = getattr(self.tokenizer, "__dict__", {}).values()
         shared = {id(part): part for part in parts if isinstance(part, Tokenizer) or length_hint(part) > 1000}
-        return self.blueprint.build(), copy.deepcopy(self.tokenizer, shared)
+        return self.build_model(), copy.deepcopy(self.tokenizer, shared)
+
+    def build_model(self) -> Any:
+        model = self.blueprint.build()
+        hub_kernels.attach(model)
+        return model
 
 
 class Models:
@@ -59,13 +67,13 @@ class Models:
             return recipe.make(self._code, seed)
         self._import_factory(recipe)
         base = self._from_host(recipe)
-        return base.blueprint.build(), copy.deepcopy(base.tokenizer)
+        return base.build_model(), copy.deepcopy(base.tokenizer)
 
     def in_full(self, recipe: Recipe, seed: int, restored: Collection[str]) -> tuple[Any, Any]:
         """A private model. If its `restored` weights are all that it has, they are not loaded first."""
         if recipe.is_made:
             return self.private(recipe, seed)
-        key = f"hollow {_name(recipe)}"
+        key = _HOLLOW + _name(recipe)
         if restored and (hollow := self._bases.get(key)):
             model, tokenizer = hollow.build()
             if all(name in restored for name, _ in model.named_parameters()):
@@ -89,6 +97,7 @@ class Models:
 
     def _made(self, recipe: Recipe) -> _Base:
         model, tokenizer = recipe.make(self._code)
+        hub_kernels.detach(model)
         return _Base(recipe.spec.key, Blueprint.of(model), tokenizer)
 
     def _from_host(self, recipe: Recipe) -> _Base:
@@ -97,22 +106,26 @@ class Models:
         weights = self._shared.models / recipe.spec.key / f"{_name(recipe)}.weights"
         tokenizer = weights.with_suffix(".tokenizer")
         self._shared.make()
-        with pulse.locked(weights.with_suffix(".lock")):
-            made = None if weights.exists() else self._made(recipe)
-            if made is None and not recipe.spec.factory:
-                recipe.checkpoint_dtype()  # Reading the configuration imports any code that came with the model.
-            try:
-                if made:
+        made = None
+        try:
+            with pulse.locked(weights.with_suffix(".lock")):
+                if not weights.exists():
+                    made = self._made(recipe)
                     with replacing(weights) as partial:
                         self._shared.reserve(partial, sum(storages(made.blueprint.tensors).values()))
                         made.blueprint.write(partial)
                         write_atomically(tokenizer, cloudpickle.dumps(made.tokenizer))
-                    if torch.cuda.is_available():  # Reading it back would put a second copy on the GPU.
-                        return made
-                return _Base(recipe.spec.key, Blueprint.read(weights), pickle.loads(tokenizer.read_bytes()))
-            except OSError as error:
-                print(f"Shared memory cannot hold {recipe.spec.label}, so this worker keeps its own copy: {error}")
-                return made or self._made(recipe)
+        except OSError as error:
+            if made is None:
+                raise
+            print(f"Shared memory cannot hold {recipe.spec.label}, so this worker keeps its own copy: {error}")
+            return made
+        if made and torch.cuda.is_available():  # Reading it back would put a second copy on the GPU.
+            return made
+        if made is None and not recipe.spec.factory:
+            recipe.checkpoint_dtype()  # Reading the configuration imports any code that came with the model.
+        # Without the lock, so that the host's workers fill their GPUs side by side.
+        return _read_base(recipe, weights, tokenizer) or made or self._made(recipe)
 
     def unshare_trainable(self, model: torch.nn.Module) -> None:
         """Gives the run its own copy of each shared weight that it trains, such as a bias."""
@@ -130,8 +143,26 @@ class Models:
         before, self._bases = self._bases, {name: base for name, base in self._bases.items() if base.key in keys}
         return len(before) > len(self._bases)
 
+    def keep_only_views(self, recipes: Collection[Recipe]) -> bool:
+        """Unlike `keep_only`, it tells the dtypes and merges of one model apart. True if it let go of anything."""
+        names, before = set(map(_name, recipes)), self._bases
+        self._bases = {name: base for name, base in before.items() if name in names or name.startswith(_HOLLOW)}
+        return len(before) > len(self._bases)
+
+
+def _read_base(recipe: Recipe, weights: Path, tokenizer: Path) -> _Base | None:
+    try:
+        base = _Base(recipe.spec.key, Blueprint.read(weights), pickle.loads(tokenizer.read_bytes()))
+        base.blueprint.build()  # It may need classes that exist only in a process which has made the model.
+    except (OSError, ModuleNotFoundError) as error:
+        print(f"The host's copy of {recipe.spec.label} cannot be used, so this worker keeps its own: {error}")
+        return None
+    return base
+
 
 def _name(recipe: Recipe) -> str:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = None if recipe.spec.factory else recipe.dtype
-    return digest(recipe.spec, dtype, recipe.merges, recipe.scorer, recipe.trust_remote_code, device)
+    return digest(
+        recipe.spec, dtype, recipe.merges, recipe.scorer, recipe.trust_remote_code, recipe.swaps_layers, device
+    )

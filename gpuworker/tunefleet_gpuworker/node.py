@@ -81,8 +81,9 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
 
     @app.task(name=broker.CHUNK_TASK)
     def chunk(text: str) -> None:
-        with heart.watching(task := ChunkTask.model_validate_json(text)):
-            executor.execute(task)
+        task = ChunkTask.model_validate_json(text)
+        heart.watch(task)
+        executor.execute(task, on_end=heart.end_oldest_watch)
 
     host, _, slot = worker.name.rpartition(".")
     options = ["--pool=prefork", "--concurrency=1", "--without-gossip", "--without-mingle", "--loglevel=WARNING"]

@@ -60,7 +60,7 @@ def _measure(task: ChunkTask, lease: Lease, training: Training, files: StateFile
     step = sum(times) / len(times) if times else first_step
     _, evaluation = _timed(training.evaluate)
     throughput = meter.throughput()
-    _, snapshot = _timed(lambda: files.write(task, training.step, training.capture()))
+    _, snapshot = _timed(lambda: training.begin_write(files, task).saved.result())
     return Timings(
         total_steps=training.total_steps,
         step=step,

@@ -74,7 +74,14 @@ class HostFolder:
         name = f"Shared memory on {socket.gethostname()}"
         try:
             with FileLock(self.root / "budget.lock", poll_interval=0.001):
-                used = self._reserve(path, size, mapped)
+                used, had, surplus = self._claim(path, size, mapped)
+            # Getting and freeing pages takes seconds for a large state, so the other workers do not wait for that.
+            for spare in surplus:
+                free(spare)
+            with path.open("r+b") as file:
+                if had < size:
+                    os.posix_fallocate(file.fileno(), had, size - had)
+                file.truncate(size)
         except OSError as error:
             free(path)
             if self.budget and error.errno in (errno.ENOMEM, errno.ENOSPC):
@@ -83,8 +90,11 @@ class HostFolder:
         if used >= _WARN_AT * self.budget:
             self.warnings.append(f"{name} is past {_WARN_AT:.0%} of its {capacity.shown(self.budget)}. {_ADVICE}")
 
-    def _reserve(self, path: Path, size: int, mapped: Container[int] | None) -> int:
-        """Returns the bytes in use, spares aside."""
+    def _claim(self, path: Path, size: int, mapped: Container[int] | None) -> tuple[int, int, list[Path]]:
+        """Gives the file at least its size, by which it counts towards the budget, but no new pages.
+
+        Returns the bytes in use without the spares, the bytes that the file has pages for, and the spares to free.
+        """
         if (used := size + sum(dict(chain(_sizes(self.snapshots), _sizes(self.models))).values())) > self.budget:
             raise OSError(errno.ENOMEM, f"its budget of {capacity.shown(self.budget)} is used up")
         path.parent.mkdir(exist_ok=True)
@@ -94,13 +104,11 @@ class HostFolder:
             with contextlib.suppress(FileNotFoundError):
                 (self.spares / str(chosen)).rename(path)
             del spares[chosen]
-        for inode in spares if used + sum(spares.values()) > self.budget else ():
-            free(self.spares / str(inode))
         with path.open("ab") as file:
-            if (had := file.tell()) < size:
-                os.posix_fallocate(file.fileno(), had, size - had)
-            file.truncate(size)
-        return used
+            had = file.tell()
+            file.truncate(max(had, size))
+        spares_fit = used + sum(spares.values()) <= self.budget
+        return used, had, [] if spares_fit else [self.spares / str(inode) for inode in spares]
 
     def make_spare(self, snapshot: Path) -> None:
         """Keeps a file that no longer counts for the next snapshot, which then needs no new pages."""

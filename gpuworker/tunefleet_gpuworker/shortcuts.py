@@ -10,6 +10,7 @@ import peft
 
 from tunefleet_common.config import RunConfig, digest
 from tunefleet_gpuworker.blueprint import Blueprint
+from tunefleet_gpuworker.pins import Pins
 
 _MOST = 16
 
@@ -48,9 +49,11 @@ class Shortcuts:
     def __init__(self) -> None:
         self._kept: dict[str, Shortcut] = {}
 
-    def of(self, sweep: str, config: RunConfig, dtype: str) -> Shortcut:
+    def of(self, sweep: str, config: RunConfig, pins: Pins) -> Shortcut:
         args = {key: value for key, value in config.args.items() if key != "seed" or config.args.get("shuffle_dataset")}
-        key = digest(sweep, dtype, config.model_copy(update={"args": args, "lora": None}).start_key)
+        key = digest(
+            sweep, pins.dtype, pins.swaps_layers, config.model_copy(update={"args": args, "lora": None}).start_key
+        )
         shortcut = self._kept[key] = self._kept.pop(key, Shortcut(config.model.key))
         if len(self._kept) > _MOST:
             del self._kept[next(iter(self._kept))]
@@ -58,3 +61,8 @@ class Shortcuts:
 
     def keep_only(self, models: Collection[str]) -> None:
         self._kept = {key: each for key, each in self._kept.items() if each.model_key in models}
+
+    def forget_models(self) -> None:
+        """An adapted model holds on to its base's weights."""
+        for shortcut in self._kept.values():
+            shortcut.adapted.clear()

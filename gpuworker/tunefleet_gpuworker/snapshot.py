@@ -2,16 +2,18 @@
 
 import json
 import mmap
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
-from tunefleet_common import formats, layout
+from tunefleet_common import files, formats, layout
 from tunefleet_common.capacity import require_room
 from tunefleet_common.errors import TunefleetError
 from tunefleet_common.messages import ChunkTask, Saved
@@ -30,39 +32,48 @@ class StateLost(TunefleetError):
 
 @dataclass(frozen=True)
 class State:
-    """`weights` may be mapped from the file, so they are for copying from. `rest` owns its memory."""
+    """`weights` may be mapped from the file, so they are for copying from. What is taken from `rest` is a copy."""
 
     weights: dict[str, torch.Tensor]
     rest: dict[str, Any]
 
 
-def _as_file(state: State) -> TensorFile:
+@dataclass(frozen=True)
+class StateWrite:
+    """A state that is being written in the background."""
+
+    id: str
+    step: int
+    copied: threading.Event
+    """Set once the run's tensors may change again, also if the write has failed."""
+    saved: Future[Saved]
+
+
+def _as_file(state: State, stays: Callable[[torch.Tensor], bool] = lambda _: True) -> TensorFile:
+    """A tensor is cloned unless it `stays` as it is until the file has been written."""
     tensors: dict[str, torch.Tensor] = {}
     header = {
         "tunefleet": str(formats.SNAPSHOT),
         "state": json.dumps(codec.encode(state.rest, tensors), check_circular=False),
     }
-    return TensorFile(tensors | {_WEIGHTS + name: tensor for name, tensor in state.weights.items()}, header)
+    tensors |= {_WEIGHTS + name: tensor for name, tensor in state.weights.items()}
+    return TensorFile({name: each if stays(each) else each.detach().clone() for name, each in tensors.items()}, header)
 
 
 def write_state(state: State, path: Path) -> None:
     _as_file(state).save(path)
 
 
-def _mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-
-
 def _state_in(memory: mmap.mmap, name: object) -> State:
     header, tensors = tensorfile.read(memory)
     formats.require_known(name, header["tunefleet"], formats.SNAPSHOT)
     weights = {name.removeprefix(_WEIGHTS): tensors[name] for name in tensors if name.startswith(_WEIGHTS)}
-    return State(weights, codec.decode(json.loads(header["state"]), tensors))
+    # The optimizer's moments are most of a state, and an evaluation or a `weights` clone has no use for them.
+    return State(weights, codec.decode(json.loads(header["state"]), tensors, lazy_at=("learned", "moments")))
 
 
 def read_state(path: Path) -> State:
-    return _state_in(_mapped(path), path)
+    return _state_in(tensorfile.map_for_reading(path), path)
 
 
 class StateFiles:
@@ -71,6 +82,7 @@ class StateFiles:
     def __init__(self, folder: HostFolder, host: str, store: Store) -> None:
         self.folder, self._host, self._store = folder, host, store
         self._mappings = Mappings()
+        self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="snapshots")
 
     @property
     def mapped_bytes(self) -> int:
@@ -79,28 +91,56 @@ class StateFiles:
     def unmap_removed(self) -> None:
         self._mappings.keep_only(self.folder.inodes())
 
-    def write(self, task: ChunkTask, step: int, state: State) -> Saved:
-        """Writes a snapshot or, if shared memory has no room, a checkpoint."""
-        file, location = _as_file(state), self.folder.snapshot_location(task.lease, step)
-        saved = partial(Saved, id=(state_id := f"{task.lease}-step{step}"), step=step, bytes=file.size)
+    def begin_write(
+        self, task: ChunkTask, step: int, state: State, stays: Callable[[torch.Tensor], bool]
+    ) -> StateWrite:
+        """Returns before the state is written. The tensors that `stays` accepts must not change until `copied`."""
+        file, state_id, copied = _as_file(state, stays), f"{task.lease}-step{step}", threading.Event()
+
+        def note_copied() -> None:
+            file.release()
+            copied.set()
+
+        def write() -> Saved:
+            try:
+                host, location, checksum = self._write(task, step, state_id, file, note_copied)
+            finally:
+                note_copied()
+            return Saved(id=state_id, step=step, host=host, location=location, bytes=file.size, checksum=checksum)
+
+        return StateWrite(state_id, step, copied, self._writer.submit(write))
+
+    def _write(
+        self, task: ChunkTask, step: int, state_id: str, file: TensorFile, note_copied: Callable[[], None]
+    ) -> tuple[str | None, str, str]:
+        """Writes a snapshot or, if shared memory has no room, a checkpoint. Returns its host, location and checksum."""
+        location = self.folder.snapshot_location(task.lease, step)
         try:
             self.folder.reserve(path := self.folder.snapshots / location, file.size, self._mappings)
             if path.stat().st_ino not in self._mappings:
                 self.unmap_removed()
-            return saved(host=self._host, location=location, checksum=file.write(self._mappings.open(path).write))
+            memory = self._mappings.open(path)
         except OSError as error:
-            print(f"Shared memory cannot take this snapshot, so it goes to the store: {error.strerror}")
+            # The process's output may go to another run's log by now.
+            with self._store.log_path(task.run, task.log_piece).open("a") as log:
+                print(f"Shared memory cannot take this snapshot, so it goes to the store: {error.strerror}", file=log)
+        else:
+            file.copy_to(memory)
+            note_copied()
+            return self._host, location, xxhash.xxh3_128_hexdigest(memory)
         location = layout.checkpoint(task.run, state_id)
         require_room(self._store.workspace, file.size)
         with self._store.writing(location) as path:
-            return saved(host=None, location=location, checksum=file.save(path))
+            file.save(path)
+            note_copied()
+            return None, location, files.checksum(path)
 
     def read(self, saved: Saved) -> State:
         name = self.folder.snapshots / saved.location if saved.host else self._store.url_of(saved.location)
         try:
             with nullcontext(Path(name)) if saved.host else self._store.local_file(saved.location) as path:
                 is_whole = path.stat().st_size == saved.bytes
-                memory = is_whole and (self._mappings.open(path) if saved.host else _mapped(path))
+                memory = is_whole and (self._mappings.open(path) if saved.host else tensorfile.map_for_reading(path))
         except FileNotFoundError:
             raise StateLost(f"The state at step {saved.step} is gone from {name}.") from None
         if not memory or xxhash.xxh3_128_hexdigest(memory) != saved.checksum:

@@ -4,35 +4,20 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Callable, Iterator
+import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
-import xxhash
 from pydantic_core import from_json, to_json
 from safetensors.torch import _TYPES
 
+from tunefleet_gpuworker import pulse, staging
+
+# Views of a mapping for reading are only copied from.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
-_PIECE_BYTES = 256 << 10
-"""Small enough to be still in the processor's cache when it is hashed."""
-_STAGED_BYTES = 256 << 20
-
-
-def _staged(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """The tensors in the host's memory. Those on a GPU come in batches, each through pinned memory with one wait."""
-    batch, size = [], 0
-    for tensor in tensors:
-        if not tensor.is_cpu:
-            tensor, size = tensor.detach().contiguous().to("cpu", non_blocking=True), size + tensor.nbytes
-        batch.append(tensor if tensor.is_contiguous() else tensor.detach().contiguous())
-        if size >= _STAGED_BYTES:
-            torch.cuda.synchronize()
-            yield batch
-            batch, size = [], 0
-    if size:
-        torch.cuda.synchronize()
-    yield batch
+_PIECE_BYTES = 64 << 20
 
 
 @functools.lru_cache(maxsize=32)
@@ -48,6 +33,8 @@ def _layout(tensors: tuple[tuple[str, torch.dtype, torch.Size], ...]) -> tuple[l
 
 
 class TensorFile:
+    """Holds the tensors themselves, which must not change until the file has been written."""
+
     def __init__(self, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
         order, entries, size = _layout(tuple((name, each.dtype, each.shape) for name, each in tensors.items()))
         self._tensors = list(map(list(tensors.values()).__getitem__, order))
@@ -55,24 +42,54 @@ class TensorFile:
         text += b" " * (-len(text) % 8)
         self._header = len(text).to_bytes(8, "little") + text
         self.size = len(self._header) + size
+        self._ready = staging.mark_ready() if torch.cuda.is_initialized() else None
 
-    def write(self, write: Callable[[Any], object]) -> str:
-        """Passes the file's bytes to `write`, and returns their checksum."""
-        checksum = xxhash.xxh3_128(self._header)
-        write(self._header)
-        for batch in _staged(self._tensors):
-            for tensor in batch:
-                start, size = tensor.data_ptr(), tensor.nbytes
-                for at in range(0, size, _PIECE_BYTES):
-                    # Going through NumPy would cost more than copying most of an adapter's tensors.
-                    piece = (ctypes.c_char * min(_PIECE_BYTES, size - at)).from_address(start + at)
-                    write(piece)
-                    checksum.update(piece)
-        return checksum.hexdigest()
+    def _write(self, write: staging.Write) -> None:
+        def in_pieces(address: int, size: int) -> None:
+            for start in range(0, size, _PIECE_BYTES):
+                write(address + start, min(_PIECE_BYTES, size - start))
+                pulse.beat()
 
-    def save(self, path: Path) -> str:
+        header = ctypes.create_string_buffer(self._header)
+        in_pieces(ctypes.addressof(header), len(self._header))
+        if self._ready:
+            staging.copy_from_device(self._tensors, self._ready, in_pieces)
+        else:
+            staging.copy_from_host(self._tensors, in_pieces)
+
+    def copy_to(self, memory: mmap.mmap) -> None:
+        """`memmove` lets other threads run meanwhile, which a mapping's own `write` does not."""
+        assert len(memory) == self.size
+        position = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+        def write(address: int, size: int) -> None:
+            nonlocal position
+            ctypes.memmove(position, address, size)
+            position += size
+
+        self._write(write)
+
+    def save(self, path: Path) -> None:
         with path.open("wb") as file:
-            return self.write(file.write)
+
+            def write(address: int, size: int) -> None:
+                file.write((ctypes.c_char * size).from_address(address))
+
+            self._write(write)
+
+    def release(self) -> None:
+        """Lets go of the tensors, so that the memory of a run that is evicted is free at once."""
+        self._tensors = []
+
+
+def map_for_reading(path: Path) -> mmap.mmap:
+    """A mapping that may be written to counts against the kernel's limit, and fails if it is larger than the memory."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def view_of(memory: mmap.mmap, dtype: torch.dtype, count: int, offset: int) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
 
 
 def read(memory: mmap.mmap) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
@@ -82,8 +99,5 @@ def read(memory: mmap.mmap) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
     metadata = entries.pop("__metadata__")
     for name, entry in entries.items():
         dtype, count, offset = _TYPES[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0]
-        flat = (
-            torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
-        )
-        tensors[name] = flat.view(entry["shape"])
+        tensors[name] = view_of(memory, dtype, count, offset).view(entry["shape"])
     return metadata, tensors

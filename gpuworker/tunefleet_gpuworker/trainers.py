@@ -17,6 +17,7 @@ from tunefleet_common.errors import InputError
 from tunefleet_common.files import replacing
 from tunefleet_gpuworker import pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
+from tunefleet_gpuworker.divergence import LossWatch, guarded_sampling
 from tunefleet_gpuworker.prepare import Data
 from tunefleet_gpuworker.process_state import get_rng, set_rng
 from tunefleet_gpuworker.resume import Resumable
@@ -48,7 +49,6 @@ class FleetTrainer(Resumable):
     telling_columns: tuple[str, ...] = ("prompt",)
     tally: dict[str, tuple[float, float]]
     """For each training value, its sum and count in the present chunk."""
-    losses_finite = True
 
     def __init__(self, extras: Extras, **arguments: Any) -> None:
         self.data, self.warnings, self.user_callbacks = extras.data, extras.warnings, extras.callbacks
@@ -57,6 +57,7 @@ class FleetTrainer(Resumable):
         module = type(self).__bases__[-1].__module__
         with mock.patch(f"{module}.is_conversational", partial(_is_conversational, self.telling_columns)):
             super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
+        self.loss_watch = LossWatch(has_scaler=self.accelerator.scaler is not None)
 
     def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, *arguments: Any) -> Any:
         limit, name = f"args.max_length ({args.max_length})", arguments[-1]
@@ -85,8 +86,7 @@ class FleetTrainer(Resumable):
         pulse.beat()
         sizes = self.window_sizes()
         loss = super().training_step(*arguments)
-        self.losses_finite &= math.isfinite(value := loss.item())
-        self._count("loss", value, 1 / self.current_gradient_accumulation_steps)
+        self.loss_watch.note_loss(self.state.global_step + 1, loss, 1 / self.current_gradient_accumulation_steps)
         for name, values in self.window_since(sizes).items():
             for value in values:
                 if not math.isnan(value):  # TRL's mark for a value that does not apply to a batch.
@@ -96,6 +96,10 @@ class FleetTrainer(Resumable):
     def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
         pulse.beat()
         return super().prediction_step(*arguments, **keywords)
+
+    def count_losses(self, wait: bool) -> None:
+        for loss, weight in self.loss_watch.take_losses(wait):
+            self._count("loss", loss, weight)
 
     def _count(self, name: str, value: float, weight: float) -> None:
         total, count = self.tally.get(name, (0, 0))
@@ -138,6 +142,12 @@ class Grpo(FleetTrainer, GRPOTrainer):
         # GRPO takes no reference, and loads a copy of its own by the model's name, whatever the revision.
         with mock.patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: ref_model):
             super().__init__(extras, **arguments)
+
+    def _generate_single_turn(self, *arguments: Any, **keywords: Any) -> Any:
+        with guarded_sampling() as nan_flags:
+            completions = super()._generate_single_turn(*arguments, **keywords)
+        self.loss_watch.note_sampling(self.state.global_step + self.model.training, nan_flags)
+        return completions
 
 
 TRAINERS: dict[str, tuple[Any, Any]] = {"sft": (Sft, SFTConfig), "dpo": (Dpo, DPOConfig), "grpo": (Grpo, GRPOConfig)}

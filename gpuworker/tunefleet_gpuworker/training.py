@@ -2,39 +2,53 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict
 from functools import cached_property
 from numbers import Real
 from typing import Any
 
+import torch
 from greenlet import getcurrent
+from transformers import TrainerCallback
 
-from tunefleet_common.messages import Row, Sample, Values
+from tunefleet_common.messages import ChunkTask, Row, Sample, Values
 from tunefleet_gpuworker import learned
 from tunefleet_gpuworker.coroutine import pausable
+from tunefleet_gpuworker.divergence import Diverged
 from tunefleet_gpuworker.evaluation import aside, evaluate_aside
 from tunefleet_gpuworker.generation import Scorer
 from tunefleet_gpuworker.models import storages
+from tunefleet_gpuworker.pins import Pins
 from tunefleet_gpuworker.process_state import ProcessState
-from tunefleet_gpuworker.snapshot import State
+from tunefleet_gpuworker.snapshot import State, StateFiles, StateWrite
 
 
-@dataclass(frozen=True)
-class Pins:
-    """What a run takes from its first device and keeps on every other, because it changes the results."""
+class _BeforeUpdate(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
 
-    dtype: str
-    bf16: bool
-    threads: int
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._action()
 
 
 class Training:
-    """Between calls the loop stands at a step boundary. Only one that is not parked may be called."""
+    """Between calls the loop stands at a step boundary. Only one that is not parked may be called.
+
+    With `only_updates_write`, nothing but the optimizer's step changes the weights and the moments. The next step's
+    passes then run while a snapshot is still being copied. Otherwise all of the run waits for the copy.
+    """
 
     def __init__(
-        self, trainer: Any, saved: State | None, pins: Pins, scorer: Scorer | None, identity: dict[str, str]
+        self,
+        trainer: Any,
+        saved: State | None,
+        pins: Pins,
+        scorer: Scorer | None,
+        identity: dict[str, str],
+        only_updates_write: bool,
     ) -> None:
-        self._identity = identity
+        self._identity, self._only_updates_write = identity, only_updates_write
         self.is_new, self.seconds_evaluated = True, 0.0
         self.evaluated_at: int | None = None
         self.last_times: dict[str, float] = saved.rest["last_times"] if saved else {}
@@ -44,10 +58,15 @@ class Training:
         self._process_state: ProcessState | None = None
         self._pending: dict[int, dict[str, Any]] = {}
         self._logs_seen = len(saved.rest["progress"]["log_history"]) if saved else 0
+        self._write: StateWrite | None = None
         trainer.prepare(getcurrent().switch, saved)
         trainer.tally = saved.rest["tally"] if saved else {}
+        trainer.loss_watch.overflowed_steps = saved.rest.get("overflowed_steps", []) if saved else []
+        if only_updates_write:
+            trainer.add_callback(_BeforeUpdate(self._wait_within_step))
         self._loop = pausable(trainer.train)
         self._loop.switch()
+        self._weights_checked_at = self.step
         self._collect_logs()
 
     @property
@@ -89,13 +108,22 @@ class Training:
     def flops_per_token(self) -> int:
         return learned.flops_per_token(self.trainer.model)
 
-    def divergence(self) -> str | None:
-        """This looks at each batch's own loss, which `logging_nan_inf_filter` hides from the logs."""
-        if not self.trainer.losses_finite:
-            return "its loss was not finite"
-        return None if self.trainer.learned.is_finite() else "its weights were not finite"
+    def require_finite_losses(self) -> None:
+        """Raises Diverged. It waits for nothing, so on a GPU it may know of a step's losses only a step later."""
+        self.trainer.count_losses(wait=False)
+        if problem := self.trainer.loss_watch.problem:
+            raise Diverged(problem)
+
+    def require_finite(self) -> None:
+        """Waits for the device, and looks at the weights too. It comes before anything is scored or written."""
+        self.trainer.count_losses(wait=True)
+        self.require_finite_losses()
+        if self._weights_checked_at != self.step and not self.trainer.learned.is_finite():
+            raise Diverged(f"its weights were not finite at step {self.step}")
+        self._weights_checked_at = self.step
 
     def advance(self) -> None:
+        self._wait_unless_only_updates_write()
         began = time.monotonic()
         self._loop.switch()
         self.trainer.seconds_trained += time.monotonic() - began
@@ -108,6 +136,7 @@ class Training:
     def evaluate(self) -> None:
         """Evaluates, unless there is no eval data or TRL has done so at this step."""
         if self.trainer.eval_dataset is not None and "eval_loss" not in self._pending.get(self.step, {}):
+            self._wait_unless_only_updates_write()
             began = time.monotonic()
             self.record(evaluate_aside(self.trainer))
             self.seconds_evaluated += time.monotonic() - began
@@ -152,18 +181,46 @@ class Training:
 
     def take_means(self) -> Values:
         """The training values' means since the last call, whatever the logging interval."""
+        self.trainer.count_losses(wait=True)
         tally, self.trainer.tally = self.trainer.tally, {}
         return numbers({name: total / count for name, (total, count) in tally.items() if count})
 
     def capture(self) -> State:
+        self.trainer.count_losses(wait=True)
         state: State = self.trainer.capture()
+        self.pins = self.pins.with_loaded_kernels()
         ours = {
             "pins": asdict(self.pins),
             "identity": self._identity,
             "tally": self.trainer.tally,
             "last_times": self.last_times,
+            "overflowed_steps": self.trainer.loss_watch.overflowed_steps,
         }
         return State(state.weights, state.rest | ours)
+
+    def begin_write(self, files: StateFiles, task: ChunkTask) -> StateWrite:
+        updated = set(map(id, self.trainer.learned.updated_tensors()))
+
+        def stays(tensor: torch.Tensor) -> bool:
+            return id(tensor) in updated or not self._only_updates_write
+
+        self._write = files.begin_write(task, self.step, self.capture(), stays)
+        return self._write
+
+    def _wait_for_copy(self) -> None:
+        if write := self._write:
+            write.copied.wait()
+            self._write = None
+
+    def _wait_unless_only_updates_write(self) -> None:
+        if not self._only_updates_write:
+            self._wait_for_copy()
+
+    def _wait_within_step(self) -> None:
+        if self._write:
+            began = time.monotonic()
+            self._wait_for_copy()
+            self.trainer.seconds_trained -= time.monotonic() - began
 
     def storages(self) -> dict[int, int]:
         return storages(self.trainer.learned.tensors())
@@ -177,8 +234,10 @@ class Training:
 
     def close(self) -> None:
         """Unwinds the loop, which ends its loader's processes. Callbacks hear nothing of it."""
+        self._wait_for_copy()
         self._loop.throw()
         self.trainer.end_helpers()
+        self.trainer.learned.free_paged_moments()
 
 
 def numbers(values: dict[str, Any]) -> Values:

@@ -36,7 +36,7 @@ def _last_download() -> float:
 
 
 class Watchdog:
-    """Progress is a pulse, which each pass through the model gives, or data written to a file other than the log."""
+    """Progress is a pulse, which each pass through the model gives, or data read, or written other than to the log."""
 
     def __init__(self, process: psutil.Process, log: Path, stall_seconds: float) -> None:
         self._process, self._log, self._stall_seconds = process, log, stall_seconds
@@ -55,16 +55,21 @@ class Watchdog:
             self._look()
         return self._quiet_seconds > self._stall_seconds
 
+    def _bytes_moved(self) -> int:
+        """Reads count only if they reach a disk, as when a large model is loaded."""
+        counters = self._process.io_counters()
+        return counters.write_chars + counters.read_bytes
+
     def _look(self) -> None:
         if self._pulse != (beat := pulse.last_beat()):
             self._pulse = beat
             self.forgive()
-        written, size = self._process.io_counters().write_chars, self._log.stat().st_size
+        written, size = self._bytes_moved(), self._log.stat().st_size
         self._written += size - self._log_size
         self._log_size = size
         if size > MAX_LOG_BYTES:
             shorten(self._log)
-            self._written, self._log_size = self._process.io_counters().write_chars, self._log.stat().st_size
+            self._written, self._log_size = self._bytes_moved(), self._log.stat().st_size
         elif not self._quiet_seconds or written - self._written > _BYTES_OF_PROGRESS:
             self._written = written
             self.forgive()

@@ -1,12 +1,17 @@
 """The worker's training path without a fleet around it, for tests that reach into a snapshot."""
 
+import os
+
 from tunefleet.specfile import load_spec
 from tunefleet.staging import stage
+from tunefleet_common.messages import ChunkTask, RunKey
+from tunefleet_common.policies import Cadence
 from tunefleet_common.spec import make_plan
 from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.export import write_model
-from tunefleet_gpuworker.snapshot import read_state, write_state
+from tunefleet_gpuworker.shm import HostFolder
+from tunefleet_gpuworker.snapshot import StateFiles, read_state, write_state
 
 
 def run_config(store, spec, catalog):
@@ -17,6 +22,33 @@ def run_config(store, spec, catalog):
     return make_plan(staged.spec, catalog).runs[0]
 
 
+class Bench:
+    """A spec's first run, and the parts of a worker that build it and keep its states."""
+
+    def __init__(self, folder, spec, catalog):
+        self.store, self.host = FolderStore(folder / "store"), HostFolder(folder / "shm", None)
+        self.config = run_config(self.store, spec, catalog)
+        self.builder = Builder(self.store, folder / "cache", self.host)
+        self.files = StateFiles(self.host, "host", self.store)
+
+    def build(self, saved=None):
+        return self.builder.build(self.config, saved)
+
+    def task(self, **changes):
+        nothing = dict.fromkeys(("state", "weights", "baseline")) | dict.fromkeys(("rungs", "evict"), ())
+        flags = dict.fromkeys(("judged_at_evaluations", "only_model", "alone"), False)
+        first = {"lease": "lease", "turn": 1, "purpose": "train", "run": RunKey("sweep", 1), "chunks": 1}
+        return ChunkTask(**first | nothing | flags | {"config": self.config, "cadence": Cadence()} | changes)
+
+
+def patching_workers(folder, code):
+    """The variables for a fleet whose Celery workers run `code` as they start."""
+    (folder / "patch").mkdir(parents=True)
+    text = f"import sys\nif 'tunefleet_gpuworker.node' in sys.orig_argv:\n    exec({code!r})\n"
+    (folder / "patch" / "sitecustomize.py").write_text(text)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "patch"), os.environ.get("PYTHONPATH")]))}
+
+
 def train_rebuilding(folder, spec, catalog, at=None, tamper=lambda state: state):
     """Trains, and starts anew from a snapshot file after each step in `at`, by default all. Returns model, history."""
     store = FolderStore(folder / "store")
@@ -24,6 +56,7 @@ def train_rebuilding(folder, spec, catalog, at=None, tamper=lambda state: state)
     training, rows = builder.build(config, None), []
     while not training.over:
         training.advance()
+        training.require_finite()
         if not training.over and (at is None or training.step in at):
             rows += training.take_rows()
             write_state(training.capture(), folder / "state")

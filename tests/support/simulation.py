@@ -24,6 +24,8 @@ class Simulation:
         self.scheduler = Scheduler(Fleet("fleet"), LEASE_SECONDS)
         self.now, self.live = 0.0, live
         self.tasks, self.total_steps, self.holdings = {}, {}, {}
+        self.writing = {}
+        """By worker, the report that will follow once its snapshot is written."""
         self.store_files, self.leases_seen = set(), set()
         self.stored = {"sweeps": {}, "runs": {}, "workers": {}}
         self._numbers = itertools.count(1)
@@ -41,6 +43,8 @@ class Simulation:
             self.stored["workers"].pop(id, None)
             if id in self.fleet.workers:
                 self.stored["workers"][id] = copy.deepcopy(self.fleet.workers[id])
+        if isinstance(event, m.StepsDone):
+            self.tasks = {worker: task for worker, task in self.tasks.items() if task.lease != event.lease}
         for command in commands:
             self._obey(command, resent=isinstance(event, e.Recovered))
         return commands
@@ -54,6 +58,7 @@ class Simulation:
                 self.tasks[command.worker] = command
             case e.Release():
                 self.tasks = {worker: task for worker, task in self.tasks.items() if task.lease != command.lease}
+                self.writing = {worker: done for worker, done in self.writing.items() if done.lease != command.lease}
             case e.RemoveFromStore():
                 self.store_files.discard(command.location)
             case e.Forget():
@@ -70,7 +75,7 @@ class Simulation:
 
     def lose_redis(self):
         """A new fleet reads the records back. Its workers have yet to report."""
-        stored, self.tasks = self.stored, {}
+        stored, self.tasks, self.writing = self.stored, {}, {}
         self.stored = {kind: {} for kind in stored}
         self.scheduler = Scheduler(Fleet("fleet", self.fleet.leases_issued), LEASE_SECONDS)
         for sweep in stored["sweeps"].values():
@@ -116,7 +121,10 @@ class Simulation:
         for id, worker in list(self.fleet.workers.items()):
             if id not in silent:
                 busy = worker.lease.id if worker.lease and worker.lease.started and id not in idle else None
-                self.apply(m.Heartbeat(worker=worker.info, pid=worker.pid, lease=busy, problem=worker.problem))
+                saving = worker.saving.id if worker.saving and id not in idle else None
+                self.apply(
+                    m.Heartbeat(worker=worker.info, pid=worker.pid, lease=busy, saving=saving, problem=worker.problem)
+                )
         return self.apply(e.Tick())
 
     def start(self, worker):
@@ -124,17 +132,29 @@ class Simulation:
 
     def fail(self, worker, cause):
         self.start(worker)
+        self.finish_writing(worker)
         self.apply(m.ChunkFailed(lease=self.tasks[worker].lease, cause=cause, message="it broke"))
 
-    def finish_chunk(self, worker, at_most=None, spill=False, loss=None):
-        """A step takes a second. Returns the report that ended the task."""
+    def finish_writing(self, worker):
+        if done := self.writing.pop(worker, None):
+            if done.state.host is None:
+                self.store_files.add(done.state.id)
+            self.apply(done)
+
+    def finish_chunk(self, worker, at_most=None, spill=False, loss=None, in_background=False):
+        """A step takes a second. Returns the report that ended the task, or that will after `finish_writing`."""
         self.start(worker)
+        self.finish_writing(worker)
         task = self.tasks[worker]
         if task.only_model:
             self.apply(m.ModelWritten(lease=task.lease, step=task.state.step, location=f"model of {task.run}"))
             self.apply(done := m.ChunkDone(lease=task.lease))
             return done
         start, total = task.state.step if task.state else 0, self.total_steps[task.run]
+        if task.unsaved_state:
+            assert (task.run, task.unsaved_state) in self.holdings[worker].live
+            assert task.run not in task.evict
+            start = int(task.unsaved_state.rpartition("-")[2])
         step = min(total, chunking.chunk_end(start, total, self.fleet.sweeps[task.run.sweep].chunks))
         rungs = [rung_step(share, total) for share in self.fleet.sweeps[task.run.sweep].rungs]
         step = min(step, start + (at_most or total), *(rung for rung in rungs if rung > start))
@@ -145,13 +165,16 @@ class Simulation:
         self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows))
         id = f"{task.run}/{task.lease}-{step}"
         state = m.Saved(id=id, step=step, host=None if spill else worker[0], location=id, bytes=1, checksum="")
-        if spill:
-            self.store_files.add(id)
         held = [entry for entry in self.holdings[worker].live if entry[0] not in (task.run, *task.evict)]
-        live = [*held, (task.run, id)][-self.live :] if self.live else []
+        live = [*held, *[(task.run, id)] * (step < total)][-self.live :] if self.live else []
         self.holdings[worker] = m.Holdings(live=live, base=self.fleet.run(task.run).models[0])
         model = f"model of {task.run}" if step == total else None
-        self.apply(done := m.ChunkDone(lease=task.lease, state=state, model=model, holdings=self.holdings[worker]))
+        done = m.ChunkDone(lease=task.lease, state=state, model=model, holdings=self.holdings[worker])
+        self.writing[worker] = done
+        if in_background:
+            self.apply(m.StepsDone(lease=task.lease, step=step, state_id=id, holdings=done.holdings))
+        else:
+            self.finish_writing(worker)
         return done
 
     def copy(self, run):

@@ -108,6 +108,7 @@ class Dispatch:
     only_model: bool
     baseline: Values | None
     evict: list[RunKey]
+    unsaved_state: str | None = None
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class Fleet:
         self.leases_issued = leases_issued
         self.sweeps = {sweep.id: sweep for sweep in sweeps}
         self.workers = {worker.info.id: worker for worker in workers}
-        self.holders = {worker.lease.id: worker for worker in self.workers.values() if worker.lease}
+        self.holders = {lease.id: worker for worker in self.workers.values() for lease in worker.leases}
         self.free = {id: worker for id, worker in self.workers.items() if worker.free}
         self.lines: defaultdict[str, Line] = defaultdict(Line)
         self.running: defaultdict[str, set[int]] = defaultdict(set)
@@ -111,9 +111,11 @@ class Fleet:
 
     def _line_up(self, run: Run, admitted: bool) -> None:
         sweep, number = run.key
-        for numbers, belongs in ((self.running[sweep], run.leased), (self.held[sweep], run.held)):
+        is_on_device = run.leased and not run.saving
+        for numbers, belongs in ((self.running[sweep], is_on_device), (self.held[sweep], run.held)):
             (numbers.add if admitted and belongs else numbers.discard)(number)
-        if admitted and not (run.leased or run.held or run.awaits_parent):
+        is_ready = not run.leased or self.sweeps[sweep].may_go_on_unsaved(run)
+        if admitted and is_ready and not (run.held or run.awaits_parent):
             self.lines[sweep].put(run, self.sweeps[sweep].progress(run))
         else:
             self.lines[sweep].remove(number)
@@ -141,7 +143,7 @@ class Fleet:
     def sweep_state(self, sweep_id: str) -> SweepState:
         sweep = self.sweeps[sweep_id]
         winding_up = [run for run in self.winding_up.values() if run.key.sweep == sweep_id]
-        if self.running[sweep_id] or any(run.leased for run in winding_up):
+        if any(lease.run.sweep == sweep_id for worker in self.holders.values() for lease in worker.leases):
             return "running"
         if winding_up or sweep_id in self.admitted or (sweep.trials_left and not sweep.stopped):
             return "waiting"

@@ -12,6 +12,8 @@ class Needs(NamedTuple):
 
     host: str | None
     """The one that has its snapshot."""
+    worker: str | None
+    """The one that is still writing its latest state, and alone can go on with it."""
     moving: bool
     """One whose checkpoint cannot be written keeps its turn meanwhile."""
     outgrown: int | None
@@ -22,7 +24,9 @@ class Needs(NamedTuple):
     def of(cls, run: Run) -> "Needs":
         moving = run.moving and not run.checkpoint_problem
         host = run.snapshot.host if run.snapshot else None
-        return cls(host, moving, run.outgrown, run.needs_sound_worker, run.models[0])
+        return cls(
+            host, run.saving.worker if run.saving else None, moving, run.outgrown, run.needs_sound_worker, run.models[0]
+        )
 
 
 Place = tuple[float, int]

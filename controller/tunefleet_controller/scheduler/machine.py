@@ -19,6 +19,7 @@ from tunefleet_common.messages import (
     SnapshotLost,
     Started,
     StateSaved,
+    StepsDone,
 )
 from tunefleet_controller.scheduler import health, outcomes, placement, pruning, reports, saves, steering
 from tunefleet_controller.scheduler.events import (
@@ -34,7 +35,7 @@ from tunefleet_controller.scheduler.events import (
     Tick,
 )
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Lease, Run, Worker
+from tunefleet_controller.scheduler.state import Lease, Run, Saving, Worker
 
 
 class Scheduler:
@@ -128,7 +129,7 @@ class Scheduler:
         worker = self.fleet.workers.get(beat.worker.id)
         if worker is None or (worker.info, worker.pid) != (beat.worker, beat.pid):
             worker = self.fleet.workers.setdefault(beat.worker.id, Worker(beat.worker))
-            self._take_back(worker, "Its training process died")
+            self._take_back_all(worker, "Its training process died")
             if worker.info != beat.worker:  # Whoever has started it anew may have mended its device.
                 worker.leaving = False
                 health.clear(self.fleet, worker)
@@ -142,6 +143,8 @@ class Scheduler:
         # A task may have to wait for the process to notice that its last lease is gone.
         if worker.lease and beat.lease and (beat.lease == worker.lease.id or not worker.lease.started):
             worker.lease.confirmed_at = self._now
+        if worker.saving and worker.saving.id == beat.saving:
+            worker.saving.confirmed_at = self._now
 
     def _on_leaving(self, event: Leaving) -> None:
         worker = self.fleet.workers.setdefault(event.worker.id, Worker(event.worker))
@@ -150,10 +153,10 @@ class Scheduler:
         if worker.lease and worker.lease.started:
             self._interrupt(self.fleet.run(worker.lease.run))
         elif worker.lease:
-            self._release(worker)
+            self._release(worker, worker.lease)
 
     def _remove(self, worker: Worker) -> None:
-        self._take_back(worker, "Its worker went silent")
+        self._take_back_all(worker, "Its worker went silent")
         del self.fleet.workers[worker.info.id]
         self.fleet.touch_worker(worker)
         if all(other.info.host != worker.info.host for other in self.fleet.workers.values()):
@@ -176,6 +179,8 @@ class Scheduler:
                     self._commands.append(Restart(worker.info.session))
                 worker.missed_a_task = not worker.missed_a_task
                 self._take_back(worker, "Its report was lost")
+            elif worker.saving and worker.saving.confirmed_at < cutoff:
+                self._give_up_saving(worker)
         self._end_pauses(self._now)
         for run in list(self.fleet.in_shm.values()):
             if self._settle_saves(run):
@@ -198,55 +203,76 @@ class Scheduler:
         self._end_pauses(math.inf)
         for worker in self.fleet.workers.values():
             worker.heard_at = self._now
-            if worker.lease:
-                worker.lease.granted_at = worker.lease.confirmed_at = self._now
-                if not worker.lease.started:
-                    self._dispatch(worker, worker.lease)
+            for lease in worker.leases:
+                lease.granted_at = lease.confirmed_at = self._now
+                if not lease.started:
+                    self._dispatch(worker, lease)
 
     # Leases
 
     def _grant(self, worker: Worker, run: Run) -> None:
         self.fleet.leases_issued += 1
-        worker.lease = Lease(
-            f"{self.fleet.id}-{self.fleet.leases_issued}", run.key, self._now, self._now, only_model=not run.active
-        )
-        self.fleet.holders[worker.lease.id] = worker
+        lease = Lease(f"{self.fleet.id}-{self.fleet.leases_issued}", run.key, self._now, self._now)
+        lease.only_model, lease.unsaved_state = not run.active, run.saving.state_id if run.saving else None
+        worker.lease, self.fleet.holders[lease.id] = lease, worker
         self.fleet.touch_worker(worker)
         if run.snapshot and run.snapshot.host != worker.info.host:
             run.snapshot = None  # It moves through its checkpoint.
-        run.leased, run.moving, run.reported_step, run.turns = True, False, run.step, run.turns + 1
+        run.reported_step, run.turns = run.latest_step, run.turns + 1
+        run.leased, run.moving, run.saving = True, False, None
         if run.unsaved_since is None:
             run.unsaved_since = self._now
         self.fleet.touch(run)
-        self._dispatch(worker, worker.lease)
+        self._dispatch(worker, lease)
 
     def _dispatch(self, worker: Worker, lease: Lease) -> None:
         run, live = self.fleet.run(lease.run), placement.live_runs(self.fleet, worker)
         baseline = self.fleet.sweeps[run.key.sweep].baselines.get(run.start)
-        evict = [key for key, _ in worker.holdings.live if key not in live]
-        self._commands.append(Dispatch(worker.info.id, lease.id, run.key, run.saved, lease.only_model, baseline, evict))
+        evict = [key for key, state_id in worker.holdings.live if key not in live and state_id != lease.unsaved_state]
+        self._commands.append(
+            Dispatch(
+                worker.info.id, lease.id, run.key, run.saved, lease.only_model, baseline, evict, lease.unsaved_state
+            )
+        )
 
-    def _release(self, worker: Worker) -> Run:
-        """Ends the worker's lease, and returns its run, which is free to be placed again."""
-        lease, worker.lease = worker.lease, None
-        assert lease is not None
-        del self.fleet.holders[lease.id]
+    def _free_device(self, worker: Worker, lease: Lease) -> None:
+        worker.lease = None
         self.fleet.sweeps[lease.run.sweep].seconds_served += self._now - lease.granted_at
-        self.fleet.changes.sweeps.add(lease.run.sweep)
         self.fleet.touch_worker(worker)
-        self._commands.append(Release(lease.id))
+        self.fleet.changes.sweeps.add(lease.run.sweep)
+
+    def _release(self, worker: Worker, lease: Lease) -> Run:
+        """Ends one of the worker's leases, and returns its run."""
         run = self.fleet.run(lease.run)
-        run.leased = False
+        if lease is worker.lease:
+            self._free_device(worker, lease)
+        else:
+            worker.saving = run.saving = None
+            self.fleet.touch_worker(worker)
+        del self.fleet.holders[lease.id]
+        self._commands.append(Release(lease.id))
+        run.leased = any(other.run == run.key for other in worker.leases)
         self.fleet.touch(run)
         return run
 
     def _take_back(self, worker: Worker, reason: str) -> None:
         if lease := worker.lease:
-            self._release(worker)
+            self._release(worker, lease)
             # A run is not to blame for a task that never began, or for a worker that was told to leave.
             if lease.started and not worker.leaving:
                 advice = "Look for a crash or a lack of memory in its log."
                 self._on_failure(worker, lease, "crash", f"{reason}, on {worker.info.name}. {advice}")
+
+    def _give_up_saving(self, worker: Worker) -> None:
+        """The fault may be that of the task which ran meanwhile, so it does not count against the run."""
+        if worker.saving:
+            run = self._release(worker, worker.saving)
+            run.saves_first = True
+            run.retries += not run.leased
+
+    def _take_back_all(self, worker: Worker, reason: str) -> None:
+        self._give_up_saving(worker)
+        self._take_back(worker, reason)
 
     def _on_failure(self, worker: Worker, lease: Lease, cause: FailureCause, message: str) -> None:
         run, sweep = self.fleet.run(lease.run), self.fleet.sweeps[lease.run.sweep]
@@ -255,32 +281,52 @@ class Scheduler:
             steering.stop_sweep(self.fleet, sweep, f"run {run.key.run} failed, and the spec has fail_fast")
 
     def _on_lease_report(self, report: LeaseReport) -> None:
-        worker = self.fleet.holders.get(report.lease)
-        if worker is None or (lease := worker.lease) is None:
+        if (worker := self.fleet.holders.get(report.lease)) is None:
             return  # A late or repeated report: the run has moved on.
+        (lease,) = (each for each in worker.leases if each.id == report.lease)
+        if lease is worker.saving and not isinstance(report, ChunkDone | ChunkFailed):
+            return
+        if lease is worker.lease and not isinstance(report, Started):
+            self._give_up_saving(worker)  # A worker reports in order, so the end of any earlier lease was lost.
         run, sweep = self.fleet.run(lease.run), self.fleet.sweeps[lease.run.sweep]
         match report:
             case Started():
                 lease.started, lease.confirmed_at, worker.missed_a_task = True, self._now, False
                 self.fleet.touch_worker(worker)
             case Progress():
-                if sweep.pauses or report.warnings or any(row.step == 0 for row in report.rows):
+                if sweep.pauses or report.warnings or report.platform or any(row.step == 0 for row in report.rows):
                     self.fleet.touch_sweep(sweep)
                 self._commands += reports.on_progress(sweep, run, report, worker.info.host)
             case StateSaved():
-                health.note_success(self.fleet, worker, run, self._now, shortest_pause=2 * self._lease_seconds)
+                self._note_success(worker, run)
                 self._commands += saves.commit_state(run, report.state, self._now, checkpoint_due=True)
             case ModelWritten():
                 self._commands += reports.on_model(run, report)
+            case StepsDone():
+                self._free_device(worker, lease)
+                worker.saving, worker.holdings, lease.confirmed_at = lease, report.holdings, self._now
+                is_live = (run.key, report.state_id) in report.holdings.live
+                run.saving = Saving(worker.info.id, report.state_id, report.step, is_live)
             case ChunkDone():
-                worker.holdings = report.holdings
                 if report.state or sweep.purpose != "train":
-                    health.note_success(self.fleet, worker, run, self._now, shortest_pause=2 * self._lease_seconds)
-                self._commands += reports.on_done(sweep, self._release(worker), report, worker.info.host, self._now)
+                    self._note_success(worker, run)
+                self._end_task(worker, lease, report.holdings)
+                self._commands += reports.on_done(sweep, run, report, worker.info.host, self._now)
+                self.fleet.touch_sweep(sweep)
+            case ChunkFailed() if lease is worker.saving and report.cause != "disk":
+                self._give_up_saving(worker)
             case ChunkFailed():
-                worker.holdings = report.holdings
-                self._release(worker)
+                self._end_task(worker, lease, report.holdings)
                 self._on_failure(worker, lease, report.cause, report.message)
+                self.fleet.touch_sweep(sweep)
             case _:
                 assert_never(report)
         self.fleet.touch(run)
+
+    def _note_success(self, worker: Worker, run: Run) -> None:
+        health.note_success(self.fleet, worker, run, self._now, shortest_pause=2 * self._lease_seconds)
+
+    def _end_task(self, worker: Worker, lease: Lease, holdings: Holdings) -> None:
+        if lease is worker.lease:  # A later task may have changed what the worker holds.
+            worker.holdings = holdings
+        self._release(worker, lease)

@@ -28,6 +28,8 @@ def _fits(fleet: Fleet, worker: Worker, needs: Needs) -> bool:
 
 
 def _can_take(fleet: Fleet, worker: Worker, needs: Needs) -> bool:
+    if needs.worker:
+        return needs.worker == worker.info.id
     return needs.host in (None, worker.info.host) and _fits(fleet, worker, needs)
 
 
@@ -46,8 +48,14 @@ def live_runs(fleet: Fleet, worker: Worker) -> set[RunKey]:
     return {
         key
         for key, state_id in worker.holdings.live
-        if (run := fleet.find(key)) and run.has_work and run.saved and run.saved.id == state_id
+        if (run := fleet.find(key)) and run.has_work and _latest_state_id(run) == state_id
     }
+
+
+def _latest_state_id(run: Run) -> str | None:
+    if run.saving:
+        return run.saving.state_id
+    return run.saved.id if run.saved else None
 
 
 def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
@@ -93,7 +101,7 @@ def next_move(fleet: Fleet) -> Run | None:
         places = [
             place
             for needs, place in fleet.lines[sweep].tails()
-            if not fleet.runs[sweep][place[1]].moving
+            if not (needs.worker or fleet.runs[sweep][place[1]].moving)
             and sum(_fits(fleet, worker, needs) for worker in idle) > on_their_way
         ]
         if places:

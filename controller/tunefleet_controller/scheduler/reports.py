@@ -1,6 +1,6 @@
 """What a worker's reports do to the run that it has leased."""
 
-from tunefleet_common.messages import ChunkDone, ModelWritten, Progress
+from tunefleet_common.messages import ChunkDone, ModelWritten, Platform, Progress
 from tunefleet_controller.scheduler import pruning, saves
 from tunefleet_controller.scheduler.events import Command, RecordRows, RecordSpan, RemoveFromStore
 from tunefleet_controller.scheduler.state import Run, Sweep
@@ -22,8 +22,23 @@ def on_progress(sweep: Sweep, run: Run, report: Progress, host: str) -> list[Com
             sweep.baselines.setdefault(run.start, row.values)
         if sweep.metric.startswith("eval_") and sweep.metric in row.values:
             pruning.note_score(sweep, run, row.step, row.values[sweep.metric])
-    sweep.warnings += [warning for warning in report.warnings if warning not in sweep.warnings]
+    sweep.warn(report.warnings)
+    if report.platform:
+        _note_platform(sweep, run, report.platform, is_at_start=report.step == 0)
     return [RecordRows(run.key, report.rows)] if report.rows else []
+
+
+def _note_platform(sweep: Sweep, run: Run, platform: Platform, is_at_start: bool) -> None:
+    if is_at_start or not run.platforms:
+        run.platforms = [platform]
+    elif platform not in run.platforms:
+        first, run.platforms = run.platforms[0], [*run.platforms, platform]
+        sweep.warn(
+            [
+                f"A run that began with torch {first.torch} on {first.device} goes on with torch {platform.torch} on "
+                f"{platform.device}, so it may not equal plain TRL bit for bit. See `platforms` in the JSON output."
+            ]
+        )
 
 
 def on_model(run: Run, report: ModelWritten) -> list[Command]:
@@ -39,6 +54,7 @@ def on_model(run: Run, report: ModelWritten) -> list[Command]:
 def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) -> list[Command]:
     if not sweep.is_paused_on(host):
         sweep.pauses.pop(host, None)
+    sweep.warn(report.warnings)
     commands = saves.commit_state(run, report.state, now, report.checkpoint_due) if report.state else []
     if report.span:
         commands.append(RecordSpan(run.key, report.span))

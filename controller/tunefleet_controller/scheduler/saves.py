@@ -7,7 +7,7 @@ from tunefleet_controller.scheduler.state import Run
 
 def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> list[Command]:
     """Commits what a worker wrote: a snapshot or, if shared memory had no room, a checkpoint."""
-    run.strikes = {}
+    run.strikes, run.saves_first = {}, False
     if state.step > run.furthest_step:
         run.furthest_step, run.setbacks = state.step, 0
     if checkpoint_due:

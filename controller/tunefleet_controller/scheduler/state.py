@@ -4,11 +4,41 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tunefleet_common import chunking
-from tunefleet_common.messages import FailureCause, Holdings, Purpose, RunKey, Saved, Start, Values, WorkerInfo
-from tunefleet_common.policies import DEFAULT_CONCURRENT, Cadence, Direction, Halving, Prune, TrackerName
+from tunefleet_common.messages import (
+    FailureCause,
+    Holdings,
+    Platform,
+    Purpose,
+    RunKey,
+    Saved,
+    Start,
+    Values,
+    WorkerInfo,
+)
+from tunefleet_common.policies import (
+    DEFAULT_CONCURRENT,
+    Cadence,
+    Direction,
+    Halving,
+    Plateau,
+    Prune,
+    TrackerName,
+    rung_step,
+)
 from tunefleet_common.results import RunState
 
 StoppedBy = Literal["user", "sweep", "spec", "parent"]
+
+
+@dataclass
+class Saving:
+    """A state that a worker is still writing, while its device is free or trains another run."""
+
+    worker: str
+    state_id: str
+    step: int
+    is_live: bool
+    """Whether the worker holds the run in memory, and so could go on with it at once."""
 
 
 @dataclass
@@ -21,6 +51,9 @@ class Run:
     state: RunState | Literal["deleted"] = "waiting"
     leased: bool = False
     """Whether it is on a worker. One that has ended may be: to finish its step, or to have its model written."""
+    saving: Saving | None = None
+    saves_first: bool = False
+    """Set when a snapshot was lost while it was written. The next is written alone, so that a fault is the run's."""
     stopped_by: StoppedBy | None = None
     reason: str | None = None
     error: str | None = None
@@ -67,6 +100,7 @@ class Run:
     throughput: Values = field(default_factory=dict)
     means: Values = field(default_factory=dict)
     curve: dict[int, float] = field(default_factory=dict)
+    platforms: list[Platform] = field(default_factory=list)
 
     spared: bool = False
     """A person asked for this very run, as a clone or by reviving it. It is neither pruned nor kept waiting."""
@@ -97,6 +131,11 @@ class Run:
         if self.state == "completed":
             return self.reported_step
         return self.saved.step if self.saved else 0
+
+    @property
+    def latest_step(self) -> int:
+        """The step from which its next task would go on."""
+        return self.saving.step if self.saving else self.step
 
     @property
     def checkpointed(self) -> bool:
@@ -197,11 +236,22 @@ class Sweep:
     def rungs(self) -> list[float]:
         return sorted(set(self.prune.at)) if isinstance(self.prune, Halving) else []
 
+    def warn(self, warnings: list[str]) -> None:
+        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+
     def is_paused_on(self, host: str) -> bool:
         return host in self.pauses and self.pauses[host].until is not None
 
     def progress(self, run: Run) -> float:
-        return chunking.progress(run.step, run.total_steps, self.chunks) if run.total_steps else 0
+        return chunking.progress(run.latest_step, run.total_steps, self.chunks) if run.total_steps else 0
+
+    def may_go_on_unsaved(self, run: Run) -> bool:
+        """Whether the run may have its next chunk before the last is committed. Pruning judges only commits."""
+        if run.saving is None or not run.saving.is_live:
+            return False
+        rungs_reached = [rung for rung in self.rungs if run.saving.step >= rung_step(rung, run.total_steps or 0)]
+        awaits_verdict = isinstance(self.prune, Plateau) or any(rung > run.cleared for rung in rungs_reached)
+        return run.spared or not awaits_verdict
 
 
 @dataclass
@@ -212,6 +262,8 @@ class Lease:
     confirmed_at: float
     """When its worker was last known to be busy."""
     only_model: bool = False
+    unsaved_state: str | None = None
+    """The id of the state that it goes on from, if that was still being written."""
     started: bool = False
     interrupted: bool = False
 
@@ -223,6 +275,8 @@ class Worker:
     memory: int = 0
     heard_at: float = 0
     lease: Lease | None = None
+    saving: Lease | None = None
+    """An earlier lease, whose steps are done and whose snapshot is being written."""
     leaving: bool = False
     missed_a_task: bool = False
     holdings: Holdings = field(default_factory=Holdings)
@@ -233,6 +287,10 @@ class Worker:
     failed_runs: list[RunKey] = field(default_factory=list)
     """The runs of those tasks, since the worker was last set aside."""
     pause: Pause = field(default_factory=Pause)
+
+    @property
+    def leases(self) -> list[Lease]:
+        return [lease for lease in (self.saving, self.lease) if lease]
 
     @property
     def set_aside(self) -> str | None:

@@ -34,7 +34,8 @@ def steer(fleet: Fleet, event: Steering) -> None:
         case Restored():
             sweep.pauses = {}
             for run in sorted(event.runs, key=lambda run: (run.total_steps is None, run.key)):
-                run.leased, run.snapshot, run.unsaved_since, run.checkpoint_problem = False, None, None, None
+                run.leased, run.saving = False, None
+                run.snapshot, run.unsaved_since, run.checkpoint_problem = None, None, None
                 fleet.touch(run)
         case RunsAdded():
             sweep.trials_left = max(0, sweep.trials_left - event.trials)
@@ -80,7 +81,7 @@ def _add(fleet: Fleet, sweep: Sweep, runs: list[Run]) -> None:
 
 def _end_wait(fleet: Fleet, sweep: Sweep, event: ParentEnded) -> None:
     """A run that got no model asks its parent again if it is resumed."""
-    sweep.warnings += [warning for warning in event.warnings if warning not in sweep.warnings]
+    sweep.warn(event.warnings)
     for run in _chosen(fleet, sweep, event.problems):
         if (problem := event.problems[run.key.run]) is None:
             run.awaits_parent = False
@@ -130,7 +131,7 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
     new = event.settings
     sweep.concurrent, sweep.trials_left, sweep.prune = new.concurrent, new.trials_left, new.prune
     sweep.cadence, sweep.fail_fast, sweep.trackers, sweep.stopped = new.cadence, new.fail_fast, new.trackers, False
-    sweep.warnings += [warning for warning in new.warnings if warning not in sweep.warnings]
+    sweep.warn(new.warnings)
     if any(key.startswith(f"{sweep.cohort}/") for key in sweep.bars):
         sweep.cohort += 1  # The last one has been judged without the new runs.
     for run in _chosen(fleet, sweep, None):

@@ -1,0 +1,167 @@
+"""Pins the kernels that Transformers takes from the Hub, and keeps them out of models that processes share.
+
+Left to itself, each process asks the Hub for each kernel's latest commit. It fails if the Hub is down, and computes
+with torch's own layers, without a word, if a download breaks off.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+import torch
+from huggingface_hub import constants
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from kernels._internals import load
+from kernels._internals.resolver import HubCacheResolver, HubResolver
+from kernels._internals.validate import DigestValidator
+from kernels._rust import KernelDependency, KernelVersion
+from transformers import PreTrainedModel
+from transformers.integrations.hub_kernels import is_kernel
+from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
+from transformers.utils.import_utils import is_env_variable_true
+
+_SWITCH = "USE_HUB_KERNELS"
+SWAPS_LAYERS: bool = is_env_variable_true(_SWITCH, default="YES")
+"""This worker's setting, which its new runs take."""
+_NO_BUILD = ("Cannot find a build variant", "Cannot find a local snapshot")
+"""How the library says, online and offline, that a kernel has no build for this device and torch."""
+_MODE = "tunefleet_kernels_mode"
+
+Commits = dict[str, str | None]
+"""By a kernel's repository and version. None stands for a kernel that has no build for the run's first device."""
+
+_wanted: Commits = {}
+_loaded: dict[str, Any] = {}
+"""Each kernel's files, or None, under the same keys. It never changes, since the libraries cache what they load."""
+
+
+class KernelUnavailable(BaseException):
+    """A kernel cannot be had for now. It is no Exception, since Transformers would catch that and do without."""
+
+
+class OtherKernelLoaded(BaseException):
+    """This process has loaded another commit of one of the run's kernels."""
+
+
+def loaded() -> Commits:
+    return {name: files and str(files.origin.revision) for name, files in _loaded.items()}
+
+
+def use(commits: Commits) -> None:
+    """From now on the process gives these commits to whoever asks for their kernels."""
+    global _wanted
+    if any(commits.get(name, commit) != commit for name, commit in loaded().items()):
+        raise OtherKernelLoaded
+    _wanted = commits
+    load._get_hub_resolver = lambda *, trust_remote_code, local_files_only: _Resolver(trust_remote_code)
+
+
+def switch(swaps_layers: bool) -> None:
+    os.environ[_SWITCH] = "YES" if swaps_layers else "NO"
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether the Hub or the cache has failed, as against the Hub saying that there is no such thing."""
+    while error is not None:
+        if isinstance(error, HfHubHTTPError) and error.response is not None:
+            return error.response.status_code != 404 and not isinstance(error, RepositoryNotFoundError)
+        if isinstance(error, httpx2.TransportError | OSError):
+            return True
+        error = error.__cause__
+    return False
+
+
+@dataclass(frozen=True)
+class _Resolver:
+    """Takes the place of the `kernels` library's own way from a kernel's name to its files."""
+
+    trust_remote_code: bool | list[str]
+
+    def resolve(self, *, api: Any, backend: str | None, kernel: Any) -> Any:
+        version = kernel.version
+        ref = f"v{version.version}" if isinstance(version, KernelVersion.Version) else version.revision
+        name = f"{kernel.repo_id}@{ref}"
+        if name not in _loaded:
+            if name not in _wanted:
+                _loaded[name] = self._latest(name, api, backend, kernel)
+            elif commit := _wanted[name]:
+                _loaded[name] = self._pinned(name, api, backend, kernel.repo_id, commit)
+            else:
+                _loaded[name] = None
+        if _loaded[name] is None:
+            raise FileNotFoundError(f"Cannot find a build of the kernel {name} for this run's device and torch.")
+        return _loaded[name]
+
+    def _download(self, api: Any, backend: str | None, kernel: Any) -> Any:
+        return HubResolver(self.trust_remote_code).resolve(api=api, backend=backend, kernel=kernel).install(api=api)
+
+    def _latest(self, name: str, api: Any, backend: str | None, kernel: Any) -> Any:
+        """What a plain script would get. While the Hub is down, that is what this host got last."""
+        try:
+            if constants.HF_HUB_OFFLINE:
+                return HubCacheResolver(self.trust_remote_code).resolve(api=api, backend=backend, kernel=kernel)
+            return self._download(api, backend, kernel)
+        except Exception as error:
+            if isinstance(error, FileNotFoundError) and str(error).startswith(_NO_BUILD):
+                return None
+            if not (constants.HF_HUB_OFFLINE or _is_outage(error)):
+                raise
+            if files := _cached(api, backend, kernel):
+                return files
+            raise KernelUnavailable(
+                f"The kernel {name} is not in the cache, and cannot be had from the Hub ({_brief(error)}). The sweep "
+                f"goes on by itself once it can. To train without such kernels, start the workers with {_SWITCH}=0."
+            ) from error
+
+    def _pinned(self, name: str, api: Any, backend: str | None, repository: str, commit: str) -> Any:
+        kernel = KernelDependency(repository, KernelVersion.Revision(commit))
+        try:
+            return _cached(api, backend, kernel) or self._download(api, backend, kernel)
+        except Exception as error:
+            raise KernelUnavailable(
+                f"A run began with commit {commit:.12} of the kernel {name}, which cannot be had for this device and "
+                f"torch {torch.__version__} ({_brief(error)}). The sweep goes on by itself once it can. To give that "
+                "run up, stop it, and clone it 'fresh'."
+            ) from error
+
+
+def _cached(api: Any, backend: str | None, kernel: Any) -> Any:
+    """None unless all of the kernel is there. A download that has broken off leaves some of its files."""
+    try:
+        files = HubCacheResolver(trust_remote_code=True).resolve(api=api, backend=backend, kernel=kernel)
+        DigestValidator().validate_kernel(kernel=files)
+    except (OSError, ValueError, RuntimeError):
+        return None
+    has_code = any(path.name != "metadata.json" for path in files.variant_path.iterdir())
+    return files if has_code else None
+
+
+def _brief(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line:.200}"
+
+
+def _models_in(model: torch.nn.Module) -> Iterator[Any]:
+    return (module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def detach(model: torch.nn.Module) -> None:
+    """Takes the kernels out. Their code is in modules that exist only in a process which has loaded them."""
+    for each in _models_in(model):
+        if each.use_kernels:
+            setattr(each, _MODE, each.kernels_mode)
+            each.reset_kernels()
+
+
+def attach(model: torch.nn.Module) -> None:
+    """Gives a model that was pickled after `detach` the kernels that loading it would have."""
+    for each in _models_in(model):
+        if is_kernel(attention := each.config._attn_implementation):
+            # The process that made the model has checked the publisher.
+            lazy_import_flash_attention(attention, allow_all_kernels=True)
+        if _MODE in vars(each):
+            each.set_use_kernels(True, mode=vars(each).pop(_MODE))

@@ -1,0 +1,42 @@
+"""What a run takes from its first worker and keeps on every other, because it changes the results."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from tunefleet_common.config import RunConfig
+from tunefleet_common.messages import Platform
+from tunefleet_gpuworker import hub_kernels
+from tunefleet_gpuworker.snapshot import State
+
+
+@dataclass(frozen=True)
+class Pins:
+    dtype: str
+    bf16: bool
+    threads: int
+    swaps_layers: bool = hub_kernels.SWAPS_LAYERS
+    """Whether Transformers may swap layers for kernels from the Hub."""
+    kernels: hub_kernels.Commits = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: RunConfig, source: State | None = None) -> "Pins":
+        """Those of the state that the run starts from, or else this worker's."""
+        if source:
+            return cls(**source.rest["pins"])
+        on_gpu, has_adapter = torch.cuda.is_available(), config.lora is not None or config.model.adapter
+        return cls(
+            dtype=config.model.dtype or ("auto" if on_gpu and has_adapter else "float32"),
+            bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
+            threads=torch.get_num_threads(),
+        )
+
+    def with_loaded_kernels(self) -> "Pins":
+        """The libraries cache kernels for the whole process, so any that it has loaded may be this run's."""
+        return replace(self, kernels=hub_kernels.loaded() | self.kernels)
+
+
+def platform() -> Platform:
+    """What cannot be pinned, and so is only recorded."""
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    return Platform(torch=str(torch.__version__), device=device)
