@@ -37,6 +37,7 @@ def named_or_random(model: str) -> str:
     set_seed(0)
     config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=layers, **shape, **tokens)
     LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.chat_template = None  # The benchmarks' rows are plain text.
     tokenizer.save_pretrained(folder)
     return folder
 

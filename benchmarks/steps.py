@@ -33,8 +33,8 @@ def fleet_speed(fleet: setting.Fleet, spec: dict) -> float:
 
 def main() -> None:
     parser = setting.parser(__doc__, MODEL)
-    parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--pairs", type=int, default=10, help="in each repeat")
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--pairs", type=int, default=30, help="in each repeat")
     options = parser.parse_args()
     plain = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with plain, setting.home(options) as fleet:
