@@ -1,19 +1,29 @@
-"""Steps a second within a chunk, beside plain TRL, on a model whose step is as short as a GPU's."""
+"""Steps a second within a chunk, beside plain TRL, on a model whose step is as short as a GPU's.
+
+A shared machine's speed drifts by a tenth from one second to the next. So the two sides train the same steps in
+alternating slices of time: one process is frozen while the other runs, on the same core.
+"""
 
 import contextlib
 import io
+import itertools
 import multiprocessing
-import statistics
-import sys
-from concurrent.futures import ProcessPoolExecutor
+import os
+import time
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+
+import psutil
 
 from benchmarks import setting
 
 MODEL = "random:128x2"
 """A step takes about 20 ms on one core. On a GPU, give it more layers."""
+SLICE_SECONDS = 0.2
+
+Interval = tuple[float, float]
 
 
-def plain_speed(spec: dict, device: str) -> float:
+def train_plain(spec: dict, device: str) -> Interval:
     """Runs in a process of its own, which stays, as a worker does. Its allocator is set as a worker's is."""
     from benchmarks import script
     from tunefleet_gpuworker import heap
@@ -22,40 +32,64 @@ def plain_speed(spec: dict, device: str) -> float:
         heap.keep_freed_memory()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         result = script.train(spec, device)
-    return spec["args"]["max_steps"] / (result["last_step_at"] - result["first_step_at"])
+    return result["first_step_at"], result["last_step_at"]
 
 
-def fleet_speed(fleet: setting.Fleet, spec: dict) -> float:
-    """By the clock, from the first step's start to the last one's end, with all that the worker does between them."""
+def train_on_fleet(fleet: setting.Fleet, spec: dict) -> Interval:
+    """From the first step's start to the last one's end, with all that the worker does between steps."""
     ((chunk,),) = (run["chunks"] for run in setting.train(fleet, spec | {"chunks": 1}))
-    return chunk["to_step"] / (chunk["last_step_at"] - chunk["first_step_at"])
+    return chunk["first_step_at"], chunk["last_step_at"]
+
+
+def alternate(processes: list[psutil.Process], trainings: list[Future]) -> list[list[Interval]]:
+    """Lets the processes run in turn until both have trained, and returns the slices that each has had."""
+    slices: list[list[Interval]] = [[] for _ in processes]
+    turns = itertools.cycle(zip(processes, slices, strict=True))
+    try:
+        for process in processes:
+            process.suspend()
+        while not all(training.done() for training in trainings):
+            process, own = next(turns)
+            process.resume()
+            began = time.time()
+            time.sleep(SLICE_SECONDS)
+            process.suspend()
+            own.append((began, time.time()))
+    finally:
+        for process in processes:
+            process.resume()
+    return slices
+
+
+def seconds_within(slices: list[Interval], training: Interval) -> float:
+    return sum(max(0, min(end, training[1]) - max(start, training[0])) for start, end in slices)
 
 
 def main() -> None:
     parser = setting.parser(__doc__, MODEL)
-    parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--pairs", type=int, default=30, help="in each repeat")
+    parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
-    plain = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with plain, setting.home(options) as fleet:
+    plain, threads = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")), ThreadPoolExecutor()
+    with plain, threads, setting.home(options) as fleet:
 
-        def pair(number: int) -> tuple[float, float]:
-            """The two sides take turns to go first."""
-            spec = setting.spec(options, f"pair {number}", max_steps=options.steps, logging_steps=10)
-            if number % 2:
-                return plain.submit(plain_speed, spec, options.device).result(), fleet_speed(fleet, spec)
-            ours = fleet_speed(fleet, spec)
-            return plain.submit(plain_speed, spec, options.device).result(), ours
+        def begin(name: str, steps: int) -> list[Future]:
+            spec = setting.spec(options, name, max_steps=steps, logging_steps=10)
+            return [plain.submit(train_plain, spec, options.device), threads.submit(train_on_fleet, fleet, spec)]
 
-        pair(0)  # It warms both sides up.
-        repeats = []
+        for training in begin("warming up", 20):
+            training.result()
+        (worker,) = fleet.wait_for_workers()
+        processes = [psutil.Process(plain.submit(os.getpid).result()), psutil.Process(worker["pid"])]
+        for process in processes:
+            process.cpu_affinity([max(os.sched_getaffinity(0))])
+        speeds = []
         for repeat in range(options.repeats):
-            repeats.append([pair(1 + repeat * options.pairs + number) for number in range(options.pairs)])
-            print(*(f"{theirs:.1f}/{ours:.1f}" for theirs, ours in repeats[-1]), file=sys.stderr, flush=True)
-    for side, title in enumerate(["Plain TRL", "tunefleet"]):
-        setting.show(title, [statistics.median(each[side] for each in pairs) for pairs in repeats], "steps a second")
-    extra = [statistics.median(100 * (theirs / ours - 1) for theirs, ours in pairs) for pairs in repeats]
-    setting.show("A step takes longer by", extra, "%")
+            trainings = begin(str(repeat), options.steps)
+            sides = zip(alternate(processes, trainings), trainings, strict=True)
+            speeds.append([options.steps / seconds_within(slices, training.result()) for slices, training in sides])
+    setting.show("Plain TRL", [theirs for theirs, _ in speeds], "steps a second")
+    setting.show("tunefleet", [ours for _, ours in speeds], "steps a second")
+    setting.show("A step takes longer by", [100 * (theirs / ours - 1) for theirs, ours in speeds], "%")
 
 
 if __name__ == "__main__":
