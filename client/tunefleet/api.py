@@ -1,6 +1,7 @@
 """The controller's HTTP API, with its errors as tunefleet's own."""
 
 import json
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -25,9 +26,10 @@ _RESTART_SECONDS = 60
 class Unreachable(FleetError):
     """The controller does not answer now, but may be restarting."""
 
-    def __init__(self, message: str, maybe_done: bool = False) -> None:
+    def __init__(self, message: str, maybe_done: bool = True) -> None:
         super().__init__(message)
         self.maybe_done = maybe_done
+        """Whether the request may have reached the controller."""
 
 
 _ERRORS = {400: InputError, 404: NotFoundError, 413: InputError, 422: InputError, 502: Unreachable, 503: Unreachable}
@@ -71,21 +73,28 @@ class Api:
             raise Unreachable(message, maybe_done=not isinstance(error, httpx2.ConnectError)) from None
 
     def _call(self, method: str, path: str, **options: Any) -> bytes:
-        deadline = time.monotonic() + _RESTART_SECONDS
+        """Any request may be repeated. A change that may have been made is sent until the controller says so."""
+        deadline, is_in_doubt = time.monotonic() + _RESTART_SECONDS, False
         while True:
             try:
                 with self._stream(method, path, **options) as response:
                     return response.read()
             except Unreachable as error:
-                safe = method in ("GET", "HEAD", "PUT") or not error.maybe_done
-                if not (safe and self._coming_back and self._coming_back() and time.monotonic() < deadline):
+                is_in_doubt |= method == "POST" and error.maybe_done
+                may_answer = self._coming_back() if self._coming_back else is_in_doubt
+                if not may_answer or time.monotonic() > deadline:
+                    if is_in_doubt:
+                        raise Unreachable(
+                            f"{error} The change may have been made, so look before repeating it."
+                        ) from None
                     raise
             time.sleep(0.1)
 
     def _post(self, path: str, body: Tree) -> bytes:
         # A login that is not Unicode can only be sent as escapes. The controller says what is wrong with it.
         content = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
-        return self._call("POST", path, content=content, headers={"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", "Idempotency-Key": secrets.token_hex(16)}
+        return self._call("POST", path, content=content, headers=headers)
 
     def _error(self, response: httpx2.Response) -> Exception:
         is_json = response.content and response.headers.get("content-type") == "application/json"
@@ -139,14 +148,14 @@ class Api:
         return SweepView.model_validate_json(self._call("GET", _path(name), params={"history": history}))
 
     def history(self, sweep: SweepView, run: int) -> RunHistory:
-        return RunHistory.model_validate_json(self._call("GET", f"{_path(sweep.name)}/runs/{run}/history"))
+        return RunHistory.model_validate_json(self._call("GET", f"{_path(sweep.reference)}/runs/{run}/history"))
 
     def configs(self, sweep: SweepView) -> dict[int, RunConfig]:
-        return {run.id: self.config(sweep.name, run.id) for run in sweep.runs}
+        return {run.id: self.config(sweep.reference, run.id) for run in sweep.runs}
 
     def log(self, sweep: SweepView, run: int, tail: int | None = None) -> str:
         params = {} if tail is None else {"tail": tail}
-        return self._call("GET", f"{_path(sweep.name)}/runs/{run}/log", params=params).decode()
+        return self._call("GET", f"{_path(sweep.reference)}/runs/{run}/log", params=params).decode()
 
     def model_files(self, name: str, run: int, step: int | None) -> dict[str, int]:
         return json.loads(self._call("GET", f"{_path(name)}/runs/{run}/model", params=_at(step)))

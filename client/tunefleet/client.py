@@ -35,13 +35,14 @@ class Client:
         A sweep of the same name is continued, or with `replace` set aside as `NAME.1`.
         """
         (sweep,) = submit_all(self._connection, [load_spec(spec)], replace)
-        return Sweep(self._connection, sweep.name)
+        return Sweep(self._connection, sweep.name, sweep.id)
 
     def sweep(self, name: str) -> Sweep:
-        return Sweep(self._connection, self._connection.reader().sweep(name).name)
+        sweep = self._connection.reader().sweep(name)
+        return Sweep(self._connection, sweep.name, sweep.id)
 
     def sweeps(self) -> list[Sweep]:
-        return [Sweep(self._connection, sweep.name) for sweep in self._connection.reader().status().sweeps]
+        return [Sweep(self._connection, sweep.name, sweep.id) for sweep in self._connection.reader().status().sweeps]
 
     def close(self) -> None:
         """Ends a fleet that this client started, unless a sweep is still active on it."""

@@ -47,12 +47,13 @@ def run(
     replace: bool,
 ) -> int:
     _check_format(json, history)
-    connection, names = _connect(workers, gpus), list[str]()
+    connection, names, references = _connect(workers, gpus), list[str](), list[str]()
     try:
         for sweep in submit_all(connection, [load_spec(spec, overrides) for spec in specs], replace):
             names.append(sweep.name)
+            references.append(sweep.reference)
         notify(f"Dashboard: {connection.dashboard(names[0])}")
-        return _conclude(connection, follow(connection, names), json, history)
+        return _conclude(connection, follow(connection, references), json, history)
     except KeyboardInterrupt:
         if connection.started_fleet:
             notify("Checkpointing and stopping. The same command goes on from here.")
@@ -86,7 +87,7 @@ def _check_format(json: bool, history: bool) -> None:
 
 def _print_sweep(connection: Connection, sweep: SweepView, json: bool, history: bool) -> None:
     if json:
-        print((connection.reader().sweep(sweep.name, history=True) if history else sweep).to_json())
+        print((connection.reader().sweep(sweep.reference, history=True) if history else sweep).to_json())
         return
     tables.print_ranking(sweep)
     if sweep.best and (model := sweep.run(sweep.best).model) and (connection.settings.url or "://" in model):
@@ -178,9 +179,10 @@ def order(verb: Literal["stop", "resume", "delete"], name: str, runs: list[int] 
     sweep = connection.reader().sweep(name)
     named = [sweep.run(number) for number in dict.fromkeys(runs or ())]
     if not confirmed:
-        _confirm(f"Delete {_subject(name, named)}, with all models, checkpoints and logs?")
+        whose = "" if sweep.owner == connection.settings.user else f"The sweep {name} belongs to {sweep.owner}. "
+        _confirm(f"{whose}Delete {_subject(name, named)}, with all models, checkpoints and logs?")
     try:
-        steering.order(connection, verb, name, runs or None)
+        steering.order(connection, verb, sweep.reference, runs or None)
     finally:
         connection.end_own_fleet()
     done, states = _ORDERS[verb]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tunefleet.api import Api
 from tunefleet.connection import Connection
+from tunefleet.tables import number
 from tunefleet.terminal import notify
 from tunefleet.transfers import transfer
 from tunefleet_common.errors import FleetError, InputError, TunefleetError
@@ -57,12 +58,19 @@ def _as_step(at: int | str | None) -> int | None:
 
 def _best_step(sweep: SweepView, run_id: int) -> int:
     run, direction = sweep.run(run_id), sweep.objective[sweep.metric]
-    scores = {row["step"]: row[sweep.metric] for row in run.history or () if sweep.metric in row}
-    if not (steps := [step for step in run.models if step in scores]):
+    scores = {int(row["step"] or 0): row[sweep.metric] for row in run.history or () if sweep.metric in row}
+    best_first = sorted(scores.keys() - {0}, key=lambda step: (badness(scores[step], direction), -step))
+    if (kept := next((step for step in best_first if step in run.models), None)) is None:
         raise InputError(
             f"Run {run.id} has no model at a step that logged {sweep.metric}. Name a step, or leave it out."
         )
-    return min(steps, key=lambda step: (badness(scores[step], direction), -step))
+    if scores[best := best_first[0]] != scores[kept]:
+        notify(
+            f"warning: run {run.id} was best at step {best}, with {sweep.metric} {number(scores[best])}, but has no "
+            f"model from there. This is the model of step {kept}, with {number(scores[kept])}. Set cadence.model to "
+            f"keep more models, such as {{chunks: 1}}."
+        )
+    return kept
 
 
 def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:

@@ -33,14 +33,14 @@ def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data
     """The data goes through each run's own `format`, `columns` and `chat`."""
     sweep = connection.reader().sweep(name)
     numbers = _chosen(sweep, runs)
-    staged = stage_changes(connection, name, numbers[0], {"data.eval": data})["data"]["eval"]
+    staged = stage_changes(connection, sweep.reference, numbers[0], {"data.eval": data})["data"]["eval"]
     if not isinstance(staged, dict):
         raise InputError(f"{data!r} is no data to evaluate on. Give a file, rows or {{hub: NAME}}.")
-    notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {name}...")
-    errand = errands.outcome(connection, connection.controller().evaluate(name, numbers, staged))
+    notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {sweep.name}...")
+    errand = errands.outcome(connection, connection.controller().evaluate(sweep.reference, numbers, staged))
     parents = [(sweep.run(run.parent or 0), run) for run in errand.ranking()]
     return Evaluation(
-        name, errand.objective, [Scored(each.id, each.params, run.metrics, run.error) for each, run in parents]
+        sweep.name, errand.objective, [Scored(each.id, each.params, run.metrics, run.error) for each, run in parents]
     )
 
 

@@ -36,7 +36,7 @@ def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
         after.append(run.error or run.reason or ("Pareto front" if run.pareto else tables.duration(run.seconds_left)))
         style = ' style="font-weight: bold"' if run.id == sweep.best else ""
         rows.append("".join(f"<td{style}>{cell}</td>" for cell in (*map(escape, before), bar, *map(escape, after))))
-    caption = escape(" ".join(filter(None, [f"{tables.heading(sweep).plain}.", tables.savings(sweep)])))
+    caption = escape(" ".join(filter(None, [f"{tables.heading(sweep).plain}.", tables.savings(sweep), *sweep.notices])))
     return f"<table><caption>{caption}</caption>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 

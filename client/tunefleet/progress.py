@@ -26,13 +26,13 @@ def follow(
     connection: Connection, names: Sequence[str], timeout: float | None = None, show: Show | None = None
 ) -> list[SweepView]:
     """`show` takes the place of the display."""
-    began, answered_at, told = time.monotonic(), None, False
+    began, answered_at, told, active = time.monotonic(), None, False, list(names)
     with nullcontext(show) if show else _display() as show:
         while True:
             reader = connection.reader()
             try:
                 sweeps = [reader.sweep(name) for name in names]
-                answered_at = time.monotonic()
+                names, answered_at = [sweep.reference for sweep in sweeps], time.monotonic()
                 if not told and answered_at - began > _NO_WORKER_SECONDS and sweeps[0].state == "waiting":
                     told = not reader.status().workers
                     if told:
@@ -51,7 +51,7 @@ def follow(
                 if not isinstance(reader, Api):
                     raise FleetError(f"The fleet is down, and {active[0]} has not finished. `tunefleet up` goes on.")
             if timeout is not None and time.monotonic() - began > timeout:
-                raise TimeoutError(f"{', '.join(names)} did not finish in {timeout} s, and is still running.")
+                raise TimeoutError(f"{', '.join(active)} did not finish in {timeout} s, and is still running.")
             time.sleep(POLL_SECONDS)
 
 

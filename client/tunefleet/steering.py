@@ -24,9 +24,11 @@ def order(
     sweep = connection.reader().sweep(name)  # A wrong name is refused before a fleet is started for it.
     numbers = None if runs is None else [sweep.run(number).id for number in runs]
     api = connection.controller()
-    api.order(verb, name, numbers)
+    api.order(verb, sweep.reference, numbers)
+    if sweep.owner != connection.settings.user:
+        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
     while verb == "stop" and any(
-        run.worker and run.saving for run in api.sweep(name).runs if numbers is None or run.id in numbers
+        run.worker and run.saving for run in api.sweep(sweep.reference).runs if numbers is None or run.id in numbers
     ):
         time.sleep(POLL_SECONDS / 5)
 
@@ -35,9 +37,14 @@ def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any
     """Paths in `changes` are relative to the current folder."""
     if start not in get_args(Start):
         raise InputError(f"A clone cannot start from '{start}'. {suggest(start, get_args(Start), 'starts')}")
-    connection.reader().sweep(name).run(run)
-    staged, blocks = stage_changes(connection, name, run, changes), {str(key).partition(".")[0] for key in changes}
-    return connection.controller().clone(name, run, {block: staged[block] for block in blocks}, start)
+    sweep = connection.reader().sweep(name)
+    staged = stage_changes(connection, sweep.reference, sweep.run(run).id, changes)
+    blocks = {str(key).partition(".")[0] for key in changes}
+    made = connection.controller().clone(sweep.reference, run, {block: staged[block] for block in blocks}, start)
+    for warning in connection.reader().sweep(sweep.reference).warnings:
+        if warning not in sweep.warnings:
+            notify(f"warning: {warning}")
+    return made
 
 
 def stage_changes(connection: Connection, name: str, run: int, changes: Mapping[str, Any]) -> Tree:

@@ -11,17 +11,20 @@ from tunefleet.download import download_model
 from tunefleet.paths import resolve
 from tunefleet.progress import follow
 from tunefleet.report import write_report
-from tunefleet_common.errors import NotFoundError
+from tunefleet.terminal import notify
+from tunefleet_common.errors import InputError, NotFoundError
 from tunefleet_common.messages import Sample, Start, curves_of
-from tunefleet_common.results import RunView, SweepView
+from tunefleet_common.results import RunView, SweepView, reference_to
 
 if TYPE_CHECKING:
     import pandas
 
 
 class Sweep:
-    def __init__(self, connection: Connection, name: str) -> None:
-        self._connection = connection
+    """It stays with its sweep when that is replaced, and then has the sweep's new name, such as `NAME.1`."""
+
+    def __init__(self, connection: Connection, name: str, id: str | None = None) -> None:
+        self._connection, self._id = connection, id
         self.name = name
 
     def __repr__(self) -> str:
@@ -31,7 +34,13 @@ class Sweep:
         return notebook.as_html(self._view())
 
     def _view(self, history: bool = False) -> SweepView:
-        return self._connection.reader().sweep(self.name, history)
+        view = self._connection.reader().sweep(reference_to(self._id) if self._id else self.name, history)
+        self.name, self._id = view.name, view.id
+        return view
+
+    @property
+    def _reference(self) -> str:
+        return reference_to(self._id or self._view().id)
 
     @property
     def state(self) -> str:
@@ -47,7 +56,8 @@ class Sweep:
 
         Raises TimeoutError after `timeout` seconds.
         """
-        follow(self._connection, [self.name], timeout)
+        (view,) = follow(self._connection, [self._reference], timeout)
+        self.name = view.name
         return self
 
     def results(self) -> "pandas.DataFrame":
@@ -74,35 +84,43 @@ class Sweep:
         rows = [{"run": run.id, **row} for run in self._view(history=True).runs for row in run.history or []]
         return pandas.DataFrame(rows, columns=None if rows else ["run", "step"])
 
-    def evaluate(self, data: Any, runs: Sequence[int] | None = None) -> "pandas.DataFrame":
+    def evaluate(self, data: Any, runs: Sequence["int | Run"] | None = None) -> "pandas.DataFrame":
         """Scores the completed runs, or those named, on data in any form of `data.train`. A row per run, best first."""
         import pandas
 
-        scored = evaluation.evaluate(self._connection, self.name, runs, data).runs
+        numbers = None if runs is None else [self._id_of(run) for run in runs]
+        scored = evaluation.evaluate(self._connection, self._reference, numbers, data).runs
         return pandas.DataFrame([{"run": run.id} | run.params | run.metrics | {"error": run.error} for run in scored])
 
+    def _id_of(self, run: "int | Run") -> int:
+        if isinstance(run, Run) and run.sweep._reference != self._reference:
+            raise InputError(f"{run!r} is no run of '{self.name}'. Evaluate it through its own sweep.")
+        return run.id if isinstance(run, Run) else run
+
     def best(self) -> "Run":
-        """The run that ranks first."""
+        """The run that ranks first. It warns if an unfinished run is ahead, or the model is worse than its start."""
         sweep = self._view()
         if sweep.best is None:
             raise NotFoundError(f"No run of '{self.name}' has a value of {sweep.metric}. Name a run by its id.")
+        for notice in sweep.notices:
+            notify(f"warning: {notice}")
         return Run(self, sweep.best)
 
     def stop(self) -> None:
         """Stops every run at its next step."""
-        steering.order(self._connection, "stop", self.name, None)
+        steering.order(self._connection, "stop", self._reference, None)
 
     def resume(self) -> None:
         """Goes on with the stopped and failed runs. Pruned ones are resumed one by one."""
-        steering.order(self._connection, "resume", self.name, None)
+        steering.order(self._connection, "resume", self._reference, None)
 
     def delete(self) -> None:
         """Removes the sweep, with its models, checkpoints and logs."""
-        steering.order(self._connection, "delete", self.name, None)
+        steering.order(self._connection, "delete", self._reference, None)
 
     def report(self, to: str | os.PathLike[str]) -> Path:
         """Writes the results as one self-contained HTML page."""
-        return write_report(self._connection.reader(), self.name, resolve(Path(), to))
+        return write_report(self._connection.reader(), self._reference, resolve(Path(), to))
 
     def logs(self) -> str:
         """Every run's log, under a heading each."""
@@ -166,15 +184,15 @@ class Run:
 
     def stop(self) -> None:
         """Returns once the run has ended its step and left its worker."""
-        steering.order(self.sweep._connection, "stop", self.sweep.name, [self.id])
+        steering.order(self.sweep._connection, "stop", self.sweep._reference, [self.id])
 
     def resume(self) -> None:
         """Goes on with a stopped, pruned or failed run. A pruned one is not pruned again."""
-        steering.order(self.sweep._connection, "resume", self.sweep.name, [self.id])
+        steering.order(self.sweep._connection, "resume", self.sweep._reference, [self.id])
 
     def delete(self) -> None:
         """Removes the run, with its models, checkpoints and log. Its clones stay whole."""
-        steering.order(self.sweep._connection, "delete", self.sweep.name, [self.id])
+        steering.order(self.sweep._connection, "delete", self.sweep._reference, [self.id])
 
     def clone(self, changes: Mapping[str, Any] | None = None, *, start: Start = "fresh") -> "Run":
         """A new run with this one's configuration and `changes`, such as `{"args.learning_rate": 3e-4}`.
@@ -182,7 +200,7 @@ class Run:
         It starts `fresh`, from this run's `weights` with a new optimizer and schedule, or from its whole `state`.
         """
         return Run(
-            self.sweep, steering.clone(self.sweep._connection, self.sweep.name, self.id, changes or {}, start).id
+            self.sweep, steering.clone(self.sweep._connection, self.sweep._reference, self.id, changes or {}, start).id
         )
 
     def logs(self) -> str:
@@ -205,4 +223,6 @@ class Run:
         `merge` folds an adapter into an unquantized copy of its base, on this machine's CPU. `step` chooses among the
         models that the cadence wrote.
         """
-        return download_model(self.sweep._connection, self.sweep.name, self.id, Path(to).expanduser(), merge, step)
+        return download_model(
+            self.sweep._connection, self.sweep._reference, self.id, Path(to).expanduser(), merge, step
+        )

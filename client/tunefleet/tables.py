@@ -128,7 +128,8 @@ def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableTy
     if (seconds := sweep.seconds_left) is not None:
         title.append(f", about {duration(seconds)} left")
     hidden = len(sweep.runs) - len(listed)
-    return Group(title, table, *([Text(f"and {hidden} more", style="dim")] if hidden else []))
+    more = [Text(f"and {hidden} more", style="dim")] if hidden else []
+    return Group(title, table, *more, *map(Text, sweep.notices))
 
 
 def _parent(run: RunView) -> str | None:
@@ -175,6 +176,8 @@ def print_ranking(sweep: SweepView) -> None:
         print(saved)
     for error, runs in _grouped(sweep, lambda run: run.error):
         print(f"{runs} failed: {error}")
+    for notice in sweep.notices:
+        print(notice)
     if sweep.best and (model := sweep.run(sweep.best).model):
         print(f"Best model (run {sweep.best}): {model}")
 

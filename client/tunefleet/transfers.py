@@ -31,7 +31,7 @@ class _Counted:
 def transfer(verb: str, size: int) -> Iterator[Callable[[Iterable[bytes]], Iterable[bytes]]]:
     """Yields a function that has blocks counted as they pass."""
     console = Console(stderr=True)
-    has_bar = console.is_terminal or console.is_jupyter
+    has_bar = console.is_terminal and not console.is_jupyter  # There, rich would ask for ipywidgets.
     if size >= _WORTH_A_LINE and not has_bar:
         notify(f"{verb} {shown(size)}...")
     columns = (verb, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())

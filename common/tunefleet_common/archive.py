@@ -31,14 +31,14 @@ class Archive:
         return {sweep.name: sweep for sweep in sweeps}
 
     def status(self) -> FleetView:
-        sweeps = [SweepBrief(name=name, state=sweep.state) for name, sweep in self._sweeps().items()]
+        sweeps = [SweepBrief(id=sweep.id, name=name, state=sweep.state) for name, sweep in self._sweeps().items()]
         return FleetView(workers=[], sweeps=sweeps)
 
     def sweep(self, name: str, history: bool = False) -> SweepView:
         sweeps = self._sweeps()
-        if name not in sweeps:
+        sweep = sweeps.get(name) or next((each for each in sweeps.values() if each.reference == name), None)
+        if sweep is None:
             raise unknown_sweep(name, sweeps)
-        sweep = sweeps[name]
         _move_models(sweep, self._store.url_of)
         for run in sweep.runs if history else ():
             run.add(self.history(sweep, run.id))

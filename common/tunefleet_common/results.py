@@ -11,7 +11,22 @@ from tunefleet_common.errors import NotFoundError, suggest
 from tunefleet_common.messages import ChunkSpan, Platform, Row, Sample, Start, Values
 
 RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
+StoppedBy = Literal["user", "sweep", "spec", "parent"]
+"""`user` is an order for this very run, and `sweep` one for all."""
 SweepState = Literal["waiting", "running", "stopped", "finished"]
+
+
+_BY_ID = "."
+"""No sweep's name begins with it."""
+
+
+def reference_to(sweep_id: str) -> str:
+    """Stands wherever a sweep's name does, and means the same sweep after another has taken that name."""
+    return _BY_ID + sweep_id
+
+
+def referred_id(name: str) -> str | None:
+    return name.removeprefix(_BY_ID) if name.startswith(_BY_ID) else None
 
 
 def badness(score: float | None, direction: str) -> float:
@@ -55,6 +70,8 @@ class RunView(BaseModel):
     """That of each objective."""
     pareto: bool = False
     """With several objectives: whether no run is as good in all of them and better in one."""
+    evaluated_step: int | None = None
+    """The step of its latest evaluation."""
     baseline: float | None
     """The objective's value at step 0."""
     curve: list[float]
@@ -65,6 +82,7 @@ class RunView(BaseModel):
     retries: int
     platforms: list[Platform] = []
     """Each version of torch and kind of device that the run has trained on."""
+    stopped_by: StoppedBy | None = None
     reason: str | None
     """Why it was stopped or pruned, or how it diverged."""
     error: str | None
@@ -86,6 +104,10 @@ class RunView(BaseModel):
     @property
     def label(self) -> str:
         return label(self.params)
+
+    @property
+    def may_win(self) -> bool:
+        return self.score is not None and self.state not in ("failed", "diverged")
 
 
 def label(params: dict[str, Any]) -> str:
@@ -124,6 +146,10 @@ class SweepView(BaseModel):
         return next(iter(self.objective))
 
     @property
+    def reference(self) -> str:
+        return reference_to(self.id)
+
+    @property
     def active(self) -> bool:
         return self.state in ("waiting", "running")
 
@@ -153,13 +179,45 @@ class SweepView(BaseModel):
         total = sum(known) + (len(active) - len(known) + self.trials_left) * sum(whole) / len(whole)
         return total / max(1, sum(run.state == "running" for run in active))
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def leader(self) -> int | None:
+        """The run with the best score in any state. It is `best`, unless a run that has not completed is ahead."""
+        able = [run for run in self.runs if run.may_win and (run.step or run.id == self.best)]
+        leader = min(able, key=lambda run: (self._badness(run.score), run.id != self.best, run.rank), default=None)
+        return leader.id if leader else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def notices(self) -> list[str]:
+        """What to know about the best run before using it. These go wherever the best run is shown."""
+        if self.best is None:
+            return []
+        best, leader, notices = self.run(self.best), self.run(self.leader or self.best), []
+        if leader is not best:
+            rule = "completed runs come first" if best.state == "completed" else "pruning has ended that one"
+            notices.append(
+                f"Run {leader.id} leads with {self.metric} {leader.score:.5g}, but is {leader.state} at step "
+                f"{leader.step} of {leader.total_steps}. Run {best.id} is named best with {best.score:.5g}, because "
+                f"{rule}."
+            )
+        if best.model and best.baseline is not None and self._badness(best.score) > self._badness(best.baseline):
+            notices.append(
+                f"The best run's model is worse than the one that it started from: run {best.id} has {self.metric} "
+                f"{best.score:.5g}, and had {best.baseline:.5g} at step 0."
+            )
+        return notices
+
+    def _badness(self, score: float | None) -> float:
+        return badness(score, self.objective[self.metric])
+
     def ranking(self) -> list[RunView]:
         """Completed runs first, pruned ones late and broken ones last, each group from the best score on."""
         groups = {"completed": 0, "pruned": 2, "diverged": 3, "failed": 4}
 
         def place(run: RunView) -> tuple[float, ...]:
             got = run.step / (run.total_steps or 1) if run.state == "pruned" else 0
-            return groups.get(run.state, 1), -round(got, 2), badness(run.score, self.objective[self.metric]), run.id
+            return groups.get(run.state, 1), -round(got, 2), self._badness(run.score), run.id
 
         return sorted(self.runs, key=place)
 
@@ -168,7 +226,7 @@ class SweepView(BaseModel):
         ranking = self.ranking()
         for rank, run in enumerate(ranking, 1):
             run.rank = rank
-        able = [run for run in ranking if run.score is not None and run.state not in ("failed", "diverged")]
+        able = [run for run in ranking if run.may_win]
         self.best = able[0].id if able else None
         rivals = [run for run in able if run.state == "completed"] or able
         costs = {run.id: [badness(run.scores[name], way) for name, way in self.objective.items()] for run in rivals}
@@ -215,6 +273,7 @@ class WorkerView(BaseModel):
 
 
 class SweepBrief(BaseModel):
+    id: str = ""
     name: str
     state: SweepState
 
@@ -225,4 +284,6 @@ class FleetView(BaseModel):
 
 
 def unknown_sweep(name: str, known: Iterable[str]) -> NotFoundError:
+    if sweep_id := referred_id(name):
+        return NotFoundError(f"The sweep with the id '{sweep_id}' has been deleted. Look up any new one by its name.")
     return NotFoundError(f"There is no sweep named '{name}'. {suggest(name, known, 'sweeps')}")

@@ -1,5 +1,6 @@
 """The HTTP API. Whoever can submit can run code on the workers, so all but the health check needs the token."""
 
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -12,14 +13,15 @@ from tunefleet_common import pages
 from tunefleet_common.catalog import Catalog
 from tunefleet_common.config import HubData, RunConfig, Upload
 from tunefleet_common.messages import Purpose, Start
-from tunefleet_common.results import RunView, SweepView
-from tunefleet_controller.controls import Controls
+from tunefleet_common.results import RunView, SweepView, reference_to
+from tunefleet_controller.controls import Controls, OrderKind
 from tunefleet_controller.gate import PREFIX, Gate
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
+from tunefleet_controller.receipts import Receipt, Receipts, RequestReceipt
 from tunefleet_controller.refusals import RESPONSES, answer_errors
 from tunefleet_controller.results import result_routes
-from tunefleet_controller.scheduler.events import Delete, Resume, Stop
+from tunefleet_controller.scheduler.events import Delete, Resume, Stop, UndoStop
 from tunefleet_controller.submissions import Submissions
 from tunefleet_controller.uploads import upload_routes
 from tunefleet_controller.views import Views
@@ -37,6 +39,11 @@ class Selection(BaseModel):
     """Runs by their ids, or with null the whole sweep."""
 
     runs: list[int] | None = None
+
+
+class Resumption(Selection):
+    undo_stop: bool = False
+    """For the whole sweep: leave alone the runs that were stopped one by one."""
 
 
 class CloneRequest(BaseModel):
@@ -83,46 +90,55 @@ def create_app(controller: Controller, views: Views, intake: Intake, token: str)
     for router in (
         basics,
         result_routes(controller, views),
-        _steering_routes(views, Submissions(controller, intake), Controls(controller, views, intake)),
+        _steering_routes(
+            views, Submissions(controller, intake), Controls(controller, views, intake), Receipts(controller)
+        ),
         upload_routes(intake.uploads),
     ):
         app.include_router(router, prefix=PREFIX, dependencies=[described_token], responses=RESPONSES)
     return app
 
 
-def _steering_routes(views: Views, submissions: Submissions, controls: Controls) -> APIRouter:
+def _steering_routes(views: Views, submissions: Submissions, controls: Controls, receipts: Receipts) -> APIRouter:
     router = APIRouter()
 
+    def sweep_response(sweep_id: str) -> Response:
+        return Response(views.named(reference_to(sweep_id)).to_json(), media_type="application/json")
+
+    def order(kind: OrderKind, name: str, selection: Selection | None, receipt: Receipt) -> None:
+        receipts.once(receipt, lambda: controls.order(kind, name, selection.runs if selection else None, receipt))
+
     @router.post("/sweeps", response_model=SweepView)
-    def submit(submission: Submission) -> Response:
+    def submit(submission: Submission, receipt: RequestReceipt) -> Response:
         purpose: Purpose = "estimate" if submission.estimate else "train"
-        sweep = views.sweep(submissions.submit(submission.spec, submission.user, submission.replace, purpose))
-        return Response(sweep.to_json(), media_type="application/json")
+        change = partial(submissions.submit, submission.spec, submission.user, submission.replace, purpose, receipt)
+        return sweep_response(receipts.once(receipt, change))
 
     @router.post("/sweeps/{name}/stop", status_code=204)
-    def stop(name: str, selection: Selection | None = None) -> None:
-        controls.order(Stop, name, selection.runs if selection else None)
+    def stop(name: str, receipt: RequestReceipt, selection: Selection | None = None) -> None:
+        order(Stop, name, selection, receipt)
 
     @router.post("/sweeps/{name}/resume", status_code=204)
-    def resume(name: str, selection: Selection | None = None) -> None:
-        controls.order(Resume, name, selection.runs if selection else None)
+    def resume(name: str, receipt: RequestReceipt, selection: Resumption | None = None) -> None:
+        order(UndoStop if selection and selection.undo_stop else Resume, name, selection, receipt)
 
     @router.post("/sweeps/{name}/delete", status_code=204)
-    def delete(name: str, selection: Selection | None = None) -> None:
-        controls.order(Delete, name, selection.runs if selection else None)
+    def delete(name: str, receipt: RequestReceipt, selection: Selection | None = None) -> None:
+        order(Delete, name, selection, receipt)
 
     @router.post("/sweeps/{name}/evaluate", response_model=SweepView)
-    def evaluate(name: str, request: EvaluationRequest) -> Response:
-        sweep = views.sweep(controls.evaluate(name, request.runs, request.data))
-        return Response(sweep.to_json(), media_type="application/json")
+    def evaluate(name: str, request: EvaluationRequest, receipt: RequestReceipt) -> Response:
+        change = partial(controls.evaluate, name, request.runs, request.data, receipt)
+        return sweep_response(receipts.once(receipt, change))
 
     @router.get("/sweeps/{name}/runs/{run}/config")
     def config(name: str, run: int) -> RunConfig:
         return controls.config(name, run)
 
     @router.post("/sweeps/{name}/runs/{run}/clone")
-    def clone(name: str, run: int, request: CloneRequest) -> RunView:
-        number = controls.clone(name, run, request.set, request.start)
-        return views.named(name).run(number)
+    def clone(name: str, run: int, request: CloneRequest, receipt: RequestReceipt) -> RunView:
+        change = partial(controls.clone, name, run, request.set, request.start, receipt)
+        sweep_id, _, number = receipts.once(receipt, change).rpartition("/")
+        return views.named(reference_to(sweep_id)).run(int(number))
 
     return router

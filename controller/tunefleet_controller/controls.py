@@ -5,12 +5,14 @@ import time
 from tunefleet_common import layout, space
 from tunefleet_common.cloning import most_steps
 from tunefleet_common.config import HubData, RunConfig, Upload, digest
-from tunefleet_common.errors import FleetError, InputError
+from tunefleet_common.errors import FleetError, InputError, NotFoundError
 from tunefleet_common.messages import Row, RunKey, Saved, Start
 from tunefleet_common.objectives import default_objective
 from tunefleet_common.results import RunHistory
+from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
+from tunefleet_controller.receipts import Receipt
 from tunefleet_controller.scheduler.events import Delete, Resume, RunsAdded, Secure, Stop, Submitted
 from tunefleet_controller.scheduler.state import Run, Sweep
 from tunefleet_controller.submissions import new_id
@@ -20,22 +22,30 @@ from tunefleet_controller.views import Views
 _SECURE_SECONDS = 500
 """How long a parent may take to end its step and have a checkpoint written. Clients wait for 600 s."""
 
+OrderKind = type[Stop | Resume | Delete]
+
+
+def _require_kept(parent: Run) -> Run:
+    if parent.state == "deleted":
+        raise NotFoundError(f"Run {parent.key.run} has been deleted meanwhile. Name another run.")
+    return parent
+
 
 class Controls:
     def __init__(self, controller: Controller, views: Views, intake: Intake) -> None:
         self._controller, self._views, self._intake = controller, views, intake
 
-    def order(self, kind: type[Stop | Resume | Delete], name: str, numbers: list[int] | None) -> None:
+    def order(self, kind: OrderKind, name: str, numbers: list[int] | None, receipt: Receipt) -> None:
         """Runs that are as ordered already are left alone."""
         with self._controller.reading():
             sweep = self._views.named(name)
             numbers = numbers and list(dict.fromkeys(numbers))
             for run in [sweep.run(number) for number in numbers or ()]:
-                if kind is Resume and run.state == "diverged":
+                if issubclass(kind, Resume) and run.state == "diverged":
                     raise InputError(
                         f"Run {run.id} diverged, and would again. Clone it, as with a lower learning rate."
                     )
-            self._controller.apply([kind(sweep.id, numbers)])
+            self._controller.apply([kind(sweep.id, numbers)], Definitions(receipts=receipt.of("done")))
         store = self._controller.store  # The space is free on return. The sweeper removes what is written late.
         if kind is Delete and numbers is None:
             remove_sweep(store, sweep.id)
@@ -45,9 +55,10 @@ class Controls:
     def config(self, name: str, number: int) -> RunConfig:
         return self._controller.definitions.runs[self._views.key(name, number)].config
 
-    def clone(self, name: str, number: int, changes: space.Tree, start: Start) -> int:
-        """Returns the clone's id. It has its own copy of all that it takes from its parent."""
-        key, parent = self._views.key(name, number), self.config(name, number)
+    def clone(self, name: str, number: int, changes: space.Tree, start: Start, receipt: Receipt) -> RunKey:
+        """The clone has its own copy of all that it takes from its parent."""
+        key = self._views.key(name, number)
+        parent = self._controller.definitions.runs[key].config
         values, config = self._intake.changed(parent, changes, start)
         self._require_room(key.sweep)
         if start != "fresh":
@@ -60,10 +71,13 @@ class Controls:
             run.parent, run.begins, run.spared = number, start, True
             if start != "fresh":
                 added.histories[run.key] = RunHistory(rows=self._inherit(run, key))
-            self._controller.apply([RunsAdded(key.sweep, [run])], added)
-        return run.key.run
+            added.receipts = receipt.of(run.key)
+            with self._controller.reading() as fleet:
+                _require_kept(fleet.run(key))
+                self._controller.apply([RunsAdded(key.sweep, [run])], added)
+        return run.key
 
-    def evaluate(self, name: str, numbers: list[int], data: Upload | HubData) -> str:
+    def evaluate(self, name: str, numbers: list[int], data: Upload | HubData, receipt: Receipt) -> str:
         """Returns the id of a new sweep, each of whose runs evaluates one of this sweep's. The caller deletes it."""
         view, definitions = self._views.named(name), self._controller.definitions
         for run in [run for run in map(view.run, numbers) if not (run.model or run.saving)]:
@@ -75,7 +89,7 @@ class Controls:
         for key in keys:
             self._secure(key)
         objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
-        id, objective = new_id(f"{name} evaluation"), objective or default_objective([each for _, each in changed])
+        id, objective = new_id(f"{view.name} evaluation"), objective or default_objective([each for _, each in changed])
         with self._controller.archiving, self._intake.lock:
             definition = definitions.sweeps[view.id].model_copy(deep=True)
             runs, added = self._intake.make(id, definition, [values for values, _ in changed])
@@ -83,6 +97,7 @@ class Controls:
                 each.parent, each.begins = key.run, "weights"
                 self._give_origin(each, key, "Name the other runs.")
             sweep = Sweep(id, id, view.owner, 1, objective, trackers=[], purpose="evaluate")
+            added.receipts = receipt.of(id)
             self._controller.apply([Submitted(sweep, runs)], added)
         return id
 
@@ -94,7 +109,7 @@ class Controls:
         """Waits until the store holds the parent at the step that it has now, or a later one."""
         config = self._controller.definitions.runs[key].config
         with self._controller.reading() as fleet:
-            parent = fleet.run(key)
+            parent = _require_kept(fleet.run(key))
             step = parent.reported_step if parent.leased else parent.step
             if step == 0:
                 raise InputError(f"Run {key.run} has no trained weights to start from. Clone it 'fresh', or wait.")
@@ -108,7 +123,7 @@ class Controls:
         deadline = time.monotonic() + _SECURE_SECONDS
         while time.monotonic() < deadline:
             with self._controller.reading() as fleet:
-                parent = fleet.run(key)
+                parent = _require_kept(fleet.run(key))
                 stored = parent.stored
                 if (stored and stored.step >= step) or (parent.checkpointed and not parent.leased):
                     return
@@ -117,7 +132,7 @@ class Controls:
 
     def _give_origin(self, heir: Run, key: RunKey, fix: str) -> Saved:
         with self._controller.reading() as fleet:
-            run = fleet.run(key)
+            run = _require_kept(fleet.run(key))
             if run.stored is None or (run.state == "completed" and run.stored.step < run.step):
                 raise InputError(f"The state of run {key.run} was lost with its host. {fix}")
             stored = run.stored

@@ -16,6 +16,8 @@ class Definitions:
     runs: dict[RunKey, RunDefinition] = field(default_factory=dict)
     histories: dict[RunKey, RunHistory] = field(default_factory=dict)
     """What new runs bring along. It is stored with the runs, and not kept here."""
+    receipts: dict[str, str] = field(default_factory=dict)
+    """The outcome of the request that makes this change, by the request's key. It is not kept here either."""
 
     def resolved(self, run: RunKey) -> RunConfig:
         return self.sweeps[run.sweep].resolved(self.runs[run].config)

@@ -63,7 +63,7 @@ def _model_in(location: str, files: Iterable[str], dtype: str, parent: RunConfig
 
 
 def _gives_a_model(run: RunView) -> bool:
-    return run.model is not None and run.score is not None and run.state not in ("failed", "diverged")
+    return run.model is not None and run.may_win
 
 
 def _choose(best: list[RunView], ranks: set[int], parent: Parent) -> dict[int, RunView]:
@@ -109,6 +109,8 @@ class Inheritance:
             for run in chosen.values()
             if run.state != "completed"
         ]
+        if parent and parent.best in [run.id for run in chosen.values()]:
+            warnings += [f"In '{name}', which this sweep starts from: {notice}" for notice in parent.notices]
         with self._intake_lock:
             definition = self._controller.definitions.sweeps[child].model_copy(deep=True)
             if definition.parents[name].id != parent_id:  # It was replaced during the copy.

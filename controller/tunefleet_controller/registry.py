@@ -34,6 +34,7 @@ _POSITION = "tunefleet:position"
 _LEASES_ISSUED = "tunefleet:leases-issued"
 _SWEEPS, _RUNS, _WORKERS, _CONFIGS = (f"tunefleet:{name}" for name in ("sweeps", "runs", "workers", "configs"))
 _SPECS = "tunefleet:specs"
+_RECEIPT, _RECEIPT_SECONDS = "tunefleet:receipt:", 24 * 3600
 SWEEP, RUN, _WORKER = TypeAdapter(Sweep), TypeAdapter(Run), TypeAdapter(Worker)
 
 _UNLOCK = "if redis.call('get', KEYS[1]) == ARGV[1] then redis.call('del', KEYS[1]) end"
@@ -107,6 +108,9 @@ class Registry:
             {run.key: RunDefinition.model_validate_json(configs[str(run.key)]) for run in records},
         )
 
+    def receipt(self, key: str) -> str | None:
+        return self._redis.get(_RECEIPT + key)
+
     def announce_store(self) -> None:
         self._redis.mset({formats.RECORDS_KEY: formats.RECORDS, broker.STORE_TAKEN: self._me})
 
@@ -146,6 +150,8 @@ class Registry:
                 history.add_rows(pipe, key, recorded.rows)
                 for span in recorded.chunks:
                     history.add_span(pipe, key, span)
+            for request, outcome in added.receipts.items():
+                pipe.set(_RECEIPT + request, outcome, ex=_RECEIPT_SECONDS)
             self._write_records(pipe, fleet, changes)
             for command in commands:
                 _write_command(pipe, command)

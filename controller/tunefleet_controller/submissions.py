@@ -21,6 +21,7 @@ from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.parents import adopted, find_parent
+from tunefleet_controller.receipts import Receipt
 from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
 from tunefleet_controller.scheduler.state import Sweep
 
@@ -39,7 +40,7 @@ class Submissions:
     def __init__(self, controller: Controller, intake: Intake) -> None:
         self._controller, self._intake = controller, intake
 
-    def submit(self, spec: space.Tree, user: str, replace: bool, purpose: Purpose = "train") -> str:
+    def submit(self, spec: space.Tree, user: str, replace: bool, purpose: Purpose, receipt: Receipt) -> str:
         """Returns the sweep's id once it is durable. If it raises, nothing has changed."""
         if not 0 < len(user) <= MAX_USER_LENGTH or not user.isprintable():
             raise InputError(
@@ -55,8 +56,8 @@ class Submissions:
                 raise InputError(f"The sweep '{old.name}' belongs to {old.owner}. Give yours another name.")
             retiring = self._retiring(old, plan, replace) if old else []
             if old and not retiring:
-                return self._change(spec, plan, old)
-            return self._create(spec, plan, user, retiring, purpose)
+                return self._change(spec, plan, old, receipt)
+            return self._create(spec, plan, user, retiring, purpose, receipt)
 
     def _retiring(self, old: Sweep, plan: Plan, replace: bool) -> Retiring:
         """How the old sweep makes way for the new one. Nothing if the spec is a change to it."""
@@ -76,7 +77,9 @@ class Submissions:
             return [Delete(old.id)]
         return self._set_aside(old) if replace or changes else []
 
-    def _commit(self, sweep_id: str, spec: space.Tree, events: list[Event], added: Definitions) -> None:
+    def _commit(
+        self, sweep_id: str, spec: space.Tree, events: list[Event], added: Definitions, receipt: Receipt
+    ) -> None:
         """The spec is written first, so that a store which cannot be written changes nothing."""
         store = self._controller.store
         try:
@@ -85,6 +88,7 @@ class Submissions:
             if is_disk_full(error) and sweep_id not in self._controller.definitions.sweeps:
                 store.remove(layout.sweep(sweep_id))
             raise
+        added.receipts = receipt.of(sweep_id)
         self._controller.apply(events, added)
 
     def _set_aside(self, old: Sweep) -> Retiring:
@@ -130,7 +134,9 @@ class Submissions:
         sweep.trials_left -= used
         return values
 
-    def _create(self, spec: space.Tree, plan: Plan, user: str, retiring: Retiring, purpose: Purpose) -> str:
+    def _create(
+        self, spec: space.Tree, plan: Plan, user: str, retiring: Retiring, purpose: Purpose, receipt: Receipt
+    ) -> str:
         sweep = self._sweep(new_id(plan.settings.name), plan, user)
         sweep.purpose, definition = purpose, self._definition(sweep.id, plan)
         is_grid = definition.search.method == "grid"
@@ -138,10 +144,10 @@ class Submissions:
         runs, added = self._intake.make(sweep.id, definition, values)
         for old in {event.sweep for event in retiring}:
             added.sweeps |= adopted(self._controller.definitions, old, sweep.id, definition.parents.values())
-        self._commit(sweep.id, spec, [*retiring, Submitted(sweep, runs)], added)
+        self._commit(sweep.id, spec, [*retiring, Submitted(sweep, runs)], added, receipt)
         return sweep.id
 
-    def _change(self, spec: space.Tree, plan: Plan, old: Sweep) -> str:
+    def _change(self, spec: space.Tree, plan: Plan, old: Sweep, receipt: Receipt) -> str:
         before = self._controller.definitions.sweeps[old.id]
         with self._controller.reading() as fleet:
             originals = [run.key for run in fleet.runs[old.id].values() if run.parent is None]
@@ -163,7 +169,7 @@ class Submissions:
             self._intake.require_room(sweep, 0)
             values = self._first_draws(sweep, definition, room=0)
         runs, added = self._intake.make(old.id, definition, values)
-        self._commit(old.id, spec, [Resubmitted(old.id, sweep, runs, unlisted)], added)
+        self._commit(old.id, spec, [Resubmitted(old.id, sweep, runs, unlisted)], added, receipt)
         return old.id
 
 

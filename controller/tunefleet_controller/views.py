@@ -6,7 +6,16 @@ from collections.abc import Iterable
 from tunefleet_common import space
 from tunefleet_common.config import params_of
 from tunefleet_common.messages import RunKey
-from tunefleet_common.results import FleetView, ParentRun, RunView, SweepBrief, SweepView, WorkerView, unknown_sweep
+from tunefleet_common.results import (
+    FleetView,
+    ParentRun,
+    RunView,
+    SweepBrief,
+    SweepView,
+    WorkerView,
+    referred_id,
+    unknown_sweep,
+)
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.fleet import Fleet
@@ -14,7 +23,8 @@ from tunefleet_controller.scheduler.state import Changes, Pause, Run, Sweep
 
 
 def _named(fleet: Fleet, name: str) -> Sweep:
-    if (sweep := fleet.named(name)) is None:
+    sweep = fleet.sweeps.get(sweep_id) if (sweep_id := referred_id(name)) else fleet.named(name)
+    if sweep is None or sweep.deleted:
         raise unknown_sweep(name, [each.name for each in fleet.sweeps.values() if not each.deleted])
     return sweep
 
@@ -59,7 +69,7 @@ class Views:
                 for worker in sorted(fleet.workers.values(), key=lambda worker: worker.info.name)
             ]
             sweeps = [
-                SweepBrief(name=sweep.name, state=fleet.sweep_state(id))
+                SweepBrief(id=id, name=sweep.name, state=fleet.sweep_state(id))
                 for id, sweep in fleet.sweeps.items()
                 if not sweep.deleted
             ]
@@ -171,6 +181,7 @@ class Views:
             worker=worker,
             retries=run.retries,
             platforms=run.platforms,
+            stopped_by=run.stopped_by,
             reason=run.reason,
             error=run.error,
             bad_input=run.bad_input,

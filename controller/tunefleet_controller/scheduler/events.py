@@ -72,6 +72,10 @@ class Resume(_Order):
     pass
 
 
+class UndoStop(Resume):
+    """For the whole sweep, it leaves alone the runs that were stopped one by one."""
+
+
 class Delete(_Order):
     pass
 

@@ -25,9 +25,7 @@ from tunefleet_common.policies import (
     TrackerName,
     rung_step,
 )
-from tunefleet_common.results import RunState
-
-StoppedBy = Literal["user", "sweep", "spec", "parent"]
+from tunefleet_common.results import RunState, StoppedBy
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tunefleet_common.messages import RunKey
+from tunefleet_common.results import StoppedBy
 from tunefleet_controller.scheduler import pruning
 from tunefleet_controller.scheduler.events import (
     Delete,
@@ -15,9 +16,10 @@ from tunefleet_controller.scheduler.events import (
     Steering,
     Stop,
     Submitted,
+    UndoStop,
 )
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Run, StoppedBy, Sweep
+from tunefleet_controller.scheduler.state import Run, Sweep
 
 
 def steer(fleet: Fleet, event: Steering) -> None:
@@ -53,7 +55,7 @@ def steer(fleet: Fleet, event: Steering) -> None:
                 if run.active or run.state == "stopped":
                     _stop(fleet, run, "user", None)
         case Resume():
-            _resume(fleet, sweep, event.runs)
+            _resume(fleet, sweep, event)
         case Delete():
             if event.runs is None:
                 sweep.deleted, sweep.trials_left = True, 0
@@ -113,10 +115,11 @@ def _revive(fleet: Fleet, run: Run) -> None:
     fleet.touch(run)
 
 
-def _resume(fleet: Fleet, sweep: Sweep, numbers: list[int] | None) -> None:
+def _resume(fleet: Fleet, sweep: Sweep, order: Resume) -> None:
     """A whole sweep takes up what was stopped or failed. What it pruned, or no longer lists, must be named."""
+    numbers, left_alone = order.runs, ("spec", "user") if isinstance(order, UndoStop) else ("spec",)
     for run in _chosen(fleet, sweep, numbers):
-        wanted = run.state in ("stopped", "failed") and run.stopped_by != "spec"
+        wanted = run.state in ("stopped", "failed") and run.stopped_by not in left_alone
         if wanted or (numbers is not None and run.state in ("stopped", "pruned")):
             # It cannot wait for the rest of its cohort, and must not set the bar for them alone.
             run.spared |= numbers is not None and run.stopped_by == "sweep"
