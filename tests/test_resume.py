@@ -85,6 +85,7 @@ HOOKS = {
     "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial ignore_keys_for_eval "
     "start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
+    "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
     "_finalize_training": "trial num_train_samples start_time",
     "_get_train_sampler": "train_dataset",
     "_load_rng_state": "checkpoint",

@@ -191,6 +191,16 @@ class RunConfig(Strict):
         return [each for each in (*(model.factory for model in self.models), *rewards, *others) if each]
 
     @property
+    def trusts_remote_code(self) -> bool:
+        options = [self.args, *(block for model in self.models for block in (model.kwargs, model.tokenizer_kwargs))]
+        return any(each.get("trust_remote_code") for each in options)
+
+    @property
+    def runs_foreign_code(self) -> bool:
+        """Whether it runs code from outside the training libraries, which may patch those."""
+        return bool(self.functions or self.trusts_remote_code or self.args.get("use_liger_kernel"))
+
+    @property
     def may_change_anything(self) -> bool:
         """Of the model and the tokenizer: `trainer_kwargs` gets both, and a chat template may add tokens."""
         return bool(self.trainer_kwargs) or "chat_template_path" in self.args

@@ -37,6 +37,26 @@ def before_training(config: RunConfig, data: Data, model: Any, tokenizer: Any) -
         yield "LoRA leaves added tokens untrained. Name the embeddings and the head in lora.modules_to_save."
 
 
+def on_lost(patches: list[str]) -> Iterator[str]:
+    if patches:
+        yield (
+            f"A callback changed {listed(patches)} in the middle of training, which a snapshot cannot hold. A run "
+            "was rebuilt without that, so it may differ from plain TRL. Make the change in on_train_begin."
+        )
+
+
+def on_patching(patches: list[str]) -> str:
+    return (
+        f"The sweep's code changes {listed(patches)} for the whole process. So that no other run is affected, the "
+        "worker starts a new process after each turn, which makes switching slow. Ask for fewer chunks, or change "
+        "only the model that the function is given."
+    )
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (" and more" if names[3:] else "")
+
+
 def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     return {name: each for name, each in inspect.signature(function).parameters.items() if each.kind in kinds}

@@ -20,6 +20,7 @@ def assess(task: ChunkTask, live: LiveRuns, files: StateFiles) -> Progress:
     trainer, scorer = live.builder.trainer(task.config, pins, run=task.run)
     try:
         with failures.noting_sizes(trainer):
+            live.builder.models.unshare(trainer.model, state.weights)
             learned.copy_weights(trainer.model, state.weights)
             values = evaluate_aside(trainer)
             with aside(trainer):

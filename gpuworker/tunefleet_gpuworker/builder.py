@@ -18,9 +18,10 @@ from tunefleet_common.conflicts import eval_generations
 from tunefleet_common.errors import InputError
 from tunefleet_common.messages import RunKey
 from tunefleet_common.store import Store
-from tunefleet_gpuworker import advice, export, hub_kernels, learned, pulse
+from tunefleet_gpuworker import advice, export, hub_kernels, patch_watch, pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
 from tunefleet_gpuworker.generation import Scorer
+from tunefleet_gpuworker.learned import Learned
 from tunefleet_gpuworker.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
 from tunefleet_gpuworker.models import Models
 from tunefleet_gpuworker.pins import Pins
@@ -32,6 +33,7 @@ from tunefleet_gpuworker.snapshot import State
 from tunefleet_gpuworker.trainers import TRAINERS, Extras
 from tunefleet_gpuworker.training import Training
 from tunefleet_gpuworker.usercode import UserCode
+from tunefleet_gpuworker.weight_watch import WeightWatch
 
 _SET_BY_THE_SPEC = {"model", "ref_model", "args", "train_dataset", "eval_dataset", "peft_config", "reward_funcs"}
 
@@ -61,14 +63,20 @@ class Builder:
         if saved:
             _drop_what_a_clone_changes(saved.rest, identity)
         trainer, scorer = self.trainer(config, pins, saved, run)
+        self.models.unshare(trainer.model, source.weights if (source := saved or weights_from) else ())
+        trainer.learned = Learned(trainer, has_users_code=config.trainer_kwargs is not None)
+        if not isinstance(trainer.model, PeftModel):  # A clone that has other functions must still get these.
+            trainer.learned.adopt(trainer.rewritten)
         if weights_from:
-            learned.copy_weights(trainer.model, weights_from.weights)
+            trainer.learned.load(weights_from.weights)
         return Training(trainer, saved, pins, scorer, identity, _only_updates_write(config))
 
     def trainer(
         self, config: RunConfig, pins: Pins, saved: State | None = None, run: RunKey | None = None
     ) -> tuple[Any, Scorer | None]:
         self._untouched.install()
+        if config.runs_foreign_code:
+            patch_watch.start()
         hub_kernels.switch(pins.swaps_layers)
         config = self._localized(config)
         torch.set_num_threads(pins.threads)
@@ -89,18 +97,22 @@ class Builder:
         for each in filter(None, [model, arguments.get("ref_model")]) if not args.torch_compile else ():
             each.get_input_embeddings().register_forward_pre_hook(pulse.beat)
         arguments |= {"model": model, "processing_class": tokenizer}
+        rewritten = []
         if config.trainer_kwargs:
             set_seed(args.seed)
+            watch = WeightWatch(model)
             arguments |= _from_user(self.code.load(config.trainer_kwargs)(model, tokenizer), trainer_class)
+            rewritten = watch.rewritten()
         callbacks = UserCallbacks(
             list(arguments.pop("callbacks", None) or []), saved.rest["callbacks"] if saved else None
         )
-        warnings = list(advice.before_training(config, data, model, tokenizer))
+        warnings = [*advice.before_training(config, data, model, tokenizer), *advice.on_lost(callbacks.lost_patches())]
         run_key = digest(config, asdict(replace(pins, kernels={})), str(args.device))
         shortcut = self._shortcuts.of(run.sweep, config, pins) if run and not config.may_change_anything else Shortcut()
         with self._adapting(shortcut, config, restored):
-            trainer = trainer_class(Extras(data, callbacks, warnings, run_key, shortcut.prepared), **arguments)
-        self.models.unshare_trainable(trainer.model)
+            trainer = trainer_class(
+                Extras(data, callbacks, warnings, run_key, shortcut.prepared, rewritten), **arguments
+            )
         scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
         return trainer, scorer
 
@@ -198,6 +210,7 @@ class Builder:
         is_nameless = recipe.merges or config.model.factory or str(config.model.name).startswith(layout.STORED)
         with self._store.writing(location) as folder:
             export.write_model(training.trainer, config, folder)
+            training.trainer.warnings += export.warnings(training.trainer, folder)
             if is_nameless and isinstance(training.trainer.model, PeftModel):
                 base = self._store.workspace / layout.base_model(
                     sweep, digest(config.model, recipe.dtype, recipe.merges)
@@ -222,10 +235,11 @@ class Builder:
 
 def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) -> None:
     changed = {part for part in identity if identity[part] != state["identity"][part]}
-    if "optimization" in changed:
-        state["learned"]["groups"] = None
-    if "callbacks" in changed:
+    state["learned"]["is_changed"] = bool(changed & {"optimization", "callbacks"})
+    if "callbacks" in changed:  # The clone's own functions decide what is trained.
         state["callbacks"] = None
+        for key in ("frozen", "trainable"):
+            state["learned"].pop(key, None)
     if "start" in changed:  # GRPO's open generation batch was sampled and scored in the old way.
         state["trainer"].pop("_buffered_inputs", None)
         state["trainer"].pop("entropy_coef", None)
@@ -235,8 +249,7 @@ def _only_updates_write(config: RunConfig) -> bool:
     """Users' code may change the weights at any time. So may optimizers that work within the passes, or between."""
     optimizer = str(config.args.get("optim"))
     is_unusual = any(word in optimizer for word in ("lomo", "layerwise", "schedule_free"))
-    trusts_code = config.args.get("trust_remote_code") or config.model.kwargs.get("trust_remote_code")
-    return not (config.trainer_kwargs or config.model.factory or trusts_code or is_unusual)
+    return not (config.trainer_kwargs or config.model.factory or config.trusts_remote_code or is_unusual)
 
 
 def _shares_its_base(config: RunConfig) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
-from tunefleet_gpuworker import codec
+from tunefleet_gpuworker import codec, patch_watch
 
 
 def _carriable(callback: TrainerCallback) -> dict[str, Any]:
@@ -28,7 +28,7 @@ class UserCallbacks:
     """A rebuilt run's callbacks get their attributes back, and do not hear training begin a second time.
 
     One that has acquired what a snapshot cannot hold, such as an open file or a hook's handle, does hear it
-    again, since that is its only way to acquire it anew.
+    again, since that is its only way to acquire it anew. So do all, if the libraries were patched as training began.
     """
 
     def __init__(self, callbacks: list[Any], saved: list[dict[str, Any]] | None) -> None:
@@ -36,6 +36,21 @@ class UserCallbacks:
         self._as_made = list(map(_others, self._callbacks))
         self._saved = saved
         self._handler: Any = None
+        self._patches: patch_watch.Patches = {}
+        self._patch_at_begin = False
+
+    def before_begin(self) -> None:
+        if self._callbacks:
+            self._patches = patch_watch.patches()
+
+    def after_begin(self) -> None:
+        if self._callbacks:
+            before, self._patches = self._patches, patch_watch.patches()
+            self._patch_at_begin = before != self._patches
+
+    def lost_patches(self) -> list[str]:
+        """What they had patched in the middle of training, which this build of the run lacks."""
+        return self._saved[0].get("patched", []) if self._saved else []
 
     def listening(self) -> list[TrainerCallback]:
         """Those to build the trainer with."""
@@ -56,7 +71,12 @@ class UserCallbacks:
         self._handler.callbacks = [*own[:place], *self._callbacks, *own[place:]]
 
     def capture(self) -> list[dict[str, Any]]:
+        patched = patch_watch.differing(self._patches, patch_watch.patches()) if self._callbacks else []
         return [
-            {"attributes": _carriable(callback), "begins": _others(callback) != as_made}
+            {
+                "attributes": _carriable(callback),
+                "begins": self._patch_at_begin or _others(callback) != as_made,
+                "patched": patched,
+            }
             for callback, as_made in zip(self._callbacks, self._as_made, strict=True)
         ]

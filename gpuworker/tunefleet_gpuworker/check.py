@@ -124,7 +124,7 @@ def main(store: str) -> None:
     for numbers in groups.values():
         try:
             shown.setdefault("\n".join(_try(builder, configs[numbers[0] - 1], warnings)), []).extend(numbers)
-        except Exception as error:  # noqa: BLE001 - Users' code runs in here.
+        except BaseException as error:  # noqa: BLE001 - Users' code runs in here, and may raise anything.
             problem = f"run {numbers[0]}: {describe(error)}"
             break
     lines = [

@@ -36,7 +36,7 @@ class Chunk:
     def run(self) -> tuple[ChunkDone, StateWrite | None]:
         """The report, which lacks its state, and the write that will give that. There is none if no step was taken."""
         task = self._task
-        if task.unsaved_state and not self._live.stands_at(task.run, task.unsaved_state):
+        if task.unsaved_state and not self._live.is_parked(task):
             return ChunkDone(lease=task.lease), None  # It has been evicted, so it goes on once that state is committed.
         training = self._live.take(task)
         try:
@@ -166,7 +166,7 @@ class Chunk:
             seconds_per_step=meter.seconds_per_step() if meter else None,
             throughput=throughput,
             rows=[*rows[:-1], *(row.model_copy(update={"throughput": throughput}) for row in rows[-1:])],
-            warnings=training.trainer.warnings if training.is_new else [],
+            warnings=training.take_warnings(),
             platform=platform() if training.is_new else None,
         )
         training.is_new = False

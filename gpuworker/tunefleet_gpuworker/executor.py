@@ -15,21 +15,22 @@ import torch
 
 from tunefleet_common import broker
 from tunefleet_common.capacity import require_room
-from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, Holdings, StepsDone, WorkerInfo
+from tunefleet_common.messages import ChunkDone, ChunkFailed, ChunkTask, Holdings, RunKey, StepsDone, WorkerInfo
 from tunefleet_common.settings import Settings
 from tunefleet_common.store import FolderStore, store_of
-from tunefleet_gpuworker import failures, heap, pulse
+from tunefleet_gpuworker import advice, failures, heap, patch_watch, pulse, switches
 from tunefleet_gpuworker.assessment import assess
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.chunk import Chunk
 from tunefleet_gpuworker.frames import with_room
-from tunefleet_gpuworker.hub_kernels import KernelUnavailable, OtherKernelLoaded
+from tunefleet_gpuworker.hub_kernels import OtherKernelLoaded
 from tunefleet_gpuworker.lease import Lease, LeaseLost
 from tunefleet_gpuworker.live import LiveRuns, default_budget
 from tunefleet_gpuworker.probe import probe
 from tunefleet_gpuworker.reporter import Reporter
 from tunefleet_gpuworker.shm import HostFolder
 from tunefleet_gpuworker.snapshot import StateFiles, StateWrite
+from tunefleet_gpuworker.usercode import Imports
 
 _Outcome = ChunkDone | ChunkFailed
 
@@ -52,36 +53,58 @@ class Executor:
         self._folders = [self._store.workspace, settings.cache_dir]
         self._idle_since = 0.0
         self._deterministic: bool | None = None
+        self._patched_by: RunKey | None = None
+        self._imports = Imports()
 
-    def execute(self, task: ChunkTask, on_end: Callable[[], None]) -> None:
+    def execute(self, task: ChunkTask, on_end: Callable[[], None]) -> ChunkFailed | None:
         """Returns once the device is free. `on_end` is called from another thread, after the task's last report."""
         signal.setitimer(signal.ITIMER_REAL, 0)
         try:
-            with_room(self._execute, task)
+            return with_room(self._execute, task)
         finally:
             self._reporter.send_later(on_end)
             self._idle_since = time.monotonic()
             signal.signal(signal.SIGALRM, self._on_idle)  # Users' functions may have had a handler of their own.
             signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
 
-    def _execute(self, task: ChunkTask) -> None:
+    def _execute(self, task: ChunkTask) -> ChunkFailed | None:
         lease = Lease(self._redis, self._reporter, task.lease)
         if not lease.claim():
-            return
-        if self._collides(task):
+            return None
+        if self._needs_fresh_process(task):
             self._hand_to_fresh_process(lease)
         try:
             report, write = self._attempt(task, lease)
         except LeaseLost:
-            return
+            self._note_patches(task)
+            return None
         except OtherKernelLoaded:
             self._hand_to_fresh_process(lease)
+        if (patches := self._note_patches(task)) and isinstance(report, ChunkDone):
+            report = report.model_copy(update={"warnings": [advice.on_patching(patches)]})
         holdings = self._live.holdings()
         if write and not (task.saves_first or write.saved.done()):
             lease.report(StepsDone(lease=lease.id, step=write.step, state_id=write.id, holdings=holdings))
         self._reporter.send_later(partial(self._last_report, task, lease, report, write, holdings))
         if isinstance(report, ChunkFailed) and report.cause in ("device", "memory"):
             self._make_way()
+        return report if isinstance(report, ChunkFailed) else None
+
+    def _note_patches(self, task: ChunkTask) -> list[str]:
+        """The task's changes to the libraries that would reach other runs."""
+        if not task.config.runs_foreign_code:
+            return []
+        patches = sorted(name for name in patch_watch.patches() if not switches.is_swapped(name))
+        if patches:
+            self._patched_by = task.run
+        return patches
+
+    def _needs_fresh_process(self, task: ChunkTask) -> bool:
+        """Once the libraries are patched, only the run that did it may go on here, and only as it stands."""
+        goes_on = self._live.is_parked(task)
+        if self._patched_by and not (goes_on and task.run == self._patched_by):
+            return True
+        return self._collides(task) or (task.config.runs_foreign_code and not goes_on and self._imports.are_stale())
 
     def _last_report(
         self, task: ChunkTask, lease: Lease, report: _Outcome, write: StateWrite | None, holdings: Holdings
@@ -92,7 +115,8 @@ class Executor:
         elif write:
             if not lease.keeps_state(self._store, saved := write.saved.result()):
                 return None
-            report = report.model_copy(update={"state": saved, "warnings": self._files.folder.take_warnings()})
+            warnings = [*getattr(report, "warnings", []), *self._files.folder.take_warnings()]
+            report = report.model_copy(update={"state": saved, "warnings": warnings})
         if _may_end_its_run(report):
             self._publish_log(task)
         return report.model_copy(update={"holdings": holdings})
@@ -122,6 +146,8 @@ class Executor:
         return torch.cuda.is_initialized() and previous not in (None, wanted)
 
     def _attempt(self, task: ChunkTask, lease: Lease) -> tuple[_Outcome, StateWrite | None]:
+        if task.config.runs_foreign_code:
+            patch_watch.start()
         with contextlib.ExitStack() as stack:
             try:
                 if isinstance(self._store, FolderStore):  # Or all that follows could go to an empty mount point.
@@ -130,17 +156,22 @@ class Executor:
                     require_room(folder)
                 stack.enter_context(_output_to(self._store.log_path(task.run, task.log_piece)))
                 return self._work(task, lease)
-            except (Exception, SystemExit, KernelUnavailable) as error:  # noqa: BLE001 - Users' code runs in here.
+            except (LeaseLost, OtherKernelLoaded):
+                raise
+            except BaseException as error:  # noqa: BLE001 - Users' code runs in here, and may raise anything.
                 failure = self._failure(task, error)
                 if failure.cause not in ("disk", "kernel"):
-                    with contextlib.suppress(OSError):
-                        traceback.print_exc()
+                    with contextlib.suppress(OSError):  # Users' code may have closed or replaced `sys.stderr`.
+                        os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
                 return failure, None
 
     def _failure(self, task: ChunkTask, caught: BaseException) -> ChunkFailed:
         error = failures.behind(caught, self._store)
-        message = failures.explain(error, task.config, self._folders)
-        return ChunkFailed(lease=task.lease, cause=failures.cause_of(error), message=message)
+        cause = failures.cause_of(error)
+        if cause == "disk" and failures.is_users_own_disk(error, task.config, self._folders):
+            cause = "exception"
+        message = failures.explain(error, cause, task.config, self._folders)
+        return ChunkFailed(lease=task.lease, cause=cause, message=message)
 
     def _work(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
         if task.purpose == "train":
@@ -175,9 +206,9 @@ def _output_to(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
+        for output in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):  # Users' code may have closed it, or put anything in its place.
+                output.flush()
         for stream, original in originals.items():
             os.dup2(original, stream)
             os.close(original)

@@ -2,11 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from safetensors import safe_open
 
 from tunefleet_common.config import RunConfig
 from tunefleet_common.files import link_or_copy, replacing
@@ -30,6 +31,23 @@ def write_model(trainer: Any, config: RunConfig, folder: Path) -> None:
     resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
     resolved["embeddings"] = model.get_input_embeddings().weight.shape[0]
     (folder / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
+
+
+def warnings(trainer: Any, folder: Path) -> Iterator[str]:
+    """For a model that has been written to `folder`. An adapter leaves out what users' code has done to its base."""
+    model = trainer.model
+    if not isinstance(model, PeftModel):
+        return
+    own = {id(weight) for weight in (*trainer.learned.weights().values(), *trainer.rewritten)}
+    names = [name for name, weight in model.named_parameters() if id(weight) in own and ".default" not in name]
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        left_out = sorted(set(names) - set(file.keys()))
+    if left_out:
+        yield (
+            f"trainer_kwargs has changed weights of the base, such as {left_out[0]}, and an exported adapter does not "
+            "hold those. So the run's scores are not those of its export. Change the base in model.factory, or name "
+            "the layers in lora.modules_to_save."
+        )
 
 
 def include_base(base: Path, folder: Path, url: str) -> None:

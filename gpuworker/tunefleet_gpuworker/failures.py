@@ -2,12 +2,14 @@
 
 import re
 import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from tunefleet_common.capacity import disk_room, is_disk_full, memory_limit, shown
 from tunefleet_common.config import RunConfig
@@ -18,7 +20,7 @@ from tunefleet_common.store import Store, StoreError
 from tunefleet_gpuworker.divergence import Diverged
 from tunefleet_gpuworker.hub_kernels import KernelUnavailable
 from tunefleet_gpuworker.snapshot import StateLost
-from tunefleet_gpuworker.usercode import describe
+from tunefleet_gpuworker.usercode import comes_from_users_code, describe
 
 # Only CUDA's own allocator has an error class for it. The others, and CUDA's libraries, raise a RuntimeError.
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|_ALLOC_FAILED|bad_alloc")
@@ -56,13 +58,26 @@ def cause_of(error: BaseException) -> FailureCause:
     return "input" if isinstance(error, InputError) and not isinstance(error, NewerFormat) else "exception"
 
 
-def explain(error: BaseException, config: RunConfig, folders: list[Path]) -> str:
+def _full_folder(error: BaseException, folders: list[Path]) -> Path | None:
+    """Which of the task's folders, or of those that the libraries write to, the lack of space is in."""
+    file = Path(str(getattr(error, "filename", None) or ""))
+    candidates = [*folders, Path(HF_HUB_CACHE), Path(tempfile.gettempdir())]
+    full = (folder for folder in candidates if disk_room(folder) <= 0)
+    return next(full, None) or next((folder for folder in folders if file.is_relative_to(folder)), None)
+
+
+def is_users_own_disk(error: BaseException, config: RunConfig, folders: list[Path]) -> bool:
+    """Whether users' code has met a full disk that is none of the fleet's, so that waiting would not help."""
+    return comes_from_users_code(error, config) and _full_folder(error, folders) not in folders
+
+
+def explain(error: BaseException, cause: FailureCause, config: RunConfig, folders: list[Path]) -> str:
     """`folders` are those to which a task writes."""
-    match cause_of(error):
+    match cause:
         case "disk" if isinstance(error, StoreError):
             return f"On {socket.gethostname()}: {error} The sweep goes on by itself once it can be used."
         case "disk":
-            fullest = min(folders, key=lambda folder: max(0, disk_room(folder)))
+            fullest = _full_folder(error, folders) or min(folders, key=disk_room)
             return (
                 f"The disk that holds {fullest} on {socket.gethostname()} is full. The sweep goes on by itself once "
                 "there is room. `tunefleet delete` frees what old sweeps hold."

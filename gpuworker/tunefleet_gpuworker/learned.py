@@ -1,14 +1,15 @@
-"""What training has changed in the model and its optimizer."""
+"""Which of a model's weights belong to the run, and so go into its snapshots."""
 
-import ctypes
 import math
-import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from bitsandbytes.functional import GlobalPageManager
 
+from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.blueprint import may_change
+from tunefleet_gpuworker.optimizer_state import OptimizerState
+from tunefleet_gpuworker.weight_watch import WeightWatch
 
 _Buffers = list[tuple[str, torch.nn.Module]]
 
@@ -31,6 +32,11 @@ def copy_weights(model: torch.nn.Module, saved_weights: dict[str, torch.Tensor])
     present = dict(model.named_parameters()) | _buffers(_modules_with_buffers(model))
     with torch.no_grad():
         for name, tensor in saved_weights.items():
+            if name not in present or present[name].shape != tensor.shape:
+                raise InputError(
+                    f"The saved weights have {name} of shape {list(tensor.shape)}, and this run's model has not. "
+                    "Keep the model as it was, or start the run 'fresh'."
+                )
             present[name].copy_(tensor)
 
 
@@ -47,29 +53,41 @@ def flops_per_token(model: Any) -> int:
 
 
 class Learned:
-    """It walks the model once, since a walk through an adapted model takes as long as copying what it has learned."""
+    """It walks the model once, since a walk through an adapted model takes as long as copying what it has learned.
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    A weight that has been trained, inherited or written to stays the run's own, even if it is frozen afterwards.
+    `has_users_code` says whether anything but the optimizer may write to a weight or freeze it.
+    """
+
+    def __init__(self, trainer: Any, has_users_code: bool) -> None:
+        self._trainer, self.optimizer = trainer, OptimizerState(trainer)
+        self._watch = WeightWatch(trainer.model) if has_users_code else None
         self._optimized: list[int] = []
         self._parameters: dict[str, torch.nn.Parameter] = {}
         self._modules = _modules_with_buffers(trainer.model)
 
-    @property
-    def _optimizer(self) -> torch.optim.Optimizer:
-        return self._trainer.optimizer.optimizer  # Inside Accelerate's wrapper.
-
-    @property
-    def parameters(self) -> dict[str, torch.nn.Parameter]:
-        optimized = [id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]]
-        if optimized != self._optimized:  # A callback may change them.
-            self._optimized, wanted = optimized, set(optimized)
+    def adopt(self, weights: Iterable[torch.nn.Parameter]) -> None:
+        wanted = {*map(id, weights), *map(id, self._parameters.values())}
+        if len(wanted) > len(self._parameters):
             self._parameters = {
                 name: each for name, each in self._trainer.model.named_parameters() if id(each) in wanted
             }
+
+    def load(self, saved_weights: dict[str, torch.Tensor]) -> None:
+        copy_weights(self._trainer.model, saved_weights)
+        self.adopt(each for name, each in self._trainer.model.named_parameters() if name in saved_weights)
+
+    @property
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        optimized = self.optimizer.parameters()
+        if (ids := list(map(id, optimized))) != self._optimized:  # A callback may change them.
+            self._optimized = ids
+            self.adopt(optimized)
         return self._parameters
 
     def weights(self) -> dict[str, torch.Tensor]:
+        if self._watch:
+            self.adopt(self._watch.rewritten(but=set(map(id, self.parameters.values()))))
         return self.parameters | _buffers(self._modules)
 
     @torch.no_grad()
@@ -81,74 +99,30 @@ class Learned:
         )
 
     def capture(self) -> dict[str, Any]:
-        optimizer, parameters, scaler = self._optimizer, self.parameters, self._trainer.accelerator.scaler
-        moments = {id(parameter): state for parameter, state in optimizer.state.items()}
-        return {
-            "moments": {name: moments[id(each)] for name, each in parameters.items() if id(each) in moments},
-            "groups": [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups],
-            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
-            "schedule": self._trainer.lr_scheduler.state_dict(),
-            "scaler": scaler and scaler.state_dict(),
-        }
+        captured = self.optimizer.capture(self.parameters)
+        if self._watch:
+            trainable = [name for name, each in self._trainer.model.named_parameters() if each.requires_grad]
+            captured |= {"trainable": trainable, "members": self.optimizer.members(self.parameters)}
+        return captured
 
     def restore(self, saved_weights: dict[str, torch.Tensor], saved: dict[str, Any]) -> None:
-        """With no `groups` in `saved`, the run keeps its own learning rate, betas and schedule."""
-        trainer, optimizer, parameters = self._trainer, self._optimizer, self.parameters
-        copy_weights(trainer.model, saved_weights)
-        # `load_state_dict` would cast the moments to their parameter's dtype, which some optimizers keep them above.
-        for name, moments in saved["moments"].items():
-            optimizer.state[parameters[name]] = moments
-            for key in moments.keys() & {"state1", "state2"} if getattr(optimizer, "is_paged", False) else ():
-                # A paged optimizer's moments are in memory that CUDA moves on demand, which only it can allocate.
-                is_double = moments[key].shape != parameters[name].shape  # AdEMAMix keeps two averages in one.
-                allocate = optimizer._get_state_double_buffer if is_double else optimizer.get_state_buffer
-                moments[key] = allocate(parameters[name], moments[key].dtype).copy_(moments[key])
-        for name in saved["frozen"]:
+        self.load(saved_weights)
+        parameters = self.parameters
+        for name in saved.get("frozen", ()):  # Snapshots of format 1 have this in place of `trainable`.
             parameters[name].requires_grad_(False)
-        if saved["groups"] is not None:
-            for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):
-                group.update(values)
-            trainer.lr_scheduler.load_state_dict(saved["schedule"])
-        elif isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.LambdaLR):
-            trainer.lr_scheduler.last_epoch = trainer.state.global_step - 1
-            with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped yet.
-                trainer.lr_scheduler.step()
-        if saved["scaler"]:
-            trainer.accelerator.scaler.load_state_dict(saved["scaler"])
-
-    def move_to_gpu(self) -> None:
-        """For moments that were restored from a CPU's snapshot. Only a fused optimizer counts its steps on the GPU."""
-        for group in self._optimizer.param_groups:
-            for parameter in group["params"]:
-                moments = self._optimizer.state.get(parameter, {})
-                for key, value in moments.items():
-                    stays = getattr(value, "is_paged", False) or (key == "step" and not group.get("fused"))
-                    if torch.is_tensor(value) and not stays:
-                        moments[key] = value.to(parameter.device)
-
-    def _moments(self) -> list[torch.Tensor]:
-        return [value for state in self._optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+        if "trainable" in saved:
+            trainable = set(saved["trainable"])
+            for name, parameter in self._trainer.model.named_parameters():
+                parameter.requires_grad_(name in trainable)
+            self.optimizer.set_members(saved["members"], parameters)
+        self.optimizer.restore(saved, parameters)
 
     def updated_tensors(self) -> list[torch.Tensor]:
-        """Those that the optimizer's step changes."""
-        return [*self.parameters.values(), *self._moments()]
+        """Those that only the optimizer's step changes."""
+        return [*self.parameters.values(), *self.optimizer.moments()]
 
     def tensors(self) -> list[torch.Tensor]:
         """All that the run holds in memory between steps."""
         others = [getattr(self._trainer, "ref_model", None), *getattr(self._trainer, "reward_funcs", [])]
         models = [self._trainer.model, *(each for each in others if isinstance(each, torch.nn.Module))]
-        return [*(parameter for model in models for parameter in model.parameters()), *self._moments()]
-
-    def free_paged_moments(self) -> None:
-        """bitsandbytes takes a paged optimizer's memory from CUDA itself, and never gives it back."""
-        paged = {tensor.data_ptr() for tensor in self._moments() if getattr(tensor, "is_paged", False)}
-        if not paged:
-            return
-        self._optimizer.state.clear()
-        manager = GlobalPageManager.get_instance()
-        manager.paged_tensors = [tensor for tensor in manager.paged_tensors if tensor.data_ptr() not in paged]
-        # These calls fail only after a fault of the device, which ends the process anyway.
-        driver = ctypes.CDLL("libcuda.so.1")
-        driver.cuCtxSynchronize()
-        for address in paged:
-            driver.cuMemFree_v2(ctypes.c_void_p(address))
+        return [*(parameter for model in models for parameter in model.parameters()), *self.optimizer.moments()]

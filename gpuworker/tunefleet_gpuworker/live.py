@@ -45,13 +45,14 @@ class LiveRuns:
         """What each run holds beside the shared models."""
         self._garbage_bytes = 0
 
-    def stands_at(self, run: RunKey, state_id: str) -> bool:
-        return run in self._parked and self._parked[run].state_id == state_id
+    def is_parked(self, task: ChunkTask) -> bool:
+        """Whether the task's run is here, at the state that the task goes on from."""
+        state_id = task.unsaved_state or (task.state and task.state.id)
+        return task.run in self._parked and self._parked[task.run].state_id == state_id
 
     def take(self, task: ChunkTask) -> Training:
         """The task's run, ready for its next step: the parked loop if that stands at the task's state."""
-        state_id = task.unsaved_state or (task.state and task.state.id)
-        if state_id and self.stands_at(task.run, state_id):
+        if self.is_parked(task):
             training = self._parked.pop(task.run).training
             self.make_room_for(task, hurry=True)
             self._adopt(task, training.pins)

@@ -54,7 +54,7 @@ class Models:
         self._bases: dict[str, _Base] = {}
 
     def view(self, recipe: Recipe) -> tuple[Any, Any]:
-        """A model on the shared weights, and a tokenizer. Call `unshare_trainable` before training it."""
+        """A model on the shared weights, and a tokenizer. Call `unshare` before training it."""
         name = _name(recipe)
         self._import_factory(recipe)
         if name not in self._bases:
@@ -127,11 +127,11 @@ class Models:
         # Without the lock, so that the host's workers fill their GPUs side by side.
         return _read_base(recipe, weights, tokenizer) or made or self._made(recipe)
 
-    def unshare_trainable(self, model: torch.nn.Module) -> None:
-        """Gives the run its own copy of each shared weight that it trains, such as a bias."""
+    def unshare(self, model: torch.nn.Module, overwritten: Collection[str]) -> None:
+        """Gives the run its own copy of each shared weight that it trains, such as a bias, or that it will load."""
         shared = self.storages([base.key for base in self._bases.values()])
-        for parameter in model.parameters():
-            if parameter.requires_grad and parameter.data_ptr() in shared:
+        for name, parameter in model.named_parameters():
+            if (parameter.requires_grad or name in overwritten) and parameter.data_ptr() in shared:
                 parameter.data = parameter.data.clone()
 
     def storages(self, keys: Collection[str]) -> dict[int, int]:

@@ -50,9 +50,10 @@ class Resumable(Trainer):
     """
 
     user_callbacks: UserCallbacks
+    learned: Learned
 
     def prepare(self, pause: Callable[[], None], saved: State | None) -> None:
-        self._pause, self._saved, self.learned = pause, saved, Learned(self)
+        self._pause, self._saved = pause, saved
         self.user_callbacks.attach(self.callback_handler)
         self.over = False
         """True at the last pause, after which `train` only sums up."""
@@ -63,7 +64,18 @@ class Resumable(Trainer):
         self._started = False
         if saved:
             self.args.eval_on_start = False
-            self.add_callback(_OnTrainBegin(self._restore))
+        self.add_callback(_OnTrainBegin(self._after_callbacks_began))
+
+    def _prepare_for_training(self, *arguments: Any) -> Any:
+        prepared = super()._prepare_for_training(*arguments)
+        self.learned.optimizer.note_as_built()
+        self.user_callbacks.before_begin()
+        return prepared
+
+    def _after_callbacks_began(self) -> None:
+        self.user_callbacks.after_begin()
+        if self._saved:
+            self._restore()
 
     # Capturing and restoring
 
@@ -71,6 +83,7 @@ class Resumable(Trainer):
         position = self._position
         if position["batches"] == 0:
             position = position | self._epoch_start()
+        weights = self.learned.weights()
         rest = {
             "learned": self.learned.capture(),
             "trainer": {name: getattr(self, name) for name in _CARRIED if hasattr(self, name)},
@@ -82,7 +95,7 @@ class Resumable(Trainer):
             "seconds_trained": self.seconds_trained,
             "has_eval_workers": hasattr(self, "_eval_dataloaders"),
         }
-        return State(self.learned.weights(), rest)
+        return State(weights, rest)
 
     def _init_training_state(self, *arguments: Any) -> tuple[int, int]:
         super()._init_training_state(*arguments)
@@ -98,7 +111,7 @@ class Resumable(Trainer):
         self.learned.restore(saved.weights, saved.rest["learned"])
         carried = saved.rest["trainer"]
         if carried["_tr_loss"].device.type != self.args.device.type:
-            self.learned.move_to_gpu()
+            self.learned.optimizer.move_to_gpu()
             on_device = carried.keys() & {"_tr_loss", "_buffered_inputs"}
             carried |= {name: send_to_device(carried[name], self.args.device) for name in on_device}
         for name, value in carried.items():

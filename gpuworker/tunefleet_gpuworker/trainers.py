@@ -35,6 +35,8 @@ class Extras:
     """Equal for runs with the same configuration on the same kind of device."""
     prepared: dict[str, Any]
     """The tokenized rows by their set's name, if another trainer has left them there."""
+    rewritten: list[torch.nn.Parameter]
+    """The weights to which `trainer_kwargs` has written."""
 
 
 def _is_conversational(columns: tuple[str, ...], row: Any) -> bool:
@@ -52,7 +54,7 @@ class FleetTrainer(Resumable):
 
     def __init__(self, extras: Extras, **arguments: Any) -> None:
         self.data, self.warnings, self.user_callbacks = extras.data, extras.warnings, extras.callbacks
-        self._run_key, self._prepared = extras.run_key, extras.prepared
+        self._run_key, self._prepared, self.rewritten = extras.run_key, extras.prepared, extras.rewritten
         data, callbacks = extras.data, extras.callbacks.listening()
         module = type(self).__bases__[-1].__module__
         with mock.patch(f"{module}.is_conversational", partial(_is_conversational, self.telling_columns)):

@@ -179,6 +179,10 @@ class Training:
             for step, values in pending.items()
         ]
 
+    def take_warnings(self) -> list[str]:
+        warnings, self.trainer.warnings = self.trainer.warnings, []
+        return warnings
+
     def take_means(self) -> Values:
         """The training values' means since the last call, whatever the logging interval."""
         self.trainer.count_losses(wait=True)
@@ -237,7 +241,7 @@ class Training:
         self._wait_for_copy()
         self._loop.throw()
         self.trainer.end_helpers()
-        self.trainer.learned.free_paged_moments()
+        self.trainer.learned.optimizer.free_paged_moments()
 
 
 def numbers(values: dict[str, Any]) -> Values:

@@ -5,17 +5,21 @@ import functools
 import importlib
 import importlib.util
 import pickle
+import re
 import sys
+import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
 
 from tunefleet_common import layout
-from tunefleet_common.config import Bundle, Function, python_mismatch
+from tunefleet_common.config import Bundle, Function, RunConfig, python_mismatch
 from tunefleet_common.errors import InputError, TunefleetError
 from tunefleet_common.files import replacing
 from tunefleet_common.store import Store
@@ -46,6 +50,36 @@ def describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if f"/{_FOLDER}/" in frame.filename]
     place = f" (in {frames[-1].name}, {Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return " ".join([f"{type(error).__name__}: {error}{place}", *getattr(error, "__notes__", [])])
+
+
+def comes_from_users_code(error: BaseException, config: RunConfig) -> bool:
+    """A function that came as a pickle has globals of its own, which are no module's."""
+    packages = {re.split("[.:]", each.call)[0] for each in config.functions if each.code is None}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        name = str(frame.f_globals.get("__name__"))
+        is_pickled = getattr(sys.modules.get(name), "__dict__", None) is not frame.f_globals
+        if is_pickled or f"/{_FOLDER}/" in frame.f_code.co_filename or name.partition(".")[0] in packages:
+            return True
+    return False
+
+
+class Imports:
+    """Python imports a module once, so a process would go on with a package's old code after that is edited."""
+
+    def __init__(self) -> None:
+        self._since, self._inherited = time.time(), set(sys.modules)
+
+    def are_stale(self) -> bool:
+        """Whether the file of a module that a task has imported has changed since this process began."""
+        for name in sys.modules.keys() - self._inherited:
+            module = sys.modules.get(name)
+            file = vars(module).get("__file__") if type(module) is ModuleType else None
+            # These folders are written while the process runs, under names that follow from their contents.
+            if file and f"/{_FOLDER}/" not in file and not file.startswith(HF_HOME):
+                with suppress(OSError):
+                    if Path(file).stat().st_ctime > self._since:
+                        return True
+        return False
 
 
 class UserCode:
