@@ -166,13 +166,18 @@ class Resumable(Trainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any) -> Any:
         def counted() -> Iterator[Any]:
-            self._position["fetch_rng"] = get_rng()
+            self._position["fetch_rng"] = self._fetch_rng()
             for batch in epoch_iterator:
                 self._position["batches"] += 1
                 yield batch
-                self._position["fetch_rng"] = get_rng()
+                self._position["fetch_rng"] = self._fetch_rng()
 
         return super().get_batch_samples(counted(), *arguments)
+
+    def _fetch_rng(self) -> dict[str, Any]:
+        """The generators that a fetch may draw from. Reading all of them would take 1% of a short step."""
+        is_trls_collator = type(self.data_collator).__module__.startswith("trl.")
+        return {"torch": torch.get_rng_state()} if is_trls_collator else get_rng()
 
     def get_resumed_dataloader(self, loader: Any, done: int) -> Iterator[Any]:
         """The epoch's iterator as it was after `done` batches.
@@ -188,7 +193,7 @@ class Resumable(Trainer):
         batches = iter(skip_first_batches(loader, skipped) if skipped else loader)
         for _ in range(done - skipped - 1):
             next(batches)
-        set_rng(position["fetch_rng"])
+        set_rng(rng | position["fetch_rng"])
         next(batches)
         set_rng(rng)
         return batches
