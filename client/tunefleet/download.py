@@ -11,6 +11,8 @@ from tunefleet.connection import Connection
 from tunefleet.tables import number
 from tunefleet.terminal import notify
 from tunefleet.transfers import transfer
+from tunefleet_common.config import ModelSpec
+from tunefleet_common.content_pins import FolderPins
 from tunefleet_common.errors import FleetError, InputError, TunefleetError
 from tunefleet_common.processes import worker_program
 from tunefleet_common.results import SweepView, badness
@@ -36,6 +38,7 @@ def download_model(
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:
                     file.writelines(counted(reader.read_model_file(sweep, run, step, name)))
+        _check_base(ready, connection.settings.cache_dir, merge)
         if merge and "adapter_config.json" in files:
             _point_at_base(ready, ready)
             ready = _merged(ready, connection.settings.environment())
@@ -81,6 +84,19 @@ def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
     except OSError as error:
         raise InputError(f"Cannot export to {folder}: {error.strerror}. Give a new or empty folder.") from None
+
+
+def _check_base(model: Path, cache_dir: Path, merge: bool) -> None:
+    """An adapter names its base's folder, whose files may have changed since the adapter was trained."""
+    if not (model / "adapter_config.json").exists() or (model / "base").is_dir():
+        return
+    trained_on = json.loads((model / "tunefleet.json").read_bytes())["model"]
+    base = ModelSpec(name=trained_on.get("name"), revision=trained_on.get("revision"))
+    for folder in FolderPins(cache_dir).changed(base):
+        problem = f"the base in {folder} has changed since this adapter was trained on it. Put the earlier files back."
+        if merge:
+            raise InputError(f"The adapter cannot be merged: {problem}")
+        notify(f"warning: {problem}")
 
 
 def _point_at_base(folder: Path, destination: Path) -> None:

@@ -7,12 +7,10 @@ import functools
 import io
 import operator
 import re
-import site
 import sys
-import sysconfig
 import tokenize
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from tunefleet.fingerprint import fingerprint
 from tunefleet.paths import is_file, neighbours, resolve
 from tunefleet_common.config import PYTHON, Bundle, Function
 from tunefleet_common.errors import InputError, shortened, suggest
+from tunefleet_common.source_files import imports_of, is_installed, module_files, parse, with_imports
 
 
 def pack(function: Any, folder: Path) -> tuple[Function, Bundle | None]:
@@ -44,7 +43,7 @@ def pack(function: Any, folder: Path) -> tuple[Function, Bundle | None]:
     root = path.parent
     while (root / "__init__.py").exists():
         root = root.parent
-    files = _collect([path], root if _is_in_package(path, root) else path.parent)
+    files = with_imports([path], root if _is_in_package(path, root) else path.parent)
     entry = next(name for name, file in files.items() if file == path)
     return Function(call=f"{path.name}:{name}"), Bundle(files=_texts(files), entry=entry)
 
@@ -52,16 +51,8 @@ def pack(function: Any, folder: Path) -> tuple[Function, Bundle | None]:
 # Source files
 
 
-def _parse(path: Path) -> ast.Module:
-    try:
-        return ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError) as error:
-        line = getattr(error, "lineno", None) or 1
-        raise InputError(f"{path}, line {line}: this is not valid Python: {getattr(error, 'msg', error)}.") from None
-
-
 def _require_name(path: Path, name: str) -> None:
-    nodes = list(ast.walk(_parse(path)))
+    nodes = list(ast.walk(parse(path)))
     defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)}
     others = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     others |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
@@ -72,40 +63,7 @@ def _require_name(path: Path, name: str) -> None:
 def _is_in_package(path: Path, root: Path) -> bool:
     """Whether the file imports as part of its package does, and not as a script among its neighbours."""
     top = path.relative_to(root).parts[0]
-    return root != path.parent and any(name.partition(".")[0] == top for name in _imports(path, root))
-
-
-def _imports(path: Path, root: Path) -> Iterator[str]:
-    """The names of all the modules that the file may import."""
-    package = path.relative_to(root).parts[:-1]
-    for node in ast.walk(_parse(path)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            parents = package[: len(package) - node.level + 1] if node.level else ()
-            yield from (".".join(filter(None, [*parents, node.module, alias.name])) for alias in node.names)
-
-
-def _module_files(root: Path, module: str) -> list[Path]:
-    """The files under `root` that importing `module` runs."""
-    files, folder = [], root
-    for part in module.split("."):
-        folder /= part
-        files += [file for file in (folder / "__init__.py", folder.with_name(f"{part}.py")) if file.is_file()][:1]
-    return files
-
-
-def _collect(files: Iterable[Path], root: Path) -> dict[str, Path]:
-    """The files and all that they import from `root`, by their paths within it."""
-    pending, found = list(files), dict[str, Path]()
-    while pending:
-        path = pending.pop()
-        if (name := path.relative_to(root).as_posix()) not in found:
-            found[name] = path
-            own_package = ".".join(path.relative_to(root).parts[:-1])
-            for module in filter(None, (own_package, *_imports(path, root))):
-                pending += _module_files(root, module)
-    return dict(sorted(found.items()))
+    return root != path.parent and any(name.partition(".")[0] == top for name in imports_of(path, root))
 
 
 def _texts(files: dict[str, Path]) -> dict[str, str]:
@@ -153,14 +111,13 @@ class _Pickler(cloudpickle.Pickler):
 
 def _own_root(module: str) -> Path | None:
     """The folder from which a module is imported, if it is the user's own and not installed."""
-    installed = [*sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages()]
     if not module or module == "__main__" or module.startswith("tunefleet"):
         return None
     for entry in sys.path:
         root = Path(entry).absolute()
         place = root.joinpath(*module.split("."))
         if place.with_name(f"{place.name}.py").is_file() or (place / "__init__.py").is_file():
-            return None if str(root) in installed else root
+            return None if is_installed(root) else root
     return None
 
 
@@ -179,6 +136,6 @@ def _pack_callable(function: Any) -> tuple[Function, Bundle]:
     files: dict[str, Path] = {}
     for module in sorted(pickler.modules):
         if root := _own_root(module):
-            files |= _collect(_module_files(root, module), root)
+            files |= with_imports(module_files(root, module), root)
     bundle = Bundle(files=_texts(files), pickle=base64.b64encode(buffer.getvalue()).decode())
     return Function(call=name, python=PYTHON, source=fingerprint([function, bundle.files])), bundle

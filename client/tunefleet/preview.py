@@ -7,6 +7,7 @@ import sys
 import tempfile
 import typing
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from tunefleet import datafiles
@@ -64,7 +65,7 @@ def check(specs: Sequence[Path], overrides: Sequence[str]) -> None:
                 content.copy_to(store)
             with explaining(source):
                 plan = make_plan(staged.spec, catalog)
-                runs = pin_all(plan.runs, store, look_up, {})
+                runs = pin_all(plan.runs, store, partial(look_up, cache_dir=settings.cache_dir), {})
             print(end="\n" if number else "")
             _list_runs(plan, runs)
             if unseen := [name for name in staged.parents if name not in starts]:

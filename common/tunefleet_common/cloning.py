@@ -45,7 +45,16 @@ def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
         for name, revision in (("name", "revision"), ("adapter", "adapter_revision")) if isinstance(new, dict) else ():
             if values[block].get(name) != old.get(name) and values[block].get(revision) == old.get(revision):
                 values = values | {block: values[block] | {revision: None}}
+        if isinstance(new, dict) and new.get("tokenizer") != old.get("tokenizer") and "tokenizer" in old:
+            values = values | {block: _without_tokenizer_revision(values[block], old)}
     return values
+
+
+def _without_tokenizer_revision(model: space.Tree, parents: space.Tree) -> space.Tree:
+    options, pinned = model.get("tokenizer_kwargs"), parents.get("tokenizer_kwargs", {}).get("revision")
+    if not isinstance(options, dict) or options.get("revision") != pinned:
+        return model
+    return model | {"tokenizer_kwargs": {key: value for key, value in options.items() if key != "revision"}}
 
 
 def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[Fault]:

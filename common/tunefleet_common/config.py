@@ -55,7 +55,15 @@ class Function(Strict):
     python: str | None = None
     """The version of Python that pickled it, which alone can load it."""
     source: str | None = None
-    """A digest of what a pickled function does. The pickle's bytes also change with line numbers."""
+    """A digest of what a pickled function does, or of the source that a package's function had when it was submitted.
+
+    A pickle's bytes also change with line numbers.
+    """
+
+    @property
+    def module(self) -> str | None:
+        """The one that the workers import it from, unless it was uploaded."""
+        return None if self.code else self.call.rpartition(":")[0]
 
 
 class Bundle(Strict):
@@ -252,5 +260,6 @@ class RunConfig(Strict):
 def params_of(configs: list[RunConfig]) -> list[space.Tree]:
     """For each run, the values that set it apart. A revision does so only where its name does not."""
     names = {"model.revision": "model", "reference.revision": "reference", "model.adapter_revision": "model.adapter"}
+    names["model.tokenizer_kwargs.revision"] = "model.tokenizer"
     differing = space.differences([config.flat() for config in configs])
     return [{key: params[key] for key in params if names.get(key) not in params} for params in differing]

@@ -28,7 +28,9 @@ class SweepDefinition(BaseModel):
     template: dict[str, Any]
     search: Search
     pins: dict[str, Answer] = {}
-    """The revision of each Hub name, from when the sweep first named it."""
+    """The revision of each Hub name, folder and module, from when the sweep first named it."""
+    pins_contents: bool = False
+    """False for a sweep of format 1, whose folders and modules stay unpinned."""
     parents: dict[str, Parent] = {}
     """The sweeps that it starts from, by the names that they had then."""
 

@@ -29,6 +29,14 @@ class Message(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Logged(Message):
+    """A run's latest values at one step."""
+
+    metrics: Values = {}
+    means: Values = {}
+    evaluated_step: int | None = None
+
+
 class Saved(Message):
     """A run's state in a file: a snapshot in `host`'s shared memory or, with no host, a checkpoint in the store.
 
@@ -41,6 +49,8 @@ class Saved(Message):
     location: str
     bytes: int
     checksum: str
+    logged: Logged = Logged()
+    """What the run shows if it falls back to this state. The controller fills it in when it commits the state."""
 
 
 class SnapshotEntry(Message):
@@ -121,6 +131,10 @@ class ChunkTask(Message):
     """The id of a state that this worker is still writing. The run goes on from that one, in the worker's memory."""
     saves_first: bool = False
     """Write the snapshot before taking another task."""
+    is_evaluated: bool = False
+    """Whether the run has been evaluated at `state`. If not, a task that only writes its model evaluates it too."""
+    model: str | None = None
+    """The location of the model that a task of `tunefleet evaluate` scores."""
 
     @property
     def log_piece(self) -> str:
@@ -168,6 +182,13 @@ class Leaving(Message):
 class Left(Message):
     type: Literal["left"] = "left"
     worker: str
+
+
+class HostAlive(Message):
+    """From a host's supervisor. Its snapshots are sound and can be checkpointed, even if its workers are silent."""
+
+    type: Literal["host_alive"] = "host_alive"
+    host: str
 
 
 class Started(Message):
@@ -239,7 +260,7 @@ class ChunkDone(Message):
 
 
 FailureCause = Literal[
-    "input", "exception", "device", "state", "diverged", "memory", "stall", "crash", "disk", "kernel"
+    "input", "exception", "device", "state", "missing", "diverged", "memory", "stall", "crash", "disk", "kernel"
 ]
 
 
@@ -275,14 +296,19 @@ class SnapshotLost(Message):
 
 JanitorReport = Checkpointed | CheckpointFailed | SnapshotLost
 LeaseReport = Started | Progress | StateSaved | ModelWritten | StepsDone | ChunkDone | ChunkFailed
-Report = Heartbeat | Leaving | Left | JanitorReport | LeaseReport
+Report = Heartbeat | HostAlive | Leaving | Left | JanitorReport | LeaseReport
 REPORT: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
 
 
 class Lookup(Message):
-    kind: Literal["model", "tokenizer", "adapter", "dataset", "python"]
+    kind: Literal["model", "tokenizer", "adapter", "dataset", "python", "module"]
     name: str
     revision: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it names files on the workers, which are pinned by their contents."""
+        return self.kind == "module" or (self.kind != "dataset" and self.name.startswith("/"))
 
 
 class Answer(Message):

@@ -1,10 +1,10 @@
-"""Fixes Hub names to their present revisions, so that a push to the Hub cannot change a run half way."""
+"""Fixes Hub names, folders and modules to their present revisions, so that no run changes half way unseen."""
 
 import functools
 from collections.abc import Callable
 
 from tunefleet_common import layout
-from tunefleet_common.config import HubData, ModelSpec, RewardModel, RunConfig, Upload
+from tunefleet_common.config import Function, HubData, ModelSpec, RewardModel, RunConfig, Upload
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
 from tunefleet_common.messages import Answer, Lookup
@@ -40,21 +40,38 @@ class _Pinner:
                 data = data.model_copy(update={key: pinned})
             elif isinstance(source, Upload):
                 self._require_upload(source.upload, source.name)
-        for function in config.functions:
-            if function.code:
-                self._require_upload(function.code, function.call)
-            if function.python:
-                self._revision((), Lookup(kind="python", name=function.python))
         rewards = [
-            RewardModel(model=self._model(("rewards", index), each.model)) if isinstance(each, RewardModel) else each
+            RewardModel(model=self._model(("rewards", index), each.model))
+            if isinstance(each, RewardModel)
+            else self._function(each)
             for index, each in enumerate(config.rewards)
         ]
-        model = self._model(("model",), config.model)
-        reference = config.reference and self._model(("reference",), config.reference)
-        return config.model_copy(update={"model": model, "reference": reference, "rewards": rewards, "data": data})
+        metrics = config.metrics
+        return config.model_copy(
+            update={
+                "model": self._model(("model",), config.model),
+                "reference": config.reference and self._model(("reference",), config.reference),
+                "rewards": rewards,
+                "data": data.model_copy(update={"format": self._function(data.format)}),
+                "metrics": metrics and metrics.model_copy(update={"function": self._function(metrics.function)}),
+                "trainer_kwargs": self._function(config.trainer_kwargs),
+            }
+        )
+
+    def _function(self, function: Function | None) -> Function | None:
+        if function is None:
+            return None
+        if function.code:
+            self._require_upload(function.code, function.call)
+        if function.python:
+            self._revision((), Lookup(kind="python", name=function.python))
+        if function.module and not function.source:  # A clone keeps its parent's.
+            source = self._revision((), Lookup(kind="module", name=function.module))
+            return function.model_copy(update={"source": source})
+        return function
 
     def _model(self, path: KeyPath, model: ModelSpec) -> ModelSpec:
-        pins: dict[str, object] = {}
+        pins: dict[str, object] = {"factory": self._function(model.factory)}
         if model.name:
             pins["revision"] = self._revision(path, Lookup(kind="model", name=model.name, revision=model.revision))
         if model.adapter:

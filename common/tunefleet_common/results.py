@@ -92,7 +92,7 @@ class RunView(BaseModel):
     models: dict[int, str]
     """Every model that it has, by step."""
     saving: bool
-    """Whether the model of the step at which it stopped is still to be written."""
+    """Whether the model of the step at which it stopped is still to be written or scored."""
     history: list[Values] | None = None
     chunks: list[ChunkSpan] | None = None
     samples: list[Sample] | None = None

@@ -67,7 +67,7 @@ class Controls:
         with self._controller.archiving, self._intake.lock:  # While the first is held, the parent's checkpoint stays.
             self._require_room(key.sweep)  # Others may have been added during the wait.
             definition = self._controller.definitions.sweeps[key.sweep].model_copy(deep=True)
-            (run,), added = self._intake.make(key.sweep, definition, [values])
+            (run,), added = self._intake.make(key.sweep, definition, [values], afresh=True)
             run.parent, run.begins, run.spared = number, start, True
             if start != "fresh":
                 added.histories[run.key] = RunHistory(rows=self._inherit(run, key))
@@ -86,26 +86,37 @@ class Controls:
         # A trainer cannot be built without train rows.
         changes = {"data": {"eval": data.model_dump(), "eval_limit": None, "train": data.model_dump(), "limit": 16}}
         changed = [self._intake.changed(definitions.runs[key].config, changes, "weights") for key in keys]
-        for key in keys:
-            self._secure(key)
+        models = list(map(self._await_model, keys))
         objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
         id, objective = new_id(f"{view.name} evaluation"), objective or default_objective([each for _, each in changed])
-        with self._controller.archiving, self._intake.lock:
+        with self._intake.lock:
             definition = definitions.sweeps[view.id].model_copy(deep=True)
-            runs, added = self._intake.make(id, definition, [values for values, _ in changed])
-            for each, key in zip(runs, keys, strict=True):
-                each.parent, each.begins = key.run, "weights"
-                self._give_origin(each, key, "Name the other runs.")
+            runs, added = self._intake.make(id, definition, [values for values, _ in changed], afresh=True)
+            for each, key, model in zip(runs, keys, models, strict=True):
+                each.parent, each.begins, each.model_to_score = key.run, "weights", model
             sweep = Sweep(id, id, view.owner, 1, objective, trackers=[], purpose="evaluate")
             added.receipts = receipt.of(id)
             self._controller.apply([Submitted(sweep, runs)], added)
         return id
 
+    def _await_model(self, key: RunKey) -> str:
+        """The location of the run's model, which a worker may still be writing."""
+        deadline = time.monotonic() + _SECURE_SECONDS
+        while time.monotonic() < deadline:
+            with self._controller.reading() as fleet:
+                run = _require_kept(fleet.run(key))
+                if run.active or not run.has_work:
+                    if run.model is None:
+                        raise InputError(f"Run {key.run} has no model. Name runs that have ended with one.")
+                    return run.model
+            time.sleep(0.05)
+        raise FleetError(f"No worker wrote the model of run {key.run} in {_SECURE_SECONDS} s. Evaluate it later.")
+
     def _require_room(self, sweep_id: str) -> None:
         with self._controller.reading() as fleet:
             self._intake.require_room(fleet.sweeps[sweep_id], 1)
 
-    def _secure(self, key: RunKey, going_on_as: RunConfig | None = None) -> None:
+    def _secure(self, key: RunKey, going_on_as: RunConfig | None) -> None:
         """Waits until the store holds the parent at the step that it has now, or a later one."""
         config = self._controller.definitions.runs[key].config
         with self._controller.reading() as fleet:
@@ -125,24 +136,27 @@ class Controls:
             with self._controller.reading() as fleet:
                 parent = _require_kept(fleet.run(key))
                 stored = parent.stored
-                if (stored and stored.step >= step) or (parent.checkpointed and not parent.leased):
+                if (stored and stored.step >= step) or ((parent.checkpointed or parent.stranded) and not parent.leased):
                     return
             time.sleep(0.05)
         raise FleetError(f"Run {key.run} wrote no checkpoint in {_SECURE_SECONDS} s. Clone it again later.")
 
-    def _give_origin(self, heir: Run, key: RunKey, fix: str) -> Saved:
+    def _give_origin(self, heir: Run, key: RunKey) -> Saved:
         with self._controller.reading() as fleet:
             run = _require_kept(fleet.run(key))
-            if run.stored is None or (run.state == "completed" and run.stored.step < run.step):
-                raise InputError(f"The state of run {key.run} was lost with its host. {fix}")
-            stored = run.stored
-        heir.origin = stored.model_copy(update={"location": layout.checkpoint(heir.key, "origin")})
+            stored, has_ended = run.stored, run.state == "completed" or (run.stranded and not run.active)
+            if stored is None or (has_ended and stored.step < run.step):
+                problem = "is on a host that does not answer" if run.snapshot else "was lost with its host"
+                raise InputError(f"The state of run {key.run} {problem}. Clone it 'fresh'.")
+        # The parent's evaluation may be of other rows than the clone's.
+        logged = stored.logged.model_copy(update={"evaluated_step": None})
+        heir.origin = stored.model_copy(update={"location": layout.checkpoint(heir.key, "origin"), "logged": logged})
         self._controller.store.copy(stored.location, heir.origin.location)
         return stored
 
     def _inherit(self, run: Run, parent: RunKey) -> list[Row]:
         """Gives the clone its origin, and returns the history that it takes over."""
-        stored = self._give_origin(run, parent, "Clone it 'fresh'.")
+        stored = self._give_origin(run, parent)
         if run.begins == "weights":
             run.start = digest(run.start, stored.id)
             return []

@@ -69,6 +69,8 @@ class Dispatcher:
             alone=run.alone,
             unsaved_state=command.unsaved_state,
             saves_first=run.saves_first,
+            is_evaluated=run.evaluated_step == run.step,
+            model=run.model_to_score,
         )
         self._celery.send_task(
             broker.CHUNK_TASK,

@@ -10,11 +10,12 @@ from tunefleet_common.bounds import require_bounded
 from tunefleet_common.catalog import Catalog, load_catalog
 from tunefleet_common.cloning import clone_values, warm_faults
 from tunefleet_common.config import RunConfig
+from tunefleet_common.content_pins import is_content_pin
 from tunefleet_common.definitions import RunDefinition, SweepDefinition
 from tunefleet_common.errors import Fault, InputError, SpecError
 from tunefleet_common.limits import MAX_RUNS
 from tunefleet_common.lookup import ask_a_host, look_up
-from tunefleet_common.messages import RunKey, Start
+from tunefleet_common.messages import Answer, Lookup, RunKey, Start
 from tunefleet_common.pinning import pin_all
 from tunefleet_common.space import Tree, is_searched
 from tunefleet_common.spec import as_config, by_content, check_run, parents_of
@@ -25,6 +26,10 @@ from tunefleet_controller.parents import find_parent
 from tunefleet_controller.scheduler.events import RunsAdded
 from tunefleet_controller.scheduler.state import Run, Sweep
 from tunefleet_controller.uploads import Uploads
+
+
+def _without_content_pins(answers: dict[str, Answer]) -> dict[str, Answer]:
+    return {key: answer for key, answer in answers.items() if not is_content_pin(answer.revision)}
 
 
 class Intake:
@@ -38,13 +43,30 @@ class Intake:
     def catalog(self) -> Catalog:
         return load_catalog(self._cache_dir)
 
-    def pin(self, sweep_id: str, definition: SweepDefinition, configs: list[RunConfig]) -> list[RunConfig]:
+    def pin(
+        self, sweep_id: str, definition: SweepDefinition, configs: list[RunConfig], afresh: bool = False
+    ) -> list[RunConfig]:
+        """With `afresh`, folders and modules are looked at again, whatever the sweep has pinned them to."""
         with self._controller.reading() as fleet:
             for name in [name for name in parents_of(configs) if name not in definition.parents]:
                 definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
+        answers = _without_content_pins(definition.pins) if afresh else definition.pins
+        pinned = pin_all(configs, self._controller.store, partial(self._ask, definition.pins_contents), answers)
+        definition.pins |= _without_content_pins(answers)
+        return pinned
+
+    def _ask(self, pins_contents: bool, lookup: Lookup) -> Answer:
+        with self._controller.reading() as fleet:
             has_hosts = any(not worker.leaving for worker in fleet.workers.values())
-        ask = partial(ask_a_host, self._redis) if has_hosts else look_up
-        return pin_all(configs, self._controller.store, ask, definition.pins)
+        answer = ask_a_host(self._redis, lookup) if has_hosts else look_up(lookup, self._cache_dir)
+        return Answer(problem=answer.problem) if lookup.is_local and not pins_contents else answer
+
+    def edited_since(self, definition: SweepDefinition, configs: list[RunConfig]) -> list[Lookup]:
+        """The folders and modules in `configs` whose files differ from those that the sweep has pinned."""
+        before, now = definition.pins, _without_content_pins(definition.pins)
+        pin_all(configs, self._controller.store, partial(self._ask, definition.pins_contents), now)
+        pairs = {key: (before[key].revision, now[key].revision) for key in now if key in before}
+        return [Lookup.model_validate_json(key) for key, (old, new) in pairs.items() if old and new and old != new]
 
     def changed(self, parent: RunConfig, changes: Tree, start: Start) -> tuple[Tree, RunConfig]:
         """A run's values with `changes`. Raises a SpecError unless such a run can take over `start` from it."""
@@ -68,7 +90,9 @@ class Intake:
                 f"the limit is {MAX_RUNS:,}. Go on in a sweep of another name."
             )
 
-    def make(self, sweep_id: str, definition: SweepDefinition, values: list[Tree]) -> tuple[list[Run], Definitions]:
+    def make(
+        self, sweep_id: str, definition: SweepDefinition, values: list[Tree], afresh: bool = False
+    ) -> tuple[list[Run], Definitions]:
         """The sweep's next runs, and what to commit with them."""
         faults: list[Fault] = []
         configs = [config for each in values if (config := as_config(definition.trainer, each, faults))]
@@ -78,7 +102,7 @@ class Intake:
             first = len(fleet.runs.get(sweep_id, ())) + 1
         runs, added = [], Definitions({sweep_id: definition})
         for number, (config, each) in enumerate(
-            zip(self.pin(sweep_id, definition, configs), values, strict=True), first
+            zip(self.pin(sweep_id, definition, configs, afresh), values, strict=True), first
         ):
             runs.append(Run(RunKey(sweep_id, number), [model.key for model in config.models], config.start_key))
             runs[-1].awaits_parent = bool(definition.lacks(config))

@@ -61,7 +61,7 @@ class Submissions:
 
     def _retiring(self, old: Sweep, plan: Plan, replace: bool) -> Retiring:
         """How the old sweep makes way for the new one. Nothing if the spec is a change to it."""
-        changes = [] if replace else list(_fixed_changes(old, self._controller.definitions.sweeps[old.id], plan))
+        changes = [] if replace else self._changes(old, plan)
         with self._controller.reading() as fleet:
             runs, finished = fleet.runs[old.id].values(), fleet.sweep_state(old.id) == "finished"
             trained = [run for run in runs if run.step]
@@ -76,6 +76,11 @@ class Submissions:
         if never_began or (changes and not trained):
             return [Delete(old.id)]
         return self._set_aside(old) if replace or changes else []
+
+    def _changes(self, old: Sweep, plan: Plan) -> list[str]:
+        before = self._controller.definitions.sweeps[old.id]
+        edited = self._intake.edited_since(before, plan.runs)
+        return [*_fixed_changes(old, before, plan), *(f"  the {each.kind} {each.name} has changed" for each in edited)]
 
     def _commit(
         self, sweep_id: str, spec: space.Tree, events: list[Event], added: Definitions, receipt: Receipt
@@ -117,6 +122,7 @@ class Submissions:
 
     def _definition(self, sweep_id: str, plan: Plan, old: SweepDefinition | None = None) -> SweepDefinition:
         definition = SweepDefinition(trainer=plan.settings.trainer, template=plan.template, search=plan.settings.search)
+        definition.pins_contents = old.pins_contents if old else True
         if old:
             definition.pins, definition.parents = dict(old.pins), dict(old.parents)
             with self._controller.reading() as fleet:  # A parent that has given nothing may have been deleted.

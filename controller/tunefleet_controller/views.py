@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tunefleet_common import space
 from tunefleet_common.config import params_of
-from tunefleet_common.messages import RunKey
+from tunefleet_common.messages import RunKey, Values
 from tunefleet_common.results import (
     FleetView,
     ParentRun,
@@ -44,6 +44,10 @@ def _hindrances(fleet: Fleet, sweep: Sweep) -> tuple[str | None, list[str]]:
     if pauses and all(pauses):
         return pauses[0], aside
     return None, [*aside, *(f"One host waits: {each}" for each in pauses if each)]
+
+
+def _without_evaluation(values: Values) -> Values:
+    return {name: None if name.startswith("eval_") else value for name, value in values.items()}
 
 
 class Views:
@@ -162,19 +166,23 @@ class Views:
         assert run.state != "deleted"
         step = run.reported_step if run.leased or run.state == "diverged" else run.step
         steps_left = (run.total_steps or 0) - step
+        metrics, scores = run.metrics, {metric: run.score(metric) for metric in sweep.objective}
+        if run.model and run.is_evaluated_elsewhere:  # No model is shown with the score of other weights.
+            metrics, scores = _without_evaluation(metrics), _without_evaluation(scores)
         return RunView(
             id=run.key.run,
             state=run.state,
             params=params,
             step=step,
             total_steps=run.total_steps,
-            metrics=run.metrics,
+            metrics=metrics,
+            evaluated_step=run.evaluated_step,
             throughput=run.throughput,
             parent=run.parent,
             start=run.begins,
             starts_from=self._starts_from(run.key),
-            score=run.score(sweep.metric),
-            scores={metric: run.score(metric) for metric in sweep.objective},
+            score=scores[sweep.metric],
+            scores=scores,
             baseline=sweep.baselines.get(run.start, {}).get(sweep.metric),
             curve=[loss for _, loss in sorted(run.curve.items())],
             seconds_left=run.seconds_per_step * steps_left if run.seconds_per_step and run.active else None,

@@ -17,7 +17,7 @@ from redis import RedisError
 from tunefleet_common import broker, formats, lookup
 from tunefleet_common.devices import Device, choose_devices, find_gpus
 from tunefleet_common.errors import FleetError, InputError
-from tunefleet_common.messages import Leaving, Left, WorkerInfo
+from tunefleet_common.messages import HostAlive, Leaving, Left, WorkerInfo
 from tunefleet_common.processes import Child, python_module, run_service, supervise, termination_event
 from tunefleet_common.settings import Settings, load_settings
 from tunefleet_common.store import RemoteStore, store_of
@@ -79,6 +79,11 @@ def _restart_next(redis: Any, workers: list[WorkerInfo], children: list[Child]) 
     if asked := redis.blpop(list(by_key), broker.BLOCK_SECONDS):
         log.warning("%s does not answer, so it is killed", by_key[asked[0]].name)
         by_key[asked[0]].kill()
+
+
+def _report_alive(redis: Any, host: str, pause: float, stopping: threading.Event) -> None:
+    broker.send(redis, HostAlive(host=host))
+    stopping.wait(pause)
 
 
 def _hand_back(redis: Any, workers: list[WorkerInfo]) -> bool:
@@ -154,7 +159,9 @@ def main() -> None:
         log.info("Started %s on %s", worker.name, worker.device)
     janitor = _keep_doing("janitor", Janitor(redis, membership, settings).wait_and_tidy, stopping)
     _keep_doing("restart service", partial(_restart_next, redis, workers, children), stopping)
-    _keep_doing("lookup service", lambda: lookup.answer_next(redis), stopping)
+    _keep_doing("lookup service", lambda: lookup.answer_next(redis, settings.cache_dir), stopping)
+    beat = partial(_report_alive, redis, membership.host, settings.lease_seconds / 6, stopping)
+    _keep_doing("host's heartbeat", beat, stopping)
     if isinstance(store, RemoteStore):
         _keep_doing("courier", partial(Courier(redis, store).wait_and_deliver, stopping), stopping)
     threading.Thread(target=check.watch, args=[stopping], daemon=True).start()

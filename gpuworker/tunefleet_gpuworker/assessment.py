@@ -1,27 +1,60 @@
-"""The task of `tunefleet evaluate`: scores a run's weights on the task's eval data."""
+"""The task of `tunefleet evaluate`: scores a run's stored model on the task's eval data."""
 
+import json
 import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from peft import PeftModel, set_peft_model_state_dict
+from safetensors.torch import load_file
+
+from tunefleet_common.config import RunConfig
+from tunefleet_common.errors import InputError
 from tunefleet_common.messages import ChunkTask, Progress, Row
-from tunefleet_gpuworker import failures, learned
+from tunefleet_common.store import Store
+from tunefleet_gpuworker import failures
 from tunefleet_gpuworker.divergence import Diverged
 from tunefleet_gpuworker.evaluation import aside, evaluate_aside
 from tunefleet_gpuworker.live import LiveRuns
-from tunefleet_gpuworker.snapshot import StateFiles
+from tunefleet_gpuworker.models import Models
+from tunefleet_gpuworker.pins import Pins
 from tunefleet_gpuworker.training import numbers
 
 
-def assess(task: ChunkTask, live: LiveRuns, files: StateFiles) -> Progress:
+def _pins_of(folder: Path, config: RunConfig) -> Pins:
+    exported = json.loads((folder / "tunefleet.json").read_bytes())
+    if "pins" in exported:
+        return Pins(**exported["pins"])
+    return replace(Pins.of(config), dtype=exported["model"]["dtype"])  # A model of format 1 has only its dtype.
+
+
+def _load_weights(model: Any, folder: Path, models: Models) -> None:
+    weights = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    if not weights:
+        raise InputError("The run's model has no weights in the store. Put its folder back.")
+    models.unshare(model, weights)
+    if isinstance(model, PeftModel):
+        unknown = set_peft_model_state_dict(model, weights).unexpected_keys
+    else:
+        if not weights.keys() <= model.state_dict().keys():  # Transformers saves some models under other names.
+            weights = type(model).from_pretrained(folder, config=model.config, dtype=model.dtype).state_dict()
+        unknown = model.load_state_dict(weights, strict=False).unexpected_keys
+    if unknown:
+        raise InputError(f"The stored model has {unknown[0]}, which the run's configuration does not build.")
+
+
+def assess(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     """The trainer is built as the run's own was, so DPO and GRPO have the reference that they trained against."""
-    assert task.weights is not None
+    if not (task.model and store.files(task.model)):
+        raise InputError("The run's model is gone from the store.")
+    folder = store.local_folder(task.model)
     live.make_room_for(task)
-    state = files.read(task.weights)
-    pins = live.adopt_pins(task, state)
+    live.adopt(task, pins := _pins_of(folder, task.config))
     trainer, scorer = live.builder.trainer(task.config, pins, run=task.run)
     try:
         with failures.noting_sizes(trainer):
-            live.builder.models.unshare(trainer.model, state.weights)
-            learned.copy_weights(trainer.model, state.weights)
+            _load_weights(trainer.model, folder, live.builder.models)
             values = evaluate_aside(trainer)
             with aside(trainer):
                 scores, samples = scorer(trainer) if scorer else ({}, [])

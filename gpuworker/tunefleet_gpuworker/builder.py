@@ -15,6 +15,7 @@ from trl import GRPOConfig
 from tunefleet_common import layout
 from tunefleet_common.config import Function, ModelSpec, RewardModel, RunConfig, digest
 from tunefleet_common.conflicts import eval_generations
+from tunefleet_common.content_pins import FolderPins, folder_has_changed, is_content_pin
 from tunefleet_common.errors import InputError
 from tunefleet_common.messages import RunKey
 from tunefleet_common.store import Store
@@ -32,7 +33,7 @@ from tunefleet_gpuworker.shortcuts import Shortcut, Shortcuts
 from tunefleet_gpuworker.snapshot import State
 from tunefleet_gpuworker.trainers import TRAINERS, Extras
 from tunefleet_gpuworker.training import Training
-from tunefleet_gpuworker.usercode import UserCode
+from tunefleet_gpuworker.usercode import UserCode, is_edited
 from tunefleet_gpuworker.weight_watch import WeightWatch
 
 _SET_BY_THE_SPEC = {"model", "ref_model", "args", "train_dataset", "eval_dataset", "peft_config", "reward_funcs"}
@@ -43,7 +44,7 @@ class Builder:
         self._store, self._cache_dir = store, cache_dir
         self.code = UserCode(store, cache_dir)
         self.models = Models(self.code, host)
-        self._shortcuts = Shortcuts()
+        self._shortcuts, self._folder_pins = Shortcuts(), FolderPins(cache_dir, pulse.beat)
         self._untouched = ProcessState.capture()
 
     def build(
@@ -107,6 +108,7 @@ class Builder:
             list(arguments.pop("callbacks", None) or []), saved.rest["callbacks"] if saved else None
         )
         warnings = [*advice.before_training(config, data, model, tokenizer), *advice.on_lost(callbacks.lost_patches())]
+        warnings += [_on_edit(function) for function in config.functions if is_edited(function)]
         run_key = digest(config, asdict(replace(pins, kernels={})), str(args.device))
         shortcut = self._shortcuts.of(run.sweep, config, pins) if run and not config.may_change_anything else Shortcut()
         with self._adapting(shortcut, config, restored):
@@ -115,6 +117,12 @@ class Builder:
             )
         scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
         return trainer, scorer
+
+    def require_pinned_files(self, config: RunConfig) -> None:
+        """A model maps its folder's files, so a change to those reaches even a run that has been built."""
+        for model in config.models:
+            for folder in self._folder_pins.changed(model):
+                raise InputError(f"The run cannot go on: {folder_has_changed(folder)}")
 
     def _adapting(
         self, shortcut: Shortcut, config: RunConfig, restored: Collection[str]
@@ -209,7 +217,7 @@ class Builder:
         recipe = self._own_recipe(self._localized(config), training.pins)
         is_nameless = recipe.merges or config.model.factory or str(config.model.name).startswith(layout.STORED)
         with self._store.writing(location) as folder:
-            export.write_model(training.trainer, config, folder)
+            export.write_model(training.trainer, config, training.pins, folder)
             training.trainer.warnings += export.warnings(training.trainer, folder)
             if is_nameless and isinstance(training.trainer.model, PeftModel):
                 base = self._store.workspace / layout.base_model(
@@ -245,6 +253,13 @@ def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) 
         state["trainer"].pop("entropy_coef", None)
 
 
+def _on_edit(function: Function) -> str:
+    return (
+        f"The module {function.module} has changed since the sweep was submitted, so its runs may have trained with "
+        "different code. Submit the spec with --replace to train all of them with the new code."
+    )
+
+
 def _only_updates_write(config: RunConfig) -> bool:
     """Users' code may change the weights at any time. So may optimizers that work within the passes, or between."""
     optimizer = str(config.args.get("optim"))
@@ -276,7 +291,8 @@ def _lora(config: RunConfig) -> LoraConfig | None:
     if config.lora is None:
         return None
     # With these two, `AutoPeftModelForCausalLM` loads the exported adapter onto the base that it was trained on.
-    defaults = {"task_type": "CAUSAL_LM", "revision": config.model.revision}
+    revision = None if is_content_pin(config.model.revision) else config.model.revision
+    defaults = {"task_type": "CAUSAL_LM", "revision": revision}
     return _checked("lora", LoraConfig, defaults | config.model_dump()["lora"])
 
 

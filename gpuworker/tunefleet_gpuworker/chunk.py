@@ -41,9 +41,7 @@ class Chunk:
         training = self._live.take(task)
         try:
             with failures.noting_sizes(training.trainer):
-                if task.only_model:
-                    self._write_model(training)
-                done = ChunkDone(lease=task.lease) if task.only_model else self._run_unless_diverged(training)
+                done = self._wind_up(training) if task.only_model else self._run_unless_diverged(training)
         except BaseException:
             self._live.discard(training)
             raise
@@ -56,6 +54,14 @@ class Chunk:
             return self._write.id
         return self._task.unsaved_state or (self._task.state.id if self._task.state else None)
 
+    def _wind_up(self, training: Training) -> ChunkDone:
+        """Writes and scores the model of a run that was stopped. It is kept even if the evaluation fails."""
+        self._write_model(training)
+        if not self._task.is_evaluated:
+            training.evaluate_late()
+        self._report(training)
+        return ChunkDone(lease=self._task.lease)
+
     def _run_unless_diverged(self, training: Training) -> ChunkDone:
         try:
             try:
@@ -65,6 +71,7 @@ class Chunk:
                     training.require_finite()
                 raise
         except Diverged:
+            training.void_filtered_losses()
             self._report(training)
             raise
 
@@ -133,7 +140,7 @@ class Chunk:
 
     def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
         task = self._task
-        training.require_finite()
+        self._require_sound(training)
         location = layout.model(task.run, training.step, task.lease)
         require_room(self._store.workspace, training.model_bytes)
         self._live.builder.write_model(training, task.config, task.run.sweep, location)
@@ -145,8 +152,12 @@ class Chunk:
             self._lease.report(ModelWritten(lease=task.lease, step=training.step, location=location, keep=keep))
         return location
 
-    def _save(self, training: Training) -> StateWrite:
+    def _require_sound(self, training: Training) -> None:
+        self._live.builder.require_pinned_files(self._task.config)
         training.require_finite()
+
+    def _save(self, training: Training) -> StateWrite:
+        self._require_sound(training)
         self._write = training.begin_write(self._files, self._task)
         return self._write
 

@@ -61,6 +61,7 @@ class LossWatch:
 
     def __init__(self, has_scaler: bool) -> None:
         self.problem: str | None = None
+        self.diverged_at: int | None = None
         self.overflowed_steps: list[int] = []
         """The latest unbroken series of steps with a loss that was not finite."""
         self._has_scaler = has_scaler
@@ -100,4 +101,5 @@ class LossWatch:
             self._diverge(f"its loss had overflowed fp16 for {MOST_OVERFLOWS} steps in a row", step)
 
     def _diverge(self, how: str, step: int) -> None:
-        self.problem = self.problem or f"{how} at step {step}"
+        if self.problem is None:
+            self.problem, self.diverged_at = f"{how} at step {step}", step

@@ -34,6 +34,8 @@ from tunefleet_gpuworker.usercode import Imports
 
 _Outcome = ChunkDone | ChunkFailed
 
+_PASSING = ("disk", "kernel", "missing")
+"""The causes of failure for which the sweep only pauses."""
 _TIDY_SECONDS = 2
 _IDLE_SECONDS = 300
 """A process that has trained ends after this long without a task, which gives its device's memory back."""
@@ -160,7 +162,7 @@ class Executor:
                 raise
             except BaseException as error:  # noqa: BLE001 - Users' code runs in here, and may raise anything.
                 failure = self._failure(task, error)
-                if failure.cause not in ("disk", "kernel"):
+                if failure.cause not in _PASSING:
                     with contextlib.suppress(OSError):  # Users' code may have closed or replaced `sys.stderr`.
                         os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
                 return failure, None
@@ -174,10 +176,11 @@ class Executor:
         return ChunkFailed(lease=task.lease, cause=cause, message=message)
 
     def _work(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
+        self._live.builder.require_pinned_files(task.config)
         if task.purpose == "train":
             return Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
         if task.purpose == "evaluate":
-            lease.report(assess(task, self._live, self._files))
+            lease.report(assess(task, self._live, self._store))
         else:
             lease.report(probe(task, lease, self._live, self._files))
         return ChunkDone(lease=lease.id), None
@@ -191,7 +194,7 @@ class Executor:
 
 def _may_end_its_run(report: _Outcome) -> bool:
     if isinstance(report, ChunkFailed):
-        return report.cause not in ("disk", "kernel")
+        return report.cause not in _PASSING
     return report.model is not None or report.state is None
 
 

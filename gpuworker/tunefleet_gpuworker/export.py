@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from safetensors import safe_open
 from tunefleet_common.config import RunConfig
 from tunefleet_common.files import link_or_copy, replacing
 from tunefleet_gpuworker import pulse
+from tunefleet_gpuworker.pins import Pins
 
 
 def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
@@ -23,14 +25,22 @@ def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
     return {"selected_adapters": ["default"], "save_embedding_layers": False if untouched else "auto"}
 
 
-def write_model(trainer: Any, config: RunConfig, folder: Path) -> None:
+def write_model(trainer: Any, config: RunConfig, pins: Pins, folder: Path) -> None:
     model = trainer.model
     model.save_pretrained(folder, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
     trainer.processing_class.save_pretrained(folder)
     resolved = config.model_dump(mode="json", exclude_defaults=True)
     resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
     resolved["embeddings"] = model.get_input_embeddings().weight.shape[0]
+    resolved["pins"] = asdict(pins.with_loaded_kernels())
     (folder / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
+    open_up_weights(folder)
+
+
+def open_up_weights(folder: Path) -> None:
+    """safetensors writes its files with the mode 0600. They get the one that the umask gave their configuration."""
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(next(folder.glob("*config.json")), weights)
 
 
 def warnings(trainer: Any, folder: Path) -> Iterator[str]:
@@ -63,3 +73,4 @@ def write_base(make: Callable[[], tuple[Any, Any]], folder: Path) -> None:
             with replacing(folder) as partial:
                 for part in make():
                     part.save_pretrained(partial)
+                open_up_weights(partial)

@@ -19,7 +19,7 @@ from tunefleet_common.messages import FailureCause
 from tunefleet_common.store import Store, StoreError
 from tunefleet_gpuworker.divergence import Diverged
 from tunefleet_gpuworker.hub_kernels import KernelUnavailable
-from tunefleet_gpuworker.snapshot import StateLost
+from tunefleet_gpuworker.snapshot import StateLost, StateMissing
 from tunefleet_gpuworker.usercode import comes_from_users_code, describe
 
 # Only CUDA's own allocator has an error class for it. The others, and CUDA's libraries, raise a RuntimeError.
@@ -46,7 +46,7 @@ def cause_of(error: BaseException) -> FailureCause:
     if isinstance(error, Diverged) or "probability tensor contains" in native:
         return "diverged"
     if isinstance(error, StateLost):
-        return "state"
+        return "missing" if isinstance(error, StateMissing) else "state"
     if isinstance(error, KernelUnavailable):
         return "kernel"
     if is_disk_full(error) or isinstance(error, StoreError):
@@ -82,7 +82,7 @@ def explain(error: BaseException, cause: FailureCause, config: RunConfig, folder
                 f"The disk that holds {fullest} on {socket.gethostname()} is full. The sweep goes on by itself once "
                 "there is room. `tunefleet delete` frees what old sweeps hold."
             )
-        case "kernel":
+        case "kernel" | "missing":
             return f"On {socket.gethostname()}: {error}"
         case "memory":
             room = " ".join([_memory_at_hand(), *getattr(error, "__notes__", [])])

@@ -28,7 +28,7 @@ def _buffers(modules: _Buffers) -> dict[str, torch.Tensor]:
     }
 
 
-def copy_weights(model: torch.nn.Module, saved_weights: dict[str, torch.Tensor]) -> None:
+def _copy_weights(model: torch.nn.Module, saved_weights: dict[str, torch.Tensor]) -> None:
     present = dict(model.named_parameters()) | _buffers(_modules_with_buffers(model))
     with torch.no_grad():
         for name, tensor in saved_weights.items():
@@ -74,7 +74,7 @@ class Learned:
             }
 
     def load(self, saved_weights: dict[str, torch.Tensor]) -> None:
-        copy_weights(self._trainer.model, saved_weights)
+        _copy_weights(self._trainer.model, saved_weights)
         self.adopt(each for name, each in self._trainer.model.named_parameters() if name in saved_weights)
 
     @property

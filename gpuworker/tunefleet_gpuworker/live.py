@@ -12,7 +12,7 @@ from tunefleet_common.messages import ChunkTask, Holdings, RunKey
 from tunefleet_gpuworker import hub_kernels
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.pins import Pins
-from tunefleet_gpuworker.snapshot import State, StateFiles
+from tunefleet_gpuworker.snapshot import StateFiles
 from tunefleet_gpuworker.training import Training
 
 _DEFAULT_SHARE = 0.25
@@ -55,22 +55,17 @@ class LiveRuns:
         if self.is_parked(task):
             training = self._parked.pop(task.run).training
             self.make_room_for(task, hurry=True)
-            self._adopt(task, training.pins)
+            self.adopt(task, training.pins)
             training.unpark()
             return training
         self.make_room_for(task)
         saved = self._files.read(task.state) if task.state else None
         weights_from = self._files.read(task.weights) if task.weights and not saved else None
-        self.adopt_pins(task, saved or weights_from)
+        self.adopt(task, Pins.of(task.config, saved or weights_from))
         return self.builder.build(task.config, saved, weights_from, task.run)
 
-    def adopt_pins(self, task: ChunkTask, source: State | None) -> Pins:
-        """Readies the process for a trainer that starts from `source`. Call `make_room_for` first."""
-        pins = Pins.of(task.config, source)
-        self._adopt(task, pins)
-        return pins
-
-    def _adopt(self, task: ChunkTask, pins: Pins) -> None:
+    def adopt(self, task: ChunkTask, pins: Pins) -> None:
+        """Readies the process for a trainer with these pins. Call `make_room_for` first."""
         hub_kernels.use(pins.kernels)
         if task.alone and self.builder.keep_only_views_of(task.config, pins):
             self._collect_garbage()

@@ -57,7 +57,7 @@ class Recipe:
         spec = self.spec
         if spec.factory:
             set_seed(_SEED)
-            made = code.load(spec.factory)(**spec.model_dump()["kwargs"])
+            made = code.load_unedited(spec.factory)(**spec.model_dump()["kwargs"])
             if not isinstance(made, tuple | list) or len(made) != 2 or not isinstance(made[0], torch.nn.Module):
                 raise InputError(f"{spec.factory.call} returned {made!r:.60}. Make it return (model, tokenizer).")
             model, tokenizer = made

@@ -8,6 +8,8 @@ from peft import PeftConfig, PeftModel
 from transformers import AutoTokenizer
 from trl.trainer.utils import create_model_from_path
 
+from tunefleet_gpuworker.export import open_up_weights
+
 
 def main(source: str, destination: str) -> None:
     adapter, folder = Path(source), Path(destination)
@@ -36,6 +38,7 @@ def main(source: str, destination: str) -> None:
         model.generation_config.eos_token_id = [tokenizer.eos_token_id, *ends]
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    open_up_weights(folder)
     shutil.copy(adapter / "tunefleet.json", folder)
 
 

@@ -40,9 +40,8 @@ def load_data(config: RunConfig, store: Store, cache_dir: Path, code: UserCode) 
         if not folder.exists():
             with replacing(folder) as partial:
                 partial.mkdir()
-                _write(
-                    config.data, shape, store, partial, code.load(config.data.format) if config.data.format else None
-                )
+                format = code.load_unedited(config.data.format) if config.data.format else None
+                _write(config.data, shape, store, partial, format)
     train, held_out = (str(folder / f"{name}.arrow") for name in ("train", "eval"))
     return Data(Dataset.from_file(train), Dataset.from_file(held_out) if config.data.eval else None, folder, lock)
 

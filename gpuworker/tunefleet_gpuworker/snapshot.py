@@ -1,5 +1,6 @@
 """A run's state as one safetensors file, with the JSON that describes it in the file's header."""
 
+import errno
 import json
 import mmap
 import threading
@@ -28,6 +29,10 @@ _WEIGHTS = "weights/"
 
 class StateLost(TunefleetError):
     """A snapshot or checkpoint is missing or damaged."""
+
+
+class StateMissing(StateLost):
+    """The store does not show a checkpoint, which on a network mount may pass."""
 
 
 @dataclass(frozen=True)
@@ -141,8 +146,11 @@ class StateFiles:
             with nullcontext(Path(name)) if saved.host else self._store.local_file(saved.location) as path:
                 is_whole = path.stat().st_size == saved.bytes
                 memory = is_whole and (self._mappings.open(path) if saved.host else tensorfile.map_for_reading(path))
-        except FileNotFoundError:
-            raise StateLost(f"The state at step {saved.step} is gone from {name}.") from None
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError) and error.errno not in (errno.ESTALE, errno.EIO):
+                raise
+            lost = StateLost if saved.host else StateMissing
+            raise lost(f"The state at step {saved.step} is gone from {name}.") from None
         if not memory or xxhash.xxh3_128_hexdigest(memory) != saved.checksum:
             raise StateLost(f"The state at step {saved.step}, in {name}, is damaged.")
         return _state_in(memory, name)

@@ -142,6 +142,21 @@ class Training:
             self.seconds_evaluated += time.monotonic() - began
             self._score()
 
+    def evaluate_late(self) -> None:
+        """For a step that has been reported. Its new row replaces the old one, so it repeats what was logged."""
+        if self.trainer.eval_dataset is None:
+            return
+        for log in [log for log in self.trainer.state.log_history if log["step"] == self.step]:
+            self.record({name: value for name, value in log.items() if name != "step" and not name.startswith("eval_")})
+        self.evaluate()
+
+    def void_filtered_losses(self) -> None:
+        """Transformers logs a loss that is not finite as the mean so far, which is often 0."""
+        first = self.trainer.loss_watch.diverged_at
+        for step, values in self._pending.items():
+            if first is not None and step >= first and "loss" in values:
+                values["loss"] = None
+
     def shorten_evaluation(self, most: int) -> float:
         """From now on only the fleet evaluates, on the first rows. Returns how many times more rows there were."""
         trainer, rows = self.trainer, self.trainer.eval_dataset

@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.util
 import pickle
-import re
 import sys
 import time
 import traceback
@@ -20,6 +19,7 @@ from huggingface_hub.constants import HF_HOME
 
 from tunefleet_common import layout
 from tunefleet_common.config import Bundle, Function, RunConfig, python_mismatch
+from tunefleet_common.content_pins import module_pin
 from tunefleet_common.errors import InputError, TunefleetError
 from tunefleet_common.files import replacing
 from tunefleet_common.store import Store
@@ -54,13 +54,18 @@ def describe(error: BaseException) -> str:
 
 def comes_from_users_code(error: BaseException, config: RunConfig) -> bool:
     """A function that came as a pickle has globals of its own, which are no module's."""
-    packages = {re.split("[.:]", each.call)[0] for each in config.functions if each.code is None}
+    packages = {each.module.partition(".")[0] for each in config.functions if each.module}
     for frame, _ in traceback.walk_tb(error.__traceback__):
         name = str(frame.f_globals.get("__name__"))
         is_pickled = getattr(sys.modules.get(name), "__dict__", None) is not frame.f_globals
         if is_pickled or f"/{_FOLDER}/" in frame.f_code.co_filename or name.partition(".")[0] in packages:
             return True
     return False
+
+
+def is_edited(function: Function) -> bool:
+    """Whether a package's function has other source now than when it was submitted."""
+    return bool(function.module and function.source) and module_pin(str(function.module)) not in (function.source, None)
 
 
 class Imports:
@@ -111,6 +116,15 @@ class UserCode:
         if not callable(found):
             raise InputError(f"{function.call} is a {type(found).__name__}, not a function.")
         return found
+
+    def load_unedited(self, function: Function) -> Callable[..., Any]:
+        """For a function whose results are cached under the source that it was pinned to."""
+        if is_edited(function):
+            raise InputError(
+                f"The module {function.module} has changed since the sweep was submitted. Undo that, or submit the "
+                "spec with --replace to train with the new code."
+            )
+        return self.load(function)
 
     def _unpack(self, sha256: str, bundle: Bundle) -> Path:
         root = self._folder / sha256[:20]

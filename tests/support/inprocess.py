@@ -64,5 +64,5 @@ def train_rebuilding(folder, spec, catalog, at=None, tamper=lambda state: state)
             training = builder.build(config, tamper(read_state(folder / "state")))
     training.finish()
     training.evaluate()
-    write_model(training.trainer, config, folder / "model")
+    write_model(training.trainer, config, training.pins, folder / "model")
     return folder / "model", [{"step": row.step, **row.values} for row in rows + training.take_rows()]

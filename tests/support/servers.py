@@ -46,9 +46,9 @@ def running_redis(folder, *options):
                 server.kill()
 
 
-def _without_the_hub(question):
-    if question.kind == "python" or (question.kind != "dataset" and question.name.startswith("/")):
-        return lookup.look_up(question)
+def _without_the_hub(question, cache_dir):
+    if question.kind == "python" or question.is_local:
+        return lookup.look_up(question, cache_dir)
     return lookup.Answer(problem="there is no Hub here.")
 
 

@@ -11,7 +11,7 @@ class Needs(NamedTuple):
     """All that decides, beside its progress, which workers can take a run and which would rather."""
 
     host: str | None
-    """The one that has its snapshot."""
+    """The one that has its snapshot, unless that host is silent."""
     worker: str | None
     """The one that is still writing its latest state, and alone can go on with it."""
     moving: bool
@@ -22,8 +22,8 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, run: Run) -> "Needs":
-        moving = run.moving and not run.checkpoint_problem
-        host = run.snapshot.host if run.snapshot else None
+        moving = run.moving and not (run.checkpoint_problem or run.stranded)
+        host = run.snapshot.host if run.snapshot and not run.stranded else None
         return cls(
             host, run.saving.worker if run.saving else None, moving, run.outgrown, run.needs_sound_worker, run.models[0]
         )

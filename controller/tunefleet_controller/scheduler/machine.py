@@ -11,6 +11,7 @@ from tunefleet_common.messages import (
     FailureCause,
     Heartbeat,
     Holdings,
+    HostAlive,
     LeaseReport,
     Leaving,
     Left,
@@ -35,6 +36,7 @@ from tunefleet_controller.scheduler.events import (
     Tick,
 )
 from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.hosts import Hosts
 from tunefleet_controller.scheduler.state import Lease, Run, Saving, Worker
 
 
@@ -44,6 +46,7 @@ class Scheduler:
         self._lease_seconds = lease_seconds
         self._now = 0.0
         self._commands: list[Command] = []
+        self._hosts = Hosts(fleet, lease_seconds)
 
     def apply(self, event: Event, now: float) -> list[Command]:
         """Changes the fleet's records, and returns what must be done once they are stored."""
@@ -51,11 +54,14 @@ class Scheduler:
         match event:
             case Heartbeat():
                 self._on_heartbeat(event)
+            case HostAlive():
+                self._hosts.note_alive(event.host, now)
             case Leaving():
                 self._on_leaving(event)
             case Left():
                 if worker := self.fleet.workers.get(event.worker):
                     self._remove(worker)
+                    self._hosts.note_left(worker.info.host)
             case Checkpointed() | CheckpointFailed() | SnapshotLost():
                 if run := self.fleet.find(event.run):
                     self._commands += saves.on_janitors_report(run, event, now)
@@ -82,11 +88,18 @@ class Scheduler:
 
     def _place_next(self) -> bool:
         if chosen := placement.next_placement(self.fleet):
-            self._grant(*chosen)
+            self._place(*chosen)
         elif run := placement.next_move(self.fleet):
             run.moving = True
             self.fleet.touch(run)
         return bool(chosen or run)
+
+    def _place(self, worker: Worker, run: Run) -> None:
+        if run.snapshot and run.snapshot.host != worker.info.host and not run.checkpointed:
+            run.snapshot = None  # It is stranded. From its checkpoint it has another place in line.
+            self.fleet.touch(run)
+        else:
+            self._grant(worker, run)
 
     def _follow_up(self) -> None:
         """Draws the consequences of the changes to runs, and of those consequences, until there are no more."""
@@ -108,6 +121,10 @@ class Scheduler:
         elif run.state == "completed":
             self._commands += saves.drop_outdated(run)
         self._settle_saves(run)
+        if (sweep := self.fleet.sweeps[run.key.sweep]).purpose == "train":
+            saves.rewind(sweep, run)
+            if saves.warn_of_loss(sweep, run):
+                self.fleet.touch_sweep(sweep)
         self.fleet.index(run)
 
     def _settle_saves(self, run: Run) -> bool:
@@ -136,6 +153,7 @@ class Scheduler:
             worker.info, worker.pid, worker.holdings, worker.missed_a_task = beat.worker, beat.pid, Holdings(), False
             worker.memory = beat.memory or worker.memory
             self.fleet.touch_worker(worker)
+            self._hosts.review(self._now)
         if worker.problem != beat.problem:
             worker.problem = beat.problem
             self.fleet.touch_worker(worker)
@@ -159,11 +177,6 @@ class Scheduler:
         self._take_back_all(worker, "Its worker went silent")
         del self.fleet.workers[worker.info.id]
         self.fleet.touch_worker(worker)
-        if all(other.info.host != worker.info.host for other in self.fleet.workers.values()):
-            for run in list(self.fleet.in_shm.values()):
-                if run.snapshot and run.snapshot.host == worker.info.host:
-                    run.snapshot = None
-                    self.fleet.touch(run)
 
     # Time
 
@@ -181,6 +194,7 @@ class Scheduler:
                 self._take_back(worker, "Its report was lost")
             elif worker.saving and worker.saving.confirmed_at < cutoff:
                 self._give_up_saving(worker)
+        self._hosts.review(self._now)
         self._end_pauses(self._now)
         for run in list(self.fleet.in_shm.values()):
             if self._settle_saves(run):
@@ -201,6 +215,7 @@ class Scheduler:
                 if run.unsaved_since is not None:  # The clock starts anew at a reboot.
                     run.unsaved_since = min(run.unsaved_since, self._now)
         self._end_pauses(math.inf)
+        self._hosts.note_recovered(self._now)
         for worker in self.fleet.workers.values():
             worker.heard_at = self._now
             for lease in worker.leases:
@@ -219,7 +234,7 @@ class Scheduler:
         if run.snapshot and run.snapshot.host != worker.info.host:
             run.snapshot = None  # It moves through its checkpoint.
         run.reported_step, run.turns = run.latest_step, run.turns + 1
-        run.leased, run.moving, run.saving = True, False, None
+        run.leased, run.moving, run.stranded, run.saving = True, False, False, None
         if run.unsaved_since is None:
             run.unsaved_since = self._now
         self.fleet.touch(run)
@@ -276,6 +291,8 @@ class Scheduler:
 
     def _on_failure(self, worker: Worker, lease: Lease, cause: FailureCause, message: str) -> None:
         run, sweep = self.fleet.run(lease.run), self.fleet.sweeps[lease.run.sweep]
+        if cause == "missing" and not outcomes.may_yet_return(run, self._now, self._lease_seconds):
+            cause = "state"
         self._commands += outcomes.on_failure(self.fleet, worker, lease, cause, message, self._now)
         if run.state == "failed" and sweep.fail_fast:
             steering.stop_sweep(self.fleet, sweep, f"run {run.key.run} failed, and the spec has fail_fast")
@@ -296,7 +313,7 @@ class Scheduler:
             case Progress():
                 if sweep.pauses or report.warnings or report.platform or any(row.step == 0 for row in report.rows):
                     self.fleet.touch_sweep(sweep)
-                self._commands += reports.on_progress(sweep, run, report, worker.info.host)
+                self._commands += reports.on_progress(sweep, run, report, worker.info.host, lease.only_model)
             case StateSaved():
                 self._note_success(worker, run)
                 self._commands += saves.commit_state(run, report.state, self._now, checkpoint_due=True)

@@ -14,6 +14,8 @@ MAX_SETBACKS = 50
 """The most failures, of all kinds together, that a run may have without getting further than ever."""
 _LONGEST_PAUSE = 60
 _PAUSES_UNTIL_TRAPPED = 8
+LEASES_UNTIL_LOST = 4
+"""A network mount may hide a file for a while, so a checkpoint counts as lost only after so many leases' time."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,17 @@ OUTCOMES: dict[FailureCause, Outcome] = {
     "device": Outcome("retry", tries=4),
     "stall": Outcome("retry", tries=2),
     "state": Outcome("fall back", tries=4),
+    "missing": Outcome("pause"),
     "disk": Outcome("pause"),
     "kernel": Outcome("pause"),
 }
+
+
+def may_yet_return(run: Run, now: float, lease_seconds: float) -> bool:
+    """Called each time a worker finds the run's state missing from the store."""
+    if run.missing_since is None or run.missing_since > now:  # The clock starts anew at a reboot.
+        run.missing_since = now
+    return now - run.missing_since < LEASES_UNTIL_LOST * lease_seconds
 
 
 def on_failure(
@@ -86,6 +96,7 @@ def _retry(run: Run, cause: FailureCause, message: str, only_model: bool) -> Non
 
 def _give_up(run: Run, message: str, only_model: bool, bad_input: bool = False) -> None:
     if only_model and run.needs_model:
-        run.unwritable_step, run.error = run.step, f"Its model could not be written. {message}"
+        left_undone = "evaluated" if run.step in run.written else "written"
+        run.unwritable_step, run.error = run.step, f"Its model could not be {left_undone}. {message}"
     elif run.active and not only_model:
         run.state, run.error, run.bad_input = "failed", message, bad_input

@@ -8,19 +8,22 @@ from tunefleet_controller.scheduler.state import Run, Sweep
 CURVE_POINTS = 24
 
 
-def on_progress(sweep: Sweep, run: Run, report: Progress, host: str) -> list[Command]:
+def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model: bool) -> list[Command]:
+    """With `only_model` it has the evaluation of a stopped run, which must not sway pruning if the run is resumed."""
     if host in sweep.pauses and not sweep.is_paused_on(host):
         sweep.pauses[host].reason = None
-    run.reported_step, run.total_steps = report.step, report.total_steps
+    run.reported_step, run.total_steps, run.missing_since = report.step, report.total_steps, None
     run.seconds_per_step = report.seconds_per_step or run.seconds_per_step
     run.throughput |= report.throughput
     for row in report.rows:
         run.metrics |= row.values
+        if "eval_loss" in row.values:
+            run.evaluated_step = row.step
         if (loss := row.values.get("loss")) is not None:
             run.curve[(row.step - 1) * CURVE_POINTS // report.total_steps] = loss
         if row.step == 0:
             sweep.baselines.setdefault(run.start, row.values)
-        if sweep.metric.startswith("eval_") and sweep.metric in row.values:
+        if sweep.metric.startswith("eval_") and sweep.metric in row.values and not only_model:
             pruning.note_score(sweep, run, row.step, row.values[sweep.metric])
     sweep.warn(report.warnings)
     if report.platform:
@@ -55,13 +58,12 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) ->
     if not sweep.is_paused_on(host):
         sweep.pauses.pop(host, None)
     sweep.warn(report.warnings)
+    run.means = report.means or run.means
     commands = saves.commit_state(run, report.state, now, report.checkpoint_due) if report.state else []
     if report.span:
         commands.append(RecordSpan(run.key, report.span))
-    if report.means:
-        run.means = report.means
-        if not sweep.metric.startswith("eval_"):
-            pruning.note_score(sweep, run, run.step, run.score(sweep.metric))
+    if report.means and not sweep.metric.startswith("eval_"):
+        pruning.note_score(sweep, run, run.step, run.score(sweep.metric))
     if report.model:
         commands += on_model(run, ModelWritten(lease=report.lease, step=run.step, location=report.model))
     # A stop that comes during the last step comes too late.

@@ -1,13 +1,18 @@
 """How a run's snapshots and checkpoints are committed, replaced and given up."""
 
-from tunefleet_common.messages import Checkpointed, CheckpointFailed, JanitorReport, Saved, curves_of
+from tunefleet_common.messages import Checkpointed, CheckpointFailed, JanitorReport, Logged, Saved, curves_of
 from tunefleet_controller.scheduler.events import Command, Forget, RemoveFromStore
-from tunefleet_controller.scheduler.state import Run
+from tunefleet_controller.scheduler.state import Run, Sweep
+
+_WENT_BACK = "has lost its state"
+_MOST_WARNINGS = 5
 
 
 def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> list[Command]:
     """Commits what a worker wrote: a snapshot or, if shared memory had no room, a checkpoint."""
     run.strikes, run.saves_first = {}, False
+    logged = Logged(metrics=run.metrics, means=run.means, evaluated_step=run.evaluated_step)
+    state = state.model_copy(update={"logged": logged})
     if state.step > run.furthest_step:
         run.furthest_step, run.setbacks = state.step, 0
     if checkpoint_due:
@@ -54,6 +59,32 @@ def fall_back(run: Run) -> list[Command]:
         return []
     damaged, run.checkpoint = run.checkpoint, None
     return [RemoveFromStore(run.key, damaged.location)] if damaged else []
+
+
+def rewind(sweep: Sweep, run: Run) -> None:
+    """A run that has lost steps shows the values that it had at the state from which it goes on."""
+    if run.leased or run.reported_step <= run.step or run.state in ("diverged", "deleted"):
+        return
+    if run.saved:
+        logged = run.saved.logged
+    else:
+        baseline = sweep.baselines.get(run.start, {})
+        logged = Logged(metrics=baseline, evaluated_step=0 if baseline else None)
+    # The names stay, since each has a series in the history.
+    run.metrics = dict.fromkeys(run.metrics) | logged.metrics
+    run.means, run.evaluated_step, run.reported_step = dict(logged.means), logged.evaluated_step, run.step
+
+
+def warn_of_loss(sweep: Sweep, run: Run) -> bool:
+    """True if the run has lost a committed state since the last call."""
+    before, run.settled_step = run.settled_step, run.step
+    if run.step >= before or run.state == "deleted":
+        return False
+    if sum(_WENT_BACK in warning for warning in sweep.warnings) < _MOST_WARNINGS:
+        sweep.warn([f"Run {run.key.run} {_WENT_BACK} at step {before}, and has gone back to step {run.step}."])
+    else:
+        sweep.warn(["More runs have lost their states, and have gone back to earlier steps."])
+    return True
 
 
 def settle(run: Run, now: float, seconds: float | None) -> bool:

@@ -73,8 +73,14 @@ class Run:
     begins: Start = "fresh"
     origin: Saved | None = None
     """A warm clone's own copy of its parent's state."""
+    model_to_score: str | None = None
+    """For `tunefleet evaluate`: the location of its parent's model."""
     snapshot: Saved | None = None
+    stranded: bool = False
+    """The host that has its snapshot is silent. A worker of another host may take the run from its checkpoint."""
     checkpoint: Saved | None = None
+    missing_since: float | None = None
+    """When a worker first found its state gone from the store."""
     checkpoint_due_at: int = 0
     """A checkpoint is wanted until there is one at this step or later."""
     checkpoint_wanted: bool = False
@@ -91,10 +97,13 @@ class Run:
 
     total_steps: int | None = None
     furthest_step: int = 0
+    settled_step: int = 0
+    """Its `step` when the scheduler last looked, by which a lost state is noticed."""
     reported_step: int = 0
     """How far the run is on its worker, which may be past what is committed."""
     seconds_per_step: float | None = None
     metrics: Values = field(default_factory=dict)
+    evaluated_step: int | None = None
     throughput: Values = field(default_factory=dict)
     means: Values = field(default_factory=dict)
     curve: dict[int, float] = field(default_factory=dict)
@@ -146,12 +155,19 @@ class Run:
 
     @property
     def model(self) -> str | None:
-        return None if self.active else self.written.get(self.step)
+        return None if self.active or self.state == "diverged" else self.written.get(self.step)
+
+    @property
+    def is_evaluated_elsewhere(self) -> bool:
+        """Whether its latest evaluation is of another step than the one at which it stands."""
+        return self.evaluated_step not in (None, self.step)
 
     @property
     def needs_model(self) -> bool:
-        """Stopped and pruned runs export too, so a worker writes the model of the step at which they stand."""
-        return self.state in ("stopped", "pruned") and self.step not in (0, self.unwritable_step, *self.written)
+        """Stopped and pruned runs export too, so a worker writes and scores the model at which they stand."""
+        if self.state not in ("stopped", "pruned") or self.step in (0, self.unwritable_step):
+            return False
+        return self.step not in self.written or self.is_evaluated_elsewhere
 
     @property
     def has_work(self) -> bool:

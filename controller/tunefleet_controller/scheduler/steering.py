@@ -112,6 +112,7 @@ def _revive(fleet: Fleet, run: Run) -> None:
     run.spared |= run.state == "pruned"
     run.state, run.stopped_by, run.reason = "waiting", None, None
     run.error, run.bad_input, run.strikes, run.setbacks = None, False, {}, 0
+    run.missing_since = run.unwritable_step = None
     fleet.touch(run)
 
 

@@ -40,7 +40,7 @@ class Feed:
         try:
             if run is None:
                 self._forget(key)
-            elif run.total_steps or run.error:
+            elif (run.total_steps or run.error) and not run.saving:  # Its last step may yet get an evaluation.
                 self._update(key, sweep, run)
         except RunMissing:
             self._redis.hdel(self._cursors, str(key))

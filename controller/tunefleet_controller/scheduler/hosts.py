@@ -1,0 +1,42 @@
+"""Which hosts are still there, and what that means for the snapshots in their shared memory."""
+
+import math
+
+from tunefleet_controller.scheduler.fleet import Fleet
+
+
+class Hosts:
+    """A host is there while it has a worker, or its supervisor is heard. Silence alone never drops a snapshot."""
+
+    def __init__(self, fleet: Fleet, lease_seconds: float) -> None:
+        self._fleet, self._lease_seconds = fleet, lease_seconds
+        self._heard_at: dict[str, float] = {}
+        self._recovered_at = -math.inf
+
+    def note_alive(self, host: str, now: float) -> None:
+        self._heard_at[host] = now
+
+    def note_recovered(self, now: float) -> None:
+        self._recovered_at = now
+
+    def note_left(self, host: str) -> None:
+        """A host whose last worker has left in order frees its shared memory."""
+        if host not in self._with_workers():
+            for run in list(self._fleet.in_shm.values()):
+                if run.snapshot and run.snapshot.host == host:
+                    run.snapshot = None
+                    self._fleet.touch(run)
+
+    def review(self, now: float) -> None:
+        """Marks the runs whose hosts have gone silent as stranded, and clears the mark when a host is back."""
+        cutoff = now - self._lease_seconds
+        present = self._with_workers() | {host for host, heard_at in self._heard_at.items() if heard_at >= cutoff}
+        has_listened = self._recovered_at < cutoff
+        for run in list(self._fleet.in_shm.values()):
+            is_silent = run.snapshot is not None and run.snapshot.host not in present
+            if is_silent != run.stranded and (has_listened or not is_silent):
+                run.stranded = is_silent
+                self._fleet.touch(run)
+
+    def _with_workers(self) -> set[str]:
+        return {worker.info.host for worker in self._fleet.workers.values()}
