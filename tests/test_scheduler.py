@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
 from tunefleet_common import chunking
 from tunefleet_common.messages import ChunkDone, Leaving, Platform, Progress, SnapshotLost
-from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Restart
+from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Restart, Stop
 from tunefleet_controller.scheduler.outcomes import MAX_SETBACKS
 
 
@@ -180,6 +180,9 @@ def test_a_run_stays_on_the_host_of_its_snapshot_until_that_host_is_silent():
     sim.join("b0")
     assert "b0" not in sim.tasks  # No checkpoint is written.
     sim.pass_time(LEASE_SECONDS + 1, silent={"a0"})
+    assert sim.tasks["b0"].run.run == 2  # It has no snapshot to lose.
+    sim.apply(Stop("s", [2]))
+    sim.fail("b0", "exception")
     assert (sim.tasks["b0"].run.run, sim.tasks["b0"].state) == (1, None)
 
 

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
 from tunefleet_common import chunking
-from tunefleet_common.messages import CheckpointFailed, ChunkFailed, Heartbeat, Leaving, Left, SnapshotLost
+from tunefleet_common.messages import CheckpointFailed, ChunkFailed, Heartbeat, HostAlive, Leaving, Left, SnapshotLost
 from tunefleet_common.policies import Halving, Plateau
 from tunefleet_controller.scheduler.events import (
     Delete,
@@ -42,7 +42,7 @@ def fits(fleet, run, worker):
 
 
 def reachable(fleet, run, worker):
-    return fits(fleet, run, worker) and (not run.snapshot or run.snapshot.host == worker.info.host)
+    return fits(fleet, run, worker) and (not run.snapshot or run.stranded or run.snapshot.host == worker.info.host)
 
 
 def in_line(run):
@@ -212,6 +212,10 @@ class Anything(RuleBasedStateMachine):
     def pass_time(self, seconds):
         self.sim.pass_time(seconds)
 
+    @rule(host=st.sampled_from("ab"))
+    def hear_a_host(self, host):
+        self.sim.apply(HostAlive(host=host))
+
     @rule()
     def restart(self):
         self.sim.restart()
@@ -286,6 +290,12 @@ class Anything(RuleBasedStateMachine):
             if run.state == "completed":
                 assert run.model == self.models.setdefault(run.key, run.model) is not None
             assert run.key not in self.models or run.state in ("completed", "deleted")
+
+    @invariant()
+    def a_stopped_run_with_a_model_shows_its_score(self):
+        for run in self.runs():
+            if run.state in ("stopped", "pruned") and run.model and not (run.has_work or run.error):
+                assert run.score("eval_loss") == self.sim.loss(run.key.run, run.step)
 
     @invariant()
     def the_store_holds_the_checkpoints_that_count_and_no_others(self):

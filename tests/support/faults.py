@@ -163,12 +163,11 @@ def celery_parent_killed(fleet, go_on):
 
 
 def supervisor_killed(fleet, go_on):
+    """Its restart takes longer than the tests' leases, so the host is silent for a while."""
     children = fleet.children()
-    # The tests' leases are so short that a slow restart would count as the loss of the host.
-    with frozen(*fleet.find("tunefleet_controller")):
-        kill(fleet.find("tunefleet_gpuworker"))
-        wait_until(lambda: not any(map(is_running, children)))
-        wait_until(lambda: len(fleet.find(_NODE)) == 2 * fleet.workers, pause=0.5)
+    kill(fleet.find("tunefleet_gpuworker"))
+    wait_until(lambda: not any(map(is_running, children)))
+    wait_until(lambda: len(fleet.find(_NODE)) == 2 * fleet.workers, pause=0.5)
 
 
 def controller_killed(fleet, go_on):

@@ -148,6 +148,10 @@ class Simulation:
         task = self.tasks[worker]
         if task.only_model:
             self.apply(m.ModelWritten(lease=task.lease, step=task.state.step, location=f"model of {task.run}"))
+            step, total = task.state.step, self.total_steps[task.run]
+            if self.fleet.run(task.run).evaluated_step != step:
+                rows = [m.Row(step=step, at=self.now, values={"eval_loss": self.loss(task.run.run, step)})]
+                self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows))
             self.apply(done := m.ChunkDone(lease=task.lease))
             return done
         start, total = task.state.step if task.state else 0, self.total_steps[task.run]

@@ -64,7 +64,8 @@ def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
     if "rewards" in spec:
         more["reward_funcs"] = [each["model"] if isinstance(each, dict) else each for each in spec["rewards"]]
     if "trainer_kwargs" in spec:
-        more |= spec["trainer_kwargs"](model, AutoTokenizer.from_pretrained(spec["model"]))
+        name = spec["model"] if isinstance(spec["model"], str) else spec["model"]["name"]
+        more |= spec["trainer_kwargs"](model, AutoTokenizer.from_pretrained(name))
     return trainer_class(
         model=model,
         args=args,
