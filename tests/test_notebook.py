@@ -44,3 +44,14 @@ def test_wait_draws_in_the_cell_and_an_interrupt_leaves_the_sweep_running(fleet,
         client.execute(code)
         assert next_message(client, "execute_result")["data"]["text/html"].count("<tr>") == rows
     sweep.delete()
+
+
+def test_a_submit_that_uploads_warns_of_nothing(fleet, spec, kernel):
+    _, client = kernel
+    spec["data"] = {"train": [{"text": "rows that the fleet does not have yet"}]}
+    said = []
+    client.execute_interactive(
+        f"from tunefleet import Client; Client().submit({spec!r}).delete()", output_hook=said.append, timeout=120
+    )
+    outputs = [message["content"] for message in said if message["msg_type"] in ("stream", "error", "display_data")]
+    assert outputs == []

@@ -7,7 +7,7 @@ from tunefleet_common.errors import InputError
 RECORDS = 2
 STORE = 1
 SNAPSHOT = 2
-"""Format 2 adds a worker's second lease to the records, and kernel pins to a snapshot. Format 1 reads as it is."""
+"""Format 2 adds a second lease, pins of contents and kernels, and more of the optimizer. Format 1 reads as it is."""
 
 RECORDS_KEY = "tunefleet:format"
 
