@@ -26,6 +26,8 @@ _LIBRARIES = frozenset({
 _PACKAGES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), HF_HOME)
 _PYTHONS_OWN = (sysconfig.get_path("stdlib"), "<frozen")
 _PRIVATE = re.compile(r"\._(?!_\w+__$)")
+_COUNTERS = frozenset({"torch.utils.hooks.RemovableHandle.next_id"})
+"""They look like settings, but the libraries count with them: torch at each hook that is registered."""
 _ABSENT = object()
 
 Patches = dict[str, object]
@@ -80,7 +82,7 @@ class _Namespace:
             elif not code.co_filename.startswith(_PYTHONS_OWN):
                 return True
         # Libraries keep their own state under private names, fill in names lazily, and register what they load.
-        if _PRIVATE.search(name) or old is _ABSENT or old is None:
+        if _PRIVATE.search(name) or name in _COUNTERS or old is _ABSENT or old is None:
             return False
         if callable(old) or _code_of(old):
             return old != new and not (code and self._is_own_wrapper(code))
