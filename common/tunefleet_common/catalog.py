@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock
 from pydantic import BaseModel, TypeAdapter
 
+from tunefleet_common import optimizers
 from tunefleet_common.errors import Fault, FleetError, shortened, suggest
 from tunefleet_common.files import write_atomically
 from tunefleet_common.processes import worker_program
@@ -116,7 +117,7 @@ def field_faults(block: str, values: Mapping[str, Any], fields: Mapping[str, Fie
     """What is wrong with the `args` or `lora` of one run."""
     for key, value in values.items():
         if key in fields:
-            problem = _refusal(key, value) or _mismatch(value, fields[key]) or _out_of_range(key, value)
+            problem = _refusal(key, value) or _mismatch(value, fields[key]) or _unusable(key, value)
         elif block == "args" and key in _REMOVED:
             problem = f"this version of TRL has removed it. {_REMOVED[key]}"
         else:
@@ -146,7 +147,15 @@ def _mismatch(value: Any, field: FieldInfo) -> str | None:
     return None
 
 
-def _out_of_range(key: str, value: Any) -> str | None:
+def _unusable(key: str, value: Any) -> str | None:
+    """For a value of the right type."""
+    if key == "optim" and value not in optimizers.EXACT:
+        reason = optimizers.REFUSED.get(value, "it is not known to go on exactly from a snapshot. Use another")
+        return f"the fleet cannot train with {value}, because {reason}."
+    if key == "optim_args" and value and any(pair.count("=") != 1 for pair in value.split(",")):
+        return "write this as NAME=VALUE pairs with commas between them, such as 'rank=64, scale=0.5'."
+    if key == "task_type" and value not in (None, "CAUSAL_LM"):
+        return f"every trainer here trains a causal language model, whose export would not load as {value}. Remove it."
     if key in _POSITIVE and value is not None and value <= 0:
         return f"{value} is too small. Use a value above 0."
     if key in _NOT_NEGATIVE and value < 0:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tunefleet_common.config import ModelSpec, RewardModel, RunConfig
 from tunefleet_common.errors import Fault, KeyPath
 from tunefleet_common.limits import MAX_RUNS
+from tunefleet_common.optimizers import optimizer_of
 
 _GRPO_GENERATIONS = 8
 """TRL's default for `num_generations`."""
@@ -21,6 +22,12 @@ def conflicts(config: RunConfig) -> Iterator[Fault]:
             yield from _model(path := ("rewards", index, "model"), reward.model)
             if reward.model.sweep:
                 yield Fault((*path, "sweep"), "a sweep trains no reward model. Give a name.")
+    lora = config.lora or {}
+    if lora.get("inference_mode") and lora.get("bias", "none") == "none" and not config.trainer_kwargs:
+        yield Fault(("lora", "inference_mode"), "this freezes the adapter, so nothing would be trained. Remove it.")
+    if optimizer_of(config.args).is_low_rank and not config.args.get("optim_target_modules"):
+        problem = "this optimizer needs the modules whose gradients it projects, such as all-linear or [attn, mlp]."
+        yield Fault(("args", "optim_target_modules"), problem)
     if config.model.is_quantized and config.lora is None and not (config.model.adapter or config.model.sweep):
         yield Fault(("model", "quantization"), "quantized weights cannot be trained. Add lora, or remove this.")
 

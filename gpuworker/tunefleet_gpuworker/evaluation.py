@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tunefleet_gpuworker.process_state import get_rng, set_rng
+from tunefleet_gpuworker.schedule_free import averaged_weights
 
 
 @contextmanager
@@ -20,7 +21,8 @@ def aside(trainer: Any) -> Iterator[None]:
     # Outside `train()`, `bf16_full_eval` would cast the very weights that are exported next.
     trainer.callback_handler.callbacks, trainer.is_in_train = [], True
     try:
-        yield
+        with averaged_weights(trainer):
+            yield
     finally:
         trainer.callback_handler.callbacks, trainer.is_in_train = callbacks, in_train
         del trainer.state.log_history[logs:]

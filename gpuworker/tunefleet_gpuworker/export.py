@@ -14,6 +14,7 @@ from tunefleet_common.config import RunConfig
 from tunefleet_common.files import link_or_copy, replacing
 from tunefleet_gpuworker import pulse
 from tunefleet_gpuworker.pins import Pins
+from tunefleet_gpuworker.schedule_free import averaged_weights
 
 
 def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
@@ -27,7 +28,8 @@ def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
 
 def write_model(trainer: Any, config: RunConfig, pins: Pins, folder: Path) -> None:
     model = trainer.model
-    model.save_pretrained(folder, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
+    with averaged_weights(trainer):
+        model.save_pretrained(folder, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
     trainer.processing_class.save_pretrained(folder)
     resolved = config.model_dump(mode="json", exclude_defaults=True)
     resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")

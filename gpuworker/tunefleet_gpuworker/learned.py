@@ -82,7 +82,8 @@ class Learned:
         optimized = self.optimizer.parameters()
         if (ids := list(map(id, optimized))) != self._optimized:  # A callback may change them.
             self._optimized = ids
-            self.adopt(optimized)
+            # GaLore and LOMO are given the frozen base too, which only users' code could make them train.
+            self.adopt(each for each in optimized if each.requires_grad or self._watch)
         return self._parameters
 
     def weights(self) -> dict[str, torch.Tensor]:

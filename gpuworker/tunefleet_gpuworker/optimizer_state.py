@@ -9,8 +9,12 @@ import torch
 from bitsandbytes.functional import GlobalPageManager
 
 from tunefleet_common.errors import InputError
+from tunefleet_gpuworker import projectors
 
 Named = dict[str, torch.nn.Parameter]
+
+_ADALOMO_STATE = ("step_num", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col")
+"""AdaLOMO keeps these as attributes, and nothing in `state`."""
 
 
 def _merged(own: dict[str, Any], parents_first: dict[str, Any], parents_now: dict[str, Any]) -> dict[str, Any]:
@@ -43,10 +47,13 @@ class OptimizerState:
         self._as_built = copy.deepcopy(self._settings()) | kinds
 
     def capture(self, parameters: Named) -> dict[str, Any]:
-        moments = {id(parameter): state for parameter, state in self._optimizer.state.items()}
+        optimizer = self._optimizer
+        moments = {id(parameter): projectors.to_values(state) for parameter, state in optimizer.state.items()}
+        attributes = _ADALOMO_STATE if type(optimizer).__name__ == "AdaLomo" else ()
         scaler = self._trainer.accelerator.scaler
         return self._settings() | {
             "moments": {name: moments[id(each)] for name, each in parameters.items() if id(each) in moments},
+            "attributes": {name: getattr(optimizer, name) for name in attributes},
             "scaler": scaler and scaler.state_dict(),
             "as_built": self._as_built,
         }
@@ -73,6 +80,7 @@ class OptimizerState:
         if saved.get("is_changed"):
             saved = saved | self._settings_of_clone(saved)
         self._restore_moments(saved["moments"], parameters)
+        vars(optimizer).update(saved.get("attributes", {}))
         for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):
             group.update(values)
         scheduler.load_state_dict(saved["schedule"])
@@ -102,7 +110,7 @@ class OptimizerState:
         """`load_state_dict` would cast the moments to their parameter's dtype, and some optimizers keep more bits."""
         optimizer, optimized = self._optimizer, set(map(id, self.parameters()))
         for name in [name for name in saved if id(parameters[name]) in optimized]:  # A clone may train fewer weights.
-            moments = optimizer.state[parameters[name]] = saved[name]
+            moments = optimizer.state[parameters[name]] = projectors.from_values(saved[name], parameters[name].device)
             for key in moments.keys() & {"state1", "state2"} if getattr(optimizer, "is_paged", False) else ():
                 # A paged optimizer's moments are in memory that CUDA moves on demand, which only it can allocate.
                 is_double = moments[key].shape != parameters[name].shape  # AdEMAMix keeps two averages in one.

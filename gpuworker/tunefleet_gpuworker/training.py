@@ -116,6 +116,7 @@ class Training:
 
     def require_finite(self) -> None:
         """Waits for the device, and looks at the weights too. It comes before anything is scored or written."""
+        self._wait_unless_only_updates_write()  # To write a model, a schedule-free optimizer swaps the weights.
         self.trainer.count_losses(wait=True)
         self.require_finite_losses()
         if self._weights_checked_at != self.step and not self.trainer.learned.is_finite():

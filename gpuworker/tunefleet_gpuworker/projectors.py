@@ -1,0 +1,48 @@
+"""GaLore and APOLLO keep an object that projects a weight's gradient among its moments. A snapshot holds its values."""
+
+import importlib
+from typing import Any
+
+import torch
+
+_CLASSES = {
+    "galore_torch.galore_projector.GaLoreProjector",
+    "apollo_torch.random_projector.GradientProjector",
+    "apollo_torch.svd_projector.GaLoreProjector",
+}
+"""All that a snapshot can make a worker import."""
+
+Moments = dict[str, Any]
+
+
+def _matrices(values: dict[str, Any]) -> list[torch.Tensor]:
+    """A projection from both sides has two."""
+    matrix = values["ortho_matrix"]
+    return matrix if isinstance(matrix, list) else [matrix]
+
+
+def to_values(moments: Moments) -> Moments:
+    if "projector" not in moments:
+        return moments
+    kind = type(moments["projector"])
+    if (name := f"{kind.__module__}.{kind.__qualname__}") not in _CLASSES:
+        return moments
+    values = dict(vars(moments["projector"]))
+    strides = [matrix.stride() for matrix in _matrices(values)]
+    return moments | {"projector": {"class": name, "values": values, "strides": strides}}
+
+
+def from_values(moments: Moments, device: torch.device) -> Moments:
+    """A matrix is a slice of an SVD's result. It gets its layout back, on which a product's last bits depend."""
+    saved = moments.get("projector")
+    if not isinstance(saved, dict) or saved.get("class") not in _CLASSES:
+        return moments
+    values = saved["values"]
+    matrices = [
+        torch.empty_strided(matrix.shape, stride, dtype=matrix.dtype, device=device).copy_(matrix)
+        for matrix, stride in zip(_matrices(values), saved["strides"], strict=True)
+    ]
+    module, _, name = saved["class"].rpartition(".")
+    projector = object.__new__(getattr(importlib.import_module(module), name))
+    vars(projector).update(values, ortho_matrix=matrices if len(matrices) > 1 else matrices[0])
+    return moments | {"projector": projector}

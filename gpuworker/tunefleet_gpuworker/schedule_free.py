@@ -1,0 +1,28 @@
+"""A schedule-free optimizer trains at one set of weights, and its result is another: their running average."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def averaged_weights(trainer: Any) -> Iterator[None]:
+    """Within the block the model has the weights that TRL evaluates. Under other optimizers this does nothing.
+
+    The optimizer's own way back, `train()`, rounds differently, so the weights are restored from a copy.
+    """
+    groups = trainer.optimizer.param_groups if trainer.optimizer else []
+    in_training = [group for group in groups if group.get("train_mode")]
+    copies = [(weight, weight.detach().to("cpu", copy=True)) for group in in_training for weight in group["params"]]
+    if in_training:
+        trainer.optimizer.eval()
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for weight, copy in copies:
+                weight.copy_(copy)
+        for group in in_training:
+            group["train_mode"] = True
