@@ -9,14 +9,14 @@ from tunefleet_common.config import RunConfig
 from tunefleet_common.errors import Fault, SpecError, suggest, suggest_block
 from tunefleet_common.limits import MAX_CHANGES
 from tunefleet_common.messages import Start
-from tunefleet_common.spec import RUN_KEYS, SweepSettings, by_content, normalize
+from tunefleet_common.spec import RUN_KEYS, SweepSettings, flat_by_content, normalize
 
 _SAME_SHAPE = {"lora.lora_dropout", "lora.lora_alpha", "lora.alpha_pattern", "lora.use_rslora"}
 # They decide which rows a step holds, or what the optimizer keeps.
 _POSITION_ARGS = {
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "generation_batch_size",
     "steps_per_generation", "num_iterations", "packing", "packing_strategy", "train_sampling_strategy",
-    "dataloader_drop_last", "shuffle_dataset", "optim", "optim_args",
+    "dataloader_drop_last", "shuffle_dataset", "optim", "optim_args", "optim_target_modules",
 }  # fmt: skip
 _POSITION_DATA = {"train", "limit", "format", "columns"}
 _TRLS_EPOCHS = 3
@@ -61,7 +61,7 @@ def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[F
     """The changes with which the clone could not take over its parent's weights or state."""
     if start == "fresh":
         return
-    before, after = space.differences([space.flatten(by_content(_written(each))) for each in (parent, clone)])
+    before, after = space.differences([flat_by_content(parent), flat_by_content(clone)])
     for key in sorted({*before, *after}):
         block, name, *_ = [*key.split("."), ""]
         splits = key == "data.eval" and float in (type(before.get(key)), type(after.get(key)))

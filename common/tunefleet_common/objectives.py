@@ -18,18 +18,18 @@ LOGGED_LATE = frozenset({
 })  # fmt: skip
 """Values that a run may first show at its first log, or at its end."""
 
-_EVAL_SPEEDS = {"eval_runtime", "eval_samples_per_second", "eval_steps_per_second"}
+EVAL_SPEEDS = {"eval_runtime", "eval_samples_per_second", "eval_steps_per_second"}
 _SFT = {"loss", "entropy", "mean_token_accuracy", "num_tokens", "aux_loss"}
 _DPO = _SFT | {f"{kind}/{side}" for kind in ("logits", "logps", "rewards") for side in ("chosen", "rejected")}
-_OWN_VALUES = {"sft": _SFT, "dpo": _DPO | {"rewards/accuracies", "rewards/margins"}}
+OWN_VALUES = {"sft": _SFT, "dpo": _DPO | {"rewards/accuracies", "rewards/margins"}}
 
 
 def known_metrics(config: RunConfig) -> set[str] | None:
     """None where the user's functions can add any name. Those of `metrics` are left out: they begin with `eval_`."""
-    if config.trainer not in _OWN_VALUES or config.trainer_kwargs:
+    if config.trainer not in OWN_VALUES or config.trainer_kwargs:
         return None
-    own = _OWN_VALUES[config.trainer]
-    return {*own, *LOGGED_LATE, *({f"eval_{name}" for name in own} | _EVAL_SPEEDS if config.data.eval else ())}
+    own = OWN_VALUES[config.trainer]
+    return {*own, *LOGGED_LATE, *({f"eval_{name}" for name in own} | EVAL_SPEEDS if config.data.eval else ())}
 
 
 def default_objective(runs: list[RunConfig]) -> dict[str, Direction]:

@@ -11,7 +11,8 @@ from pydantic import Field, PositiveInt, field_validator
 
 from tunefleet_common import objectives, space
 from tunefleet_common.bounds import require_bounded
-from tunefleet_common.catalog import SET_BY_FLEET, Catalog, field_faults
+from tunefleet_common.catalog import Catalog, field_faults
+from tunefleet_common.comparability import comparability_warnings
 from tunefleet_common.config import (
     DataSpec,
     HubData,
@@ -21,12 +22,12 @@ from tunefleet_common.config import (
     Strict,
     TrainerName,
     digest,
-    params_of,
 )
 from tunefleet_common.conflicts import conflicts
 from tunefleet_common.errors import Fault, SpecError, dotted, suggest_block
 from tunefleet_common.extent import Extent, Ruler
 from tunefleet_common.faults import validate
+from tunefleet_common.ineffective import ineffective_settings
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
 from tunefleet_common.policies import Cadence, Direction, Prune, Search, TrackerName
 from tunefleet_common.space import Tree
@@ -48,13 +49,6 @@ _BLOCKS: dict[str, type[Strict]] = {
     **dict.fromkeys(DATA_KEYS, HubData),
     **dict.fromkeys(MODEL_KEYS, ModelSpec),
 }
-
-# Settings that change which tokens a loss is taken over, or how it is computed from them.
-_MEASURING_KEYS = (
-    "model", "model.tokenizer", "data.eval", "data.eval_limit", "data.chat", "args.completion_only_loss",
-    "args.assistant_only_loss", "args.loss_type", "args.max_length", "args.packing", "args.eval_packing",
-    "args.label_smoothing_factor", "args.chat_template_path", "args.reward_weights", "rewards", "reference",
-)  # fmt: skip
 
 
 class SweepSettings(Strict):
@@ -130,6 +124,11 @@ def by_content(spec: Tree) -> Tree:
     return space.rewrite_all(space.rewrite_all(spec, DATA_KEYS, data), FUNCTION_KEYS, function)
 
 
+def flat_by_content(config: RunConfig) -> Tree:
+    """The values that are set, under dotted keys, for comparing."""
+    return space.flatten(by_content(config.model_dump(mode="json", exclude_defaults=True)))
+
+
 def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     """Raises a SpecError that holds every fault in the spec."""
     require_bounded(spec)
@@ -157,8 +156,10 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
         faults.append(Fault(("model", "sweep"), "a sweep cannot start from itself. Give one of the two another name."))
     if faults or settings is None:
         raise SpecError(faults)
-    warnings = list(_warnings(runs, repeats=len(found) - len(runs) if is_grid else 0))
     objective = settings.objective or objectives.default_objective(runs)
+    warnings = run_warnings(runs, objective)
+    if is_grid and (repeats := len(found) - len(runs)):
+        warnings.insert(0, f"{repeats} of the configurations repeat an earlier one; each is trained once.")
     return Plan(
         settings, objective, {"choice": list(templates.values())}, runs, [each for _, each in distinct], warnings
     )
@@ -278,12 +279,7 @@ def _by_rank(model: Any) -> Any:
     return {key: model[key] for key in model if key != "top"} | {"rank": {"choice": list(range(1, top + 1))}}
 
 
-def _warnings(runs: list[RunConfig], repeats: int) -> Iterator[str]:
-    if repeats:
-        yield f"{repeats} of the configurations repeat an earlier one; each is trained once."
-    for key in SET_BY_FLEET:
-        if any(key in run.args for run in runs):
-            yield f"args.{key} is set by the fleet, so your value is not used."
-    varied = {key for params in params_of(runs) for key in params}
-    if unlike := [key for key in _MEASURING_KEYS if key in varied]:
-        yield f"The runs differ in {', '.join(unlike)}, so their objectives may not measure the same thing."
+def run_warnings(runs: list[RunConfig], objective: Iterable[str]) -> list[str]:
+    """For runs that are ranked together: the settings that do nothing, and those that spoil the comparison."""
+    unlike = comparability_warnings(runs[0].trainer, objective, list(map(flat_by_content, runs)))
+    return [*ineffective_settings(runs), *unlike]

@@ -9,6 +9,7 @@ from tunefleet_common.errors import FleetError, InputError, NotFoundError
 from tunefleet_common.messages import Row, RunKey, Saved, Start
 from tunefleet_common.objectives import default_objective
 from tunefleet_common.results import RunHistory
+from tunefleet_common.spec import run_warnings
 from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
@@ -74,7 +75,8 @@ class Controls:
             added.receipts = receipt.of(run.key)
             with self._controller.reading() as fleet:
                 _require_kept(fleet.run(key))
-                self._controller.apply([RunsAdded(key.sweep, [run])], added)
+                warnings = run_warnings([parent, added.runs[run.key].config], fleet.sweeps[key.sweep].objective)
+                self._controller.apply([RunsAdded(key.sweep, [run], warnings=warnings)], added)
         return run.key
 
     def evaluate(self, name: str, numbers: list[int], data: Upload | HubData, receipt: Receipt) -> str:

@@ -15,7 +15,7 @@ from tunefleet_common.errors import InputError, excerpt
 from tunefleet_common.limits import MAX_USER_LENGTH
 from tunefleet_common.messages import Purpose
 from tunefleet_common.policies import DEFAULT_CONCURRENT
-from tunefleet_common.spec import Plan, by_content, make_plan, normalize
+from tunefleet_common.spec import Plan, by_content, make_plan, normalize, run_warnings
 from tunefleet_controller import search, trackers
 from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.intake import Intake
@@ -157,6 +157,7 @@ class Submissions:
         before = self._controller.definitions.sweeps[old.id]
         with self._controller.reading() as fleet:
             originals = [run.key for run in fleet.runs[old.id].values() if run.parent is None]
+            ranked = [run.key for run in fleet.runs[old.id].values() if run.state != "deleted"]
         present = {key.run: self._controller.definitions.runs[key].values for key in originals}
         definition = self._definition(old.id, plan, before)
         if definition.search.method == "grid":
@@ -175,6 +176,8 @@ class Submissions:
             self._intake.require_room(sweep, 0)
             values = self._first_draws(sweep, definition, room=0)
         runs, added = self._intake.make(old.id, definition, values)
+        earlier = [self._controller.definitions.runs[key].config for key in ranked]  # Unlisted ones are still ranked.
+        sweep.warn(run_warnings([*earlier, *self._intake.pin(old.id, definition, plan.runs)], plan.objective))
         self._commit(old.id, spec, [Resubmitted(old.id, sweep, runs, unlisted)], added, receipt)
         return old.id
 

@@ -1,16 +1,41 @@
 """Mistakes that show only once the data, the model and the functions are together."""
 
+import importlib.util
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+from transformers import GenerationConfig
+
 from tunefleet_common.config import RunConfig
-from tunefleet_common.errors import InputError
+from tunefleet_common.errors import InputError, shortened, suggest
+from tunefleet_common.optimizers import optimizer_of
 from tunefleet_common.rows import Shape, fold
+from tunefleet_gpuworker import tokenizer_options
 from tunefleet_gpuworker.prepare import Data
 
 _GIVEN_TO_REWARDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
+
+
+def require_optimizers_package(config: RunConfig) -> None:
+    name, package = config.args.get("optim"), optimizer_of(config.args).package
+    if package and not importlib.util.find_spec(package.module):
+        raise InputError(
+            f"The optimizer {name} needs a package that this worker lacks. Run `pip install "
+            f"{package.name_on_pypi}` where the workers run and restart them, or choose another args.optim."
+        )
+
+
+def require_optimizer(config: RunConfig) -> None:
+    require_optimizers_package(config)
+    name, optimizer = config.args.get("optim"), optimizer_of(config.args)
+    needs_gpu = optimizer.needs_gpu or (optimizer.uses_triton and importlib.util.find_spec("triton"))
+    if needs_gpu and not torch.cuda.is_available():
+        raise InputError(
+            f"The optimizer {name} runs only on a GPU, and this worker has none. Choose another args.optim."
+        )
 
 
 def before_training(config: RunConfig, data: Data, model: Any, tokenizer: Any) -> Iterator[str]:
@@ -35,6 +60,27 @@ def before_training(config: RunConfig, data: Data, model: Any, tokenizer: Any) -
         and not config.lora.keys() & {"modules_to_save", "trainable_token_indices"}
     ):
         yield "LoRA leaves added tokens untrained. Name the embeddings and the head in lora.modules_to_save."
+    yield from tokenizer_options.ignored_options(config.model, tokenizer)
+    yield from _ignored_args(config, read, model, tokenizer)
+
+
+def _ignored_args(config: RunConfig, columns: Sequence[str], model: Any, tokenizer: Any) -> Iterator[str]:
+    args = config.args
+    if args.get("completion_only_loss") and not {"completion", "input_ids"} & set(columns):
+        yield (
+            "args.completion_only_loss does nothing, because the rows have no 'prompt' and 'completion'. For chat "
+            "messages, set args.assistant_only_loss."
+        )
+    for key in args.get("generation_kwargs") or ():
+        if key not in (known := vars(GenerationConfig())):
+            hint = suggest(key, known)
+            yield f"args.generation_kwargs.{shortened(key)} does nothing: generate() has no such option. {hint}"
+    for key in args.get("chat_template_kwargs") or ():
+        if key not in str(tokenizer.chat_template) and key not in named_parameters(tokenizer.apply_chat_template):
+            yield f"args.chat_template_kwargs.{shortened(key)} does nothing: the chat template does not use it."
+    quantization = getattr(model, "quantization_method", None)
+    if config.lora and config.lora.get("use_qalora") and quantization != "gptq":
+        yield "lora.use_qalora does nothing, because PEFT has it only for a model that was quantized by GPTQ."
 
 
 def on_lost(patches: list[str]) -> Iterator[str]:

@@ -26,7 +26,8 @@ def _pins_of(folder: Path, config: RunConfig) -> Pins:
     exported = json.loads((folder / "tunefleet.json").read_bytes())
     if "pins" in exported:
         return Pins(**exported["pins"])
-    return replace(Pins.of(config), dtype=exported["model"]["dtype"])  # A model of format 1 has only its dtype.
+    # An earlier release wrote only the dtype.
+    return replace(Pins.of(config), dtype=exported["model"]["dtype"], adds_dropped_tokens=False)
 
 
 def _load_weights(model: Any, folder: Path, models: Models) -> None:
@@ -35,6 +36,8 @@ def _load_weights(model: Any, folder: Path, models: Models) -> None:
         raise InputError("The run's model has no weights in the store. Put its folder back.")
     models.unshare(model, weights)
     if isinstance(model, PeftModel):
+        # PEFT saves resized embeddings that are in `modules_to_save` twice, and cannot read this copy back.
+        weights = {name: tensor for name, tensor in weights.items() if ".modules_to_save." not in name}
         unknown = set_peft_model_state_dict(model, weights).unexpected_keys
     else:
         if not weights.keys() <= model.state_dict().keys():  # Transformers saves some models under other names.

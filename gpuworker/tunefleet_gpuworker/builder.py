@@ -18,8 +18,9 @@ from tunefleet_common.conflicts import eval_generations
 from tunefleet_common.content_pins import FolderPins, folder_has_changed, is_content_pin
 from tunefleet_common.errors import InputError
 from tunefleet_common.messages import RunKey
+from tunefleet_common.optimizers import optimizer_of
 from tunefleet_common.store import Store
-from tunefleet_gpuworker import advice, export, hub_kernels, patch_watch, pulse
+from tunefleet_gpuworker import advice, export, hub_kernels, lora_names, patch_watch, pulse
 from tunefleet_gpuworker.callbacks import UserCallbacks
 from tunefleet_gpuworker.generation import Scorer
 from tunefleet_gpuworker.learned import Learned
@@ -55,6 +56,7 @@ class Builder:
         It is always built from its starting weights and restored after, because DPO and GRPO take their reference
         from the weights that they are built with.
         """
+        advice.require_optimizer(config)
         pins = Pins.of(config, saved or weights_from)
         identity = {
             "optimization": config.optimization_key,
@@ -111,10 +113,11 @@ class Builder:
         warnings += [_on_edit(function) for function in config.functions if is_edited(function)]
         run_key = digest(config, asdict(replace(pins, kernels={})), str(args.device))
         shortcut = self._shortcuts.of(run.sweep, config, pins) if run and not config.may_change_anything else Shortcut()
-        with self._adapting(shortcut, config, restored):
+        with self._adapting(shortcut, config, restored), lora_names.explaining_no_target(config, model):
             trainer = trainer_class(
                 Extras(data, callbacks, warnings, run_key, shortcut.prepared, rewritten), **arguments
             )
+        trainer.warnings += lora_names.unmatched_names(config, trainer.model)
         scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
         return trainer, scorer
 
@@ -159,7 +162,13 @@ class Builder:
 
     def _recipe(self, config: RunConfig, spec: ModelSpec, pins: Pins) -> Recipe:
         trust = bool(config.args.get("trust_remote_code"))
-        return Recipe(spec, spec.dtype or pins.dtype, trust_remote_code=trust, swaps_layers=pins.swaps_layers)
+        return Recipe(
+            spec,
+            spec.dtype or pins.dtype,
+            trust_remote_code=trust,
+            swaps_layers=pins.swaps_layers,
+            adds_dropped_tokens=pins.adds_dropped_tokens,
+        )
 
     def _reward_recipe(self, config: RunConfig, spec: ModelSpec, pins: Pins) -> Recipe:
         return replace(self._recipe(config, spec, pins), dtype=spec.dtype or "auto", scorer=True)
@@ -262,8 +271,7 @@ def _on_edit(function: Function) -> str:
 
 def _only_updates_write(config: RunConfig) -> bool:
     """Users' code may change the weights at any time. So may optimizers that work within the passes, or between."""
-    optimizer = str(config.args.get("optim"))
-    is_unusual = any(word in optimizer for word in ("lomo", "layerwise", "schedule_free"))
+    is_unusual = optimizer_of(config.args).writes_outside_step
     return not (config.trainer_kwargs or config.model.factory or config.trusts_remote_code or is_unusual)
 
 

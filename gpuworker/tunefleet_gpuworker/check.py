@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from tunefleet_common.config import RunConfig
+from tunefleet_common.config import RunConfig, digest
 from tunefleet_common.messages import CheckReport
+from tunefleet_common.optimizers import optimizer_of
 from tunefleet_common.store import FolderStore
+from tunefleet_gpuworker import advice
 from tunefleet_gpuworker.builder import Builder
 from tunefleet_gpuworker.generation import Scorer, prompt_and_reference, render
 from tunefleet_gpuworker.pins import Pins
@@ -87,6 +89,7 @@ def _metrics(scorer: Scorer, trainer: Any) -> str:
 
 
 def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:
+    advice.require_optimizers_package(config)
     trainer, scorer = builder.trainer(_light(config), replace(Pins.of(config), dtype="auto"))
     trainer.get_train_dataloader()
     warnings += trainer.warnings
@@ -111,13 +114,20 @@ def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[s
         yield _metrics(scorer, trainer)
 
 
+def _trial_key(config: RunConfig) -> str:
+    """Equal for runs of which it is enough to try one."""
+    lora = {key: value for key, value in (config.lora or {}).items() if key not in ("r", "lora_alpha", "lora_dropout")}
+    package = optimizer_of(config.args).package
+    return digest(config.start_key, lora, package and package.module)
+
+
 def main(store: str) -> None:
     folder = Path(store)
     builder = Builder(FolderStore(folder), folder / "cache")
     configs = list(map(RunConfig.model_validate_json, (folder / "runs.jsonl").read_text().splitlines()))
-    groups: dict[tuple[str, str], list[int]] = {}
+    groups: dict[str, list[int]] = {}
     for number, config in enumerate(configs, 1):
-        groups.setdefault((config.start_key, str((config.lora or {}).get("target_modules"))), []).append(number)
+        groups.setdefault(_trial_key(config), []).append(number)
     shown: dict[str, list[int]] = {}
     warnings: list[str] = []
     problem = None

@@ -15,6 +15,7 @@ from trl.trainer.utils import create_model_from_path
 
 from tunefleet_common.config import ModelSpec
 from tunefleet_common.errors import InputError
+from tunefleet_gpuworker import tokenizer_options
 from tunefleet_gpuworker.usercode import UserCode
 
 _SEED = 42
@@ -35,6 +36,7 @@ class Recipe:
     trust_remote_code: bool = False
     swaps_layers: bool = True
     """Whether Transformers may swap layers for kernels from the Hub, as the run's process state has it."""
+    adds_dropped_tokens: bool = True
 
     @property
     def is_made(self) -> bool:
@@ -65,14 +67,21 @@ class Recipe:
         else:
             set_seed(seed)
             model, tokenizer = self._from_pretrained(), self.tokenizer()
-            if (rows := self._embeddings(tokenizer)) > model.get_input_embeddings().num_embeddings:
-                set_seed(_SEED)
-                model.resize_token_embeddings(rows)
+            _grow_embeddings(model, self._embeddings(tokenizer))
         if self.merges:
             model = with_adapter(model, spec, trainable=False).merge_and_unload()
             for parameter in model.parameters():  # PEFT froze them all.
                 parameter.requires_grad_(parameter.is_floating_point())
+        if (tokens := tokenizer_options.missing_tokens(spec, tokenizer)) and self._may_add_tokens(model):
+            tokenizer_options.add_tokens(tokenizer, tokens)
+            _grow_embeddings(model, len(tokenizer))
         return model, tokenizer
+
+    def _may_add_tokens(self, model: Any) -> bool:
+        """An adapter that is yet to be put on top would no longer fit, if it holds embeddings."""
+        if self.spec.adapter and not self.merges and _holds_embeddings(self.spec, model):
+            return False
+        return self.adds_dropped_tokens
 
     def _embeddings(self, tokenizer: Any) -> int:
         """How many the model needs. Some stock tokenizers have a token more than their model, and TRL leaves those."""
@@ -114,6 +123,22 @@ class Recipe:
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=self.checkpoint_dtype() if self.dtype == "auto" else self.dtype,
         )
+
+
+def _grow_embeddings(model: Any, rows: int) -> None:
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if rows <= embeddings.num_embeddings:
+        return
+    if head is not None and head.weight is not embeddings.weight:
+        model.config.tie_word_embeddings = False  # A merged adapter may have parted them, and resizing would tie them.
+    set_seed(_SEED)
+    model.resize_token_embeddings(rows)
+
+
+def _holds_embeddings(spec: ModelSpec, model: Any) -> bool:
+    """Whether a weight of the adapter has a row or a column for each of the model's tokens."""
+    weights = load_peft_weights(spec.adapter, device="cpu", revision=spec.adapter_revision)
+    return any(model.get_input_embeddings().num_embeddings in weight.shape for weight in weights.values())
 
 
 def _has_tokenizer(spec: ModelSpec) -> bool:

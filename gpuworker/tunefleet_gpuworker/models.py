@@ -163,6 +163,5 @@ def _read_base(recipe: Recipe, weights: Path, tokenizer: Path) -> _Base | None:
 def _name(recipe: Recipe) -> str:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = None if recipe.spec.factory else recipe.dtype
-    return digest(
-        recipe.spec, dtype, recipe.merges, recipe.scorer, recipe.trust_remote_code, recipe.swaps_layers, device
-    )
+    options = (recipe.merges, recipe.scorer, recipe.trust_remote_code, recipe.swaps_layers, recipe.adds_dropped_tokens)
+    return digest(recipe.spec, dtype, *options, device)

@@ -18,6 +18,8 @@ class Pins:
     swaps_layers: bool = hub_kernels.SWAPS_LAYERS
     """Whether Transformers may swap layers for kernels from the Hub."""
     kernels: hub_kernels.Commits = field(default_factory=dict)
+    adds_dropped_tokens: bool = False
+    """Whether it has the `additional_special_tokens` that Transformers drops. Older snapshots' runs began without."""
 
     @classmethod
     def of(cls, config: RunConfig, source: State | None = None) -> "Pins":
@@ -29,6 +31,7 @@ class Pins:
             dtype=config.model.dtype or ("auto" if on_gpu and has_adapter else "float32"),
             bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
             threads=torch.get_num_threads(),
+            adds_dropped_tokens=True,
         )
 
     def with_loaded_kernels(self) -> "Pins":

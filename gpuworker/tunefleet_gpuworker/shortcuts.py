@@ -51,9 +51,8 @@ class Shortcuts:
 
     def of(self, sweep: str, config: RunConfig, pins: Pins) -> Shortcut:
         args = {key: value for key, value in config.args.items() if key != "seed" or config.args.get("shuffle_dataset")}
-        key = digest(
-            sweep, pins.dtype, pins.swaps_layers, config.model_copy(update={"args": args, "lora": None}).start_key
-        )
+        start = config.model_copy(update={"args": args, "lora": None}).start_key
+        key = digest(sweep, pins.dtype, pins.swaps_layers, pins.adds_dropped_tokens, start)
         shortcut = self._kept[key] = self._kept.pop(key, Shortcut(config.model.key))
         if len(self._kept) > _MOST:
             del self._kept[next(iter(self._kept))]

@@ -1,6 +1,6 @@
 """What goes into the scheduler beside the workers' reports, and the commands that come out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tunefleet_common.messages import ChunkSpan, Report, Row, RunKey, Saved, Values
 from tunefleet_controller.scheduler.state import Run, Sweep
@@ -38,6 +38,7 @@ class RunsAdded:
     runs: list[Run]
     trials: int = 0
     """How many of the search's trials the runs use up."""
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

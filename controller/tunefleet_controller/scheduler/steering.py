@@ -41,6 +41,7 @@ def steer(fleet: Fleet, event: Steering) -> None:
                 fleet.touch(run)
         case RunsAdded():
             sweep.trials_left = max(0, sweep.trials_left - event.trials)
+            sweep.warn(event.warnings)
             _add(fleet, sweep, event.runs)
         case Resubmitted():
             _resubmit(fleet, sweep, event)

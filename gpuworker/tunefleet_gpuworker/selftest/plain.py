@@ -44,6 +44,8 @@ def load_model(spec: Any, training: bool, device: str) -> tuple[Any, Any]:
     model, tokenizer = AutoModelForCausalLM.from_pretrained(spec["name"], **options), None
     if "tokenizer_kwargs" in spec:
         tokenizer = AutoTokenizer.from_pretrained(spec["name"], **spec["tokenizer_kwargs"])
+        if added := spec["tokenizer_kwargs"].get("additional_special_tokens"):  # Loading may have dropped them.
+            tokenizer.add_special_tokens({"extra_special_tokens": added}, replace_extra_special_tokens=False)
         set_seed(42)
         model.resize_token_embeddings(len(tokenizer))
     if "adapter" in spec:
@@ -90,6 +92,7 @@ def train(spec: dict[str, Any], device: str, model_folder: Path) -> tuple[list[L
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(copy.deepcopy(spec), folder, device)
         trainer.train()
+        trainer.optimizer.eval()  # A schedule-free optimizer must be told to put its result into the model.
         trainer.save_model(str(model_folder))
         history = list(trainer.state.log_history)
         last_logs = [log for log in history if log["step"] == trainer.state.global_step]
