@@ -49,6 +49,34 @@ SFT = {
 }
 
 
+def optimizer_case(optim, lora=None, **args):
+    """In full by default, because bitsandbytes quantizes only the moments of weights with 4,096 values or more."""
+    return case(lora, **{"optim": optim, "max_steps": 3, "weight_decay": 0.1} | args)
+
+
+def low_rank_case(optim, options="", lora=None):
+    """The projection is used again at the second step, and renewed at the third."""
+    options = ", ".join(filter(None, ["rank=4, update_proj_gap=2", options]))
+    return optimizer_case(optim, lora, optim_args=options, optim_target_modules="all-linear")
+
+
+OPTIMIZERS = {
+    "sgd": optimizer_case("sgd", optim_args="momentum=0.9, nesterov=true"),
+    "rmsprop": optimizer_case("rmsprop", optim_args="momentum=0.5, centered=true"),
+    "ademamix": optimizer_case("ademamix", optim_args="t_alpha=3, t_beta3=3"),
+    "galore_adamw": low_rank_case("galore_adamw"),
+    "galore_adamw, from both sides, under LoRA": low_rank_case("galore_adamw", "proj_type=full", LORA),
+    "galore_adafactor": low_rank_case("galore_adafactor", "proj_type=left"),
+    "apollo_adamw": low_rank_case("apollo_adamw"),
+    "apollo_adamw, by SVD": low_rank_case("apollo_adamw", "proj=svd, scale_type=tensor"),
+    "schedule_free_adamw, with TRL's evaluations": optimizer_case(
+        "schedule_free_adamw", LORA, eval_strategy="steps", eval_steps=2, warmup_steps=2, max_steps=5
+    ),
+    "schedule_free_radam": optimizer_case("schedule_free_radam", max_steps=7),  # Its first steps move no weight.
+}
+"""Those that need arguments. Each other choice of `optim` is tried as `optimizer_case(name)`."""
+
+
 def dpo_case(lora=LORA, **args):
     return case(lora, {"train": tiny.pairs(14), "eval": tiny.pairs(4, seed=1)}, num_train_epochs=3, **args)
 
@@ -88,6 +116,12 @@ def sft_variants(folders):
         "added tokens": with_model(
             case(LORA | {"modules_to_save": ["embed_tokens", "lm_head"]}), name=name, tokenizer_kwargs=added
         ),
+        "tokens added to those of a saved tokenizer": with_model(
+            case(LORA | {"modules_to_save": ["embed_tokens", "lm_head"]}),
+            name=folders["with extra tokens"],
+            tokenizer_kwargs=added,
+        ),
+        "a schedule-free optimizer": case(optim="schedule_free_adamw", lr_scheduler_type="constant"),
         # TRL cannot train single tokens of an embedding that is tied to the head.
         "tokens from a chat template": case(
             LORA | {"modules_to_save": ["lm_head"]}, chat_template_path=folders["template"]

@@ -27,4 +27,8 @@ def make_companions(root, model):
     tokenizer.add_tokens(["sleeps here"])
     tokenizer.save_pretrained(folders["template"])
     scorer = make_model(root / "scorer", 2, LlamaForSequenceClassification, num_labels=1)
+    folders["with extra tokens"] = make_model(root / "extra")
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|user|>", "<|assistant|>"]})
+    tokenizer.save_pretrained(folders["with extra tokens"])
     return folders | {"other": make_model(root / "other", seed=1, tie_word_embeddings=False), "scorer": scorer}
