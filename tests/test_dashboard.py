@@ -92,7 +92,7 @@ def test_a_long_curve_keeps_its_spike_and_shows_every_point_when_zoomed_in(api, 
     assert steps == list(range(steps[0], steps[-1] + 1))
     canvas.dblclick()
     value_in(page, "charts[0].plot.content.lines[0].x.at(-1) === 3000")
-    page.get_by_label("Filter the runs").fill("plain")
+    page.get_by_label("Filter the runs").press_sequentially("plain")
     value_in(page, "charts[0].plot.content.lines.map((line) => line.run).join() === '2'")
 
 

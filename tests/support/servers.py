@@ -60,14 +60,14 @@ def _is_scheduling(views):
 
 
 @contextmanager
-def running_controller(folder, fields):
+def running_controller(folder, fields, lease_seconds=30):
     if fields:
         shutil.copytree(fields, folder / "cache" / "fields")
     with ExitStack() as stack:
         stack.enter_context(mock.patch("tunefleet_controller.intake.look_up", _without_the_hub))
         redis_url, redis = stack.enter_context(running_redis(folder))
         store, stop = FolderStore(folder / "store"), threading.Event()
-        controller = Controller(Registry(redis), broker.celery_app(redis_url), store, 30)
+        controller = Controller(Registry(redis), broker.celery_app(redis_url), store, lease_seconds)
         views, intake = Views(controller), Intake(controller, redis, folder / "cache")
         app = create_app(controller, views, intake, TOKEN)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))

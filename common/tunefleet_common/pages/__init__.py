@@ -10,7 +10,10 @@ from typing import Any
 from pydantic_core import to_json
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("elements", "sources", "plot", "charts", "timeline", "ranking", "details", "steering", "sweep", "app")
+_SCRIPTS = (
+    "elements", "sources", "plot", "charts", "timeline", "filter", "ranking", "details", "dialog", "clone", "steering",
+    "sweep", "app",
+)  # fmt: skip
 
 
 @functools.cache

@@ -2,57 +2,110 @@
 
 let answeredAt, refreshing, refreshAgain, timer;
 
+function activityOf(worker) {
+  if (worker.run) return `${worker.sweep}, run ${worker.run}`;
+  if (worker.set_aside) return `set aside: ${worker.set_aside}`;
+  return worker.pid ? "idle" : "starting";
+}
+
 function updateNavigation(status, open) {
-  fill($("sweeps"), [status.sweeps, open], () =>
-    status.sweeps.map(({ name, state }) =>
-      element("a", { href: place.link(name), "aria-current": name === open && "page" }, name, element("small", {}, stateMark(state)))));
-  const doing = (worker) => {
-    if (worker.run) return `${worker.sweep}, run ${worker.run}`;
-    if (worker.set_aside) return `set aside: ${worker.set_aside}`;
-    return worker.pid ? "idle" : "starting";
+  const link = (sweep) => {
+    const attributes = { href: place.link(sweep), "data-key": sweep.id, "aria-current": sweep === open && "page" };
+    return element("a", attributes, sweep.name, element("small", {}, stateMark(sweep.state)));
   };
-  const workers = status.workers.map((each) => [each.name, each.device, doing(each)]);
+  fill($("sweeps"), [status.sweeps, open], () => status.sweeps.map(link));
+  const workers = status.workers.map((each) => [each.name, each.device, activityOf(each)]);
+  const entry = ([name, ...notes]) =>
+    element(
+      "div",
+      { class: "worker" },
+      name,
+      notes.map((note) => element("small", {}, note)),
+    );
   fill($("workers"), workers, () =>
-    workers.length
-      ? workers.map(([name, ...notes]) => element("div", { class: "worker" }, name, notes.map((note) => element("small", {}, note))))
-      : element("div", { class: "worker muted" }, "None has joined."));
+    workers.length ? workers.map(entry) : element("div", { class: "worker muted" }, "None has joined."),
+  );
+}
+
+/** The sweep that the address names. Its id counts before its name, which a new sweep may have taken. */
+function chosenSweep(sweeps) {
+  if (!source.live) return sweeps[0];
+  if (place.get("id")) return sweeps.find((sweep) => sweep.id === place.get("id"));
+  if (place.get("sweep")) return sweeps.find((sweep) => sweep.name === place.get("sweep"));
+  return sweeps.find(isActive) ?? sweeps[0];
+}
+
+function whyNoSweep(namesake) {
+  const name = place.get("sweep");
+  if (!name) return "There are no sweeps yet. Start one with: tunefleet submit SPEC";
+  if (!place.get("id")) return `There is no sweep named ${name}.`;
+  const link = namesake && element("a", { href: place.link(namesake) }, "Open the new sweep of that name.");
+  return [`The sweep ${name} has been deleted. `, link];
 }
 
 async function update() {
   if (place.get("login")) await useTicket();
   const status = await source.status();
-  const name = (source.live && place.get("sweep")) || (status.sweeps.find(isActive) ?? status.sweeps[0])?.name;
-  const exists = status.sweeps.some((sweep) => sweep.name === name);
-  if (exists && !place.get("sweep") && source.live) history.replaceState(null, "", place.link(name));
-  [$("login").hidden, $("lost").hidden, $("empty").hidden, answeredAt] = [true, true, exists, new Date()];
-  $("empty").textContent = name ? `There is no sweep named ${name}.` : "There are no sweeps yet. Start one with: tunefleet submit SPEC";
-  updateNavigation(status, name);
-  await updateSweep(exists ? await source.sweep(name) : null);
+  const sweep = chosenSweep(status.sweeps);
+  const namesake = status.sweeps.find((each) => each !== sweep && each.name === place.get("sweep"));
+  if (sweep && namesake) {
+    const link = element("a", { href: place.link(namesake) }, `Open the new ${namesake.name}.`);
+    announce(`This sweep has been replaced, and is now named ${sweep.name}. `, link);
+  }
+  if (sweep && source.live) place.correct(sweep);
+  answeredAt = new Date();
+  $("login").hidden = true;
+  $("lost").hidden = true;
+  $("empty").hidden = Boolean(sweep);
+  if (!sweep) fill($("empty"), [location.hash, namesake?.id], () => whyNoSweep(namesake));
+  updateNavigation(status, sweep);
+  await updateSweep(sweep && (await source.sweep(sweep)));
 }
 
 async function useTicket() {
-  const refused = await source.logIn(place.get("login")).catch((error) => (error.status === 401 ? true : Promise.reject(error)));
-  $("login-problem").textContent = refused ? "That link has expired, or is of another fleet. `tunefleet up` prints a new one." : "";
-  history.replaceState(null, "", place.get("sweep") ? place.link(place.get("sweep")) : location.pathname);
+  try {
+    await source.logIn(place.get("login"));
+    $("login-problem").textContent = "";
+  } catch (error) {
+    if (error.status !== 401) throw error;
+    $("login-problem").textContent = "That link has expired, or is of another fleet. `tunefleet up` prints a new one.";
+  }
+  place.forget("login");
+}
+
+async function useToken(event) {
+  event.preventDefault();
+  try {
+    await source.logIn($("token").value.trim());
+    refresh();
+  } catch (error) {
+    $("login-problem").textContent =
+      error.status === 401 ? "That is not this fleet's token." : "The controller does not answer.";
+    $("token").select();
+  }
 }
 
 function onFailure(error) {
+  if (error.status === 404) return; // What has just been deleted is gone from the next answer.
   if (error.status === 401) {
-    [$("login").hidden, $("sweep").hidden, $("details").hidden, $("empty").hidden, $("lost").hidden] = [false, true, true, true, true];
-  } else if (error.status !== 404) {  // What has just been deleted is gone from the next answer.
-    const since = answeredAt ? ` This is how things stood at ${answeredAt.toLocaleTimeString()}.` : "";
-    $("lost").textContent = `Lost the controller, and trying again.${since} ${error.status ? error.message : ""}`;
-    $("lost").hidden = false;
-    console.warn(error);
+    for (const id of ["sweep", "details", "empty", "lost"]) $(id).hidden = true;
+    $("login").hidden = false;
+    $("token").focus();
+    return;
   }
+  const since = answeredAt ? ` This is how things stood at ${answeredAt.toLocaleTimeString()}.` : "";
+  $("lost").textContent = `Lost the controller, and trying again.${since} ${error.status ? error.message : ""}`;
+  $("lost").hidden = false;
+  console.warn(error);
 }
 
 /** Updates now, or as soon as the update in progress ends. A slow update is followed by a longer pause. */
 async function refresh() {
-  if (refreshing) return void (refreshAgain = true);
-  const began = performance.now();
-  [refreshing, refreshAgain] = [true, false];
+  refreshAgain = refreshing;
+  if (refreshing) return;
+  refreshing = true;
   clearTimeout(timer);
+  const began = performance.now();
   await update().catch(onFailure);
   refreshing = false;
   const pause = Math.min(5000, Math.max(1000, 2 * (performance.now() - began)));
@@ -69,19 +122,13 @@ function setTheme(choice) {
 
 const storedTheme = () => source.live && localStorage.getItem("theme");
 
-$("login").onsubmit = (event) => {
-  event.preventDefault();
-  const problem = (error) => (error.status === 401 ? "That is not this fleet's token." : "The controller does not answer.");
-  source.logIn($("token").value.trim()).then(refresh, (error) => ($("login-problem").textContent = problem(error)));
-};
-$("theme").onclick = () => setTheme(document.documentElement.classList.contains("dark") ? "light" : "dark");
-$("close").onclick = () => openRun(null);
-for (const id of ["axis", "smoothing", "logarithmic", "filter"]) $(id).oninput = refresh;
-// As `onkeydown`, a handler that returns false would cancel the key.
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !$("dialog").open && !$("details").hidden) openRun(null);
-});
-document.onvisibilitychange = window.onhashchange = refresh;
-matchMedia("(prefers-color-scheme: dark)").onchange = () => setTheme(storedTheme());
+$("login").addEventListener("submit", useToken);
+$("theme").addEventListener("click", () =>
+  setTheme(document.documentElement.classList.contains("dark") ? "light" : "dark"),
+);
+for (const id of ["axis", "smoothing", "logarithmic", "filter"]) $(id).addEventListener("input", refresh);
+document.addEventListener("visibilitychange", refresh);
+window.addEventListener("hashchange", refresh);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => setTheme(storedTheme()));
 document.body.classList.toggle("report", !source.live);
 setTheme(storedTheme());

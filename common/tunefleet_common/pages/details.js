@@ -2,14 +2,17 @@
 
 let openTab = "Configuration";
 
+/** With null, it closes the one that is open. */
 function openRun(id) {
-  location.hash = place.link($("sweep").dataset.name, id);
+  location.hash = place.link(openSweep, id);
+  if (id) $("details").focus({ preventScroll: true }); // If it shows this run already, no update would move the focus.
 }
 
 /** The values that a configuration sets, under dotted keys. */
 function flatten(tree, prefix = "") {
   return Object.entries(tree).flatMap(([key, value]) => {
-    const isBlock = value && typeof value === "object", isOwn = /^(args|lora)\./.test(prefix);
+    const isBlock = value && typeof value === "object";
+    const isOwn = /^(args|lora)\./.test(prefix);
     if (isOwn) return [[prefix + key, value]];
     if (value == null || value === false) return [];
     if (isBlock && (value.call || value.upload)) return [[prefix + key, value.call ?? value.name]];
@@ -18,52 +21,141 @@ function flatten(tree, prefix = "") {
 }
 
 const definitions = (pairs, marked = {}) =>
-  element("dl", {}, pairs.flatMap(([key, text]) => [element("dt", {}, key), element("dd", { class: key in marked && "differs" }, text)]));
+  element(
+    "dl",
+    {},
+    pairs.flatMap(([key, text]) => [
+      element("dt", {}, key),
+      element("dd", { class: key in marked && "differs" }, text),
+    ]),
+  );
 
-function drawSamples(samples) {
-  if (!samples.length) return element("p", { class: "muted" }, "A run generates samples when its spec has metrics.");
-  return samples.toSorted((one, other) => other.step - one.step).slice(0, 200).map((sample) => {
-    const parts = ["step", "prompt", "prediction", "reference"].filter((part) => sample[part] != null);
-    return element("div", { class: "sample" }, definitions(parts.map((part) => [part, String(sample[part])]), { prediction: true }));
-  });
+const remark = (text) => element("p", { class: "muted" }, text);
+
+function whyNoSamples(config, run) {
+  if (!config.metrics) return "A run generates samples when its spec has metrics.";
+  if (isActive(run)) return "The first samples come with the run's next evaluation.";
+  return `The run ended before it generated any samples. Its state is: ${run.state}.`;
+}
+
+function drawSamples([samples, config], run) {
+  if (!samples.length) return remark(whyNoSamples(config, run));
+  return samples
+    .toSorted((one, other) => other.step - one.step)
+    .slice(0, 200)
+    .map((sample) => {
+      const parts = ["step", "prompt", "prediction", "reference"].filter((part) => sample[part] != null);
+      return element(
+        "div",
+        { class: "sample" },
+        definitions(
+          parts.map((part) => [part, String(sample[part])]),
+          { prediction: true },
+        ),
+      );
+    });
+}
+
+function drawValues([values, evaluatedAt], run) {
+  const pairs = Object.entries(values)
+    .sort()
+    .map(([name, value]) => [name, number(value)]);
+  if (!pairs.length) return remark(isActive(run) ? "Nothing has been logged yet." : "The run logged nothing.");
+  return [
+    evaluatedAt != null &&
+      remark(`The eval_ values were measured at step ${evaluatedAt}, and not at the run's latest.`),
+    definitions(pairs),
+  ];
+}
+
+function drawLog(log, run) {
+  if (log) return element("pre", {}, log);
+  return remark(isActive(run) ? "Nothing has been printed yet." : "The run printed nothing.");
 }
 
 /** For each tab, how to get its data and how to draw that. */
 const TABS = {
-  Configuration: [source.config, (config, run) => definitions(flatten(config).map(([key, value]) => [key, plain(value)]), run.params)],
-  Values: [null, (metrics) => definitions(Object.entries(metrics).sort().map(([name, value]) => [name, number(value)]))],
-  Log: [source.log, (log) => element("pre", {}, log || "Nothing has been printed yet.")],
-  Samples: [source.samples, drawSamples],
+  Configuration: {
+    load: (sweep, run) => source.config(sweep, run.id),
+    draw: (config, run) =>
+      definitions(
+        flatten(config).map(([key, value]) => [key, plain(value)]),
+        run.params,
+      ),
+  },
+  Values: { load: (_, run) => [valuesOf(run), earlierEvaluation(run)], draw: drawValues },
+  Log: { load: (sweep, run) => source.log(sweep, run.id), draw: drawLog },
+  Samples: {
+    load: (sweep, run) => Promise.all([source.samples(sweep, run.id), source.config(sweep, run.id)]),
+    draw: drawSamples,
+  },
 };
+
+function tabButton(name) {
+  const onclick = () => {
+    openTab = name;
+    refresh();
+  };
+  const onkeydown = ({ key, target }) => {
+    const neighbour = { ArrowLeft: target.previousSibling, ArrowRight: target.nextSibling }[key];
+    neighbour?.focus();
+    neighbour?.click();
+  };
+  return element("button", { role: "tab", onclick, onkeydown }, name);
+}
+
+/** The keyboard's focus goes into the panel when it opens, and back to the run's row when it closes. */
+function showPanel(run) {
+  const panel = $("details");
+  const shown = panel.hidden ? null : Number(panel.dataset.run);
+  const hadFocus = panel.contains(document.activeElement);
+  panel.hidden = !run;
+  panel.dataset.run = run?.id;
+  if (run && run.id !== shown) panel.focus({ preventScroll: true });
+  if (!run && hadFocus) ranking.rows.get(shown)?.focus({ preventScroll: true });
+}
 
 async function updateDetails(sweep) {
   const run = sweep?.runs.find((each) => String(each.id) === place.get("run"));
-  $("details").hidden = !run;
+  showPanel(run);
   if (!run) return;
-  fill($("run-title"), [run.id, run.state, run.params, run.worker, run.starts_from], () => [
-    element("h1", {}, `Run ${run.id}`, stateMark(run.state)),
-    element("div", { class: "muted" }, label(run), run.parent && ` · ${cloneOf(run)}`,
-      run.starts_from && ` · from run ${run.starts_from.run} of ${run.starts_from.sweep}`, run.worker && ` · on ${run.worker}`),
-  ]);
-  fill($("run-actions"), [sweep.name, steerable(run)], () => runActions(sweep, run));
+  const notes = [
+    label(run),
+    run.parent && cloneOf(run),
+    run.starts_from && `from run ${run.starts_from.run} of ${run.starts_from.sweep}`,
+  ];
+  fill($("run-title"), [run.id, run.state], () => element("h1", {}, `Run ${run.id}`, stateMark(run.state)));
+  fill($("run-label"), [notes, run.worker], () =>
+    [...notes, run.worker && `on ${run.worker}`].filter(Boolean).join(" · "),
+  );
+  showActions($("run-actions"), [...runActions(sweep, run), deletion(sweep, run)]);
   fill($("run-notices"), [run.error, run.reason, run.state], () => [
     run.error && notice(run.error, "error"),
     run.reason && notice(`${run.state}: ${run.reason}`),
   ]);
-  const choose = (name) => () => ((openTab = name), refresh());
-  fill($("tabs"), openTab, () =>
-    Object.keys(TABS).map((name) => element("button", { role: "tab", "aria-selected": String(name === openTab), onclick: choose(name) }, name)));
+  for (const button of $("tabs").children) button.ariaSelected = String(button.textContent === openTab);
   await updateTab(sweep, run, openTab);
 }
 
 async function updateTab(sweep, run, name) {
-  const [load, draw] = TABS[name], node = $("tab"), subject = [sweep.id, run.id, name];
-  const stamp = JSON.stringify([subject, run.metrics, run.state, name === "Log" && run.worker && Date.now()]);
+  const node = $("tab");
+  const subject = JSON.stringify([sweep.id, run.id, name]);
+  const stamp = JSON.stringify([subject, run.metrics, run.step, run.state, name === "Log" && run.worker && Date.now()]);
   if (node.dataset.stamp === stamp) return;
-  const data = load ? await load(sweep.name, run.id) : valuesOf(run);
-  const isNew = node.dataset.subject !== JSON.stringify(subject);
+  const data = await TABS[name].load(sweep, run);
+  const isNew = node.dataset.subject !== subject;
+  const isBeingCopied = !getSelection().isCollapsed && node.contains(getSelection().anchorNode);
+  if (isBeingCopied && !isNew) return;
   const atEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 20;
-  Object.assign(node.dataset, { stamp, subject: JSON.stringify(subject) });
-  fill(node, [subject, data], () => draw(data, run));
-  if (name === "Log" ? isNew || atEnd : isNew) node.scrollTop = name === "Log" ? node.scrollHeight : 0;
+  Object.assign(node.dataset, { stamp, subject });
+  fill(node, [subject, data, run.state], () => TABS[name].draw(data, run));
+  if (name === "Log" && (isNew || atEnd)) node.scrollTop = node.scrollHeight;
+  else if (isNew) node.scrollTop = 0;
 }
+
+$("tabs").append(...Object.keys(TABS).map(tabButton));
+$("close").addEventListener("click", () => openRun(null));
+document.addEventListener("keydown", (event) => {
+  const isForAnother = $("dialog").open || event.target === $("filter");
+  if (event.key === "Escape" && !isForAnother && !$("details").hidden) openRun(null);
+});

@@ -6,7 +6,7 @@ const $ = (id) => document.getElementById(id);
 function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node[name] = value;
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
     else if (value !== false && value != null) node.setAttribute(name, value);
   }
   node.append(...children.flat().filter((child) => child != null && child !== false && child !== ""));
@@ -23,8 +23,18 @@ function changed(node, data) {
   return true;
 }
 
+/** After `change`, the keyboard's focus is on the element within `node` that had it, or on one with its `data-key`. */
+function keepingFocus(node, change) {
+  const focused = document.activeElement;
+  const isWithin = node.contains(focused);
+  change();
+  if (!isWithin || document.activeElement === focused) return;
+  const successor = [...node.querySelectorAll("[data-key]")].find((each) => each.dataset.key === focused.dataset.key);
+  (successor ?? focused).focus({ preventScroll: true });
+}
+
 function fill(node, data, children) {
-  if (changed(node, data)) node.replaceChildren(...[children()].flat().filter(Boolean));
+  if (changed(node, data)) keepingFocus(node, () => node.replaceChildren(...[children()].flat().filter(Boolean)));
 }
 
 const stateMark = (state) => element("span", { class: `state ${state}` }, state);
@@ -34,6 +44,7 @@ const isActive = (each) => each.state === "waiting" || each.state === "running";
 function number(value) {
   if (value == null) return "–";
   const size = Math.abs(value);
+  if (size >= 1e12) return value.toExponential(2);
   if (Number.isInteger(value) || size >= 1e4) return Math.round(value).toLocaleString("en");
   return size < 1e-3 ? value.toExponential(2) : value.toFixed(4);
 }
@@ -45,7 +56,8 @@ function duration(seconds) {
   return `${minutes ? `${minutes} min ` : ""}${Math.round(seconds) % 60} s`;
 }
 
-const bytes = (size) => (size == null ? "–" : size < 2 ** 30 ? `${Math.round(size / 2 ** 20)} MiB` : `${(size / 2 ** 30).toFixed(1)} GiB`);
+const bytes = (size) =>
+  size == null ? "–" : size < 2 ** 30 ? `${Math.round(size / 2 ** 20)} MiB` : `${(size / 2 ** 30).toFixed(1)} GiB`;
 
 /** A value of a spec, as short as it can be read. */
 function plain(value) {
@@ -63,16 +75,43 @@ const shortKey = (key, keys) => {
 };
 
 const label = (run) =>
-  Object.entries(run.params).map(([key, value]) => `${shortKey(key, Object.keys(run.params))}=${plain(value)}`).join(" ");
+  Object.entries(run.params)
+    .map(([key, value]) => `${shortKey(key, Object.keys(run.params))}=${plain(value)}`)
+    .join(" ");
+
+const cloneOf = (run) => `${run.start === "fresh" ? "" : `${run.start} `}clone of ${run.parent}`;
+
+const isEvaluated = (metric) => metric.startsWith("eval_");
+
+/** The step at which the run's `eval_` values were measured, or null if they are those of the step that it is at. */
+const earlierEvaluation = (run) => (run.evaluated_step === run.step ? null : run.evaluated_step);
+
+/** Transformers logs a loss that is not finite as 0, which would make a diverged run look the best of all. */
+const hidesDivergence = (run, metric) => run.state === "diverged" && metric === "loss";
+const trusted = (run, metric, value) => (hidesDivergence(run, metric) ? null : value);
 
 /** The latest of all that has a curve. */
 const valuesOf = (run) => ({
-  ...run.metrics,
+  ...Object.fromEntries(Object.entries(run.metrics).map(([name, value]) => [name, trusted(run, name, value)])),
   ...Object.fromEntries(Object.entries(run.throughput).map(([name, value]) => [`throughput/${name}`, value])),
 });
 
 const PALETTE = [
-  "#3b76f0", "#f0883b", "#22a565", "#e0488f", "#8f5fe8", "#14a8c2", "#c9a400", "#e04848",
-  "#7b8aa6", "#7cb518", "#a9683a", "#d98ce8", "#5a4fd0", "#0f8577", "#f49a9a", "#7db8f5",
+  "#3b76f0",
+  "#f0883b",
+  "#22a565",
+  "#e0488f",
+  "#8f5fe8",
+  "#14a8c2",
+  "#c9a400",
+  "#e04848",
+  "#7b8aa6",
+  "#7cb518",
+  "#a9683a",
+  "#d98ce8",
+  "#5a4fd0",
+  "#0f8577",
+  "#f49a9a",
+  "#7db8f5",
 ];
 const colour = (id) => PALETTE[(id - 1) % PALETTE.length];

@@ -2,31 +2,42 @@
 // Plotly would do this, but a slow machine needs over two seconds just to load it.
 
 const MARGIN = { left: 54, right: 12, top: 8, bottom: 34 };
+/** In pixels. A canvas drops a whole line that has a point much further out. */
+const FURTHEST = 1e5;
 
 /** About `count` round values between the two. */
 function ticksBetween(low, high, count, least = 0) {
-  const rough = Math.max(least, (high - low) / count), power = 10 ** Math.floor(Math.log10(rough));
+  const rough = Math.max(least, (high - low) / count);
+  const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999);
   const first = Math.ceil(low / step);
   return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
 }
 
 function tickText(value) {
-  const size = Math.abs(value), rounded = Number(value.toPrecision(8));
+  const size = Math.abs(value);
+  const rounded = Number(value.toPrecision(8));
   return size >= 1e6 || (size && size < 1e-3) ? Number(value.toPrecision(4)).toExponential() : String(rounded);
 }
 
 function extent(values, padding) {
-  let low = Infinity, high = -Infinity;
+  let [low, high] = [Infinity, -Infinity];
   for (const value of values) if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
   if (low > high) return [0, 1];
   const room = high - low > Math.abs(high) * 1e-9 ? (high - low) * padding : Math.abs(high) / 10 || 1;
   return [low - room, high + room];
 }
 
+/** The distance from a point to the stretch between two others, and how far along it the nearest place is, up to 1. */
+function distanceToStretch([x, y], [x0, y0], [x1, y1]) {
+  const [dx, dy] = [x1 - x0, y1 - y0];
+  const along = Math.min(1, Math.max(0, ((x - x0) * dx + (y - y0) * dy) / (dx * dx + dy * dy) || 0));
+  return [Math.hypot(x0 + along * dx - x, y0 + along * dy - y), along];
+}
+
 /**
- * It shows `lines`, each {run, x, y, bold, tip(index)}, or `bars`, each {run, lane, from, to, until, tip()} in one of `lanes`.
- * A bar is pale from `to` on.
+ * It shows `lines`, each {run, x, y, bold, mayLeave, tip(index)}, or `bars`, each {run, lane, from, to, until, tip()}
+ * in one of `lanes`. The y axis is not fitted to a line that `mayLeave` the chart. A bar is pale from `to` on.
  * It calls `onZoom` with the range of x that has been chosen, or with null.
  */
 class Plot {
@@ -36,13 +47,22 @@ class Plot {
   constructor(node, onZoom = () => {}) {
     Object.assign(this, { node, onZoom, canvas: element("canvas", { role: "img" }) });
     [this.tip, this.band] = ["tip", "band"].map((kind) => element("div", { class: kind, hidden: true }));
-    node.append(this.canvas, this.band, this.tip);
+    this.note = element("small", { class: "off-chart muted" });
+    node.append(this.canvas, this.band, this.note, this.tip);
     node.plot = this;
-    this.canvas.onpointerdown = (event) => (this.canvas.setPointerCapture(event.pointerId), (this.draggedFrom = event.offsetX));
-    this.canvas.onpointermove = (event) => this.point(event);
-    this.canvas.onpointerup = (event) => this.release(event);
-    this.canvas.onpointerleave = () => (this.tip.hidden = true);
-    this.canvas.ondblclick = () => (clearTimeout(this.opening), this.zoom(null));
+    this.canvas.addEventListener("pointerdown", (event) => {
+      this.canvas.setPointerCapture(event.pointerId);
+      this.draggedFrom = event.offsetX;
+    });
+    this.canvas.addEventListener("pointermove", (event) => this.point(event));
+    this.canvas.addEventListener("pointerup", (event) => this.release(event));
+    this.canvas.addEventListener("pointerleave", () => {
+      this.tip.hidden = true;
+    });
+    this.canvas.addEventListener("dblclick", () => {
+      clearTimeout(this.opening);
+      this.zoom(null);
+    });
     new ResizeObserver(() => this.draw()).observe(node);
   }
 
@@ -61,17 +81,24 @@ class Plot {
   /** Dims all but this run. */
   focus(run) {
     this.focused = run;
-    this.frame ??= requestAnimationFrame(() => ((this.frame = null), this.draw()));
+    this.frame ??= requestAnimationFrame(() => {
+      this.frame = null;
+      this.draw();
+    });
   }
 
   draw() {
-    const { canvas, node } = this, [width, height] = [node.clientWidth, node.clientHeight];
+    const { canvas, node } = this;
+    const [width, height] = [node.clientWidth, node.clientHeight];
     if (!width) return;
     Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
     const pen = canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = "11px system-ui, sans-serif";
-    const left = Math.max(MARGIN.left, ...this.content.lanes.map((lane) => Math.min(width / 3, pen.measureText(lane).width + 12)));
+    const left = Math.max(
+      MARGIN.left,
+      ...this.content.lanes.map((lane) => Math.min(width / 3, pen.measureText(lane).width + 12)),
+    );
     this.box = { left, right: width - MARGIN.right, top: MARGIN.top, bottom: height - MARGIN.bottom };
     this.drawAxes(pen, ...this.fit());
     pen.beginPath();
@@ -82,24 +109,54 @@ class Plot {
 
   /** Sets the functions from values to pixels, and returns the ticks of both axes as pairs of a pixel and a text. */
   fit() {
-    const { lines, bars, lanes, logarithmic, wholeSteps } = this.content, { left, right, top, bottom } = this.box;
-    const [x0, x1] = this.range ?? extent([...lines.flatMap((line) => [line.x[0], line.x.at(-1)]), ...bars.flatMap((bar) => [bar.from, bar.until])], 0.01);
-    const lift = (value) => (value == null ? NaN : logarithmic ? Math.log10(value) : value);
-    const visible = lines.flatMap(({ x, y }) => y.filter((_, index) => (x[index + 1] ?? x[index]) >= x0 && (x[index - 1] ?? x[index]) <= x1));
-    const [y0, y1] = lanes.length ? [lanes.length - 0.5, -0.5] : extent(visible.map(lift), 0.05);
+    const { lines, bars, lanes, logarithmic, wholeSteps } = this.content;
+    const { left, right, top, bottom } = this.box;
+    const [x0, x1] =
+      this.range ??
+      extent(
+        [...lines.flatMap((line) => [line.x[0], line.x.at(-1)]), ...bars.flatMap((bar) => [bar.from, bar.until])],
+        0.01,
+      );
+    const lift = (value) => (logarithmic ? Math.log10(value ?? NaN) : (value ?? NaN));
+    const heightsInView = ({ x, y }) =>
+      y
+        .filter((_, index) => (x[index + 1] ?? x[index]) >= x0 && (x[index - 1] ?? x[index]) <= x1)
+        .map(lift)
+        .filter(Number.isFinite);
+    const fitted = lines.filter((line) => !line.mayLeave).flatMap(heightsInView);
+    const [y0, y1] = lanes.length
+      ? [lanes.length - 0.5, -0.5]
+      : extent(fitted.length ? fitted : lines.flatMap(heightsInView), 0.05);
+    this.noteOffChart(lines.filter((line) => line.mayLeave && heightsInView(line).some((y) => y < y0 || y > y1)));
     this.toX = (value) => left + ((value - x0) / (x1 - x0)) * (right - left);
     this.fromX = (pixel) => x0 + ((pixel - left) / (right - left)) * (x1 - x0);
     this.toY = (value) => bottom - ((lift(value) - y0) / (y1 - y0)) * (bottom - top);
-    const powers = () => ticksBetween(y0, y1, 6, 1).map((power) => 10 ** power);
-    const levels = () => (!logarithmic ? ticksBetween(y0, y1, 6) : y1 - y0 > 2 ? powers() : ticksBetween(10 ** y0, 10 ** y1, 6));
+    const levels = () => {
+      if (!logarithmic) return ticksBetween(y0, y1, 6);
+      return y1 - y0 > 2 ? ticksBetween(y0, y1, 6, 1).map((power) => 10 ** power) : ticksBetween(10 ** y0, 10 ** y1, 6);
+    };
     return [
       ticksBetween(x0, x1, (right - left) / 70, wholeSteps ? 1 : 0).map((value) => [this.toX(value), tickText(value)]),
-      lanes.length ? lanes.map((lane, index) => [this.toY(index), lane]) : levels().map((value) => [this.toY(value), tickText(value)]),
+      lanes.length
+        ? lanes.map((lane, index) => [this.toY(index), lane])
+        : levels().map((value) => [this.toY(value), tickText(value)]),
     ];
   }
 
+  noteOffChart(lines) {
+    const runs = lines.length > 5 ? `${lines.length} runs` : lines.map((line) => `run ${line.run}`).join(", ");
+    this.note.textContent = runs && `Off the chart: ${runs}`;
+  }
+
+  /** Where a line's point is drawn, or null if its value is not finite. */
+  pixelOf(line, index) {
+    const y = this.toY(line.y[index]);
+    return Number.isFinite(y) ? [this.toX(line.x[index]), Math.max(-FURTHEST, Math.min(FURTHEST, y))] : null;
+  }
+
   drawAxes(pen, across, up) {
-    const { left, right, top, bottom } = this.box, style = getComputedStyle(this.node);
+    const { left, right, top, bottom } = this.box;
+    const style = getComputedStyle(this.node);
     pen.fillStyle = style.getPropertyValue("--line");
     for (const [x] of across) pen.fillRect(Math.round(x), top, 1, bottom - top);
     for (const [y] of up) pen.fillRect(left, Math.round(y), right - left, 1);
@@ -111,13 +168,16 @@ class Plot {
   }
 
   drawMarks(pen) {
-    const { lines, bars } = this.content, marks = [...lines, ...bars];
-    const dims = marks.some((mark) => mark.run === this.focused), isOnTop = (mark) => (dims ? mark.run === this.focused : Boolean(mark.bold));
+    const { lines, bars } = this.content;
+    const marks = [...lines, ...bars];
+    const dims = marks.some((mark) => mark.run === this.focused);
+    const isOnTop = (mark) => (dims ? mark.run === this.focused : Boolean(mark.bold));
+    const thinWidth = lines.length > 32 ? 1 : 1.6;
     pen.lineJoin = "round";
     for (const mark of marks.sort((one, other) => isOnTop(one) - isOnTop(other))) {
       pen.strokeStyle = pen.fillStyle = colour(mark.run);
       pen.globalAlpha = dims && !isOnTop(mark) ? 0.15 : 1;
-      pen.lineWidth = isOnTop(mark) ? 2.8 : lines.length > 32 ? 1 : 1.6;
+      pen.lineWidth = isOnTop(mark) ? 2.8 : thinWidth;
       if (mark.x) this.drawLine(pen, mark, mark.x.length <= (lines.length > 32 ? 1 : 12));
       else this.drawBar(pen, mark);
     }
@@ -133,45 +193,61 @@ class Plot {
   /** A value that is not finite leaves a gap. */
   drawLine(pen, line, dotted) {
     const [path, dots] = [new Path2D(), new Path2D()];
-    let joins = false;
-    line.x.forEach((value, index) => {
-      const [x, y] = [this.toX(value), this.toY(line.y[index])];
-      joins ? path.lineTo(x, y) : path.moveTo(x, y);
-      if ((joins = Number.isFinite(y)) && dotted) dots.roundRect(x - 2.7, y - 2.7, 5.4, 5.4, 2.7);
-    });
+    let previous = null;
+    for (const index of line.x.keys()) {
+      const pixel = this.pixelOf(line, index);
+      if (pixel && previous) path.lineTo(...pixel);
+      else if (pixel) path.moveTo(...pixel);
+      if (pixel && dotted) dots.roundRect(pixel[0] - 2.7, pixel[1] - 2.7, 5.4, 5.4, 2.7);
+      previous = pixel;
+    }
     pen.stroke(path);
     pen.fill(dots);
   }
 
   /** The run and the tip of what is nearest to the pointer, if anything is near. */
   markAt({ offsetX: x, offsetY: y }) {
-    const bar = this.content.bars.findLast((each) => Math.abs(this.toY(each.lane) - y) < 12 && this.toX(each.from) - 2 < x && x < this.toX(each.until) + 2);
+    const bar = this.content.bars.findLast(
+      (each) => Math.abs(this.toY(each.lane) - y) < 12 && this.toX(each.from) - 2 < x && x < this.toX(each.until) + 2,
+    );
     let [nearest, least] = [bar && [bar.run, bar.tip], 40];
     for (const line of this.content.lines) {
-      line.x.forEach((value, index) => {
-        const distance = Math.hypot(this.toX(value) - x, this.toY(line.y[index]) - y);
-        if (distance < least) [nearest, least] = [[line.run, () => line.tip(index)], distance];
-      });
+      let previous = null;
+      for (const index of line.x.keys()) {
+        const pixel = this.pixelOf(line, index);
+        if (pixel) {
+          const [distance, along] = distanceToStretch([x, y], pixel, previous ?? pixel);
+          if (distance < least)
+            [nearest, least] = [[line.run, () => line.tip(along > 0.5 ? index - 1 : index)], distance];
+        }
+        previous = pixel;
+      }
     }
     return nearest ?? [];
   }
 
   point(event) {
-    const { offsetX: x, offsetY: y } = event, isDragging = event.buttons && Math.abs(x - this.draggedFrom) > 5;
+    const { offsetX: x, offsetY: y } = event;
+    const isDragging = event.buttons && Math.abs(x - this.draggedFrom) > 5;
     const [run, text] = isDragging ? [] : this.markAt(event);
     [this.band.hidden, this.tip.hidden] = [!isDragging, !run];
-    Object.assign(this.band.style, { left: `${Math.min(x, this.draggedFrom)}px`, width: `${Math.abs(x - this.draggedFrom)}px` });
+    Object.assign(this.band.style, {
+      left: `${Math.min(x, this.draggedFrom)}px`,
+      width: `${Math.abs(x - this.draggedFrom)}px`,
+    });
     if (!run) return;
     this.tip.replaceChildren(element("b", { style: `color: ${colour(run)}` }, `Run ${run} `), text());
-    const left = x + 14 + this.tip.offsetWidth < this.node.clientWidth ? x + 14 : Math.max(0, x - 14 - this.tip.offsetWidth);
+    const left =
+      x + 14 + this.tip.offsetWidth < this.node.clientWidth ? x + 14 : Math.max(0, x - 14 - this.tip.offsetWidth);
     Object.assign(this.tip.style, { left: `${left}px`, top: `${y - this.tip.offsetHeight - 8}px` });
   }
 
   release(event) {
-    const [run] = this.markAt(event), wasDragging = !this.band.hidden;
+    const [run] = this.markAt(event);
+    const wasDragging = !this.band.hidden;
     this.band.hidden = true;
     clearTimeout(this.opening);
     if (wasDragging) this.zoom([this.draggedFrom, event.offsetX].sort((a, b) => a - b).map(this.fromX));
-    else if (run) this.opening = setTimeout(() => openRun(run), 300);  // Unless it is half of a double click.
+    else if (run) this.opening = setTimeout(() => openRun(run), 300); // Unless it is half of a double click.
   }
 }

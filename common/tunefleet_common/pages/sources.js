@@ -11,12 +11,14 @@ class Controller {
   live = true;
   token = localStorage.getItem("token");
 
-  async call(path, { body, token = this.token, seconds = 10 } = {}) {
+  async call(path, { body, token = this.token, seconds = 10, headers = {} } = {}) {
     const response = await fetch(`api/v1${path}`, {
       method: body ? "POST" : "GET",
-      headers: { Authorization: `Bearer ${token}`, "Content-Type": "application/json" },
+      headers: { Authorization: `Bearer ${token}`, "Content-Type": "application/json", ...headers },
       body: body && JSON.stringify(body),
       signal: AbortSignal.timeout(seconds * 1000),
+    }).catch((cause) => {
+      throw new Error("The controller does not answer.", { cause });
     });
     const isJson = response.status !== 204 && response.headers.get("Content-Type") === "application/json";
     const answer = await (isJson ? response.json() : response.text());
@@ -30,17 +32,19 @@ class Controller {
     localStorage.setItem("token", this.token);
   }
 
-  of = (name, rest = "", options = {}) => this.call(`/sweeps/${encodeURIComponent(name)}${rest}`, options);
+  /** A dot and an id mean the same sweep even after another has taken its name. */
+  of = (sweep, rest = "", options = {}) => this.call(`/sweeps/.${encodeURIComponent(sweep.id)}${rest}`, options);
   status = () => this.call("/status");
-  sweep = (name) => this.of(name);
-  chunks = (name) => this.of(name, "/chunks");
-  config = (name, run) => this.of(name, `/runs/${run}/config`);
-  log = (name, run) => this.of(name, `/runs/${run}/log?tail=200000`);
-  samples = (name, run) => this.of(name, `/runs/${run}/samples`);
-  order = (name, verb, runs) => this.of(name, `/${verb}`, { body: { runs }, seconds: 600 });
-  clone = (name, run, set, start) => this.of(name, `/runs/${run}/clone`, { body: { set, start }, seconds: 600 });
-  curves = (name, runs, options) =>
-    this.of(name, `/curves?${new URLSearchParams([...Object.entries(options), ...runs.map((id) => ["run", id])])}`);
+  fields = () => this.call("/fields");
+  sweep = (sweep) => this.of(sweep);
+  chunks = (sweep) => this.of(sweep, "/chunks");
+  config = (sweep, run) => this.of(sweep, `/runs/${run}/config`);
+  log = (sweep, run) => this.of(sweep, `/runs/${run}/log?tail=200000`);
+  samples = (sweep, run) => this.of(sweep, `/runs/${run}/samples`);
+  change = (sweep, route, body, requestKey) =>
+    this.of(sweep, `/${route}`, { body, seconds: 600, headers: { "Idempotency-Key": requestKey } });
+  curves = (sweep, runs, options) =>
+    this.of(sweep, `/curves?${new URLSearchParams([...Object.entries(options), ...runs.map((id) => ["run", id])])}`);
 }
 
 class Report {
@@ -61,5 +65,17 @@ const source = $("data") ? new Report() : new Controller();
 /** The sweep and the run that are open. They are in the address, so that it can be shared and gone back to. */
 const place = {
   get: (key) => new URLSearchParams(location.hash.slice(1)).get(key),
-  link: (sweep, run) => `#${new URLSearchParams(run ? { sweep, run } : { sweep })}`,
+  link: (sweep, run) => `#${new URLSearchParams({ sweep: sweep.name, id: sweep.id, ...(run && { run }) })}`,
+
+  /** Writes the open sweep's id and present name into the address. */
+  correct(sweep) {
+    const link = place.link(sweep, place.get("run"));
+    if (link !== location.hash) history.replaceState(null, "", link);
+  },
+
+  forget(key) {
+    const rest = new URLSearchParams(location.hash.slice(1));
+    rest.delete(key);
+    history.replaceState(null, "", `#${rest}`);
+  },
 };

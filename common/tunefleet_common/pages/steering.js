@@ -1,98 +1,75 @@
-// Stopping, resuming, deleting and cloning. A report has none of these.
+// The buttons that stop, resume, clone and delete. A report has none of them.
+// An action is {verb, act(requestKey)}, and perhaps an `isPossible`, a `hint` and a `kind` of button.
 
-const STARTS = {
-  fresh: "from the base model",
-  weights: "from this run's weights, with a new optimizer and schedule",
-  state: "from this run's step, as if it went on",
-};
+const actionOf = new WeakMap();
 
-/** Shows a form until it is cancelled, or `confirm` succeeds. What the controller refuses is shown in it. */
-function ask(title, content, verb, confirm) {
-  const problem = element("p", { class: "problem", role: "alert" }), dialog = $("dialog");
-  const button = verb && element("button", { class: "primary" }, verb);
-  const submit = async (event) => {
-    event.preventDefault();
-    [button.disabled, problem.textContent] = [true, ""];
-    await confirm(new FormData(event.target)).then(() => dialog.close(), (error) => (problem.textContent = error.message));
-    button.disabled = false;
-    refresh();
-  };
-  const cancel = element("button", { type: "button", onclick: () => dialog.close() }, verb ? "Cancel" : "Close");
-  const actions = element("div", { class: "actions" }, cancel, button);
-  dialog.replaceChildren(element("form", { onsubmit: submit }, element("h1", {}, title), content, problem, actions));
-  dialog.showModal();
-}
+/** Names one request. The controller carries out a request once, however often it is sent with this key. */
+const newRequestKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-function action(verb, act, kind) {
-  const click = async ({ target }) => {
-    target.disabled = true;
-    await Promise.resolve(act()).catch((error) => ask(`Cannot ${verb.toLowerCase()}`, notice(error.message, "error")));
-    target.disabled = false;
-    refresh();
-  };
-  return source.live && element("button", { onclick: click, class: kind }, verb);
-}
-
-const steerable = (run) => [run.id, isActive(run), ["stopped", "pruned", "failed"].includes(run.state)];
-
-function deletion(sweep, runs) {
-  const what = runs ? `run ${runs[0]}` : sweep.name;
-  const warning = () => element("p", {}, "Its models, checkpoints and logs are removed for good.");
-  const remove = async () => {
-    await source.order(sweep.name, "delete", runs);
-    location.hash = runs ? place.link(sweep.name) : "";
-  };
-  return action("Delete", () => ask(`Delete ${what}?`, warning(), "Delete", remove), "danger");
-}
-
-function runActions(sweep, run) {
-  const [id, canStop, canResume] = steerable(run);
-  return [
-    (canStop && action("Stop", () => source.order(sweep.name, "stop", [id]))) ||
-      (canResume && action("Resume", () => source.order(sweep.name, "resume", [id]))),
-    action("Clone", () => askForClone(sweep, run)),
-    deletion(sweep, [id]),
-  ];
-}
-
-const canResume = (sweep) => sweep.state === "stopped" || sweep.runs.some((run) => ["stopped", "failed"].includes(run.state));
-
-const sweepActions = (sweep) => [
-  isActive(sweep) && action("Stop all", () => source.order(sweep.name, "stop", null)),
-  canResume(sweep) && action("Resume all", () => source.order(sweep.name, "resume", null)),
-  deletion(sweep, null),
-];
-
-const written = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-
-/** As in a spec: a number, true, false, null, a list in brackets or a JSON mapping, and otherwise text. */
-function parsed(text) {
-  text = text.trim();
-  if (/^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i.test(text)) return Number(text);
+async function perform({ verb, act, isPossible = true }) {
+  if (!isPossible) return;
+  const requestKey = newRequestKey();
   try {
-    return JSON.parse(text);
-  } catch {
-    return /^\[.*\]$/.test(text) ? text.slice(1, -1).split(",").map(parsed) : text || null;
+    await act(requestKey);
+  } catch (error) {
+    ask(`Cannot ${verb.toLowerCase()}`, notice(error.message, "error"), "Try again", () => act(requestKey));
   }
+  refresh();
 }
 
-async function askForClone(sweep, run) {
-  const config = flatten(await source.config(sweep.name, run.id)).filter(([key]) => /^(args|lora)\./.test(key));
-  const before = new Map(config.sort(([a], [b]) => (b in run.params) - (a in run.params)).map(([key, value]) => [key, written(value)]));
-  const field = ([key, value]) =>
-    element("label", { class: key in run.params && "differs" }, key, element("input", { type: "hidden", name: "key", value: key }), element("input", { name: "value", value, "aria-label": key }));
-  const fields = element("div", { class: "fields" }, [...before].map(field));
-  const add = () => {
-    const key = element("input", { name: "key", placeholder: "args.weight_decay", "aria-label": "Key" });
-    fields.append(element("div", {}, key, element("input", { name: "value", placeholder: "0.1", "aria-label": "Value" })));
-    key.focus();
-  };
-  const starts = Object.entries(STARTS).map(([value, text]) =>
-    element("label", {}, element("input", { type: "radio", name: "start", value, checked: value === "fresh" }), ` ${value}: `, element("span", { class: "muted" }, text)));
-  const content = [fields, element("button", { type: "button", onclick: add }, "Set another key"), element("fieldset", {}, starts)];
-  ask(`Clone run ${run.id}`, content, "Clone", async (form) => {
-    const values = form.getAll("value"), pairs = form.getAll("key").map((key, index) => [key.trim(), values[index]]);
-    const changes = pairs.filter(([key, text]) => (key || text) && before.get(key) !== text).map(([key, text]) => [key, parsed(text)]);
-    await source.clone(sweep.name, run.id, Object.fromEntries(changes), form.get("start"));
+/** A button stays in its place while its action is not possible, so a click on Stop can never land on Resume. */
+function showActions(node, actions) {
+  if (!source.live) return;
+  const onclick = (event) => perform(actionOf.get(event.target));
+  if (!node.firstChild)
+    node.append(
+      ...actions.map(({ verb, kind, hint }) => element("button", { onclick, class: kind, title: hint }, verb)),
+    );
+  actions.forEach((action, index) => {
+    const button = node.children[index];
+    const isPossible = action.isPossible ?? true;
+    actionOf.set(button, action);
+    button.ariaDisabled = String(!isPossible);
+    button.tabIndex = isPossible ? 0 : -1;
   });
 }
+
+/** Of the run, or without one of the whole sweep. */
+function deletion(sweep, run) {
+  const warning = `The sweep belongs to ${sweep.owner}. ${run ? "This run's" : "Its"} models, checkpoints and logs are removed for good.`;
+  const what = run ? `run ${run.id} of ${sweep.name}` : sweep.name;
+  const remove = async (requestKey) => {
+    await source.change(sweep, "delete", { runs: run ? [run.id] : null }, requestKey);
+    location.hash = run ? place.link(sweep) : "";
+  };
+  const act = (requestKey) => ask(`Delete ${what}?`, element("p", {}, warning), "Delete", () => remove(requestKey));
+  return { verb: "Delete", kind: "danger", act };
+}
+
+const order = (sweep, route, body) => (requestKey) => source.change(sweep, route, body, requestKey);
+
+const runActions = (sweep, run) => [
+  { verb: "Stop", isPossible: isActive(run), act: order(sweep, "stop", { runs: [run.id] }) },
+  {
+    verb: "Resume",
+    isPossible: ["stopped", "pruned", "failed"].includes(run.state),
+    act: order(sweep, "resume", { runs: [run.id] }),
+  },
+  { verb: "Clone", act: (requestKey) => askForClone(sweep, run, requestKey) },
+];
+
+function canResumeAll(sweep) {
+  const wouldGoOn = (run) => ["stopped", "failed"].includes(run.state) && !["user", "spec"].includes(run.stopped_by);
+  return sweep.runs.some(wouldGoOn) || (sweep.state === "stopped" && sweep.trials_left > 0);
+}
+
+const sweepActions = (sweep) => [
+  { verb: "Stop all", isPossible: isActive(sweep), act: order(sweep, "stop", {}) },
+  {
+    verb: "Resume all",
+    hint: "Undoes Stop all, and tries failed runs again. Runs that were stopped one by one stay stopped.",
+    isPossible: canResumeAll(sweep),
+    act: order(sweep, "resume", { undo_stop: true }),
+  },
+  deletion(sweep),
+];

@@ -1,37 +1,79 @@
 // The open sweep: its heading and figures, and the parts below them.
 
+let openSweep;
+
+function bestFigure(sweep) {
+  const metric = objectiveOf(sweep);
+  const [best, leader] = [sweep.best, sweep.leader].map((id) => sweep.runs.find((run) => run.id === id));
+  if (!best) return [`Best ${metric}`, "–", "no run has one yet"];
+  const step = isEvaluated(metric) ? earlierEvaluation(best) : null;
+  const parts = [
+    `run ${best.id}`,
+    step != null && ` at step ${step}`,
+    best.baseline != null && `, from ${number(best.baseline)} at step 0`,
+    leader && leader !== best && `; run ${leader.id} leads with ${number(leader.score)}`,
+  ];
+  return [`Best ${metric}`, number(best.score), parts.filter(Boolean).join("")];
+}
+
 function figuresOf(sweep) {
-  const best = sweep.runs.find((run) => run.id === sweep.best);
   const sum = (value) => sweep.runs.reduce((total, run) => total + value(run), 0);
   const [done, total] = [sum((run) => run.step), sum((run) => run.total_steps ?? run.step)];
-  const counts = Object.entries(Object.groupBy(sweep.runs, (run) => run.state)).map(([state, runs]) => `${runs.length} ${state}`);
-  const from = best?.baseline == null ? "" : `, from ${number(best.baseline)} at step 0`;
+  const counts = Object.entries(Object.groupBy(sweep.runs, (run) => run.state)).map(
+    ([state, runs]) => `${runs.length} ${state}`,
+  );
+  if (sweep.trials_left) counts.push(`${sweep.trials_left} to be drawn`);
+  const saved = sweep.steps_saved ? `, ${number(sweep.steps_saved)} saved by ending runs early` : "";
   return [
-    [`Best ${objectiveOf(sweep)}`, number(best?.score), best ? `run ${best.id}${from}` : "no run has one yet"],
-    ["Runs", number(sweep.runs.length), [...counts, ...(sweep.trials_left ? [`${sweep.trials_left} to be drawn`] : [])].join(", ")],
-    ["Steps", number(done), `of ${number(total)}${sweep.steps_saved ? `, ${number(sweep.steps_saved)} saved by ending runs early` : ""}`],
+    bestFigure(sweep),
+    ["Runs", number(sweep.runs.length), counts.join(", ")],
+    ["Steps", number(done), `of ${number(total)}${saved}`],
     ...(isActive(sweep) ? [["Time left", duration(sweep.seconds_left) || "–", "if no run ends early"]] : []),
   ];
 }
 
-async function updateSweep(sweep) {
-  $("sweep").hidden = !sweep;
-  document.title = sweep ? `${sweep.name} · tunefleet` : "tunefleet";
-  if (!sweep) return updateDetails(null);
-  $("sweep").dataset.name = sweep.name;
+function updateOverview(sweep) {
   const state = sweep.paused ? "paused" : sweep.state;
-  const aims = Object.entries(sweep.objective).map(([metric, way]) => `${way === "min" ? "lowest" : "highest"} ${metric}`);
+  const aims = Object.entries(sweep.objective).map(
+    ([metric, way]) => `${way === "min" ? "lowest" : "highest"} ${metric}`,
+  );
   const asOf = source.live ? "" : `, as of ${new Date(source.data.written_at).toLocaleString()}`;
   fill($("title"), [sweep.id, sweep.name, state], () => [
     element("h1", {}, sweep.name, stateMark(state)),
-    element("div", { class: "muted" }, `Submitted by ${sweep.owner}, and ranked by the ${aims.join(" and the ")}${asOf}`),
+    element(
+      "div",
+      { class: "muted" },
+      `Submitted by ${sweep.owner}, and ranked by the ${aims.join(" and the ")}${asOf}`,
+    ),
   ]);
-  fill($("sweep-actions"), [sweep.name, isActive(sweep), canResume(sweep)], () => sweepActions(sweep));
-  const notices = [sweep.paused, ...sweep.waits_for.map((name) => `It waits for ${name} to end.`), ...sweep.warnings].filter(Boolean), figures = figuresOf(sweep);
+  showActions($("sweep-actions"), sweepActions(sweep));
+  const waits = sweep.waits_for.map((name) => `It waits for ${name} to end.`);
+  const notices = [sweep.paused, ...waits, ...sweep.notices, ...sweep.warnings].filter(Boolean);
   fill($("notices"), notices, () => notices.map((text) => notice(text)));
+  const figures = figuresOf(sweep);
   fill($("figures"), figures, () =>
     figures.map(([title, value, note]) =>
-      element("div", { class: "card" }, element("span", { class: "muted" }, title), element("b", {}, value), element("small", { class: "muted" }, note))));
+      element(
+        "div",
+        { class: "card" },
+        element("span", { class: "muted" }, title),
+        element("b", {}, value),
+        element("small", { class: "muted" }, note),
+      ),
+    ),
+  );
+}
+
+async function updateSweep(sweep) {
+  if (sweep?.id !== openSweep?.id) {
+    resetRanking();
+    if (openSweep) announce();
+  }
+  openSweep = sweep;
+  $("sweep").hidden = !sweep;
+  document.title = sweep ? `${sweep.name} · tunefleet` : "tunefleet";
+  if (!sweep) return updateDetails(null);
+  updateOverview(sweep);
   const drawn = updateRanking(sweep);
   await Promise.all([updateDetails(sweep), ...charts.map((chart) => chart.update(sweep, drawn))]);
   await updateTimeline(sweep);

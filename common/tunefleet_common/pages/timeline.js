@@ -4,9 +4,13 @@ const timeline = new Plot($("timeline"));
 let timelineStamp;
 
 async function updateTimeline(sweep) {
-  const stamp = JSON.stringify([sweep.id, sweep.runs.map((run) => [run.step, run.worker]), document.documentElement.className]);
+  const stamp = JSON.stringify([
+    sweep.id,
+    sweep.runs.map((run) => [run.step, run.worker]),
+    document.documentElement.className,
+  ]);
   if (stamp === timelineStamp) return;
-  const chunks = await source.chunks(sweep.name);
+  const chunks = await source.chunks(sweep);
   const start = chunks.reduce((earliest, chunk) => Math.min(earliest, chunk.first_step_at), Infinity);
   const lanes = [...new Set(chunks.map((chunk) => chunk.worker))].sort();
   const bars = chunks.map((chunk) => ({
@@ -15,7 +19,8 @@ async function updateTimeline(sweep) {
     from: (chunk.first_step_at - start) / 60,
     to: (chunk.last_step_at - start) / 60,
     until: ((chunk.ended_at ?? chunk.last_step_at) - start) / 60,
-    tip: () => `on ${chunk.worker}\nsteps ${chunk.from_step} to ${chunk.to_step}, in ${duration(chunk.last_step_at - chunk.first_step_at)}` +
+    tip: () =>
+      `on ${chunk.worker}\nsteps ${chunk.from_step} to ${chunk.to_step}, in ${duration(chunk.last_step_at - chunk.first_step_at)}` +
       (chunk.eval_seconds ? `, and ${duration(chunk.eval_seconds)} of evaluation` : ""),
   }));
   if (changed(timeline.node, sweep.id)) timeline.range = null;
