@@ -41,6 +41,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@scripts/install-program biome 'biome=2.4'
+	scripts/lint-pages
 
 up:
 	$(COMPOSE) up --build --detach --wait
