@@ -169,11 +169,13 @@ def test_a_second_click_on_stop_resumes_nothing(play, page, place, name, second_
 def test_stop_and_clone_are_on_a_laptops_screen_however_wide_the_table_is(play, page):
     names = ("learning_rate", "weight_decay", "warmup_steps", "max_grad_norm", "adam_epsilon", "adam_beta1")
     play(args={}, configs=[{"args": dict.fromkeys(names, value)} for value in (0.125, 0.25)]).open_in(page)
-    for _ in ("alone", "beside a run's panel"):
-        for name in ("Stop", "Clone"):
-            expect(button(row(page, 1), name)).to_be_in_viewport(ratio=1)
-        row(page, 1).get_by_text("waiting").click()
-        expect(page.locator("#details")).to_be_visible()
+    for name in ("Stop", "Clone"):
+        expect(button(row(page, 1), name)).to_be_in_viewport(ratio=1)
+    row(page, 1).press("Enter")
+    expect(page.locator("#details")).to_be_visible()
+    button(page, "memory").focus()  # This scrolls the table to its far end.
+    for part in (row(page, 1).get_by_role("cell").nth(2), button(row(page, 1), "Stop"), button(row(page, 1), "Clone")):
+        expect(part).to_be_in_viewport(ratio=0.9)
 
 
 def test_resume_all_undoes_only_stop_all(play, page):

@@ -109,9 +109,12 @@ function showPanel(run) {
   const panel = $("details");
   const shown = panel.hidden ? null : Number(panel.dataset.run);
   const hadFocus = panel.contains(document.activeElement);
+  const isFromRanking = $("ranking").contains(document.activeElement);
   panel.hidden = !run;
   panel.dataset.run = run?.id;
   if (run && run.id !== shown) panel.focus({ preventScroll: true });
+  // The panel makes the page narrower, and so longer.
+  if (run && !shown && isFromRanking) ranking.rows.get(run.id)?.scrollIntoView({ block: "nearest" });
   if (!run && hadFocus) ranking.rows.get(shown)?.focus({ preventScroll: true });
 }
 

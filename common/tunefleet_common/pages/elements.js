@@ -64,9 +64,9 @@ function plain(value) {
   if (value === undefined) return "";
   if (Array.isArray(value)) return value.map(plain).join(", ");
   if (typeof value === "string") return value;
-  if (typeof value !== "number" || Number.isInteger(value)) return JSON.stringify(value);
+  if (typeof value !== "number" || Number.isSafeInteger(value)) return JSON.stringify(value);
   const rounded = Number(value.toPrecision(4));
-  return Math.abs(rounded) < 0.01 ? rounded.toExponential() : String(rounded);
+  return Math.abs(rounded) < 0.01 || Math.abs(rounded) > 1e9 ? rounded.toExponential() : String(rounded);
 }
 
 const shortKey = (key, keys) => {
