@@ -6,6 +6,7 @@ import httpx2
 from playwright.sync_api import expect
 
 from support.fleets import wait_until
+from support.played import type_into
 from support.programs import value_in
 from tunefleet import choice
 
@@ -32,13 +33,13 @@ def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, sp
 
     second.get_by_role("button", name="Clone").click()
     form = page.locator("dialog")
-    form.get_by_label("args.learning_rate").fill("fast")
+    type_into(form.get_by_label("args.learning_rate"), "fast")
     form.get_by_role("button", name="Clone").click()
     expect(form).to_contain_text("args.learning_rate: expected a number")
-    form.get_by_label("args.learning_rate").fill("3e-4")
+    type_into(form.get_by_label("args.learning_rate"), "3e-4")
     form.get_by_role("button", name="Set another key").click()
-    form.get_by_label("Key", exact=True).fill("args.weight_decay")
-    form.get_by_label("Value", exact=True).fill(".5")
+    page.keyboard.type("args.weight_decay")
+    type_into(form.get_by_label("Value", exact=True), ".5")
     form.locator("[value=state]").check()
     form.get_by_role("button", name="Clone").click()
     expect(third).to_contain_text("clone of 2")
@@ -47,7 +48,9 @@ def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, sp
     page.get_by_role("button", name="Stop all").click()
     expect(page.locator("#title")).to_contain_text("stopped")
     page.get_by_role("button", name="learning_rate").click()
-    expect(page.locator("tbody td:nth-child(3)")).to_have_text(["3 (state clone of 2)", "1", "2"])
+    expect(page.locator("tbody td:nth-child(3)")).to_have_text(
+        [re.compile(rf"^{run}(best|leads)?$") for run in (r"3 \(state clone of 2\)", "1", "2")]
+    )
     first.click()
     page.get_by_role("tab", name="Log").click()
     expect(page.locator("#tab")).to_contain_text("'loss'")
@@ -59,9 +62,14 @@ def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, sp
     assert "watched" not in [each["name"] for each in fleet.status()["sweeps"]]
 
 
+def crash(model, tokenizer):
+    raise ValueError("<i>It broke.")
+
+
 def test_flower_shows_each_worker_and_task_behind_a_login_and_changes_nothing(fleet, spec, browser):
     url, token = fleet.addresses["Flower"], (fleet.home / "token").read_text()
     fleet.train(spec | {"name": "<i>in flower", "chunks": 2})
+    fleet.train(spec | {"name": "crashing", "trainer_kwargs": crash})
     with httpx2.Client(base_url=url, trust_env=False, timeout=60, transport=httpx2.HTTPTransport(retries=8)) as http:
         assert [http.get(path).status_code for path in ("/", "/api/tasks", "/metrics")] == [401, 401, 404]
         worker = next(iter(wait_until(lambda: http.get("/api/workers?refresh=1", auth=("tunefleet", token)).json())))
@@ -73,10 +81,15 @@ def test_flower_shows_each_worker_and_task_behind_a_login_and_changes_nothing(fl
         for slot in ("cpu0@", "cpu1@"):
             expect(page.get_by_role("row").filter(has_text=slot)).to_contain_text("Online")
         page.goto(f"{url}/tasks")
-        expect(page.get_by_role("row").filter(has_text="sweep <i>in flower, run 1, chunk 2 of 2")).to_be_visible()
+        sound = page.get_by_role("row").filter(has_text="sweep <i>in flower, run 1, chunk 2 of 2")
+        expect(sound).to_contain_text("SUCCESS")
+        crashed = page.get_by_role("row").filter(has_text="sweep crashing, run 1")
+        expect(crashed).to_contain_text("FAILURE")
+        crashed.locator("a[href*='/task/']").click()
+        expect(page.locator("body")).to_contain_text("<i>It broke.")
 
 
-def test_mlflow_draws_the_curves(fleet, spec, page):
+def test_mlflows_link_leads_to_a_sweeps_runs_and_their_curves(fleet, spec, page):
     name, api = fleet.train(spec | {"trackers": ["mlflow"]})["name"], f"{fleet.addresses['MLflow']}/api/2.0/mlflow"
 
     def finished_run():
@@ -88,6 +101,9 @@ def test_mlflow_draws_the_curves(fleet, spec, page):
             return None
 
     run = wait_until(finished_run)
+    page.goto(fleet.addresses["MLflow"])
+    page.get_by_role("link", name=name).click()
+    expect(page.get_by_role("link", name=run["run_name"], exact=True)).to_be_visible()
     page.goto(f"{fleet.addresses['MLflow']}/#/experiments/{run['experiment_id']}/runs/{run['run_id']}/model-metrics")
     page.get_by_placeholder("Search metric charts").fill("eval_loss")
     expect(page.get_by_role("heading", name="eval_loss")).to_be_attached()

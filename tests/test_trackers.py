@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import wandb
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 from wandb.proto.wandb_internal_pb2 import Record
@@ -16,10 +17,10 @@ from wandb.proto.wandb_internal_pb2 import Record
 from support.servers import running_controller, submit_rows
 from tunefleet_common import messages as m
 from tunefleet_controller.follower import for_each
-from tunefleet_controller.scheduler.events import Delete, Resume, Stop
+from tunefleet_controller.scheduler.events import Delete, Renamed, Resume, Stop
 from tunefleet_controller.trackers import TRACKERS
 from tunefleet_controller.trackers.feed import Feed
-from tunefleet_controller.trackers.mlflow import embedded_uri
+from tunefleet_controller.trackers.mlflow import embedded_uri, open_client
 
 WORKER = m.WorkerInfo(id="w", name="w", host="h", device="CPU", session="s")
 
@@ -57,7 +58,8 @@ def read_wandb(home, sweep):
         return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
     files = [list(wandb_records(path)) for path in home.glob("wandb/offline-run-*/*.wandb")]
-    (records,) = [each for each in files if any(record.run.run_group == sweep["name"] for record in each)]
+    place = (sweep["name"], sweep["id"])
+    (records,) = [each for each in files if any((one.run.run_group, one.run.job_type) == place for one in each)]
     config, curves, summary = {}, {}, {}
     for record in records:
         config |= values(record.run.config.update)
@@ -169,6 +171,65 @@ def test_steps_that_are_trained_again_after_redis_was_emptied_are_not_added_twic
     run.api.redis.delete(f"tunefleet:{run.name}")
     run.train(range(3, 7))
     assert run.end()[1] == curve(range(1, 7))
+
+
+def test_a_new_sweep_is_kept_apart_from_a_deleted_one_of_its_name(run, api, model):
+    run.train(range(1, 4))
+    run.end()
+    api.controller.apply([m.Left(worker=WORKER.id), Delete(run.sweep["id"])])
+    namesake = Tracked(api, model, run.name, run.sweep["name"])
+    namesake.train(range(1, 2))
+    assert namesake.end()[1] == curve([1])
+
+
+def mlflow_runs(api, name):
+    """The runs in the experiment of that name, as tunefleet knows them."""
+    client = MlflowClient(embedded_uri(api.home))
+    runs = client.search_runs([client.get_experiment_by_name(name).experiment_id], run_view_type=ViewType.ALL)
+    return sorted(run.data.tags["tunefleet.run"] for run in runs)
+
+
+def earlier_releases_experiment(api, name, sweep_id):
+    """It has no tag that names its sweep, and holds the first two steps of run 1."""
+    client = open_client(api.home)
+    experiment = client.create_experiment(name, (api.home / "artifacts").as_uri())
+    run = client.create_run(experiment, tags={"tunefleet.run": f"{sweep_id}/1"})
+    for step, value in curve([1, 2])["loss"]:
+        client.log_metric(run.info.run_id, "loss", value, step=step)
+    return experiment
+
+
+def test_mlflow_goes_on_with_an_earlier_releases_experiment(api, model):
+    run = Tracked(api, model, "mlflow", "upgraded")
+    earlier_releases_experiment(api, "upgraded", run.sweep["id"])
+    run.train(range(3, 5))
+    assert run.end()[1] == curve(range(1, 5))
+
+
+@pytest.mark.parametrize("stage", ["active", "deleted"])
+def test_an_earlier_releases_experiment_gives_its_name_to_a_new_sweep_and_keeps_its_runs(api, model, stage):
+    client, old = open_client(api.home), earlier_releases_experiment(api, stage, f"{stage}-0ld")
+    if stage == "deleted":
+        client.delete_experiment(old)
+    run = Tracked(api, model, "mlflow", stage)
+    run.train(range(1, 2))
+    assert mlflow_runs(api, stage) == [f"{run.sweep['id']}/1"]
+    assert mlflow_runs(api, f"{stage}-0ld") == [f"{stage}-0ld/1"]
+    assert client.get_experiment(old).lifecycle_stage == stage
+
+
+def test_a_replaced_sweep_keeps_its_mlflow_experiment(api, model):
+    old = Tracked(api, model, "mlflow", "replaced")
+    old.train(range(1, 3))
+    api.controller.apply([m.Left(worker=WORKER.id), Renamed(old.sweep["id"], "replaced.1"), Stop(old.sweep["id"])])
+    new = Tracked(api, model, "mlflow", "replaced")
+    new.train(range(1, 2))
+    new.end()
+    api.http.post("/sweeps/replaced.1/runs/1/clone", json={"set": {"args.seed": 1}}).raise_for_status()
+    old.report(m.Progress, step=1, total_steps=9)
+    old.feed(old.sweep["id"], {2})
+    assert mlflow_runs(api, old.sweep["id"]) == [f"{old.sweep['id']}/1", f"{old.sweep['id']}/2"]
+    assert mlflow_runs(api, "replaced") == [f"{new.sweep['id']}/1"]
 
 
 def test_tensorboard_goes_on_after_a_record_that_a_crash_cut_short(api, model):

@@ -17,6 +17,7 @@ def main() -> None:
     settings = load_settings()
     options.address, options.port = sys.argv[1], int(sys.argv[2])
     options.basic_auth, options.read_only = [f"tunefleet:{settings.api_token()}"], True
+    # Not `exception`: it holds users' text, which Flower's table takes for HTML. A task's own page escapes it.
     options.tasks_columns, options.max_tasks = "args,state,received,runtime,worker,uuid", 10_000
     options.purge_offline_workers = 600
     # This is the one page that tells of the workers without a login.

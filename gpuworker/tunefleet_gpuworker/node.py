@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 _EXECUTOR = "tunefleet_gpuworker.executor"
 
 
+class ChunkError(Exception):
+    """Makes Celery, and so Flower, count the task as failed. The controller has had its own report."""
+
+
 def _allow_children() -> None:
     """Celery's child is a daemon, which may not start processes, and data loaders need to."""
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
@@ -79,11 +83,12 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
         executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)
         heart.announce_child(gpu_memory())
 
-    @app.task(name=broker.CHUNK_TASK)
+    @app.task(name=broker.CHUNK_TASK, throws=(ChunkError,))
     def chunk(text: str) -> None:
         task = ChunkTask.model_validate_json(text)
         heart.watch(task)
-        executor.execute(task, on_end=heart.end_oldest_watch)
+        if failure := executor.execute(task, on_end=heart.end_oldest_watch):
+            raise ChunkError(failure.message)
 
     host, _, slot = worker.name.rpartition(".")
     options = ["--pool=prefork", "--concurrency=1", "--without-gossip", "--without-mingle", "--loglevel=WARNING"]

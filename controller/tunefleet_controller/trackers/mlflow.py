@@ -11,8 +11,8 @@ from filelock import FileLock
 
 from tunefleet_common.messages import Row
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun
+from tunefleet_controller.trackers.mlflow_experiments import RUN_TAG, experiment_of
 
-_RUN_TAG = "tunefleet.run"
 _STATUS = {
     **dict.fromkeys(("stopped", "pruned"), "KILLED"),
     **dict.fromkeys(("diverged", "failed"), "FAILED"),
@@ -49,9 +49,11 @@ class MlflowTracker:
     def start(self, run: TrackedRun) -> str:
         from mlflow.entities import Param
 
-        experiment = self._experiment(run.sweep.name)
-        found = self._client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run.key}'")
-        tags = {_RUN_TAG: str(run.key), "mlflow.user": run.sweep.owner}
+        embedded = not os.environ.get("MLFLOW_TRACKING_URI")
+        artifacts = (self._home / "mlflow/artifacts").as_uri() if embedded else None
+        experiment = experiment_of(self._client, run.sweep, artifacts)
+        found = self._client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{run.key}'")
+        tags = {RUN_TAG: str(run.key), "mlflow.user": run.sweep.owner}
         tags |= {"tunefleet.parent": str(run.view.parent)} if run.view.parent else {}
         run_id = (found[0] if found else self._client.create_run(experiment, tags=tags, run_name=run.name)).info.run_id
         self._client.log_batch(run_id, params=[Param(_safe(name), str(value)) for name, value in run.params.items()])
@@ -89,16 +91,6 @@ class MlflowTracker:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 raise RunMissing from error
             raise
-
-    def _experiment(self, name: str) -> str:
-        if experiment := self._client.get_experiment_by_name(name):
-            if experiment.lifecycle_stage == "deleted":  # MLflow keeps the name of a deleted experiment taken.
-                self._client.restore_experiment(experiment.experiment_id)
-            return experiment.experiment_id
-        embedded = not os.environ.get("MLFLOW_TRACKING_URI")
-        artifacts = (self._home / "mlflow/artifacts").as_uri() if embedded else None
-        # Without a kind, MLflow's pages open on traces and not on runs.
-        return self._client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
 
 
 def _safe(name: str) -> str:

@@ -44,7 +44,7 @@ def main() -> None:
     on_parents_death(signal.SIGTERM)  # MLflow passes this on to the server that it starts, which SIGKILL would leave.
     open_client(home)
     command = python_module("mlflow", "server", "--host", host, "--port", port, "--workers", "1")
-    command += ["--backend-store-uri", embedded_uri(home), "--no-serve-artifacts"]
+    command += ["--backend-store-uri", embedded_uri(home), "--no-serve-artifacts", "--app-name", "tunefleet"]
     command += ["--default-artifact-root", str(home / "mlflow" / "artifacts")]
     environment = os.environ | proxy_variables(os.environ)
     # With its defaults of four workers and a job runner, the server takes 2.6 GB.

@@ -48,6 +48,7 @@ class WandbTracker:
             opened = self._open[handle] = wandb.init(
                 project=os.environ.get("WANDB_PROJECT") or "tunefleet",
                 group=run.sweep.name,
+                job_type=run.sweep.id,  # A later sweep may have the same name, and so the same group.
                 name=run.name,
                 id=handle,
                 config=run.params,
