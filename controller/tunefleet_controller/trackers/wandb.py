@@ -48,7 +48,8 @@ class WandbTracker:
             opened = self._open[handle] = wandb.init(
                 project=os.environ.get("WANDB_PROJECT") or "tunefleet",
                 group=run.sweep.name,
-                job_type=run.sweep.id,  # A later sweep may have the same name, and so the same group.
+                # A later sweep may have the same name, and so the same group. W&B takes 64 characters here.
+                job_type=run.sweep.id[-64:],
                 name=run.name,
                 id=handle,
                 config=run.params,
