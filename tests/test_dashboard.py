@@ -12,6 +12,8 @@ from playwright.sync_api import expect
 from support.programs import value_in
 from support.servers import TOKEN, pretend_to_train, running_controller, submit_rows
 from tunefleet import Client, choice
+from tunefleet.api import Api
+from tunefleet.report import write_report
 from tunefleet_common import curves, tickets
 from tunefleet_common import messages as m
 from tunefleet_common.messages import Row, Sample
@@ -79,6 +81,13 @@ def test_html_in_a_name_a_log_or_a_sample_stays_text_and_nothing_comes_from_else
     assert page.locator("img").count() == 0
     assert page.get_by_role("button", name="Clone").count() == (3 if kind == "dashboard" else 0)
     assert [url for url in requested if not url.startswith(origin)] == []
+
+
+def test_a_report_takes_one_request_however_many_runs_it_has(api, tmp_path):
+    requests, reader = [], Api(api.url, TOKEN, local=True)
+    reader._http.event_hooks = {"request": [requests.append]}
+    assert '"run_name":"plain"' in write_report(reader, HTML, tmp_path / "report.html").read_text()
+    assert len(requests) == 1
 
 
 def test_a_long_curve_keeps_its_spike_and_shows_every_point_when_zoomed_in(api, page):

@@ -150,8 +150,8 @@ class Api:
     def history(self, sweep: SweepView, run: int) -> RunHistory:
         return RunHistory.model_validate_json(self._call("GET", f"{_path(sweep.reference)}/runs/{run}/history"))
 
-    def configs(self, sweep: SweepView) -> dict[int, RunConfig]:
-        return {run.id: self.config(sweep.reference, run.id) for run in sweep.runs}
+    def report(self, name: str) -> bytes:
+        return self._call("GET", f"{_path(name)}/report")
 
     def log(self, sweep: SweepView, run: int, tail: int | None = None) -> str:
         params = {} if tail is None else {"tail": tail}

@@ -1,12 +1,13 @@
 """Results as the store holds them, which can be read with the fleet down."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from tunefleet_common import layout
-from tunefleet_common.config import RunConfig
 from tunefleet_common.definitions import StoredDefinitions
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.messages import RunKey
+from tunefleet_common.report import report_page
 from tunefleet_common.results import FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
 from tunefleet_common.store import Store
 
@@ -47,9 +48,11 @@ class Archive:
     def history(self, sweep: SweepView, run: int) -> RunHistory:
         return read_history(self._store, RunKey(sweep.id, run))
 
-    def configs(self, sweep: SweepView) -> dict[int, RunConfig]:
+    def report(self, name: str) -> bytes:
+        sweep = self.sweep(name)
         runs = StoredDefinitions.model_validate_json(self._store.read(layout.definitions(sweep.id))).runs
-        return {run.id: runs[run.id].config for run in sweep.runs}
+        configs = {run.id: runs[run.id].config for run in sweep.runs}
+        return report_page(sweep, configs, partial(read_history, self._store), partial(read_log, self._store))
 
     def log(self, sweep: SweepView, run: int, tail: int | None = None) -> str:
         return read_log(self._store, RunKey(sweep.id, sweep.run(run).id), tail)

@@ -1,15 +1,17 @@
 """The API's routes that only read: the fleet, its sweeps, and what their runs have logged and written."""
 
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse, StreamingResponse
 from pydantic_core import to_json
 
 from tunefleet_common import archive, curves
 from tunefleet_common.errors import NotFoundError
-from tunefleet_common.messages import Sample
+from tunefleet_common.messages import RunKey, Sample
+from tunefleet_common.report import report_page
 from tunefleet_common.results import FleetView, RunChunk, RunHistory, SweepView
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.views import Views
@@ -50,6 +52,12 @@ def result_routes(controller: Controller, views: Views) -> APIRouter:
     @router.get("/sweeps/{name}/chunks", response_model=list[RunChunk])
     def chunks(name: str) -> Response:
         return _json(histories.latest_chunks(views.keys(name), _MOST_CHUNKS))
+
+    @router.get("/sweeps/{name}/report", response_class=HTMLResponse)
+    def report(name: str) -> Response:
+        view = views.named(name)
+        configs = {run.id: controller.definitions.runs[RunKey(view.id, run.id)].config for run in view.runs}
+        return HTMLResponse(report_page(view, configs, histories.whole, partial(archive.read_log, controller.store)))
 
     @router.get("/sweeps/{name}/runs/{run}/history", response_model=RunHistory)
     def history(name: str, run: int) -> Response:
