@@ -58,7 +58,7 @@ def read_wandb(home, sweep):
         return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
     files = [list(wandb_records(path)) for path in home.glob("wandb/offline-run-*/*.wandb")]
-    place = (sweep["name"], sweep["id"])
+    place = (sweep["name"], sweep["id"][-64:])
     (records,) = [each for each in files if any((one.run.run_group, one.run.job_type) == place for one in each)]
     config, curves, summary = {}, {}, {}
     for record in records:
@@ -146,7 +146,7 @@ def test_repeated_steps_a_stop_and_a_restart_leave_one_continuous_curve(run):
     run.train(range(1, 5))
     run.train(range(3, 7))
     run.api.controller.apply([Stop(run.sweep["id"])])
-    run.feed(run.sweep["id"], {1})
+    assert run.end(model=None)[2].startswith("stopped")
     run.restart()
     run.api.controller.apply([Resume(run.sweep["id"])])
     run.train(range(5, 9))
@@ -225,6 +225,7 @@ def test_a_replaced_sweep_keeps_its_mlflow_experiment(api, model):
     new = Tracked(api, model, "mlflow", "replaced")
     new.train(range(1, 2))
     new.end()
+    api.controller.apply([m.Left(worker=WORKER.id)])
     api.http.post("/sweeps/replaced.1/runs/1/clone", json={"set": {"args.seed": 1}}).raise_for_status()
     old.report(m.Progress, step=1, total_steps=9)
     old.feed(old.sweep["id"], {2})
