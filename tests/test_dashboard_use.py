@@ -269,6 +269,8 @@ def test_the_clone_form_reads_values_as_their_fields_take_them_and_confirms(play
         block, name = key.split(".")
         expect(page.get_by_role("status")).to_contain_text(f"Run {clone} is a clone of 1, with {name}=")
         assert sweep.config(clone)[block][name] == value
+    confirmation = page.get_by_role("status").bounding_box()
+    assert confirmation["x"] + confirmation["width"] < row(page, 1).bounding_box()["x"], "It hides the runs' ids."
     page.get_by_role("status").get_by_role("link").click()
     expect(page.locator("#run-title")).to_contain_text("Run 6")
 
