@@ -154,10 +154,10 @@ def test_a_state_larger_than_the_pinned_buffers_is_not_torn_by_the_next_steps(tm
 # A fleet
 
 HOLD_HASHING = """
-import pathlib, time, xxhash
+import mmap, pathlib, time, xxhash
 
 def held(data, digest=xxhash.xxh3_128_hexdigest):
-    while pathlib.Path({gate!r}).exists():
+    while isinstance(data, mmap.mmap) and pathlib.Path({gate!r}).exists():
         time.sleep(0.01)
     return digest(data)
 

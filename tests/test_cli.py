@@ -31,11 +31,9 @@ def test_run_starts_a_fleet_ranks_and_leaves_nothing_but_results(new_fleet, spec
     assert "menu run 2 (learning_rate=0.01): step 12/12" in result.stderr
     assert not re.search("\x1b|Tokenizing|Loading weights|Warning", result.stdout + result.stderr)
 
-    assert json.loads(fleet.cli("status", "--json").stdout) == {
-        "workers": [],
-        "sweeps": [{"name": "menu", "state": "finished"}],
-    }
+    status = json.loads(fleet.cli("status", "--json").stdout)
     sweep = json.loads(fleet.cli("wait", "menu", "--json", "--history").stdout)
+    assert status == {"workers": [], "sweeps": [{"id": sweep["id"], "name": "menu", "state": "finished"}]}
     assert (sweep["best"], best) == (2, f"Best model (run 2): {sweep['runs'][1]['model']}")
     assert [len(sweep["runs"][0][key]) for key in ("history", "chunks")] == [13, 8]
     assert "history" not in json.loads(fleet.cli("status", "menu", "--json").stdout)["runs"][0]

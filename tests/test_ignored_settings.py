@@ -14,6 +14,7 @@ from tunefleet.staging import stage
 from tunefleet_common.spec import make_plan
 from tunefleet_gpuworker.pins import Pins
 from tunefleet_gpuworker.snapshot import State, read_state, write_state
+from tunefleet_gpuworker.usercode import describe
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="compares on the CPU, and would train on the GPU")
 
@@ -171,10 +172,10 @@ def test_the_experts_of_a_mixture_are_found_under_their_fused_names(built, tmp_p
 @pytest.mark.parametrize(
     ("targets", "hint"), [(["v_porj"], "Did you mean 'v_proj'?"), ("v_proj", "Give a list, such as [q_proj].")]
 )
-def test_a_lora_that_matches_nothing_at_all_is_the_specs_fault(built, targets, hint):
-    with pytest.raises(InputError, match="lora adapts nothing in") as refusal:
+def test_a_lora_that_matches_nothing_at_all_fails_with_a_hint(built, targets, hint):
+    with pytest.raises(ValueError, match="lora adapts nothing in") as failure:
         built(lora(target_modules=targets))
-    assert str(refusal.value).endswith(hint)
+    assert describe(failure.value).endswith(hint)
 
 
 def test_an_unknown_option_of_the_tokenizer_is_warned_of(built, model):

@@ -54,4 +54,4 @@ def test_a_submit_that_uploads_warns_of_nothing(fleet, spec, kernel):
         f"from tunefleet import Client; Client().submit({spec!r}).delete()", output_hook=said.append, timeout=120
     )
     outputs = [message["content"] for message in said if message["msg_type"] in ("stream", "error", "display_data")]
-    assert outputs == []
+    assert outputs == [{"name": "stderr", "text": f"Submitted {spec['name']}, with 1 run.\n"}]

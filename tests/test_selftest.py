@@ -64,6 +64,7 @@ class User:
             "TUNEFLEET_REDIS_URL": f"unix://{root}/absent.sock?password={SECRET}",
             "HF_TOKEN": SECRET,
             "HF_HUB_OFFLINE": "1",
+            "CI": "true",
             "SELFTEST_USER": str(root),
         }
 

@@ -43,12 +43,12 @@ def test_a_spare_is_taken_at_any_size_and_counts_towards_the_budget(tmp_path, si
     first, second, third = (folder.snapshots / name / "1" for name in "abc")
     for path in (first, second):
         folder.reserve(path, 20_000, mappings)
-    mappings.open(second).write(b"old")
+    mappings.open(second)[:3] = b"old"
     inode = second.stat().st_ino
     for path in (first, second):
         folder.make_spare(path)
     folder.reserve(third, size, mappings)
-    mappings.open(third).write(b"n" * size)
+    mappings.open(third)[:] = b"n" * size
     assert (third.stat().st_ino, third.read_bytes()) == (inode, b"n" * size)
     assert len(list(folder.spares.iterdir())) == (size < 80_000)
     free(third)

@@ -147,6 +147,7 @@ def main() -> None:
         check.raise_if_wrong()
         membership = Membership(settings)
         host_name = _host_name(redis, membership.host)
+        membership.note_name(host_name)
     except RedisError as error:
         raise FleetError(f"Cannot reach Redis ({error}). Start it, or correct TUNEFLEET_REDIS_URL.") from None
 

@@ -1,6 +1,5 @@
 """A container's health check: it succeeds if a Celery worker of this host answers."""
 
-import socket
 import sys
 
 from tunefleet_common import broker
@@ -9,16 +8,9 @@ from tunefleet_common.settings import load_settings
 
 def is_healthy() -> bool:
     settings = load_settings()
-    url, machine = settings.require_redis_url(), socket.gethostname()
-    first_host = broker.connect(url).hget(broker.HOST_NAMES, machine)
-    control = broker.celery_app(url).control
-    for id_file in settings.shm_dir.glob("tunefleet-*/id"):
-        host = id_file.read_text()
-        # Where machines share a name, the supervisor adds its host's id to that name on all but the first.
-        name = machine if host == first_host else f"{machine}-{host[:4]}"
-        if control.ping(timeout=5, limit=1, pattern=f"*@{name}", matcher="glob"):
-            return True
-    return False
+    control = broker.celery_app(settings.require_redis_url()).control
+    host_names = [file.read_text() for file in settings.shm_dir.glob("tunefleet-*/name")]
+    return any(control.ping(timeout=5, limit=1, pattern=f"*@{name}", matcher="glob") for name in host_names)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 from peft.utils.error import NoMatchingPeftModuleError
 
 from tunefleet_common.config import RunConfig
-from tunefleet_common.errors import InputError, shortened
+from tunefleet_common.errors import shortened
 
 _MOST_LISTED = 12
 _AS_TEXT = "As text it is a regular expression for a module's whole name. Give a list, such as [q_proj]."
@@ -56,7 +56,8 @@ def explaining_no_target(config: RunConfig, base: Any) -> Iterator[None]:
             hints = [_AS_TEXT]
         else:
             hints = [f"For '{shortened(each)}': {_hint(each, names)}" for each in _unmatched(targets, names)]
-        raise InputError(" ".join([f"lora adapts nothing in {config.model.label}. {error}", *hints])) from error
+        error.add_note(" ".join([f"lora adapts nothing in {config.model.label}.", *hints]))
+        raise
 
 
 def unmatched_names(config: RunConfig, model: Any) -> Iterator[str]:

@@ -127,6 +127,7 @@ class Membership:
         # A store has one fleet at a time, and outlives its Redis, so the next fleet clears up after the last.
         self.folder = HostFolder(settings.shm_dir / f"tunefleet-{digest(settings.store_url)[:8]}", settings.shm_budget)
         self._slots: dict[str, Any] = {}
+        self._name = ""
         try:
             self._descriptor = self._hold()
             self.host = self._identify(settings.home)
@@ -150,12 +151,18 @@ class Membership:
                 write_atomically(path, remembered.read_bytes())
             return path.read_text()
 
+    def note_name(self, name: str) -> None:
+        """Keeps the host's name where the health check finds it, also after Redis has lost its data."""
+        self._name = name
+        write_atomically(self.folder.root / "name", name.encode())
+
     def renew(self) -> None:
         """Puts the folder back if it has been wiped."""
         if not (self.folder.root / "id").exists():
             os.close(self._descriptor)
             self._descriptor = self._hold()
             write_atomically(self.folder.root / "id", self.host.encode())
+            self.note_name(self._name)
             for slot in list(self._slots):
                 self._slots.pop(slot).release()
                 self.take_slot(slot)

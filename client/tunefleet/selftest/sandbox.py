@@ -31,6 +31,7 @@ class Sandbox:
 
     def environment(self, parent: Mapping[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in parent.items() if not name.startswith(_USERS_OWN)}
+        kept.pop("CI", None)  # With it, Transformers logs each line twice, and the checks count lines.
         folders = {name: str(self.root / "caches" / name.lower()) for name in _CACHES}
         folders |= {"TMPDIR": str(self.root), f"{PREFIX}SHM_DIR": str(self.shared_memory)}
         return kept | folders | _OFFLINE | NO_TELEMETRY
