@@ -9,7 +9,7 @@ ifneq ($(TORCH_BACKEND)/$(TORCH_VERSION),$(INSTALLED_TORCH_BACKEND)/$(INSTALLED_
 .PHONY: .venv/installed
 endif
 
-COMPOSE = docker compose -f deploy/compose.yaml $(shell nvidia-smi -L >/dev/null 2>&1 && echo -f deploy/compose.gpu.yaml)
+COMPOSE = docker compose -f deploy/compose.yaml
 
 .PHONY: setup demo test-programs test test-docker lint up down
 
@@ -45,7 +45,7 @@ lint: setup
 	scripts/lint-pages
 
 up:
-	$(COMPOSE) up --build --detach --wait
+	gpus=$$(scripts/compose-gpu-option) && $(COMPOSE) $$gpus up --build --detach --wait
 	@$(COMPOSE) logs worker | grep -E 'Started|No GPU'
 	@echo "The dashboard is at http://$$($(COMPOSE) port controller 8642). For its token, run in deploy/:"
 	@echo "  docker compose exec controller cat /data/home/token"

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import signal
 import threading
 import time
@@ -136,6 +137,42 @@ def test_tensors_pass_through_two_pinned_buffers_whatever_their_size(monkeypatch
         each.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
         for each in tensors
     )
+
+
+def test_a_second_thread_does_not_overwrite_the_pinned_buffers(monkeypatch):
+    buffers = [torch.zeros(8, dtype=torch.uint8) for _ in range(2)]
+    monkeypatch.setattr(staging, "_pinned_buffers", lambda: buffers)
+    monkeypatch.setattr(staging, "_side_stream", lambda: None)
+    monkeypatch.setattr(staging, "mark_ready", lambda: SimpleNamespace(synchronize=lambda: None))
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    ones, twos = (torch.full([32], value, dtype=torch.uint8) for value in (1, 2))
+    other = threading.Thread(target=staging.copy_from_device, args=[[twos], staging.mark_ready(), lambda *_: None])
+    written = bytearray()
+
+    def write_slowly(address, size):
+        if not written:
+            other.start()
+            other.join(0.5)
+        written.extend(ctypes.string_at(address, size))
+
+    staging.copy_from_device([ones], staging.mark_ready(), write_slowly)
+    other.join()
+    assert written == bytes([1] * 32)
+
+
+def test_under_wsl_paged_moments_are_copied_before_the_device_goes_on(tmp_path, spec, catalog, held_copy, monkeypatch):
+    monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    bench = Bench(tmp_path, spec, catalog)
+    training = bench.build()
+    training.advance()
+    moments = training.trainer.learned.optimizer.moments()
+    for moment in moments:
+        moment.is_paged = True
+    before, write = tensors_of(training.capture()), training.begin_write(bench.files, bench.task())
+    for moment in moments:
+        moment.zero_()
+    held_copy.set()
+    torch.testing.assert_close(tensors_of(bench.files.read(write.saved.result())), before, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -59,13 +59,37 @@ def test_one_service_builds_the_image_that_all_use_and_a_further_host_builds_the
     assert first_host["args"] == {"BASE_IMAGE": "python:3.11-slim", "TORCH_BACKEND": "cu126", "TORCH_VERSION": "2.12.0"}
 
 
-@pytest.mark.parametrize(("status", "files"), [(0, 2), (9, 1)])
-def test_make_up_adds_the_gpus_where_there_are_any(tmp_path, status, files):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {status}\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    commands = subprocess.check_output(["make", "--dry-run", "up"], cwd=ROOT, env=environment, text=True)
-    assert commands.splitlines()[0].count(" -f deploy/compose") == files
+def make_with_stand_ins(folder, target, nvidia_status):
+    """Returns how make ended, and the arguments of its first call of docker."""
+    scripts = {"docker": f'echo "$@" >>{folder}/calls; echo Started'}
+    if nvidia_status is not None:
+        scripts["nvidia-smi"] = f"exit {nvidia_status}"
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    for name in ("make", "grep", "timeout", "echo"):
+        (folder / name).symlink_to(shutil.which(name))
+    (folder / "calls").touch()
+    ended = subprocess.run(
+        ["make", target], cwd=ROOT, env={"PATH": str(folder)}, capture_output=True, text=True, check=False
+    )
+    return ended, (folder / "calls").read_text().partition("\n")[0]
+
+
+@pytest.mark.parametrize(("nvidia_status", "files"), [(0, 2), (None, 1)])
+def test_make_up_adds_the_gpus_where_there_are_any(tmp_path, nvidia_status, files):
+    ended, call = make_with_stand_ins(tmp_path, "up", nvidia_status)
+    assert (ended.returncode, call.count(" -f deploy/compose")) == (0, files)
+
+
+def test_make_up_starts_no_cpu_fleet_when_the_driver_is_broken(tmp_path):
+    ended, call = make_with_stand_ins(tmp_path, "up", nvidia_status=9)
+    assert (ended.returncode, call, "nvidia-smi failed" in ended.stderr) == (2, "", True)
+
+
+def test_make_down_works_when_the_driver_is_broken(tmp_path):
+    ended, call = make_with_stand_ins(tmp_path, "down", nvidia_status=9)
+    assert (ended.returncode, call) == (0, "compose -f deploy/compose.yaml down")
 
 
 def on_a_terminal(client, *arguments):

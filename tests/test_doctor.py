@@ -57,8 +57,11 @@ def test_a_machine_without_gpus_has_only_warnings_and_is_left_as_it_was(doctor, 
 
 
 @pytest.fixture
-def gpus(doctor, gpu_machine, tmp_path):
+def gpus(doctor, gpu_machine, tmp_path, monkeypatch):
     """The doctor with four GPUs, and a torch whose build is for `cuda` and whose kernels do `kernel`."""
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "Python.h").touch()
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path / "include"))
 
     def run(status=0, cuda="13.0", kernel="return self", **variables):
         (tmp_path / "torch.py").write_text(
@@ -67,7 +70,8 @@ def gpus(doctor, gpu_machine, tmp_path):
             f"class ones:\n def __init__(self, *_, device): pass\n def item(self): pass\n def add(self, _): {kernel}\n"
         )
         path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-        return doctor(status, PYTHONPATH=path, PYTHONDONTWRITEBYTECODE="1", **gpu_machine() | variables)
+        variables = gpu_machine() | {"CC": "cc"} | variables
+        return doctor(status, PYTHONPATH=path, PYTHONDONTWRITEBYTECODE="1", **variables)
 
     return run
 
@@ -85,13 +89,14 @@ def test_nothing_is_computed_on_a_busy_gpu(gpus):
     assert "sees GPU 1" in said
 
 
-def test_a_missing_compiler_is_a_warning(gpus):
-    assert ["no C compiler" in gpus(CC=compiler) for compiler in ("", "cc")] == [True, False]
+def test_a_missing_compiler_is_a_problem(gpus):
+    assert "problem GPUs There is no C compiler" in gpus(CC="", status=1)
+    assert "no C compiler" not in gpus(CC="cc")
 
 
-def test_a_missing_python_header_is_a_warning(gpus, tmp_path, monkeypatch):
+def test_a_missing_python_header_is_a_problem(gpus, tmp_path, monkeypatch):
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
-    assert f"warning GPUs There is no {tmp_path}/Python.h, with which Triton builds" in gpus()
+    assert f"problem GPUs There is no {tmp_path}/Python.h, with which Triton builds" in gpus(status=1)
     (tmp_path / "Python.h").touch()
     assert "Python.h" not in gpus()
 

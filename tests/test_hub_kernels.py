@@ -151,6 +151,18 @@ def test_a_new_run_waits_for_its_kernel_and_does_not_do_without(fleet, hub, spec
     assert_used(finished(fleet, sweep), spec, hub, FIRST)
 
 
+def test_offline_a_run_waits_for_a_kernel_that_is_half_downloaded(fleet, hub, spec, fields, tmp_path):
+    assert_used(finished(fleet, fleet.submit(spec)), spec, hub, FIRST)
+    (code,) = fleet.cache.glob(f"hub/kernels--*/snapshots/{FIRST}/build/*/__init__.py")
+    code.rename(tmp_path / "code")
+    variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(fleet.cache), **patching_workers(tmp_path, MAP_ON_THE_CPU)}
+    with closing(Fleet(tmp_path / "home", fields, **variables)) as offline:
+        sweep = offline.start().submit(spec)
+        assert "only some of its files" in wait_until(lambda: offline.sweep(sweep.name)["paused"])
+        (tmp_path / "code").rename(code)
+        assert_used(finished(offline, sweep), spec, hub, FIRST)
+
+
 def test_a_run_that_began_without_a_build_goes_on_without_when_there_is_one(fleet, hub, spec, tmp_path):
     hub.latest = UNBUILT
     sweep = half_trained(fleet, spec, tmp_path)

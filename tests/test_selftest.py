@@ -32,6 +32,13 @@ if "tunefleet.selftest.job" in sys.orig_argv:
     from tunefleet.selftest import cases
     cases.METHODS, cases.PRECISIONS = ["lora"], {"fp32": "float32"}
 """
+NO_PYTHON_HEADER = """
+import os, sysconfig
+
+os.environ["CC"], get_path = "cc", sysconfig.get_path
+sysconfig.get_path = lambda name, *rest, **named: "/nowhere" if name == "include" else get_path(name, *rest, **named)
+"""
+
 SABOTAGE = """
     honest_sweep, honest_function = cases.sweep_of, cases.function
 
@@ -179,11 +186,12 @@ def test_a_broken_driver_is_a_failed_check_in_a_whole_report(user, gpu_machine):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in's GPUs must not be real ones")
 def test_gpus_that_cannot_be_used_fail_and_the_cpu_is_not_tested_instead(user, gpu_machine):
     machine = gpu_machine([Card("GPU-lost", handle_error=pynvml.NVML_ERROR_GPU_IS_LOST), *CARDS[1:3]])
-    said = user.selftest("--json", status=1, CUDA_VISIBLE_DEVICES=None, **machine)
+    said = user.selftest("--json", status=1, CUDA_VISIBLE_DEVICES=None, site_code=NO_PYTHON_HEADER, **machine)
     report = json.loads(said)
     assert (report["driver"], report["devices"]) == ("580.65.06", ["GPU 2 (Stand-in, 80GB)"])
     assert [(check["device"], check["name"], check["status"]) for check in report["checks"]] == [
         ("GPUs", "driver", "failed"),
+        ("GPUs", "compiler", "failed"),
         ("GPU 2", "torch", "failed"),
         ("GPU 2", "training", "skipped"),
     ]

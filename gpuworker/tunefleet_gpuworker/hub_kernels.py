@@ -97,12 +97,17 @@ class _Resolver:
     def _download(self, api: Any, backend: str | None, kernel: Any) -> Any:
         return HubResolver(self.trust_remote_code).resolve(api=api, backend=backend, kernel=kernel).install(api=api)
 
+    def _find_offline(self, api: Any, backend: str | None, kernel: Any) -> Any:
+        files = HubCacheResolver(self.trust_remote_code).resolve(api=api, backend=backend, kernel=kernel)
+        if not _cached(api, backend, kernel):
+            raise OSError("HF_HUB_OFFLINE is set, and an earlier download has left only some of its files")
+        return files
+
     def _latest(self, name: str, api: Any, backend: str | None, kernel: Any) -> Any:
         """What a plain script would get. While the Hub is down, that is what this host got last."""
         try:
-            if constants.HF_HUB_OFFLINE:
-                return HubCacheResolver(self.trust_remote_code).resolve(api=api, backend=backend, kernel=kernel)
-            return self._download(api, backend, kernel)
+            get_files = self._find_offline if constants.HF_HUB_OFFLINE else self._download
+            return get_files(api, backend, kernel)
         except Exception as error:
             if isinstance(error, FileNotFoundError) and str(error).startswith(_NO_BUILD):
                 return None

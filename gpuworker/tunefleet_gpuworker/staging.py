@@ -1,6 +1,8 @@
 """Brings a snapshot's tensors to the host, without holding up the kernels that the device runs meanwhile."""
 
 import functools
+import platform
+import threading
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,6 +11,9 @@ Write = Callable[[int, int], None]
 """Takes the address and the size of the next bytes, in the host's memory."""
 
 BUFFER_BYTES = 64 << 20
+
+_BUFFERS_IN_USE = threading.Lock()
+"""The main thread may write a file while the snapshots' thread copies another run's state."""
 
 
 def mark_ready() -> torch.cuda.Event:
@@ -29,6 +34,11 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
+def may_read_in_background(tensor: torch.Tensor) -> bool:
+    """Under WSL, reading a paged optimizer's managed memory while any kernel runs crashes the process."""
+    return not (getattr(tensor, "is_paged", False) and "microsoft" in platform.release().lower())
+
+
 def copy_from_host(tensors: list[torch.Tensor], write: Write) -> None:
     for tensor in tensors:
         dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
@@ -36,9 +46,9 @@ def copy_from_host(tensors: list[torch.Tensor], write: Write) -> None:
 
 
 def copy_from_device(tensors: list[torch.Tensor], ready: torch.cuda.Event, write: Write) -> None:
-    """One buffer is filled on a side stream while the other is written. Call it from one thread only."""
+    """One buffer is filled on a side stream while the other is written."""
     ready.synchronize()
-    with torch.cuda.stream(_side_stream()):
+    with _BUFFERS_IN_USE, torch.cuda.stream(_side_stream()):
         arriving = None
         for filled in _fill_in_turn(tensors, _pinned_buffers()):
             previous, arriving = arriving, (filled, mark_ready())

@@ -22,6 +22,7 @@ from tunefleet_gpuworker.models import storages
 from tunefleet_gpuworker.pins import Pins
 from tunefleet_gpuworker.process_state import ProcessState
 from tunefleet_gpuworker.snapshot import State, StateFiles, StateWrite
+from tunefleet_gpuworker.staging import may_read_in_background
 
 
 class _BeforeUpdate(TrainerCallback):
@@ -222,7 +223,8 @@ class Training:
         updated = set(map(id, self.trainer.learned.updated_tensors()))
 
         def stays(tensor: torch.Tensor) -> bool:
-            return id(tensor) in updated or not self._only_updates_write
+            is_unchanged = id(tensor) in updated or not self._only_updates_write
+            return is_unchanged and may_read_in_background(tensor)
 
         self._write = files.begin_write(task, self.step, self.capture(), stays)
         return self._write

@@ -6,10 +6,10 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tunefleet.checks.finding import Finding, ok, warning
+from tunefleet.checks.finding import Finding, ok, problem, warning
 from tunefleet_common.settings import Settings
 
-_TRITON = "Triton builds the kernels that TRL uses on a GPU"
+_TRITON = "Triton builds the kernels that TRL's SFT loss needs on a GPU"
 
 
 def check_torch_compile(settings: Settings) -> Iterator[Finding]:
@@ -22,10 +22,10 @@ def check_torch_compile(settings: Settings) -> Iterator[Finding]:
 
 def check_triton(environment: Mapping[str, str]) -> Iterator[Finding]:
     if not (environment.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        yield warning(f"There is no C compiler, with which {_TRITON}.", "Install gcc, or set CC.")
+        yield problem(f"There is no C compiler, with which {_TRITON}.", "Install gcc, or set CC.")
     if not (header := _python_header()).exists():
         package = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
-        yield warning(
+        yield problem(
             f"There is no {header}, with which {_TRITON}.",
             f"Install Python's headers, as with `sudo apt-get install {package}`.",
         )

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TextIO
 
+from tunefleet.checks.compilers import check_triton
 from tunefleet.selftest.job import Job
 from tunefleet.selftest.report import Check, Report, Timing, new_report
 from tunefleet.selftest.running import run_jobs
@@ -51,6 +52,9 @@ def _test(workers: int | None, gpus: str | None, text_output: TextIO) -> Report:
 
         for fault in faults:
             record(Check(device="GPUs", name="driver", status="failed", detail=fault))
+        if any(device.pin for device in devices):
+            for lack in check_triton(environment):
+                record(Check(device="GPUs", name="compiler", status="failed", detail=f"{lack.text} {lack.fix}"))
         if devices:
             notify("This takes some minutes. The first results come once plain TRL has trained.")
         alone = _jobs_alone(devices, sandbox)
