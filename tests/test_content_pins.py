@@ -47,6 +47,17 @@ def test_only_a_models_own_files_count_and_large_ones_are_read_once(base, tmp_pa
     assert pins.pin(base, only_tokenizer=True) != tokenizers
 
 
+def test_weights_in_a_subfolder_are_pinned_too(fleet, spec, base, model, tmp_path):
+    shutil.copytree(model, base / "sub")
+    sweep = fleet.submit(spec | {"model": {"name": str(base), "kwargs": {"subfolder": "sub"}}, "chunks": 1}).wait()
+    assert sweep.evaluate(cases.EVAL)["eval_loss"][0] == sweep.runs[1].metrics["eval_loss"]
+    sweep.runs[1].export(tmp_path / "before", merge=True)
+    overwrite_weights(base / "sub")
+    for attempt in (lambda: sweep.evaluate(cases.EVAL), lambda: sweep.runs[1].export(tmp_path / "after", merge=True)):
+        with pytest.raises(InputError, match=f"{base} ha(s|ve) changed"):
+            attempt()
+
+
 def test_after_a_change_to_the_base_nothing_is_scored_cloned_or_merged_on_it(fleet, spec, base, tmp_path, capsys):
     sweep = fleet.submit(spec | {"chunks": 1}).wait()
     adapter = sweep.runs[1].export(tmp_path / "before")

@@ -68,6 +68,8 @@ def test_the_leader_is_named_wherever_the_best_is(fleet, spec, tmp_path, capsys)
     exported = fleet.cli("export", sweep.name, "--to", tmp_path / "best").stderr
     for told in (capsys.readouterr().err, exported, fleet.cli("status", sweep.name).stdout, sweep._repr_html_()):
         assert "Run 2 leads with eval_loss" in told
+    sweep.evaluate(cases.EVAL)
+    assert "run 2 leads, but is left out" in capsys.readouterr().err
 
 
 def test_a_best_model_that_is_worse_than_its_start_or_than_an_earlier_step_says_so(fleet, spec, tmp_path):
@@ -75,6 +77,8 @@ def test_a_best_model_that_is_worse_than_its_start_or_than_an_earlier_step_says_
     assert "worse than the one that it started from" in fleet.cli("status", sweep["name"]).stdout
     warned = fleet.cli("export", sweep["name"], "--step", "best", "--to", tmp_path / "best").stderr
     assert ("run 1 was best at step 4" in warned, "This is the model of step 12" in warned) == (True, True)
+    by_id = fleet.cli("export", sweep["name"], "1", "--step", "best", "--to", tmp_path / "by id").stderr
+    assert "this model is worse than the one that run 1 started from" in by_id
 
 
 class Meddler:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from support import cases, tiny
@@ -107,17 +107,18 @@ def test_the_same_setting_is_not_warned_of_where_it_works(at_submit, change):
     assert at_submit(change) == []
 
 
-@pytest.mark.parametrize(
-    ("values", "message"),
-    [
-        ({"task_type": "SEQ_CLS"}, "lora.task_type: every trainer here trains a causal language model"),
-        ({"task_type": "SEQ_2_SEQ_LM"}, "would not load as SEQ_2_SEQ_LM"),
-        ({"inference_mode": True}, "lora.inference_mode: this freezes the adapter"),
-    ],
-)
-def test_a_lora_that_gives_no_usable_model_is_refused_at_submit(at_submit, values, message):
-    with pytest.raises(InputError, match=message):
-        at_submit(lora(**values))
+def test_a_lora_that_gives_no_usable_model_is_refused_at_submit(at_submit):
+    with pytest.raises(InputError, match=r"lora\.inference_mode: this freezes the adapter"):
+        at_submit(lora(inference_mode=True))
+
+
+@pytest.mark.parametrize("task_type", ["SEQ_CLS", "SEQ_2_SEQ_LM"])
+def test_another_task_type_gets_a_warning_and_its_export_loads(tmp_path, spec, catalog, at_submit, expected, task_type):
+    change = lora(**spec["lora"], task_type=task_type)
+    assert any(warning.startswith("lora.task_type does nothing") for warning in at_submit(change))
+    folder, history = train_rebuilding(tmp_path, spec | change, catalog, at=())
+    assert_same(folder, history, expected(spec))
+    assert isinstance(AutoPeftModelForCausalLM.from_pretrained(folder), PeftModelForCausalLM)
 
 
 @pytest.mark.parametrize(

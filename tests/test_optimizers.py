@@ -13,6 +13,7 @@ from support.inprocess import Bench
 from support.plain import assert_same, read_weights
 from tunefleet import InputError
 from tunefleet_common import optimizers
+from tunefleet_common.ineffective import ineffective_settings
 from tunefleet_gpuworker.export import write_model
 from tunefleet_gpuworker.pins import Pins
 from tunefleet_gpuworker.snapshot import read_state, write_state
@@ -88,6 +89,16 @@ def test_optimizers_of_other_packages_take_turns_on_a_worker_and_count_as_no_pat
         assert_same(run["model"], run["history"], expected(spec | change))
     scores = [run["metrics"]["eval_loss"] for run in described["runs"]]
     assert sorted(sweep.evaluate(cases.EVAL)["eval_loss"]) == sorted(scores)
+
+
+@on_the_cpu
+def test_a_layerwise_optimizer_ignores_the_schedule_and_the_sweep_is_told(tmp_path, spec, catalog):
+    bench = Bench(tmp_path, spec | CASES["galore_adamw_layerwise"], catalog)
+    training = bench.build()
+    training.advance()
+    layers = training.trainer.optimizer.optimizer.optimizer_dict.values()
+    assert {layer.param_groups[0]["lr"] for layer in layers} == {bench.config.args["learning_rate"]}
+    assert any("keeps its learning rate" in warning for warning in ineffective_settings([bench.config]))
 
 
 @pytest.mark.parametrize("name", optimizers.REFUSED)

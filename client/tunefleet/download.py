@@ -73,6 +73,11 @@ def _best_step(sweep: SweepView, run_id: int) -> int:
             f"model from there. This is the model of step {kept}, with {number(scores[kept])}. Set cadence.model to "
             f"keep more models, such as {{chunks: 1}}."
         )
+    if 0 in scores and badness(scores[kept], direction) > badness(scores[0], direction):
+        notify(
+            f"warning: this model is worse than the one that run {run.id} started from. It has {sweep.metric} "
+            f"{number(scores[kept])}, and the start had {number(scores[0])}."
+        )
     return kept
 
 
@@ -91,7 +96,8 @@ def _check_base(model: Path, cache_dir: Path, merge: bool) -> None:
     if not (model / "adapter_config.json").exists() or (model / "base").is_dir():
         return
     trained_on = json.loads((model / "tunefleet.json").read_bytes())["model"]
-    base = ModelSpec(name=trained_on.get("name"), revision=trained_on.get("revision"))
+    keys = trained_on.keys() & {"name", "revision", "kwargs", "tokenizer_kwargs"}
+    base = ModelSpec(**{key: trained_on[key] for key in keys})
     for folder in FolderPins(cache_dir).changed(base):
         problem = f"the base in {folder} has changed since this adapter was trained on it. Put the earlier files back."
         if merge:

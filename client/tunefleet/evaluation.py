@@ -37,6 +37,8 @@ def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data
     if not isinstance(staged, dict):
         raise InputError(f"{data!r} is no data to evaluate on. Give a file, rows or {{hub: NAME}}.")
     notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {sweep.name}...")
+    if not runs and sweep.leader not in (None, *numbers):
+        notify(f"warning: run {sweep.leader} leads, but is left out because it has not completed. Name it by its id.")
     errand = errands.outcome(connection, connection.controller().evaluate(sweep.reference, numbers, staged))
     parents = [(sweep.run(run.parent or 0), run) for run in errand.ranking()]
     return Evaluation(

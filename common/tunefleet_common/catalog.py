@@ -154,8 +154,6 @@ def _unusable(key: str, value: Any) -> str | None:
         return f"the fleet cannot train with {value}, because {reason}."
     if key == "optim_args" and value and any(pair.count("=") != 1 for pair in value.split(",")):
         return "write this as NAME=VALUE pairs with commas between them, such as 'rank=64, scale=0.5'."
-    if key == "task_type" and value not in (None, "CAUSAL_LM"):
-        return f"every trainer here trains a causal language model, whose export would not load as {value}. Remove it."
     if key in _POSITIVE and value is not None and value <= 0:
         return f"{value} is too small. Use a value above 0."
     if key in _NOT_NEGATIVE and value < 0:

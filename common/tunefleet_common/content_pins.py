@@ -1,9 +1,8 @@
 """Pins what has no revision, a model's folder or an installed module, by a checksum of its files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -31,6 +30,11 @@ def is_content_pin(revision: object) -> bool:
     return isinstance(revision, str) and revision.startswith(_PREFIX)
 
 
+def subfolders_of(model: ModelSpec) -> list[str]:
+    """The subfolders from which Transformers is told to load the weights or the tokenizer."""
+    return [str(options["subfolder"]) for options in (model.kwargs, model.tokenizer_kwargs) if options.get("subfolder")]
+
+
 def module_pin(module: str) -> str | None:
     """None if this process cannot find the module's source."""
     try:
@@ -46,26 +50,33 @@ class FolderPins:
     def __init__(self, cache_dir: Path, on_progress: Callable[[], None] = lambda: None) -> None:
         self._cache, self._on_progress = cache_dir / "checksums", on_progress
 
-    def pin(self, folder: Path, only_tokenizer: bool = False) -> str | None:
+    def pin(self, folder: Path, only_tokenizer: bool = False, subfolders: Iterable[str] = ()) -> str | None:
         """None if the folder has none of a model's files. Others, such as a README or a log, do not count."""
         patterns = _TOKENIZER_FILES if only_tokenizer else (*_TOKENIZER_FILES, *_MODEL_FILES)
-        files = [path for path in folder.iterdir() if any(map(path.match, patterns)) and path.is_file()]
-        checksums = {path.name: self._known_checksum(path) for path in files}
-        if unread := [path for path in files if checksums[path.name] is None]:
+        files = {
+            str(Path(subfolder, path.name)): path
+            for subfolder in ("", *subfolders)
+            if not subfolder or (folder / subfolder).is_dir()
+            for path in (folder / subfolder).iterdir()
+            if any(map(path.match, patterns)) and path.is_file()
+        }
+        checksums = {name: self._known_checksum(path) for name, path in files.items()}
+        if unread := [name for name in files if checksums[name] is None]:
             with ThreadPoolExecutor(_READERS) as readers:
-                checksums.update(zip([path.name for path in unread], readers.map(self._read, unread), strict=True))
+                checksums.update(zip(unread, readers.map(self._read, [files[name] for name in unread]), strict=True))
         return _PREFIX + digest(checksums) if files else None
 
     def changed(self, model: ModelSpec) -> Iterator[str]:
         """The model's pinned folders that hold other files now. One that is out of reach has not changed."""
-        pin_tokenizer = partial(self.pin, only_tokenizer=True)
-        for folder, pinned, pin in (
-            (model.name, model.revision, self.pin),
-            (model.adapter, model.adapter_revision, self.pin),
-            (model.tokenizer, model.tokenizer_kwargs.get("revision"), pin_tokenizer),
+        for folder, pinned, only_tokenizer, subfolders in (
+            (model.name, model.revision, False, subfolders_of(model)),
+            (model.adapter, model.adapter_revision, False, []),
+            (model.tokenizer, model.tokenizer_kwargs.get("revision"), True, subfolders_of(model)),
         ):
+            if not (folder and is_content_pin(pinned)):
+                continue
             with suppress(OSError):
-                if folder and is_content_pin(pinned) and pin(Path(folder)) not in (pinned, None):
+                if self.pin(Path(folder), only_tokenizer, subfolders) not in (pinned, None):
                     yield folder
 
     def _entry(self, path: Path) -> Path:

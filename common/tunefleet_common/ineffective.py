@@ -120,6 +120,11 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
 
 
 def _optimizer(args: _Values) -> Iterator[str]:
+    if str(args.get("optim")).endswith("_layerwise") and args.get("lr_scheduler_type") != "constant":
+        yield (
+            "A layerwise optimizer keeps its learning rate, whatever the logs say: Transformers does not pass the "
+            "schedule on to it. Set args.lr_scheduler_type to constant, or take the optimizer that is not layerwise."
+        )
     name, optimizer = args.get("optim", optimizers.DEFAULT), optimizers.optimizer_of(args)
     for key in optimizer.ignored_args:
         if args.get(key):
@@ -142,6 +147,8 @@ def _lora(lora: _Values, has_users_code: bool) -> Iterator[str]:
             yield f"lora.{key} does not choose the model that is trained. Set {instead}."
     if lora.get("peft_type") not in (None, "LORA"):
         yield "lora.peft_type does nothing: the adapter is always LoRA. For another kind, return it from model.factory."
+    if lora.get("task_type") not in (None, "CAUSAL_LM"):
+        yield "lora.task_type does nothing: every trainer here trains a causal language model, and exports one."
     if lora.get("inference_mode"):
         yield "lora.inference_mode freezes the adapter, so it learns nothing. Remove it."
     if lora.get("lora_alpha") == 0 or lora.get("lora_dropout") == 1:

@@ -43,7 +43,7 @@ def _look_in_folder(lookup: Lookup, cache_dir: Path) -> Answer:
     if not has_marker:
         return Answer(problem=f"{folder} has no {marker}. Give a folder that save_pretrained wrote.")
     try:
-        pin = FolderPins(cache_dir).pin(folder, only_tokenizer=lookup.kind == "tokenizer")
+        pin = FolderPins(cache_dir).pin(folder, lookup.kind == "tokenizer", lookup.subfolders)
     except OSError as error:
         return Answer(problem=f"the workers cannot read {error.filename or folder}: {error.strerror}.")
     if is_content_pin(lookup.revision) and pin != lookup.revision:

@@ -304,6 +304,7 @@ class Lookup(Message):
     kind: Literal["model", "tokenizer", "adapter", "dataset", "python", "module"]
     name: str
     revision: str | None = None
+    subfolders: list[str] = []
 
     @property
     def is_local(self) -> bool:

@@ -1,6 +1,6 @@
 """Each choice of `args.optim`: either a run that uses it equals plain TRL's, or it is refused with the reason."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 DEFAULT = "adamw_torch_fused"
 
@@ -39,6 +39,9 @@ _LION = Optimizer(ignored_args=("adam_epsilon",))
 _GALORE = Optimizer(
     (*_ADAM_ARGS, "weight_decay"), _PROJECTION, Package("galore_torch", "galore-torch"), is_low_rank=True
 )
+_APOLLO = Optimizer(
+    ("weight_decay",), (*_PROJECTION, "proj", "scale_type"), Package("apollo_torch", "apollo-torch"), is_low_rank=True
+)
 _LOMO = Package("lomo_optim", "lomo-optim")
 _IGNORED_BY_LOMO = (*_ADAM_ARGS, "weight_decay", "max_grad_norm")
 _SCHEDULE_FREE, _AVERAGING = Package("schedulefree", "schedulefree"), ("weight_lr_power", "r")
@@ -59,12 +62,9 @@ EXACT: dict[str, Optimizer] = {
     # Those of other packages.
     "galore_adamw": _GALORE,
     "galore_adafactor": _GALORE,
-    "apollo_adamw": Optimizer(
-        ("weight_decay",),
-        (*_PROJECTION, "proj", "scale_type"),
-        Package("apollo_torch", "apollo-torch"),
-        is_low_rank=True,
-    ),
+    "galore_adamw_layerwise": replace(_GALORE, writes_outside_step=True),
+    "apollo_adamw": _APOLLO,
+    "apollo_adamw_layerwise": replace(_APOLLO, ignored_args=_GALORE.ignored_args, writes_outside_step=True),
     "lomo": Optimizer(_IGNORED_BY_LOMO, package=_LOMO, writes_outside_step=True),
     "adalomo": Optimizer(_IGNORED_BY_LOMO, package=_LOMO, writes_outside_step=True, needs_gpu=True),
     "schedule_free_adamw": Optimizer((), _AVERAGING, _SCHEDULE_FREE, warms_up_itself=True, writes_outside_step=True),
@@ -78,7 +78,7 @@ EXACT: dict[str, Optimizer] = {
 }
 
 _OTHER_DEVICE = "it needs another kind of device than a CPU or an NVIDIA GPU. Use adamw_torch_fused"
-_IN_HOOKS = "it keeps a schedule for each weight in hooks, where a snapshot cannot reach it"
+_OLD_BITSANDBYTES = "it passes bitsandbytes the arguments of an older version. Use galore_adamw"
 _TORCHAO = "a snapshot cannot hold torchao's quantized moments. Use adamw_8bit"
 
 REFUSED: dict[str, str] = {
@@ -87,11 +87,9 @@ REFUSED: dict[str, str] = {
     "adamw_anyprecision": "a snapshot cannot hold its settings. For Kahan summation, use stable_adamw",
     "adamw_torch_4bit": _TORCHAO,
     "adamw_torch_8bit": _TORCHAO,
-    "galore_adamw_8bit": "it passes bitsandbytes the arguments of an older version. Use galore_adamw",
-    "galore_adamw_layerwise": f"{_IN_HOOKS}. Use galore_adamw",
-    "galore_adamw_8bit_layerwise": f"{_IN_HOOKS}. Use galore_adamw",
-    "galore_adafactor_layerwise": f"{_IN_HOOKS}. Use galore_adafactor",
-    "apollo_adamw_layerwise": f"{_IN_HOOKS}. Use apollo_adamw",
+    "galore_adamw_8bit": _OLD_BITSANDBYTES,
+    "galore_adamw_8bit_layerwise": _OLD_BITSANDBYTES,
+    "galore_adafactor_layerwise": "Transformers gives it arguments that it refuses. Use galore_adafactor",
     "grokadamw": "it keeps its moments outside the optimizer's state, where a snapshot looks for them. Use adamw_torch",
 }
 """A reason and a way out for each."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tunefleet_common import layout
 from tunefleet_common.config import Function, HubData, ModelSpec, RewardModel, RunConfig, Upload
+from tunefleet_common.content_pins import subfolders_of
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
 from tunefleet_common.messages import Answer, Lookup
@@ -73,12 +74,14 @@ class _Pinner:
     def _model(self, path: KeyPath, model: ModelSpec) -> ModelSpec:
         pins: dict[str, object] = {"factory": self._function(model.factory)}
         if model.name:
-            pins["revision"] = self._revision(path, Lookup(kind="model", name=model.name, revision=model.revision))
+            lookup = Lookup(kind="model", name=model.name, revision=model.revision, subfolders=subfolders_of(model))
+            pins["revision"] = self._revision(path, lookup)
         if model.adapter:
             lookup = Lookup(kind="adapter", name=model.adapter, revision=model.adapter_revision)
             pins["adapter_revision"] = self._revision((*path, "adapter"), lookup)
         if model.tokenizer:
-            lookup = Lookup(kind="tokenizer", name=model.tokenizer, revision=model.tokenizer_kwargs.get("revision"))
+            revision = model.tokenizer_kwargs.get("revision")
+            lookup = Lookup(kind="tokenizer", name=model.tokenizer, revision=revision, subfolders=subfolders_of(model))
             if revision := self._revision((*path, "tokenizer"), lookup):
                 pins["tokenizer_kwargs"] = model.tokenizer_kwargs | {"revision": revision}
         return model.model_copy(update=pins)

@@ -300,8 +300,10 @@ def _lora(config: RunConfig) -> LoraConfig | None:
         return None
     # With these two, `AutoPeftModelForCausalLM` loads the exported adapter onto the base that it was trained on.
     revision = None if is_content_pin(config.model.revision) else config.model.revision
-    defaults = {"task_type": "CAUSAL_LM", "revision": revision}
-    return _checked("lora", LoraConfig, defaults | config.model_dump()["lora"])
+    values = {"task_type": "CAUSAL_LM", "revision": revision} | config.model_dump()["lora"]
+    if values["task_type"] is not None:  # Whatever the spec says, the trainer trains a causal language model.
+        values["task_type"] = "CAUSAL_LM"
+    return _checked("lora", LoraConfig, values)
 
 
 def _from_user(arguments: Any, trainer_class: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from bitsandbytes.functional import GlobalPageManager
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker import projectors
@@ -22,6 +23,10 @@ def _merged(own: dict[str, Any], parents_first: dict[str, Any], parents_now: dic
     return own | {key: now for key, now in parents_now.items() if repr(own.get(key)) == repr(parents_first.get(key))}
 
 
+def _weights_of(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 class OptimizerState:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -31,11 +36,21 @@ class OptimizerState:
     def _optimizer(self) -> torch.optim.Optimizer:
         return self._trainer.optimizer.optimizer  # Inside Accelerate's wrapper.
 
+    def _updaters(self) -> list[torch.optim.Optimizer]:
+        """The optimizers that update the weights. A layerwise optimizer only stands in for one for each weight."""
+        optimizer = self._optimizer
+        return (
+            list(optimizer.optimizer_dict.values()) if isinstance(optimizer, LayerWiseDummyOptimizer) else [optimizer]
+        )
+
     def parameters(self) -> list[torch.nn.Parameter]:
-        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        return [weight for each in self._updaters() for weight in _weights_of(each)]
+
+    def _states(self) -> dict[torch.nn.Parameter, dict[str, Any]]:
+        return {parameter: state for each in self._updaters() for parameter, state in each.state.items()}
 
     def moments(self) -> list[torch.Tensor]:
-        return [value for state in self._optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+        return [value for state in self._states().values() for value in state.values() if torch.is_tensor(value)]
 
     def _settings(self) -> dict[str, Any]:
         groups = [{key: group[key] for key in group if key != "params"} for group in self._optimizer.param_groups]
@@ -48,7 +63,7 @@ class OptimizerState:
 
     def capture(self, parameters: Named) -> dict[str, Any]:
         optimizer = self._optimizer
-        moments = {id(parameter): projectors.to_values(state) for parameter, state in optimizer.state.items()}
+        moments = {id(parameter): projectors.to_values(state) for parameter, state in self._states().items()}
         attributes = _ADALOMO_STATE if type(optimizer).__name__ == "AdaLomo" else ()
         scaler = self._trainer.accelerator.scaler
         return self._settings() | {
@@ -108,8 +123,9 @@ class OptimizerState:
 
     def _restore_moments(self, saved: dict[str, dict[str, Any]], parameters: Named) -> None:
         """`load_state_dict` would cast the moments to their parameter's dtype, and some optimizers keep more bits."""
-        optimizer, optimized = self._optimizer, set(map(id, self.parameters()))
-        for name in [name for name in saved if id(parameters[name]) in optimized]:  # A clone may train fewer weights.
+        updater_of = {id(weight): each for each in self._updaters() for weight in _weights_of(each)}
+        for name in [name for name in saved if id(parameters[name]) in updater_of]:  # A clone may train fewer weights.
+            optimizer = updater_of[id(parameters[name])]
             moments = optimizer.state[parameters[name]] = projectors.from_values(saved[name], parameters[name].device)
             for key in moments.keys() & {"state1", "state2"} if getattr(optimizer, "is_paged", False) else ():
                 # A paged optimizer's moments are in memory that CUDA moves on demand, which only it can allocate.
@@ -119,9 +135,10 @@ class OptimizerState:
 
     def move_to_gpu(self) -> None:
         """For moments that were restored from a CPU's snapshot. Only a fused optimizer counts its steps on the GPU."""
-        for group in self._optimizer.param_groups:
+        states = self._states()
+        for group in [group for each in self._updaters() for group in each.param_groups]:
             for parameter in group["params"]:
-                moments = self._optimizer.state.get(parameter, {})
+                moments = states.get(parameter, {})
                 for key, value in moments.items():
                     stays = getattr(value, "is_paged", False) or (key == "step" and not group.get("fused"))
                     if torch.is_tensor(value) and not stays:

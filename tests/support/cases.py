@@ -67,6 +67,9 @@ OPTIMIZERS = {
     "galore_adamw": low_rank_case("galore_adamw"),
     "galore_adamw, from both sides, under LoRA": low_rank_case("galore_adamw", "proj_type=full", LORA),
     "galore_adafactor": low_rank_case("galore_adafactor", "proj_type=left"),
+    "galore_adamw_layerwise": low_rank_case("galore_adamw_layerwise"),
+    "galore_adamw_layerwise, under LoRA": low_rank_case("galore_adamw_layerwise", lora=LORA),
+    "apollo_adamw_layerwise": low_rank_case("apollo_adamw_layerwise"),
     "apollo_adamw": low_rank_case("apollo_adamw"),
     "apollo_adamw, by SVD": low_rank_case("apollo_adamw", "proj=svd, scale_type=tensor"),
     "schedule_free_adamw, with TRL's evaluations": optimizer_case(
