@@ -12,8 +12,8 @@ from benchmarks.setting import show
 from support.fleets import Fleet, free_port, wait_until
 from support.servers import running_redis
 from tunefleet import FleetError, choice
-from tunefleet_common import broker
-from tunefleet_common import messages as m
+from tunefleet_common.protocol import broker
+from tunefleet_common.protocol import messages as m
 
 HOSTS, WORKERS_PER_HOST, CHUNKS, STEPS = 32, 8, 8, 80
 VALUES = dict.fromkeys(

@@ -10,8 +10,8 @@ from pathlib import Path
 from support.programs import chromium, value_in
 from support.servers import TOKEN, pretend_to_train, running_controller, submit_rows
 from tunefleet import choice
-from tunefleet_common import tickets
-from tunefleet_common.messages import Row
+from tunefleet_common.protocol import login_tickets
+from tunefleet_common.protocol.messages import Row
 
 DRAWN = """(runs) => document.querySelectorAll("tbody tr").length === runs
     && charts.every((chart) => chart.plot.content.lines.length === runs)"""
@@ -32,7 +32,7 @@ def main() -> None:
                 for _ in range(5):
                     with browser.new_context(viewport={"width": 1600, "height": 1000}) as nothing_cached:
                         page, began = nothing_cached.new_page(), time.monotonic()
-                        page.goto(f"{tickets.login_link(api.url, TOKEN)}&sweep={runs}", wait_until="commit")
+                        page.goto(f"{login_tickets.login_link(api.url, TOKEN)}&sweep={runs}", wait_until="commit")
                         value_in(page, f"({DRAWN})({runs})")
                         page.evaluate("new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)))")
                         times.append(time.monotonic() - began)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from support.servers import TOKEN, pretend_to_train, running_controller, submit_rows
 from tunefleet import choice
-from tunefleet.api import Api
-from tunefleet.report import write_report
-from tunefleet_common.archive import Archive
-from tunefleet_common.messages import Row
-from tunefleet_controller.archiver import Archiver
-from tunefleet_controller.intake import Intake
-from tunefleet_controller.sweeper import Sweeper
+from tunefleet.fleet.api import Api
+from tunefleet.operations.report import write_report
+from tunefleet_common.protocol.messages import Row
+from tunefleet_common.store.archive import Archive
+from tunefleet_controller.sweeps.archiving import Archiver
+from tunefleet_controller.sweeps.cleanup import Sweeper
+from tunefleet_controller.sweeps.run_creation import Intake
 
 
 def main() -> None:

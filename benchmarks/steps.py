@@ -26,10 +26,10 @@ Interval = tuple[float, float]
 def train_plain(spec: dict, device: str) -> Interval:
     """Runs in a process of its own, which stays, as a worker does. Its allocator is set as a worker's is."""
     from benchmarks import script
-    from tunefleet_gpuworker import heap
+    from tunefleet_gpuworker.process import malloc_tuning
 
     if device == "cpu":
-        heap.keep_freed_memory()
+        malloc_tuning.keep_freed_memory()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         result = script.train(spec, device)
     return result["first_step_at"], result["last_step_at"]

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from tunefleet_common.devices import find_gpus
+from tunefleet_common.system.devices import find_gpus
 
 # Set before torch loads: results are the same only at the same thread count, and the workers get one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -30,7 +30,7 @@ from support import cases, nvml, s3, tiny  # noqa: E402
 from support.fleets import Fleet  # noqa: E402
 from support.plain import plain_trl  # noqa: E402
 from support.programs import chromium  # noqa: E402
-from tunefleet_common.catalog import load_catalog  # noqa: E402
+from tunefleet_common.spec.catalog import load_catalog  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from pydantic import SecretStr
 
-from tunefleet.connection import Connection
-from tunefleet.specfile import load_spec
-from tunefleet.submission import submit_all
+from tunefleet.fleet.connection import Connection
+from tunefleet.submit.spec_file import load_spec
+from tunefleet.submit.submission import submit_all
 from tunefleet.sweep import Sweep
-from tunefleet_common.settings import load_settings
+from tunefleet_common.system.settings import load_settings
 
 
 class Client:

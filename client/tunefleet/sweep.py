@@ -5,16 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from tunefleet import evaluation, notebook, steering
-from tunefleet.connection import Connection
-from tunefleet.download import download_model
-from tunefleet.paths import resolve
-from tunefleet.progress import follow
-from tunefleet.report import write_report
-from tunefleet.terminal import notify
+from tunefleet.datafiles.paths import resolve
+from tunefleet.display import notebook
+from tunefleet.display.terminal import notify
+from tunefleet.fleet.connection import Connection
+from tunefleet.operations import evaluate, steering
+from tunefleet.operations.export import download_model
+from tunefleet.operations.report import write_report
+from tunefleet.operations.waiting import follow
 from tunefleet_common.errors import InputError, NotFoundError
-from tunefleet_common.messages import Sample, Start, curves_of
-from tunefleet_common.results import RunView, SweepView, reference_to
+from tunefleet_common.protocol.messages import Sample, curves_of
+from tunefleet_common.protocol.results import RunView, SweepView, reference_to
+from tunefleet_common.spec.config import Start
 
 if TYPE_CHECKING:
     import pandas
@@ -89,7 +91,7 @@ class Sweep:
         import pandas
 
         numbers = None if runs is None else [self._id_of(run) for run in runs]
-        scored = evaluation.evaluate(self._connection, self._reference, numbers, data).runs
+        scored = evaluate.evaluate(self._connection, self._reference, numbers, data).runs
         return pandas.DataFrame([{"run": run.id} | run.params | run.metrics | {"error": run.error} for run in scored])
 
     def _id_of(self, run: "int | Run") -> int:

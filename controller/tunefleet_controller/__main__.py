@@ -10,19 +10,19 @@ import threading
 import uvicorn
 from redis import RedisError
 
-from tunefleet_common import broker
 from tunefleet_common.errors import InputError
-from tunefleet_common.processes import run_service, termination_event
-from tunefleet_common.settings import load_settings
+from tunefleet_common.protocol import broker
 from tunefleet_common.store import store_of
-from tunefleet_controller.api import create_app
-from tunefleet_controller.archiver import Archiver
+from tunefleet_common.system.processes import run_service, termination_event
+from tunefleet_common.system.settings import load_settings
+from tunefleet_controller.api.app import create_app
 from tunefleet_controller.follower import Follower
-from tunefleet_controller.intake import Intake
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.parents import Inheritance
-from tunefleet_controller.registry import Registry
-from tunefleet_controller.sweeper import Sweeper
+from tunefleet_controller.persistence.registry import Registry
+from tunefleet_controller.sweeps.archiving import Archiver
+from tunefleet_controller.sweeps.chains import Inheritance
+from tunefleet_controller.sweeps.cleanup import Sweeper
+from tunefleet_controller.sweeps.run_creation import Intake
 from tunefleet_controller.trackers import TRACKERS
 from tunefleet_controller.trackers.feed import Feed
 from tunefleet_controller.views import Views

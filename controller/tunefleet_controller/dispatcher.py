@@ -7,13 +7,14 @@ from kombu import Connection, Producer
 from kombu.transport import virtual
 from kombu.utils import json
 
-from tunefleet_common import broker, chunking
-from tunefleet_common.messages import ChunkTask
-from tunefleet_common.policies import Plateau
-from tunefleet_controller.definitions import Definitions
+from tunefleet_common.protocol import broker
+from tunefleet_common.protocol.messages import ChunkTask
+from tunefleet_common.spec import chunking
+from tunefleet_common.spec.policies import Plateau
+from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import Dispatch
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.scheduler.records import Run, Sweep
 
 
 def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:

@@ -7,9 +7,9 @@ from flower import urls
 from flower.app import Flower
 from flower.options import default_options as options
 
-from tunefleet_common import broker
-from tunefleet_common.processes import run_service
-from tunefleet_common.settings import load_settings
+from tunefleet_common.protocol import broker
+from tunefleet_common.system.processes import run_service
+from tunefleet_common.system.settings import load_settings
 
 
 def main() -> None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from redis import RedisError
 
-from tunefleet_common.messages import RunKey
+from tunefleet_common.protocol.messages import RunKey
 from tunefleet_controller.loop import Controller, NotScheduling
-from tunefleet_controller.registry import LockLost
-from tunefleet_controller.scheduler.state import Changes
+from tunefleet_controller.persistence.registry import LockLost
+from tunefleet_controller.scheduler.records import Changes
 
 log = logging.getLogger(__name__)
 

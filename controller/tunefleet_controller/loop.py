@@ -12,19 +12,19 @@ from celery import Celery
 from pydantic import ValidationError
 from redis import RedisError
 
-from tunefleet_common import broker
 from tunefleet_common.errors import FleetError
-from tunefleet_common.messages import REPORT, ChunkFailed, Report, RunKey
+from tunefleet_common.protocol import broker
+from tunefleet_common.protocol.messages import REPORT, ChunkFailed, Report, RunKey
 from tunefleet_common.store import Store
-from tunefleet_controller import recovery
-from tunefleet_controller.definitions import Definitions
 from tunefleet_controller.dispatcher import Dispatcher
-from tunefleet_controller.registry import BATCH, Registry
+from tunefleet_controller.persistence import recovery
+from tunefleet_controller.persistence.definitions import Definitions
+from tunefleet_controller.persistence.registry import BATCH, Registry
+from tunefleet_controller.persistence.store_ownership import Tenancy
 from tunefleet_controller.scheduler.events import Command, Dispatch, Event, Recovered, RemoveFromStore, Restored, Tick
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.machine import Scheduler
-from tunefleet_controller.scheduler.state import Changes
-from tunefleet_controller.tenancy import Tenancy
+from tunefleet_controller.scheduler.records import Changes
 
 log = logging.getLogger(__name__)
 

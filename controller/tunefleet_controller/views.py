@@ -3,10 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tunefleet_common import space
-from tunefleet_common.config import params_of
-from tunefleet_common.messages import RunKey, Values
-from tunefleet_common.results import (
+from tunefleet_common.protocol.messages import RunKey, Values
+from tunefleet_common.protocol.results import (
     FleetView,
     ParentRun,
     RunView,
@@ -16,10 +14,12 @@ from tunefleet_common.results import (
     referred_id,
     unknown_sweep,
 )
+from tunefleet_common.spec import space
+from tunefleet_common.spec.config import params_of
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Changes, Pause, Run, Sweep
+from tunefleet_controller.scheduler.records import Changes, Pause, Run, Sweep
 
 
 def _named(fleet: Fleet, name: str) -> Sweep:

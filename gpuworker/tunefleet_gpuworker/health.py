@@ -2,8 +2,8 @@
 
 import sys
 
-from tunefleet_common import broker
-from tunefleet_common.settings import load_settings
+from tunefleet_common.protocol import broker
+from tunefleet_common.system.settings import load_settings
 
 
 def is_healthy() -> bool:

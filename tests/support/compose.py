@@ -13,7 +13,7 @@ import psutil
 from support.faults import kill
 from support.fleets import Fleet, free_port, wait_until
 from support.programs import program
-from tunefleet.localfleet.control import redis_server
+from tunefleet.fleet.local_control import redis_server
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

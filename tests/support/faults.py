@@ -14,8 +14,8 @@ from mlflow import MlflowClient
 
 from support.fleets import Fleet, found, free_port, wait_until
 from tunefleet import FleetError
-from tunefleet_common import broker
-from tunefleet_common.processes import is_running
+from tunefleet_common.protocol import broker
+from tunefleet_common.system.processes import is_running
 
 LEASE_SECONDS = 4
 
@@ -101,7 +101,7 @@ class FaultyFleet(Fleet):
         assert counts == [1, 1, 2 * self.workers]
 
 
-_NODE = "tunefleet_gpuworker.node"
+_NODE = "tunefleet_gpuworker.process.celery_worker"
 
 
 def _command(process):
@@ -192,7 +192,7 @@ def everything_killed(fleet, go_on):
 
 def rebooted(fleet, go_on):
     """Only the daemon is killed, which must take all the others along."""
-    kill(fleet.find("tunefleet.localfleet.daemon"))
+    kill(fleet.find("tunefleet.fleet.local_daemon"))
     wait_until(lambda: not fleet.processes())
     _wipe(fleet)
     fleet.cli("up", "--workers", fleet.workers)

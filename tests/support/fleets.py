@@ -18,7 +18,7 @@ from unittest import mock
 import psutil
 
 from tunefleet import Client
-from tunefleet_common.processes import is_running
+from tunefleet_common.system.processes import is_running
 
 TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
 

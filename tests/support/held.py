@@ -6,8 +6,7 @@ from support.fleets import wait_until
 from support.gates import gated, wait_at
 from support.plain import assert_same
 from tunefleet import choice
-from tunefleet_common import layout
-from tunefleet_common.store import RemoteStore
+from tunefleet_common.store import RemoteStore, layout
 
 SEEDS = (1, 2)
 

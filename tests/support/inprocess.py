@@ -2,16 +2,16 @@
 
 import os
 
-from tunefleet.specfile import load_spec
-from tunefleet.staging import stage
-from tunefleet_common.messages import ChunkTask, RunKey
-from tunefleet_common.policies import Cadence
-from tunefleet_common.spec import make_plan
+from tunefleet.submit.spec_file import load_spec
+from tunefleet.submit.staging import stage
+from tunefleet_common.protocol.messages import ChunkTask, RunKey
+from tunefleet_common.spec.plan import make_plan
+from tunefleet_common.spec.policies import Cadence
 from tunefleet_common.store import FolderStore
-from tunefleet_gpuworker.builder import Builder
-from tunefleet_gpuworker.export import write_model
-from tunefleet_gpuworker.shm import HostFolder
-from tunefleet_gpuworker.snapshot import StateFiles, read_state, write_state
+from tunefleet_gpuworker.host.shared_memory import HostFolder
+from tunefleet_gpuworker.models.export import write_model
+from tunefleet_gpuworker.run.builder import Builder
+from tunefleet_gpuworker.state.snapshot_files import StateFiles, read_state, write_state
 
 
 def run_config(store, spec, catalog):
@@ -44,7 +44,7 @@ class Bench:
 def patching_workers(folder, code):
     """The variables for a fleet whose Celery workers run `code` as they start."""
     (folder / "patch").mkdir(parents=True)
-    text = f"import sys\nif 'tunefleet_gpuworker.node' in sys.orig_argv:\n    exec({code!r})\n"
+    text = f"import sys\nif 'tunefleet_gpuworker.process.celery_worker' in sys.orig_argv:\n    exec({code!r})\n"
     (folder / "patch" / "sitecustomize.py").write_text(text)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "patch"), os.environ.get("PYTHONPATH")]))}
 

@@ -3,8 +3,8 @@
 from playwright.sync_api import expect
 
 from support.servers import TOKEN, submit_rows
-from tunefleet_common import messages as m
-from tunefleet_common import tickets
+from tunefleet_common.protocol import login_tickets
+from tunefleet_common.protocol import messages as m
 from tunefleet_controller.scheduler.events import Delete
 
 
@@ -52,7 +52,7 @@ class PlayedSweep:
         self.report(run, m.Progress, step=steps[-1], total_steps=self.TOTAL_STEPS, rows=rows)
 
     def open_in(self, page):
-        page.goto(f"{tickets.login_link(self.api.url, TOKEN)}&sweep={self.name}")
+        page.goto(f"{login_tickets.login_link(self.api.url, TOKEN)}&sweep={self.name}")
         expect(page.locator("#title h1")).to_contain_text(self.name)
 
 

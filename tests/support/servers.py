@@ -15,15 +15,15 @@ import httpx2
 import uvicorn
 
 from support.fleets import wait_until
-from tunefleet.localfleet.control import redis_server
-from tunefleet_common import broker, lookup
-from tunefleet_common import messages as m
+from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.errors import FleetError
+from tunefleet_common.protocol import broker, lookup
+from tunefleet_common.protocol import messages as m
 from tunefleet_common.store import FolderStore
-from tunefleet_controller.api import create_app
-from tunefleet_controller.intake import Intake
+from tunefleet_controller.api.app import create_app
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.registry import Registry
+from tunefleet_controller.persistence.registry import Registry
+from tunefleet_controller.sweeps.run_creation import Intake
 from tunefleet_controller.views import Views
 
 TOKEN = "the-token"
@@ -64,7 +64,7 @@ def running_controller(folder, fields, lease_seconds=30):
     if fields:
         shutil.copytree(fields, folder / "cache" / "fields")
     with ExitStack() as stack:
-        stack.enter_context(mock.patch("tunefleet_controller.intake.look_up", _without_the_hub))
+        stack.enter_context(mock.patch("tunefleet_controller.sweeps.run_creation.look_up", _without_the_hub))
         redis_url, redis = stack.enter_context(running_redis(folder))
         store, stop = FolderStore(folder / "store"), threading.Event()
         controller = Controller(Registry(redis), broker.celery_app(redis_url), store, lease_seconds)

@@ -4,13 +4,13 @@ import copy
 import dataclasses
 import itertools
 
-from tunefleet_common import chunking
-from tunefleet_common import messages as m
-from tunefleet_common.policies import rung_step
+from tunefleet_common.protocol import messages as m
+from tunefleet_common.spec import chunking
+from tunefleet_common.spec.policies import rung_step
 from tunefleet_controller.scheduler import events as e
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.machine import Scheduler
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.scheduler.records import Run, Sweep
 
 LEASE_SECONDS = 30
 CHECKPOINT_SECONDS = 300

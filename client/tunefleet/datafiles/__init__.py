@@ -7,8 +7,8 @@ from tunefleet.datafiles.base import Located, Reading
 from tunefleet.datafiles.delimited import read_delimited, read_lines
 from tunefleet.datafiles.jsonfiles import read_json
 from tunefleet.datafiles.objects import read_parquet
+from tunefleet.datafiles.paths import is_file, is_folder, neighbours, resolve
 from tunefleet.datafiles.workbooks import read_workbook
-from tunefleet.paths import is_file, is_folder, neighbours, resolve
 from tunefleet_common.errors import InputError, shortened, suggest
 
 _TEXT_READERS: dict[str, Callable[[Path, Reading], Located]] = {

@@ -7,10 +7,10 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
-from tunefleet_common.conversations import TOO_DEEP, is_too_deep
+from tunefleet_common.data.conversations import TOO_DEEP, is_too_deep
+from tunefleet_common.data.rows import KNOWN_COLUMNS, DataRow
 from tunefleet_common.errors import InputError
 from tunefleet_common.limits import MAX_ROW_BYTES
-from tunefleet_common.rows import KNOWN_COLUMNS, DataRow
 
 Located = Iterator[tuple[str, DataRow]]
 

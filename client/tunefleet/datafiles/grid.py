@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tunefleet.datafiles.base import Located, Reading
+from tunefleet_common.data.rows import fold
 from tunefleet_common.errors import InputError
 from tunefleet_common.limits import MAX_COLUMNS
-from tunefleet_common.rows import fold
 
 Record = tuple[int, list[str]]
 """A line's number and its cells."""

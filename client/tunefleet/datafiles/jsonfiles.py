@@ -9,10 +9,10 @@ from typing import Any
 
 from tunefleet.datafiles.base import Located, Reading, as_row, lines_of, too_deep
 from tunefleet.datafiles.jsonstream import JsonStream, invalid
-from tunefleet.text import open_text
+from tunefleet.datafiles.text_files import open_text
+from tunefleet_common.data.rows import fold
 from tunefleet_common.errors import InputError
 from tunefleet_common.limits import MAX_ROW_BYTES
-from tunefleet_common.rows import fold
 
 
 def read_json(path: Path, reading: Reading) -> Located:

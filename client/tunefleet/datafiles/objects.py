@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.datafiles.base import Located, Reading, as_row, too_deep, too_large
-from tunefleet.spool import require_uploadable
+from tunefleet.datafiles.spool import require_uploadable
 from tunefleet_common.errors import InputError
 from tunefleet_common.limits import MAX_NESTING, MAX_ROW_BYTES, VALUE_BYTES
 

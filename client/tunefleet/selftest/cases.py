@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from tunefleet_common.selftest import PlainFolder
+from tunefleet_common.protocol.selftest import PlainFolder
 
 TRAINERS = ("sft", "dpo", "grpo")
 METHODS = ("lora", "qlora", "full")

@@ -12,8 +12,8 @@ from tunefleet.selftest.failures import reason_of
 from tunefleet.selftest.fleet import TemporaryFleet, TrainedSweep
 from tunefleet.selftest.plain_trl import outcome_of
 from tunefleet.selftest.report import Check
-from tunefleet_common.results import RunView
-from tunefleet_common.selftest import PlainFolder
+from tunefleet_common.protocol.results import RunView
+from tunefleet_common.protocol.selftest import PlainFolder
 
 _CHUNKS = 5
 """Of two steps each, so that a fault comes within the third chunk, when all runs have begun and none has ended."""

@@ -7,18 +7,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TextIO
 
-from tunefleet.checks.compilers import check_triton
+from tunefleet.display.terminal import notify
+from tunefleet.doctor.compilers import check_triton
 from tunefleet.selftest.job import Job
 from tunefleet.selftest.report import Check, Report, Timing, new_report
 from tunefleet.selftest.running import run_jobs
 from tunefleet.selftest.sandbox import Sandbox, temporary_sandbox
-from tunefleet.terminal import notify
-from tunefleet_common.devices import Device, choose_devices, fault_of, hides_all_gpus, visible_gpus
 from tunefleet_common.errors import FleetError
-from tunefleet_common.nvidia_driver import read_driver
-from tunefleet_common.processes import termination_event
-from tunefleet_common.selftest import PlainFolder
-from tunefleet_common.settings import library_variables
+from tunefleet_common.protocol.selftest import PlainFolder
+from tunefleet_common.system.devices import Device, choose_devices, fault_of, hides_all_gpus, visible_gpus
+from tunefleet_common.system.nvidia_driver import read_driver
+from tunefleet_common.system.processes import termination_event
+from tunefleet_common.system.settings import library_variables
 
 _DETAIL_LENGTH = 600
 

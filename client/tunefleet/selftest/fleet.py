@@ -7,16 +7,16 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefleet.api import Api
-from tunefleet.localfleet.control import daemon_command
-from tunefleet.localfleet.record import running_fleet
+from tunefleet.fleet.api import Api
+from tunefleet.fleet.local_control import daemon_command
+from tunefleet.fleet.local_record import running_fleet
 from tunefleet.selftest.cases import Spec
 from tunefleet.selftest.failures import LIMIT_SECONDS, CheckFailed, last_words, wait_until
-from tunefleet.specfile import load_spec
-from tunefleet.staging import stage
-from tunefleet_common.devices import Device
-from tunefleet_common.processes import Child
-from tunefleet_common.results import RunView, SweepView
+from tunefleet.submit.spec_file import load_spec
+from tunefleet.submit.staging import stage
+from tunefleet_common.protocol.results import RunView, SweepView
+from tunefleet_common.system.devices import Device
+from tunefleet_common.system.processes import Child
 
 _REQUEST_SECONDS = 60
 

@@ -17,8 +17,8 @@ from tunefleet.selftest.checks import Checks
 from tunefleet.selftest.failures import CheckFailed
 from tunefleet.selftest.fleet import TemporaryFleet
 from tunefleet.selftest.report import Check, Timing
-from tunefleet_common.devices import Device
-from tunefleet_common.selftest import PlainFolder
+from tunefleet_common.protocol.selftest import PlainFolder
+from tunefleet_common.system.devices import Device
 
 
 class Job(BaseModel):

@@ -7,10 +7,10 @@ from contextlib import closing
 
 from tunefleet.selftest.cases import Case, Spec, all_cases
 from tunefleet.selftest.failures import LIMIT_SECONDS, CheckFailed, last_words, wait_until
-from tunefleet_common.devices import Device
-from tunefleet_common.files import write_atomically
-from tunefleet_common.processes import Child, worker_program
-from tunefleet_common.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
+from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
+from tunefleet_common.system.devices import Device
+from tunefleet_common.system.files import write_atomically
+from tunefleet_common.system.processes import Child, worker_program
 
 
 class PlainProcess:

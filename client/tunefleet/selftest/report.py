@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from tunefleet_common.nvidia_driver import Driver
+from tunefleet_common.system.nvidia_driver import Driver
 
 _LIBRARIES = ("torch", "triton", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "celery", "redis")
 

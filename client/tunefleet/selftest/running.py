@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from tunefleet.selftest.failures import last_words
 from tunefleet.selftest.job import Job
 from tunefleet.selftest.report import Check, Timing
-from tunefleet_common.processes import Child, python_module
+from tunefleet_common.system.processes import Child, python_module
 
 JOB_SECONDS = 1800
 _KILL_SECONDS = 30

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefleet.localfleet.record import socket_folder
-from tunefleet_common.settings import NO_TELEMETRY, PREFIX, STORE_VARIABLES
+from tunefleet.fleet.local_record import socket_folder
+from tunefleet_common.system.settings import NO_TELEMETRY, PREFIX, STORE_VARIABLES
 
 _SHARED_MEMORY = "/dev/shm"
 _USERS_OWN = (PREFIX, "HF_", "HUGGING", "TRANSFORMERS_", "MLFLOW_", "TENSORBOARD_", "WANDB_", *STORE_VARIABLES)

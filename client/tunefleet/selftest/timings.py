@@ -10,8 +10,8 @@ from tunefleet.selftest.failures import reason_of
 from tunefleet.selftest.fleet import TemporaryFleet
 from tunefleet.selftest.plain_trl import PlainProcess, recorded_times
 from tunefleet.selftest.report import Timing
-from tunefleet_common.results import RunView
-from tunefleet_common.selftest import TIMING_TURNS, PlainFolder, read_notes
+from tunefleet_common.protocol.results import RunView
+from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, read_notes
 
 _TIMED_STEPS = 50
 _WARM_UP_STEPS = 10

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from tunefleet_common.config import digest
-from tunefleet_common.settings import STORE_VARIABLES, Settings, library_variables
+from tunefleet_common.spec.config import digest
 from tunefleet_common.store.base import Store, StoreError
 from tunefleet_common.store.folder import FolderStore
 from tunefleet_common.store.remote import RemoteStore
+from tunefleet_common.system.settings import STORE_VARIABLES, Settings, library_variables
 
 __all__ = ["FolderStore", "RemoteStore", "Store", "StoreError", "store_of"]
 

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO
 
-from tunefleet_common import formats, layout
 from tunefleet_common.errors import FleetError
-from tunefleet_common.messages import RunKey
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.store import formats, layout
 
 
 class StoreError(FleetError, OSError):

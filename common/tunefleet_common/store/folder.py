@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
-from tunefleet_common import layout
-from tunefleet_common.capacity import require_room
-from tunefleet_common.files import link_or_copy, remove, replacing
-from tunefleet_common.messages import RunKey
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.store import layout
 from tunefleet_common.store.base import Store
+from tunefleet_common.system.capacity import require_room
+from tunefleet_common.system.files import link_or_copy, remove, replacing
 
 
 class FolderStore(Store):

@@ -11,12 +11,12 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from tunefleet_common import layout
-from tunefleet_common.capacity import is_disk_full, require_room
 from tunefleet_common.errors import InputError
-from tunefleet_common.files import replacing, scratch_in
-from tunefleet_common.messages import RunKey
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.store import layout
 from tunefleet_common.store.base import Store, StoreError
+from tunefleet_common.system.capacity import is_disk_full, require_room
+from tunefleet_common.system.files import replacing, scratch_in
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from tunefleet_common.messages import ChunkSpan, Report, Row, RunKey, Saved, Values
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_common.protocol.messages import ChunkSpan, Report, Row, RunKey, Saved, Values
+from tunefleet_controller.scheduler.records import Run, Sweep
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tunefleet_common.messages import RunKey
-from tunefleet_common.results import SweepState
-from tunefleet_controller.scheduler.line import Line
-from tunefleet_controller.scheduler.state import Changes, Run, Sweep, Worker
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.protocol.results import SweepState
+from tunefleet_controller.scheduler.records import Changes, Run, Sweep, Worker
+from tunefleet_controller.scheduler.run_queue import Line
 
 
 class Fleet:

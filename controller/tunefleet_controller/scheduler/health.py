@@ -1,7 +1,7 @@
 """Sets a worker aside when its tasks fail and the same runs then succeed on other workers."""
 
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Pause, Run, Worker
+from tunefleet_controller.scheduler.records import Pause, Run, Worker
 
 FAILURES_TO_SET_ASIDE = 3
 LONGEST_PAUSE = 3600

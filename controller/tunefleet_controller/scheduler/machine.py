@@ -3,7 +3,7 @@
 import math
 from typing import assert_never
 
-from tunefleet_common.messages import (
+from tunefleet_common.protocol.messages import (
     Checkpointed,
     CheckpointFailed,
     ChunkDone,
@@ -22,7 +22,7 @@ from tunefleet_common.messages import (
     StateSaved,
     StepsDone,
 )
-from tunefleet_controller.scheduler import health, outcomes, placement, pruning, reports, saves, steering
+from tunefleet_controller.scheduler import failures, health, placement, pruning, reports, saves, steering
 from tunefleet_controller.scheduler.events import (
     Command,
     Dispatch,
@@ -37,7 +37,7 @@ from tunefleet_controller.scheduler.events import (
 )
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.hosts import Hosts
-from tunefleet_controller.scheduler.state import Lease, Run, Saving, Worker
+from tunefleet_controller.scheduler.records import Lease, Run, Saving, Worker
 
 
 class Scheduler:
@@ -291,9 +291,9 @@ class Scheduler:
 
     def _on_failure(self, worker: Worker, lease: Lease, cause: FailureCause, message: str) -> None:
         run, sweep = self.fleet.run(lease.run), self.fleet.sweeps[lease.run.sweep]
-        if cause == "missing" and not outcomes.may_yet_return(run, self._now, self._lease_seconds):
+        if cause == "missing" and not failures.may_yet_return(run, self._now, self._lease_seconds):
             cause = "state"
-        self._commands += outcomes.on_failure(self.fleet, worker, lease, cause, message, self._now)
+        self._commands += failures.on_failure(self.fleet, worker, lease, cause, message, self._now)
         if run.state == "failed" and sweep.fail_fast:
             steering.stop_sweep(self.fleet, sweep, f"run {run.key.run} failed, and the spec has fail_fast")
 

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from tunefleet_common.messages import RunKey
+from tunefleet_common.protocol.messages import RunKey
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.line import Needs
-from tunefleet_controller.scheduler.state import Run, Worker
+from tunefleet_controller.scheduler.records import Run, Worker
+from tunefleet_controller.scheduler.run_queue import Needs
 
 
 def able_workers(fleet: Fleet, needs: Needs) -> list[Worker]:

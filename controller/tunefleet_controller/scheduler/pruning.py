@@ -2,11 +2,11 @@
 
 import math
 
-from tunefleet_common.objectives import LOGGED_LATE
-from tunefleet_common.policies import Halving, Plateau, rung_step
-from tunefleet_common.results import badness
+from tunefleet_common.protocol.results import badness
+from tunefleet_common.spec.objectives import LOGGED_LATE
+from tunefleet_common.spec.policies import Halving, Plateau, rung_step
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.scheduler.records import Run, Sweep
 
 
 def _shown(score: float | None) -> str:

@@ -1,9 +1,9 @@
 """What a worker's reports do to the run that it has leased."""
 
-from tunefleet_common.messages import ChunkDone, ModelWritten, Platform, Progress
+from tunefleet_common.protocol.messages import ChunkDone, ModelWritten, Platform, Progress
 from tunefleet_controller.scheduler import pruning, saves
 from tunefleet_controller.scheduler.events import Command, RecordRows, RecordSpan, RemoveFromStore
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.scheduler.records import Run, Sweep
 
 CURVE_POINTS = 24
 

@@ -1,8 +1,8 @@
 """How a run's snapshots and checkpoints are committed, replaced and given up."""
 
-from tunefleet_common.messages import Checkpointed, CheckpointFailed, JanitorReport, Logged, Saved, curves_of
+from tunefleet_common.protocol.messages import Checkpointed, CheckpointFailed, JanitorReport, Logged, Saved, curves_of
 from tunefleet_controller.scheduler.events import Command, Forget, RemoveFromStore
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.scheduler.records import Run, Sweep
 
 _WENT_BACK = "has lost its state"
 _MOST_WARNINGS = 5

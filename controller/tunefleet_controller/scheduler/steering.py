@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from tunefleet_common.messages import RunKey
-from tunefleet_common.results import StoppedBy
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.protocol.results import StoppedBy
 from tunefleet_controller.scheduler import pruning
 from tunefleet_controller.scheduler.events import (
     Delete,
@@ -19,7 +19,7 @@ from tunefleet_controller.scheduler.events import (
     UndoStop,
 )
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.state import Run, Sweep
+from tunefleet_controller.scheduler.records import Run, Sweep
 
 
 def steer(fleet: Fleet, event: Steering) -> None:

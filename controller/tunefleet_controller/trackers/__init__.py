@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tunefleet_common.errors import Fault, SpecError
-from tunefleet_common.policies import TrackerName
+from tunefleet_common.spec.policies import TrackerName
 from tunefleet_controller.trackers.base import Tracker
 from tunefleet_controller.trackers.mlflow import MlflowTracker
 from tunefleet_controller.trackers.tensorboard import TensorBoardTracker

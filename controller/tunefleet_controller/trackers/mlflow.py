@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from tunefleet_common.messages import Row
+from tunefleet_common.protocol.messages import Row
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun
 from tunefleet_controller.trackers.mlflow_experiments import RUN_TAG, experiment_of
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from tunefleet_common.errors import InputError
-from tunefleet_common.processes import on_parents_death, python_module, run_service
-from tunefleet_common.settings import load_settings
+from tunefleet_common.system.processes import on_parents_death, python_module, run_service
+from tunefleet_common.system.settings import load_settings
 from tunefleet_controller.trackers.mlflow import embedded_uri, open_client
 
 

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tunefleet_common.files import write_atomically
-from tunefleet_common.messages import Row
+from tunefleet_common.protocol.messages import Row
+from tunefleet_common.system.files import write_atomically
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun
 
 _FILE = "events.out.tfevents.tunefleet"

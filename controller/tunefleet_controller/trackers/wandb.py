@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tunefleet_common.config import digest
-from tunefleet_common.files import remove
-from tunefleet_common.messages import Row
+from tunefleet_common.protocol.messages import Row
+from tunefleet_common.spec.config import digest
+from tunefleet_common.system.files import remove
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun
 
 # The process that logs is the controller, whose output, machine and code say nothing of the run.

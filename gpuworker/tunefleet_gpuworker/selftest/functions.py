@@ -12,7 +12,7 @@ import psutil
 import torch
 from transformers import TrainerCallback
 
-from tunefleet_common.selftest import FAULT_STEP, print_note
+from tunefleet_common.protocol.selftest import FAULT_STEP, print_note
 
 _HEADROOM_BYTES = 64 << 20
 """What a capped process may still allocate."""

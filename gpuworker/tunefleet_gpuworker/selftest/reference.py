@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from tunefleet_common.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
+from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
 from tunefleet_gpuworker.selftest import plain, tiny
 from tunefleet_gpuworker.selftest.functions import Stopwatch
 

@@ -1,1 +1,0 @@
-"""The checks that `tunefleet doctor` runs. Each only reads."""

@@ -1,0 +1,301 @@
+"""The command line's grammar. What the commands do is imported only when one runs, which keeps `--help` quick."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunefleet_common.errors import InputError, TunefleetError
+
+app = typer.Typer(
+    help="Fine-tune many LLM configurations at once on the GPUs you have.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _run_id(text: str) -> int:
+    if not text.isdecimal():
+        raise typer.BadParameter(f"'{text}' is no run's id. Give the sweep's name first, and then a number.")
+    return int(text)
+
+
+RunArgument = partial(typer.Argument, parser=_run_id)
+Specs = Annotated[list[Path], typer.Argument(metavar="SPEC", help="YAML or JSON files.")]
+SweepName = Annotated[str, typer.Argument(metavar="SWEEP", help="The sweep's name.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a value of the spec, such as args.seed=1."),
+]
+Workers = Annotated[
+    int | None, typer.Option(metavar="N", help="Take N of the GPUs, or start N CPU workers where there is no GPU.")
+]
+Gpus = Annotated[
+    str | None,
+    typer.Option(metavar="4,5", help="The GPUs to take, or all. By default, those on which nothing computes."),
+]
+Replace = Annotated[bool, typer.Option("--replace", help="Start afresh, and keep a sweep of this name as NAME.1.")]
+RunIds = Annotated[list[int] | None, RunArgument(metavar="RUN", help="The runs' ids. By default, the whole sweep.")]
+Json = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each sweep.")]
+History = Annotated[bool, typer.Option("--history", help="With --json, add each run's history, chunks and samples.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("tunefleet"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    specs: Specs,
+    overrides: Overrides = None,
+    workers: Workers = None,
+    gpus: Gpus = None,
+    json: Json = False,
+    history: History = False,
+    replace: Replace = False,
+) -> None:
+    """Train a sweep and print its ranking.
+
+    With no fleet up, it starts a local one and ends it afterwards. After a Ctrl-C, the same command goes on.
+    """
+    from tunefleet.cli import commands
+
+    raise typer.Exit(commands.run(specs, overrides or [], workers, gpus, json, history, replace))
+
+
+@app.command()
+def submit(specs: Specs, overrides: Overrides = None, replace: Replace = False) -> None:
+    """Submit a sweep and return."""
+    from tunefleet.cli import commands
+
+    commands.submit(specs, overrides or [], replace)
+
+
+@app.command()
+def check(specs: Specs, overrides: Overrides = None) -> None:
+    """Try a spec's data and functions, and show a row as the model will see it."""
+    from tunefleet.cli import preview
+
+    preview.check(specs, overrides or [])
+
+
+@app.command()
+def estimate(
+    spec: Annotated[Path, typer.Argument(help="A YAML or JSON file.")],
+    overrides: Overrides = None,
+    workers: Workers = None,
+    gpus: Gpus = None,
+    json: Json = False,
+) -> None:
+    """Time a few steps of each shape, and print step time, peak memory and the sweep's time."""
+    from tunefleet.cli import commands
+
+    raise typer.Exit(commands.estimate(spec, overrides or [], workers, gpus, json))
+
+
+@app.command()
+def data(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="The data files.")],
+    trainer: Annotated[str, typer.Option(metavar="sft|dpo|grpo", help="The trainer that will read them.")] = "sft",
+    columns: Annotated[
+        list[str] | None, typer.Option("--column", metavar="NAME=SOURCE", help="TRL's name for a column, and yours.")
+    ] = None,
+) -> None:
+    """Print a file's rows as the trainer will get them, as JSON Lines."""
+    from tunefleet.cli import preview
+
+    preview.data(files, trainer, columns or [])
+
+
+@app.command()
+def status(
+    sweep: Annotated[str | None, typer.Argument(metavar="SWEEP", help="The sweep's name.")] = None,
+    json: Json = False,
+    history: History = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the view up to date.")] = False,
+) -> None:
+    """Show the workers and sweeps, or a sweep's ranking."""
+    from tunefleet.cli import commands
+
+    commands.status(sweep, json, history, watch)
+
+
+@app.command()
+def wait(sweep: SweepName, json: Json = False, history: History = False) -> None:
+    """Follow a sweep to its end and print its ranking."""
+    from tunefleet.cli import commands
+
+    raise typer.Exit(commands.wait(sweep, json, history))
+
+
+@app.command()
+def logs(
+    sweep: SweepName,
+    run: Annotated[int | None, RunArgument(metavar="RUN", help="The run's id. By default, all.")] = None,
+) -> None:
+    """Print all that a run's trainer printed."""
+    from tunefleet.cli import commands
+
+    commands.logs(sweep, run)
+
+
+@app.command()
+def stop(sweep: SweepName, runs: RunIds = None) -> None:
+    """Stop runs, or a sweep, at the next step."""
+    from tunefleet.cli import commands
+
+    commands.order("stop", sweep, runs)
+
+
+@app.command()
+def resume(sweep: SweepName, runs: RunIds = None) -> None:
+    """Go on with stopped or failed runs, or with pruned ones that are named."""
+    from tunefleet.cli import commands
+
+    commands.order("resume", sweep, runs)
+
+
+@app.command()
+def delete(
+    sweep: SweepName, runs: RunIds = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False
+) -> None:
+    """Delete runs, or a sweep, with their models."""
+    from tunefleet.cli import commands
+
+    commands.order("delete", sweep, runs, confirmed=yes)
+
+
+@app.command()
+def clone(
+    sweep: SweepName,
+    run: Annotated[int, RunArgument(metavar="RUN", help="The parent's id.")],
+    overrides: Overrides = None,
+    start: Annotated[
+        str, typer.Option(metavar="fresh|weights|state", help="What to take over from the parent.")
+    ] = "fresh",
+) -> None:
+    """Add a run with another's configuration and some new values."""
+    from tunefleet.cli import commands
+
+    commands.clone(sweep, run, overrides or [], start)
+
+
+@app.command()
+def evaluate(
+    sweep: SweepName,
+    data: Annotated[list[Path], typer.Option(metavar="FILE", help="Rows with the columns of the sweep's own data.")],
+    runs: Annotated[
+        list[int] | None, RunArgument(metavar="RUN", help="The runs' ids. By default, the completed ones.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Score a sweep's finished runs on other data, across the fleet."""
+    from tunefleet.cli import commands
+
+    raise typer.Exit(commands.evaluate(sweep, runs, data, json))
+
+
+@app.command()
+def export(
+    sweep: SweepName,
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    run: Annotated[int | None, RunArgument(metavar="RUN", help="The run's id. By default, the best.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into an unquantized base.")] = False,
+    step: Annotated[
+        str | None, typer.Option(metavar="N|best", help="One of the models that the cadence wrote.")
+    ] = None,
+) -> None:
+    """Download a model, with its tokenizer and configuration."""
+    from tunefleet.cli import commands
+
+    commands.export(sweep, run, to, merge, step)
+
+
+@app.command()
+def report(sweep: SweepName, to: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")]) -> None:
+    """Write a sweep's results as one self-contained page."""
+    from tunefleet.cli import commands
+
+    commands.report(sweep, to)
+
+
+@app.command()
+def up(workers: Workers = None, gpus: Gpus = None) -> None:
+    """Start a local fleet in the background."""
+    from tunefleet.cli import commands
+
+    commands.up(workers, gpus)
+
+
+@app.command()
+def down() -> None:
+    """Checkpoint and stop the local fleet. The next `up` goes on."""
+    from tunefleet.cli import commands
+
+    commands.down()
+
+
+@app.command()
+def controller(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8642,
+) -> None:
+    """Run the controller in the foreground, on TUNEFLEET_REDIS_URL."""
+    from tunefleet.cli import commands
+
+    commands.controller(host, port)
+
+
+@app.command()
+def worker(workers: Workers = None, gpus: Gpus = None) -> None:
+    """Run this host's workers in the foreground, on TUNEFLEET_REDIS_URL."""
+    from tunefleet.cli import commands
+
+    commands.worker(workers, gpus)
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine and the settings, and say how to fix what is wrong. It changes nothing."""
+    from tunefleet.doctor.command import examine
+
+    raise typer.Exit(examine())
+
+
+@app.command()
+def selftest(
+    workers: Workers = None,
+    gpus: Gpus = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Test tunefleet on this machine's devices, and print a report to paste into a bug report.
+
+    It takes some minutes, needs no network, and leaves your own fleet and settings alone.
+    """
+    from tunefleet.selftest.command import run_selftest
+
+    raise typer.Exit(run_selftest(workers, gpus, json))
+
+
+def main() -> None:
+    try:
+        app(prog_name="tunefleet")
+    except TunefleetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,83 @@
+"""Prints what `evaluate` and `estimate` have found."""
+
+import re
+
+from pydantic_core import to_json
+from rich.table import Column
+from rich.text import Text
+
+from tunefleet.display.tables import console, duration, fixed, number, plain_table
+from tunefleet.operations.estimate import Estimate
+from tunefleet.operations.evaluate import Evaluation
+from tunefleet_common.protocol.results import label
+from tunefleet_common.system.capacity import shown
+
+_DIAGNOSTIC = re.compile(
+    r"eval_(entropy|num_tokens|runtime|.*_(per_second|time)|(logits|logps|completions|clip_ratio)/.*|.*[_/]std"
+    r"|rewards/(chosen|rejected))"
+)
+"""TRL's values that say little of a model's quality. Only the JSON has them."""
+_MOST_METRICS = 6
+
+
+def print_evaluation(evaluation: Evaluation, json: bool) -> None:
+    if json:
+        print(to_json(evaluation).decode())
+        return
+    logged = [name for run in evaluation.runs for name in run.metrics if not _DIAGNOSTIC.fullmatch(name)]
+    metrics = list(dict.fromkeys([*evaluation.objective, *logged]))[: max(_MOST_METRICS, len(evaluation.objective))]
+    table = plain_table(fixed("rank"), fixed("run"), Column("configuration", overflow="fold"), *map(fixed, metrics))
+    for rank, run in enumerate(evaluation.runs, 1):
+        table.add_row(str(rank), str(run.id), Text(label(run.params)), *(number(run.metrics.get(m)) for m in metrics))
+    console().print(table)
+    for run in [run for run in evaluation.runs if run.error]:
+        print(f"Run {run.id} could not be evaluated: {run.error}")
+
+
+def print_estimate(estimate: Estimate, json: bool) -> None:
+    seconds = estimate.training_seconds + estimate.fleet_seconds
+    if json:
+        shapes = [
+            {"params": shape.params, "runs": shape.runs, "error": shape.error}
+            | (
+                {}
+                if not (each := shape.timings)
+                else {
+                    "total_steps": each.total_steps,
+                    "step_seconds": each.step,
+                    "eval_seconds": each.evaluation,
+                    "run_seconds": each.of_run(),
+                    "tokens_per_second": each.tokens_per_second,
+                    "peak_memory": each.peak_memory,
+                }
+            )
+            for shape in estimate.shapes
+        ]
+        totals = {"workers": estimate.workers, "seconds": seconds, "fleet_seconds": estimate.fleet_seconds}
+        print(to_json({"name": estimate.name, **totals, "shapes": shapes}).decode())
+        return
+    headings = ["runs", "steps", "a step", "an evaluation", "peak memory", "a run"]
+    table = plain_table(Column("shape", overflow="fold"), *map(fixed, headings))
+    for shape in estimate.shapes:
+        each = shape.timings
+        cells = (
+            ["failed"]
+            if each is None
+            else [
+                f"{each.total_steps:,}",
+                f"{each.step:.3g} s",
+                f"{each.evaluation:.3g} s" if each.evaluation else "-",
+                shown(each.peak_memory),
+                duration(each.of_run()),
+            ]
+        )
+        table.add_row(Text(label(shape.params) or "all"), f"{round(shape.runs, 1):g}", *cells)
+    console().print(table)
+    for shape in [shape for shape in estimate.shapes if shape.timings is None]:
+        print(f"The shape {label(shape.params)} is not counted. {shape.error or 'It was stopped.'}")
+    workers = f"{estimate.workers} worker{'s' * (estimate.workers > 1)}"
+    print(f"{estimate.name} would take about {duration(seconds)} on {workers}.")
+    if estimate.fleet_seconds:
+        print(f"Of that, {duration(estimate.fleet_seconds)} is for starting and ending the fleet.")
+    if estimate.share < 1:
+        print(f"Halving leaves {estimate.share:.0%} of the steps.")

@@ -1,0 +1,77 @@
+"""Holds uploads until they are sent. Its file has no name, so nothing is left behind, however the process ends."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.limits import MAX_UPLOAD_BYTES
+from tunefleet_common.store import Store, layout
+from tunefleet_common.system.capacity import is_disk_full
+
+_BLOCK_BYTES = 1 << 20
+
+
+def require_uploadable(size: int) -> None:
+    if size > MAX_UPLOAD_BYTES:
+        raise InputError(
+            f"this is larger than the limit of {MAX_UPLOAD_BYTES >> 30} GiB for an upload. "
+            "Use fewer rows, or a Hub data set."
+        )
+
+
+@contextlib.contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise TunefleetError(
+            f"{tempfile.gettempdir()} has no room for a copy of the data. Free some, or set TMPDIR to another folder."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Spooled:
+    """One upload. Each pass over it yields its blocks from the start, so a request can be sent again."""
+
+    sha256: str
+    size: int
+    _file: IO[bytes]
+    _start: int
+
+    def __iter__(self) -> Iterator[bytes]:
+        done = 0
+        while block := os.pread(self._file.fileno(), min(_BLOCK_BYTES, self.size - done), self._start + done):
+            done += len(block)
+            yield block
+
+    def copy_to(self, store: Store) -> None:
+        with _needing_room(), store.writing(layout.upload(self.sha256)) as path, path.open("wb") as file:
+            file.writelines(self)
+
+
+class Spool:
+    """One file for all the uploads, since a spec may have more of them than a process may have open files."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="tunefleet-")  # noqa: SIM115
+
+    def add(self, blocks: Iterable[bytes]) -> Spooled:
+        checksum, start, size = hashlib.sha256(), self._file.tell(), 0
+        with _needing_room():
+            for block in blocks:
+                require_uploadable(size := size + len(block))
+                checksum.update(block)
+                self._file.write(block)
+            self._file.flush()
+        return Spooled(checksum.hexdigest(), size, self._file, start)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # It tries once more to write what a full disk refused.
+            self._file.close()

@@ -1,0 +1,54 @@
+"""Sweeps as HTML tables, for notebooks."""
+
+import sys
+from collections.abc import Callable, Sequence
+from html import escape
+
+from tunefleet.display import tables
+from tunefleet_common.protocol.results import RunView, SweepView
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
+    """The ranking, or just `runs`. Users' text is escaped."""
+    header = [
+        "run",
+        "configuration",
+        "state",
+        "step",
+        "loss",
+        *sweep.objective,
+        "at step 0",
+        *tables.THROUGHPUT,
+        "note",
+    ]
+    rows = ["".join(f"<th>{escape(name)}</th>" for name in header)]
+    for run in sweep.ranking() if runs is None else runs:
+        loss = f"{tables.number(run.metrics.get('loss'))} {tables.sparkline(run.curve)}"
+        bar = f'<progress value="{run.step}" max="{run.total_steps or 1}"></progress> {tables.steps(run)}'
+        before = [str(run.id), tables.describe(run), run.state]
+        after = [loss, *map(tables.number, run.scores.values()), tables.number(run.baseline)]
+        after += tables.throughput(run).values()
+        after.append(run.error or run.reason or ("Pareto front" if run.pareto else tables.duration(run.seconds_left)))
+        style = ' style="font-weight: bold"' if run.id == sweep.best else ""
+        rows.append("".join(f"<td{style}>{cell}</td>" for cell in (*map(escape, before), bar, *map(escape, after))))
+    caption = escape(" ".join(filter(None, [f"{tables.heading(sweep).plain}.", tables.savings(sweep), *sweep.notices])))
+    return f"<table><caption>{caption}</caption>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def live_output() -> Callable[[list[SweepView]], None]:
+    """A function that redraws one output of the running cell."""
+    from IPython.display import HTML, display
+
+    handle, shown = display(HTML(""), display_id=True), ""
+
+    def show(sweeps: list[SweepView]) -> None:
+        nonlocal shown
+        if shown != (shown := "".join(map(as_html, sweeps))):
+            handle.update(HTML(shown))
+
+    return show

@@ -1,0 +1,191 @@
+"""Sweeps and the fleet as tables. Users' text always goes in as `Text`, so it is never read as markup."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from tunefleet_common.protocol.results import FleetView, RunView, SweepView
+from tunefleet_common.system.capacity import shown
+
+THROUGHPUT = ["tok/s", "TFLOP/s", "memory"]
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_STYLES = {
+    "running": "cyan",
+    "completed": "green",
+    "failed": "red",
+    "diverged": "red",
+    "pruned": "yellow",
+    "stopped": "yellow",
+}
+
+
+def console(stderr: bool = False) -> Console:
+    """Off a terminal, rows are never wrapped, so that each stays one line of a log."""
+    result = Console(stderr=stderr, highlight=False)
+    if not result.is_terminal:
+        result.width = 1000
+    return result
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
+
+def sparkline(values: Sequence[float], width: int = 12) -> str:
+    if len(values) > width:
+        values = [values[index * (len(values) - 1) // (width - 1)] for index in range(width)]
+    low, high = min(values, default=0), max(values, default=0)
+    return "".join(_BLOCKS[round((value - low) / ((high - low) or 1) * (len(_BLOCKS) - 1))] for value in values)
+
+
+def steps(run: RunView) -> str:
+    return f"{run.step}/{run.total_steps}" if run.total_steps else "-"
+
+
+def describe(run: RunView) -> str:
+    kind = "clone" if run.start == "fresh" else f"{run.start} clone"
+    return f"{run.label} ({kind} of {run.parent})".strip() if run.parent else run.label
+
+
+def savings(sweep: SweepView) -> str | None:
+    if not sweep.steps_saved:
+        return None
+    total = sum(run.total_steps or 0 for run in sweep.runs)
+    return f"Ending runs early saved {sweep.steps_saved:,} of {total:,} steps ({sweep.steps_saved / total:.0%})."
+
+
+def throughput(run: RunView) -> dict[str, str]:
+    """Of its latest chunk, by the columns' headings."""
+    if not run.throughput:
+        return dict.fromkeys(THROUGHPUT, "")
+    speed, tflops, memory = (
+        run.throughput[name] or 0 for name in ("tokens_per_second", "tflops_per_second", "peak_memory")
+    )
+    return dict(zip(THROUGHPUT, (f"{speed:,.0f}", f"{tflops:.3g}", shown(memory)), strict=True))
+
+
+def _fitting(width: int) -> list[str]:
+    """The columns of throughput for which a terminal has room beside the rest."""
+    return THROUGHPUT[: 1 if width < 110 else None]
+
+
+def plain_table(*columns: str | Column) -> Table:
+    return Table(*columns, box=None, pad_edge=False, header_style="bold")
+
+
+def fixed(header: str, right: bool = True) -> Column:
+    return Column(Text(header), justify="right" if right else "left", no_wrap=True)
+
+
+def _state(run: RunView) -> Text:
+    return Text(run.state, style=_STYLES.get(run.state, "dim"))
+
+
+def heading(sweep: SweepView) -> Text:
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in sweep.runs).items())
+    to_come = f", {sweep.trials_left} to be drawn" if sweep.trials_left else ""
+    state = f"waiting for {', '.join(sweep.waits_for)}" if sweep.waits_for and sweep.state == "waiting" else sweep.state
+    return Text.assemble((sweep.name, "bold"), f": {'paused' if sweep.paused else state} ({counts}{to_come})")
+
+
+def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableType:
+    """If the runs do not fit, it shows those that are running and then the best."""
+    listed = sorted(sweep.ranking(), key=lambda run: run.state != "running")[:most_rows]
+    table = plain_table(
+        fixed("run"),
+        Column("configuration", overflow="fold"),
+        fixed("state", right=False),
+        Column("progress", width=8),
+        fixed("step"),
+        fixed("loss", right=False),
+        fixed(sweep.metric if sweep.metric != "loss" else "chunk loss"),
+        *map(fixed, [*_fitting(width), "left"]),
+    )
+    for run in sorted(listed, key=lambda run: run.id):
+        table.add_row(
+            str(run.id),
+            Text(describe(run)),
+            _state(run),
+            ProgressBar(total=run.total_steps or 1, completed=run.step, complete_style="cyan"),
+            steps(run),
+            f"{number(run.metrics.get('loss'))} {sparkline(run.curve, 8)}",
+            Text(number(run.score), style="bold" if run.id == sweep.best else ""),
+            *map(throughput(run).get, _fitting(width)),
+            duration(run.seconds_left),
+        )
+    title = heading(sweep)
+    if (seconds := sweep.seconds_left) is not None:
+        title.append(f", about {duration(seconds)} left")
+    hidden = len(sweep.runs) - len(listed)
+    more = [Text(f"and {hidden} more", style="dim")] if hidden else []
+    return Group(title, table, *more, *map(Text, sweep.notices))
+
+
+def _parent(run: RunView) -> str | None:
+    return f"run {run.starts_from.run} of {run.starts_from.sweep}" if run.starts_from else None
+
+
+def _grouped(sweep: SweepView, remark: Callable[[RunView], str | None]) -> list[tuple[str, str]]:
+    """Each remark, with the runs that it is about."""
+    groups: dict[str, list[str]] = {}
+    for run in sweep.runs:
+        if text := remark(run):
+            groups.setdefault(text, []).append(str(run.id))
+    return [(text, f"Run{'s' * (len(ids) > 1)} {', '.join(ids)}") for text, ids in groups.items()]
+
+
+def print_ranking(sweep: SweepView) -> None:
+    fronts = ["Pareto"] * (len(sweep.objective) > 1)
+    speeds, left = _fitting(console().width), ["left"] * sweep.active
+    table = plain_table(
+        fixed("rank"),
+        fixed("run"),
+        Column("configuration", overflow="fold"),
+        fixed("state", right=False),
+        *map(fixed, ["step", *sweep.objective, *fronts, "at step 0", *speeds, *left]),
+    )
+    for rank, run in enumerate(sweep.ranking(), 1):
+        values = [
+            steps(run),
+            *map(number, run.scores.values()),
+            *("*" * run.pareto for _ in fronts),
+            number(run.baseline),
+            *(throughput(run)[name] for name in speeds),
+            *(duration(run.seconds_left) for _ in left),
+        ]
+        style = "bold" if run.id == sweep.best else ""
+        table.add_row(str(rank), str(run.id), Text(describe(run)), _state(run), *values, style=style)
+    console().print(heading(sweep), table)
+    for run in sweep.runs:
+        if run.reason:
+            print(f"Run {run.id} {'diverged' if run.state == 'diverged' else f'was {run.state}'}: {run.reason}.")
+    for parent, runs in _grouped(sweep, _parent):
+        print(f"{runs} started from {parent}.")
+    if saved := savings(sweep):
+        print(saved)
+    for error, runs in _grouped(sweep, lambda run: run.error):
+        print(f"{runs} failed: {error}")
+    for notice in sweep.notices:
+        print(notice)
+    if sweep.best and (model := sweep.run(sweep.best).model):
+        print(f"Best model (run {sweep.best}): {model}")
+
+
+def fleet_tables(fleet: FleetView) -> RenderableType:
+    workers, sweeps = plain_table("worker", "device", "pid", "training"), plain_table("sweep", "state")
+    for worker in fleet.workers:
+        workers.add_row(Text(worker.name), Text(worker.device), str(worker.pid or "-"), Text(worker.activity))
+    for sweep in fleet.sweeps:
+        sweeps.add_row(Text(sweep.name), sweep.state)
+    return Group(workers if fleet.workers else "No workers.", "", sweeps if fleet.sweeps else "No sweeps.")

@@ -1,0 +1,39 @@
+"""Progress bars for uploads and downloads. Off a terminal, a large transfer gets one line."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+from tunefleet.display.terminal import notify
+from tunefleet_common.system.capacity import shown
+
+_WORTH_A_LINE = 16 << 20
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """It can be read as often as `blocks` can, so a request can be sent again."""
+
+    advance: Callable[[int], None]
+    blocks: Iterable[bytes]
+
+    def __iter__(self) -> Iterator[bytes]:
+        for block in self.blocks:
+            yield block
+            self.advance(len(block))
+
+
+@contextmanager
+def transfer(verb: str, size: int) -> Iterator[Callable[[Iterable[bytes]], Iterable[bytes]]]:
+    """Yields a function that has blocks counted as they pass."""
+    console = Console(stderr=True)
+    has_bar = console.is_terminal and not console.is_jupyter  # There, rich would ask for ipywidgets.
+    if size >= _WORTH_A_LINE and not has_bar:
+        notify(f"{verb} {shown(size)}...")
+    columns = (verb, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True, disable=not (has_bar and size)) as bar:
+        yield partial(_Counted, partial(bar.advance, bar.add_task(verb, total=size)))

@@ -1,0 +1,1 @@
+"""`tunefleet doctor` and its checks. A check changes nothing on the machine."""

@@ -1,0 +1,45 @@
+"""`tunefleet doctor`: runs each check of the machine and prints what it finds. It changes and starts nothing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from tunefleet.doctor import compilers, gpus, libraries, services, storage
+from tunefleet.doctor.finding import Finding, problem
+from tunefleet_common.errors import TunefleetError
+from tunefleet_common.system.settings import Settings, load_settings
+
+Check = Callable[[Settings], Iterator[Finding]]
+
+CHECKS: dict[str, Check] = {
+    "Libraries": libraries.check,
+    "GPUs": gpus.check,
+    "Compiler": compilers.check_torch_compile,
+    "Shared memory": storage.check_shared_memory,
+    "Disk": storage.check_disks,
+    "Store": storage.check_store,
+    "Redis": services.check_redis,
+    "Controller": services.check_controller,
+}
+
+
+def _findings(check: Check, settings: Settings) -> Iterator[Finding]:
+    """A check that cannot go on does not keep the others from running."""
+    try:
+        yield from check(settings)
+    except TunefleetError as error:
+        yield Finding("problem", str(error))  # Its message holds the fix.
+    except OSError as error:
+        yield problem(f"The check failed: {error}.", "See that this user may read that path.")
+
+
+def examine() -> int:
+    """Returns the exit status: 1 if there is a problem, and 0 if there are at most warnings."""
+    settings, levels = load_settings(), Counter[str]()
+    for subject, check in CHECKS.items():
+        for finding in _findings(check, settings):
+            levels[finding.level] += 1
+            print(f"{finding.level:<8} {subject:<14} {finding.text}", flush=True)
+            for line in finding.fix.splitlines():
+                print(f"{'':<23} {line}", flush=True)
+    print(", ".join(f"{levels[level]} {level}{'s' * (levels[level] != 1)}" for level in ("problem", "warning")))
+    return int(levels["problem"] > 0)

@@ -1,0 +1,1 @@
+"""Reaches a fleet over HTTP, or starts one on this machine."""

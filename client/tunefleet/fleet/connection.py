@@ -1,0 +1,100 @@
+"""Finds what answers for the fleet: a remote controller, the local fleet, or with that down, its store."""
+
+from collections import Counter
+from collections.abc import Collection
+from functools import partial
+from urllib.parse import urlencode
+
+from tunefleet.display.terminal import notify
+from tunefleet.fleet import local_control
+from tunefleet.fleet.api import Api
+from tunefleet.fleet.local_record import running_fleet
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol import login_tickets
+from tunefleet_common.protocol.results import SweepView
+from tunefleet_common.spec.catalog import Catalog, load_catalog
+from tunefleet_common.store import store_of
+from tunefleet_common.store.archive import Archive
+from tunefleet_common.system.settings import Settings
+
+
+class Connection:
+    def __init__(self, settings: Settings, workers: int | None, gpus: str | None) -> None:
+        self.settings = settings
+        self.started_fleet = False
+        self._workers, self._gpus = workers, gpus
+        self._api: Api | None = None
+        self._pauses: dict[str, str | None] = {}
+        self._warned: set[tuple[str, str]] = set()
+
+    def _api_at(self, url: str) -> Api:
+        if self._api is None or self._api.url != url:
+            self.close()
+            local = not self.settings.url
+            if not (local or self.settings.token or (self.settings.home / "token").exists()):
+                raise InputError(f"There is no token for {url}. Set TUNEFLEET_TOKEN to the controller's token.")
+            coming_back = partial(running_fleet, self.settings.home) if local else None  # Its daemon sees to that.
+            self._api = Api(url, self.settings.api_token(), local=local, coming_back=coming_back)
+        return self._api
+
+    def reader(self) -> Api | Archive:
+        """Starts nothing. It is looked up anew each time, since the local fleet comes and goes."""
+        if self.settings.url:
+            return self._api_at(self.settings.url)
+        record = running_fleet(self.settings.home)
+        return self._api_at(record.url) if record else Archive(store_of(self.settings))
+
+    def controller(self) -> Api:
+        """Starts the local fleet if there is none."""
+        url, started = self.settings.url, False
+        if not url:
+            record, started = local_control.start(self.settings, self._workers, self._gpus, pages=False)
+            url = record.url
+        if started:
+            self.started_fleet = True
+            notify(f"Started a local fleet on {_counted(record.devices)}.")
+        elif not self.started_fleet and (self._workers or self._gpus):
+            notify("The fleet is up already, so it keeps the workers that it has.")
+        return self._api_at(url)
+
+    def catalog(self) -> Catalog:
+        """A remote fleet's own libraries are the ones that count."""
+        return self._api_at(self.settings.url).catalog() if self.settings.url else load_catalog(self.settings.cache_dir)
+
+    def dashboard(self, sweep: str) -> str:
+        """A link that logs in, and shows a sweep that this connection has submitted."""
+        assert self._api is not None
+        return f"{login_tickets.login_link(self._api.url, self.settings.api_token())}&{urlencode({'sweep': sweep})}"
+
+    def warn(self, sweep: SweepView) -> None:
+        """Prints those of the sweep's warnings that this client has not printed yet."""
+        waits = [f"{sweep.name} waits for {parent} to end." for parent in sweep.waits_for]
+        for line in [*(f"warning: {warning}" for warning in sweep.warnings), *waits]:
+            if (sweep.id, line) not in self._warned:
+                self._warned.add((sweep.id, line))
+                notify(line)
+        if sweep.paused and self._pauses.get(sweep.id) != sweep.paused:
+            notify(f"warning: {sweep.name} is paused. {sweep.paused}")
+        self._pauses[sweep.id] = sweep.paused
+
+    def end_own_fleet(self, despite: Collection[str] = ()) -> bool:
+        """Stops the fleet if this connection started it and no sweep is active, other than those named."""
+        if not self.started_fleet:
+            return False
+        sweeps = self.reader().status().sweeps if running_fleet(self.settings.home) else []
+        if active := [
+            sweep.name for sweep in sweeps if sweep.state in ("waiting", "running") and sweep.name not in despite
+        ]:
+            notify(f"The fleet stays up for {', '.join(active)}. `tunefleet down` stops it.")
+            return False
+        self.started_fleet = False
+        return local_control.stop(self.settings)
+
+    def close(self) -> None:
+        if self._api:
+            self._api.close()
+            self._api = None
+
+
+def _counted(devices: list[str]) -> str:
+    return ", ".join(f"{count} x {device}" if count > 1 else device for device, count in Counter(devices).items())

@@ -1,0 +1,51 @@
+"""How clients find the daemon of a home."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tunefleet_common.spec.config import digest
+
+
+class FleetRecord(BaseModel):
+    pid: int
+    url: str
+    mlflow_url: str | None = None
+    flower_url: str | None = None
+    devices: list[str]
+
+
+def record_path(home: Path) -> Path:
+    return home / "fleet.json"
+
+
+def lock_path(home: Path) -> Path:
+    """The daemon holds this lock for as long as it lives, so a record that a crash left behind misleads nobody."""
+    return home / "fleet.lock"
+
+
+def socket_folder(home: Path) -> Path:
+    """For Redis's socket, whose path must stay under 108 bytes and so cannot be in the home, which may be anywhere."""
+    return Path("/tmp", f"tunefleet-{os.getuid()}-{digest(str(home))[:10]}")
+
+
+def daemon_lives(home: Path) -> bool:
+    try:
+        with lock_path(home).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def running_fleet(home: Path) -> FleetRecord | None:
+    """None while the daemon is starting or stopping, too."""
+    try:
+        record = FleetRecord.model_validate_json(record_path(home).read_bytes())
+    except FileNotFoundError:
+        return None
+    return record if daemon_lives(home) else None

@@ -1,1 +1,0 @@
-"""A fleet on this machine, in the background: Redis, the controller and the workers, under one daemon."""

@@ -1,0 +1,1 @@
+"""What users do with a submitted sweep: wait, steer, evaluate, export and report."""

@@ -1,0 +1,140 @@
+"""Works out how long a sweep would take, from a few timed steps of each of its shapes."""
+
+import itertools
+import math
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from tunefleet.display.terminal import notify
+from tunefleet.fleet.connection import Connection
+from tunefleet.operations import temporary_sweeps
+from tunefleet.submit.spec_file import SpecSource
+from tunefleet.submit.staging import stage
+from tunefleet.submit.submission import explaining, require_parents
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol.results import SweepView
+from tunefleet_common.protocol.timings import Timings
+from tunefleet_common.spec import space
+from tunefleet_common.spec.config import RunConfig, digest, params_of
+from tunefleet_common.spec.plan import Plan, make_plan
+from tunefleet_common.spec.policies import Halving, Prune
+
+_WEIGHTLESS = {
+    "adam_beta1", "adam_beta2", "adam_epsilon", "data_seed", "epsilon", "epsilon_high", "label_smoothing",
+    "learning_rate", "lora_alpha", "lr_scheduler_kwargs", "lr_scheduler_type", "reward_weights", "run_name", "seed",
+    "temperature", "use_rslora", "warmup_steps", "weight_decay",
+}  # fmt: skip
+"""The keys of `args` and `lora` that bear on neither time nor memory."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    params: dict[str, Any]
+    runs: float
+    """For a search, how many of its trials are expected to be like this."""
+    timings: Timings | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    name: str
+    workers: int
+    shapes: list[Shape]
+    share: float
+    """Of all the steps, those that halving leaves."""
+    training_seconds: float
+    fleet_seconds: float
+    """For starting and ending a fleet, if there was none."""
+
+
+def _shape_of(config: RunConfig) -> RunConfig:
+    def weighty(values: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in values.items() if key not in _WEIGHTLESS}
+        if "beta" in kept:  # It counts only by whether GRPO needs a reference.
+            kept["beta"] = bool(kept["beta"])
+        return kept
+
+    model = config.model.model_copy(update={"rank": None})
+    lora = None if config.lora is None else weighty(config.lora)
+    return config.model_copy(update={"args": weighty(config.args), "lora": lora, "model": model})
+
+
+def estimate(connection: Connection, source: SpecSource) -> Estimate:
+    """It ends a fleet that it has started, and counts the time for both."""
+    catalog = connection.catalog()
+    with explaining(source), stage(source, catalog) as staged:
+        plan = make_plan(staged.spec, catalog)
+        require_parents(connection, [(source, staged)])
+        for parent in [name for name in staged.parents if connection.reader().sweep(name).active]:
+            raise InputError(
+                f"It starts from a model that is still being trained. Estimate it once {parent} has ended."
+            )
+        api = connection.controller()
+        api.upload(staged.uploads.values())
+        keys = [digest(_shape_of(config)) for config in plan.runs]
+        firsts = {key: keys.index(key) for key in dict.fromkeys(keys)}
+        count = plan.settings.search.trials or len(keys)
+        workers = max(1, min(len(api.status().workers), count, plan.settings.search.concurrent or count))
+        probes = _probes(plan, [plan.values[index] for index in firsts.values()], workers)
+        errand = api.submit(probes, connection.settings.user, estimate=True)
+    notify(f"Timing a few steps of {len(firsts)} shape{'s' * (len(firsts) > 1)}...")
+    errand, starting = _outcome_and_start(connection, errand)
+    ending_at, has_ended = time.time(), connection.end_own_fleet()
+    fleet_seconds = starting + time.time() - ending_at if has_ended else 0
+    counts, params = Counter(keys), params_of([_shape_of(plan.runs[index]) for index in firsts.values()])
+    shapes = [
+        Shape(
+            each,
+            counts[key] * count / len(keys),
+            Timings.model_validate(run.metrics) if run.metrics else None,
+            run.error or run.reason,
+        )
+        for key, each, run in zip(firsts, params, errand.runs, strict=False)
+    ]
+    share, starts = share_left(plan.settings.prune, count), len({config.start_key for config in plan.runs})
+    return Estimate(
+        plan.settings.name, workers, shapes, share, sweep_seconds(shapes, workers, starts, share), fleet_seconds
+    )
+
+
+def _probes(plan: Plan, shapes: list[space.Tree], workers: int) -> space.Tree:
+    """Workers slow each other down, so shapes are repeated until each round of them keeps all the workers busy."""
+    repeats = itertools.islice(itertools.cycle(shapes), -len(shapes) % workers)
+    more = [space.overlay(values, {"args": {"seed": 1000 + index}}) for index, values in enumerate(repeats)]
+    settings = plan.settings.model_dump(include={"trainer", "chunks", "cadence"})
+    return settings | {"name": f"estimate-{secrets.token_hex(4)}", "configs": [*shapes, *more], "trackers": []}
+
+
+def _outcome_and_start(connection: Connection, errand: SweepView) -> tuple[SweepView, float]:
+    """And the time from this process's start until a worker had taken the first task."""
+    taken_at: list[float] = []
+
+    def note(sweeps: list[SweepView]) -> None:
+        if not taken_at and sweeps[0].state != "waiting":
+            taken_at.append(time.time())
+
+    return temporary_sweeps.outcome(connection, errand, note), taken_at[0] - psutil.Process().create_time()
+
+
+def share_left(prune: Prune | None, runs: int) -> float:
+    if not isinstance(prune, Halving):
+        return 1
+    left, before, work = runs, 0.0, 0.0
+    for rung in sorted({*prune.at, 1}):
+        work, before, left = work + left * (rung - before), rung, math.ceil(left * prune.keep - 1e-9)
+    return work / runs
+
+
+def sweep_seconds(shapes: list[Shape], workers: int, starts: int, share: float) -> float:
+    """The workers share all the work evenly, but no run takes less than its own time."""
+    timed = [(shape.runs, shape.timings) for shape in shapes if shape.timings]
+    at_step_0 = max(starts, workers) * sum(each.evaluation for _, each in timed) / len(timed)
+    work = at_step_0 + sum(runs * each.of_run(share) for runs, each in timed)
+    longest = max(each.of_run() + each.evaluation for _, each in timed)
+    return max(each.warming_up for _, each in timed) + max(work / workers, longest)

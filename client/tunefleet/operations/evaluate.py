@@ -1,0 +1,52 @@
+"""Scores a sweep's finished runs on other data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunefleet.display.terminal import notify
+from tunefleet.fleet.connection import Connection
+from tunefleet.operations import temporary_sweeps
+from tunefleet.operations.steering import stage_changes
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol.messages import Values
+from tunefleet_common.protocol.results import SweepView
+
+
+@dataclass(frozen=True)
+class Scored:
+    id: int
+    params: dict[str, Any]
+    metrics: Values
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    objective: Mapping[str, str]
+    runs: list[Scored]
+    """The best first."""
+
+
+def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data: Any) -> Evaluation:
+    """The data goes through each run's own `format`, `columns` and `chat`."""
+    sweep = connection.reader().sweep(name)
+    numbers = _chosen(sweep, runs)
+    staged = stage_changes(connection, sweep.reference, numbers[0], {"data.eval": data})["data"]["eval"]
+    if not isinstance(staged, dict):
+        raise InputError(f"{data!r} is no data to evaluate on. Give a file, rows or {{hub: NAME}}.")
+    notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {sweep.name}...")
+    if not runs and sweep.leader not in (None, *numbers):
+        notify(f"warning: run {sweep.leader} leads, but is left out because it has not completed. Name it by its id.")
+    errand = temporary_sweeps.outcome(connection, connection.controller().evaluate(sweep.reference, numbers, staged))
+    parents = [(sweep.run(run.parent or 0), run) for run in errand.ranking()]
+    return Evaluation(
+        sweep.name, errand.objective, [Scored(each.id, each.params, run.metrics, run.error) for each, run in parents]
+    )
+
+
+def _chosen(sweep: SweepView, runs: Sequence[int] | None) -> list[int]:
+    if numbers := [sweep.run(each).id for each in runs or ()] or [r.id for r in sweep.runs if r.state == "completed"]:
+        return list(dict.fromkeys(numbers))
+    raise InputError(f"No run of '{sweep.name}' has completed. Wait for one, or name stopped runs by their ids.")

@@ -1,0 +1,59 @@
+"""Stops, resumes, deletes and clones. Each needs the controller, so each starts the local fleet if that is down."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from tunefleet.display.terminal import notify
+from tunefleet.fleet.connection import Connection
+from tunefleet.operations.waiting import POLL_SECONDS
+from tunefleet.submit.spec_file import SpecSource
+from tunefleet.submit.staging import stage
+from tunefleet_common.errors import InputError, suggest
+from tunefleet_common.protocol.results import RunView
+from tunefleet_common.spec.cloning import clone_values
+from tunefleet_common.spec.config import Start
+from tunefleet_common.spec.space import Tree
+
+
+def order(
+    connection: Connection, verb: Literal["stop", "resume", "delete"], name: str, runs: Sequence[int] | None
+) -> None:
+    """For the given runs or, with None, the whole sweep. A stop returns once the runs have left their workers."""
+    sweep = connection.reader().sweep(name)  # A wrong name is refused before a fleet is started for it.
+    numbers = None if runs is None else [sweep.run(number).id for number in runs]
+    api = connection.controller()
+    api.order(verb, sweep.reference, numbers)
+    if sweep.owner != connection.settings.user:
+        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+    while verb == "stop" and any(
+        run.worker and run.saving for run in api.sweep(sweep.reference).runs if numbers is None or run.id in numbers
+    ):
+        time.sleep(POLL_SECONDS / 5)
+
+
+def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any], start: str) -> RunView:
+    """Paths in `changes` are relative to the current folder."""
+    if start not in get_args(Start):
+        raise InputError(f"A clone cannot start from '{start}'. {suggest(start, get_args(Start), 'starts')}")
+    sweep = connection.reader().sweep(name)
+    staged = stage_changes(connection, sweep.reference, sweep.run(run).id, changes)
+    blocks = {str(key).partition(".")[0] for key in changes}
+    made = connection.controller().clone(sweep.reference, run, {block: staged[block] for block in blocks}, start)
+    for warning in connection.reader().sweep(sweep.reference).warnings:
+        if warning not in sweep.warnings:
+            notify(f"warning: {warning}")
+    return made
+
+
+def stage_changes(connection: Connection, name: str, run: int, changes: Mapping[str, Any]) -> Tree:
+    """Checks changes to a run and uploads what they name. Returns the changed spec."""
+    api = connection.controller()
+    parent = api.config(name, run)
+    spec = clone_values(parent, dict(changes)) | {"trainer": parent.trainer}
+    with stage(SpecSource(spec, Path.cwd()), connection.catalog()) as staged:
+        api.upload(staged.uploads.values())
+    for note in staged.notes:
+        notify(f"warning: {note}")
+    return staged.spec

@@ -1,0 +1,100 @@
+"""Follows sweeps to their end: with a live table on a terminal, and with plain lines elsewhere."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+from rich.console import Group
+from rich.live import Live
+
+from tunefleet.display import notebook, tables
+from tunefleet.display.terminal import notify
+from tunefleet.fleet.api import Api, Unreachable
+from tunefleet.fleet.connection import Connection
+from tunefleet_common.errors import FleetError
+from tunefleet_common.protocol.results import SweepView, WorkerView
+
+POLL_SECONDS = 0.25
+_PATIENCE_SECONDS = 120
+"""How long a controller that has answered before may stay away."""
+_NO_WORKER_SECONDS = 10
+
+Show = Callable[[list[SweepView]], None]
+
+
+def follow(
+    connection: Connection, names: Sequence[str], timeout: float | None = None, show: Show | None = None
+) -> list[SweepView]:
+    """`show` takes the place of the display."""
+    began, answered_at, told, active = time.monotonic(), None, False, list(names)
+    with nullcontext(show) if show else _display() as show:
+        while True:
+            reader = connection.reader()
+            try:
+                sweeps = [reader.sweep(name) for name in names]
+                names, answered_at = [sweep.reference for sweep in sweeps], time.monotonic()
+                if not told and answered_at - began > _NO_WORKER_SECONDS and sweeps[0].state == "waiting":
+                    told = not reader.status().workers
+                    if told:
+                        notify("No worker has joined this fleet. Start one with `tunefleet worker`.")
+                if connection.started_fleet and any(sweep.paused for sweep in sweeps):
+                    _require_a_device(reader.status().workers)
+            except Unreachable:
+                if answered_at is None or time.monotonic() - answered_at > _PATIENCE_SECONDS:
+                    raise
+            else:
+                show(sweeps)
+                for sweep in sweeps:
+                    connection.warn(sweep)
+                if not (active := [sweep.name for sweep in sweeps if sweep.active]):
+                    return sweeps
+                if not isinstance(reader, Api):
+                    raise FleetError(f"The fleet is down, and {active[0]} has not finished. `tunefleet up` goes on.")
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise TimeoutError(f"{', '.join(active)} did not finish in {timeout} s, and is still running.")
+            time.sleep(POLL_SECONDS)
+
+
+def _require_a_device(workers: list[WorkerView]) -> None:
+    """A fleet that was started for this command would wait for ever if none of its GPUs computes."""
+    if workers and all(worker.set_aside and not worker.pid for worker in workers):
+        raise FleetError(f"No worker can train. {workers[0].set_aside}")
+
+
+@contextmanager
+def _display() -> Iterator[Show]:
+    console = tables.console(stderr=True)
+    if notebook.in_notebook() or not console.is_terminal:
+        yield notebook.live_output() if notebook.in_notebook() else _PlainLines()
+        return
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+
+        def show(sweeps: list[SweepView]) -> None:
+            most_rows = max(3, (console.height - 2) // len(sweeps) // 2 - 2)  # A row may wrap once.
+            live.update(
+                Group(*(tables.progress_table(sweep, most_rows, console.width) for sweep in sweeps)), refresh=True
+            )
+
+        yield show
+
+
+class _PlainLines:
+    """A line when a run has a new score or has ended, and one a minute while neither happens."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[str, int], tuple[object, float]] = {}
+
+    def __call__(self, sweeps: list[SweepView]) -> None:
+        for sweep in sweeps:
+            for run in sweep.runs:
+                news = (run.score, run.state if run.state not in ("waiting", "running") else None)
+                known, printed_at = self._last.setdefault((sweep.id, run.id), ((None, None), time.monotonic()))
+                if news == known and (run.state != "running" or time.monotonic() - printed_at < 60):
+                    continue
+                self._last[sweep.id, run.id] = (news, time.monotonic())
+                values = {"loss": run.metrics.get("loss"), sweep.metric: run.score}
+                parts = [f"step {tables.steps(run)}"] if run.total_steps else ["starting"] * (not news[1])
+                parts += [f"{name} {tables.number(value)}" for name, value in values.items() if value is not None]
+                parts += [f"{speed:,.0f} tokens/s"] if (speed := run.throughput.get("tokens_per_second")) else []
+                parts += [run.state] if news[1] else []
+                notify(f"{sweep.name} run {run.id}{f' ({run.label})' if run.label else ''}: {', '.join(parts)}")

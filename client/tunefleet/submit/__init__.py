@@ -1,0 +1,1 @@
+"""Reads a spec, and stages its data and functions for a fleet."""

@@ -1,0 +1,58 @@
+"""A spec's values as the workers can take them: plain JSON, with absolute paths."""
+
+import dataclasses
+import enum
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tunefleet.datafiles.paths import resolve
+from tunefleet_common.errors import Fault, KeyPath, SpecError
+from tunefleet_common.spec import space
+from tunefleet_common.spec.plan import MODEL_KEYS
+
+_PATH_KEYS = [f"{model}.{key}" for model in MODEL_KEYS for key in ("name", "adapter", "tokenizer")]
+
+
+def make_plain(spec: space.Tree, folder: Path) -> space.Tree:
+    spec = space.rewrite_all(spec, [*_PATH_KEYS, "args.chat_template_path"], lambda name: _absolute(name, folder))
+    return _plain(space.rewrite(spec, "lora", _lora_fields), ())
+
+
+def _absolute(name: Any, folder: Path) -> Any:
+    """A path is made absolute. Anything else, such as a Hub name, stays."""
+    if not isinstance(name, str | os.PathLike) or not name:
+        return name
+    path = resolve(folder, name)
+    is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or os.path.exists(path)  # noqa: PTH110
+    return os.path.abspath(path) if is_path else name  # noqa: PTH100 - A link may not resolve alike for the workers.
+
+
+def _lora_fields(lora: Any) -> Any:
+    """A `peft.LoraConfig` as the fields that it sets."""
+    if not dataclasses.is_dataclass(lora) or isinstance(lora, type):
+        return lora
+    values, defaults = dataclasses.asdict(lora), dataclasses.asdict(type(lora)())
+    return {key: value for key, value in values.items() if value != defaults[key]}
+
+
+def _plain(value: Any, path: KeyPath) -> Any:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    elif hasattr(value, "quant_method"):
+        value = value.to_dict()
+    elif isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif type(value).__name__ == "dtype":
+        value = str(value).removeprefix("torch.")
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | range):
+        items = sorted(value) if isinstance(value, set) else value
+        return [_plain(item, (*path, index)) for index, item in enumerate(items)]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise SpecError([Fault(path, f"a {type(value).__name__} cannot be sent to the workers. Give plain values.")])

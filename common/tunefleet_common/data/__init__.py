@@ -1,0 +1,1 @@
+"""The shapes of the rows that the trainers read."""

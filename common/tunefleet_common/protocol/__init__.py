@@ -1,0 +1,1 @@
+"""What the client, the controller and the workers tell each other."""

@@ -1,0 +1,323 @@
+"""What the controller and the workers tell each other. All of it travels as JSON."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
+
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.policies import Cadence
+
+Values = dict[str, int | float | None]
+"""Logged values by name. None stands for a value that is not finite."""
+
+
+def curves_of(values: Values, throughput: Values) -> Values:
+    return values | {f"throughput/{name}": value for name, value in throughput.items()}
+
+
+class RunKey(NamedTuple):
+    sweep: str
+    run: int
+
+    def __str__(self) -> str:
+        return f"{self.sweep}/{self.run}"
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Logged(Message):
+    """A run's latest values at one step."""
+
+    metrics: Values = {}
+    means: Values = {}
+    evaluated_step: int | None = None
+
+
+class Saved(Message):
+    """A run's state in a file: a snapshot in `host`'s shared memory or, with no host, a checkpoint in the store.
+
+    A checkpoint has the `id` of the snapshot that it is a copy of.
+    """
+
+    id: str
+    step: int
+    host: str | None
+    location: str
+    bytes: int
+    checksum: str
+    logged: Logged = Logged()
+    """What the run shows if it falls back to this state. The controller fills it in when it commits the state."""
+
+
+class SnapshotEntry(Message):
+    """A line of the snapshot registry, from which each host's janitor learns what to keep and to copy."""
+
+    run: RunKey
+    snapshot: Saved
+    checkpoint: Literal["none", "wanted", "written"]
+
+
+class Sample(Message):
+    """Text that a run generated for an eval prompt."""
+
+    step: int
+    prompt: str
+    prediction: str
+    reference: str | None
+
+
+class Row(Message):
+    """All that a run logged at one step."""
+
+    step: int
+    at: float
+    values: Values
+    samples: list[Sample] = []
+    throughput: Values = {}
+    """What the worker measured. It is kept apart from `values`, which are those of plain TRL."""
+
+    @property
+    def curves(self) -> Values:
+        return curves_of(self.values, self.throughput)
+
+
+class ChunkSpan(Message):
+    worker: str
+    from_step: int
+    to_step: int
+    first_step_at: float
+    last_step_at: float
+    ended_at: float | None = None
+    """When its evaluation, its snapshot and any model were done."""
+    step_seconds: float = 0
+    eval_seconds: float = 0
+
+
+Purpose = Literal["train", "evaluate", "estimate"]
+"""What a sweep's runs are for. Those that only evaluate or are only timed end after one task."""
+
+
+class ChunkTask(Message):
+    """Go on from `state`, or from the start, to the end of the next chunk or the next rung."""
+
+    lease: str
+    turn: int
+    """How many tasks the run has had, with this one."""
+    purpose: Purpose
+    run: RunKey
+    config: RunConfig
+    chunks: int
+    rungs: list[float]
+    """Shares of the run at which it is evaluated and handed back."""
+    judged_at_evaluations: bool
+    """Hand it back after each evaluation, so that where it is pruned does not depend on timing."""
+    cadence: Cadence
+    state: Saved | None
+    weights: Saved | None
+    """Without a `state`, the run starts from the weights in this."""
+    only_model: bool
+    """Train nothing, and write the model at `state`, where the run was stopped."""
+    baseline: Values | None
+    """The evaluation at step 0, if a run with the same start has made it."""
+    evict: list[RunKey]
+    """Runs that the worker holds live, but that have moved on or ended."""
+    alone: bool
+    """The run has lacked memory, so the worker keeps no other beside it."""
+    unsaved_state: str | None = None
+    """The id of a state that this worker is still writing. The run goes on from that one, in the worker's memory."""
+    saves_first: bool = False
+    """Write the snapshot before taking another task."""
+    is_evaluated: bool = False
+    """Whether the run has been evaluated at `state`. If not, a task that only writes its model evaluates it too."""
+    model: str | None = None
+    """The location of the model that a task of `tunefleet evaluate` scores."""
+
+    @property
+    def log_piece(self) -> str:
+        return f"{self.turn:08}-{self.lease}"
+
+
+class WorkerInfo(Message):
+    id: str
+    name: str
+    host: str
+    device: str
+    session: str
+    """Changes when the worker's supervisor is started anew."""
+
+
+class Holdings(Message):
+    """What a worker has in memory: its live runs with the state that each stands at, and its base model."""
+
+    live: list[tuple[RunKey, str]] = []
+    base: str | None = None
+
+
+class Heartbeat(Message):
+    """`pid` is the process that trains, and None while one is starting. `lease` is what it is busy with."""
+
+    type: Literal["heartbeat"] = "heartbeat"
+    worker: WorkerInfo
+    pid: int | None
+    lease: str | None = None
+    saving: str | None = None
+    """The oldest lease that it works on, which is an earlier one while that one's snapshot is written."""
+    memory: int = 0
+    """Its GPU's, in bytes."""
+    problem: str | None = None
+    """Why the device has failed the test that comes before any work."""
+
+
+class Leaving(Message):
+    """The worker wants no more tasks, and will hand its run back at the next step."""
+
+    type: Literal["leaving"] = "leaving"
+    worker: WorkerInfo
+
+
+class Left(Message):
+    type: Literal["left"] = "left"
+    worker: str
+
+
+class HostAlive(Message):
+    """From a host's supervisor. Its snapshots are sound and can be checkpointed, even if its workers are silent."""
+
+    type: Literal["host_alive"] = "host_alive"
+    host: str
+
+
+class Started(Message):
+    type: Literal["started"] = "started"
+    lease: str
+
+
+class Platform(Message):
+    """What a run's last bits depend on, beside its configuration."""
+
+    torch: str
+    device: str
+
+
+class Progress(Message):
+    type: Literal["progress"] = "progress"
+    lease: str
+    step: int
+    total_steps: int
+    seconds_per_step: float | None = None
+    throughput: Values = {}
+    rows: list[Row] = []
+    warnings: list[str] = []
+    platform: Platform | None = None
+    """Sent when the run's trainer has been built."""
+
+
+class StateSaved(Message):
+    """A snapshot from the middle of a chunk, which goes on. A checkpoint of it is due."""
+
+    type: Literal["state_saved"] = "state_saved"
+    lease: str
+    state: Saved
+
+
+class ModelWritten(Message):
+    """A model from before the run's end. Of those that come with a `keep`, only the latest so many are kept."""
+
+    type: Literal["model_written"] = "model_written"
+    lease: str
+    step: int
+    location: str
+    keep: PositiveInt | None = None
+
+
+class StepsDone(Message):
+    """The device is free for another task. The chunk ends once its snapshot, `state_id`, has been written."""
+
+    type: Literal["steps_done"] = "steps_done"
+    lease: str
+    step: int
+    state_id: str
+    holdings: Holdings
+
+
+class ChunkDone(Message):
+    """The task is over. `state` is None if it took no step, and `model` is set if the run is at its end."""
+
+    type: Literal["chunk_done"] = "chunk_done"
+    lease: str
+    state: Saved | None = None
+    span: ChunkSpan | None = None
+    means: Values = {}
+    """The training values' means over the chunk."""
+    checkpoint_due: bool = False
+    model: str | None = None
+    warnings: list[str] = []
+    holdings: Holdings = Holdings()
+
+
+FailureCause = Literal[
+    "input", "exception", "device", "state", "missing", "diverged", "memory", "stall", "crash", "disk", "kernel"
+]
+
+
+class ChunkFailed(Message):
+    type: Literal["chunk_failed"] = "chunk_failed"
+    lease: str
+    cause: FailureCause
+    message: str
+    holdings: Holdings = Holdings()
+
+
+class Checkpointed(Message):
+    type: Literal["checkpointed"] = "checkpointed"
+    run: RunKey
+    checkpoint: Saved
+
+
+class CheckpointFailed(Message):
+    """The janitor will try again."""
+
+    type: Literal["checkpoint_failed"] = "checkpoint_failed"
+    run: RunKey
+    message: str
+
+
+class SnapshotLost(Message):
+    """The janitor found the snapshot missing or damaged."""
+
+    type: Literal["snapshot_lost"] = "snapshot_lost"
+    run: RunKey
+    id: str
+
+
+JanitorReport = Checkpointed | CheckpointFailed | SnapshotLost
+LeaseReport = Started | Progress | StateSaved | ModelWritten | StepsDone | ChunkDone | ChunkFailed
+Report = Heartbeat | HostAlive | Leaving | Left | JanitorReport | LeaseReport
+REPORT: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
+
+
+class Lookup(Message):
+    kind: Literal["model", "tokenizer", "adapter", "dataset", "python", "module"]
+    name: str
+    revision: str | None = None
+    subfolders: list[str] = []
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it names files on the workers, which are pinned by their contents."""
+        return self.kind == "module" or (self.kind != "dataset" and self.name.startswith("/"))
+
+
+class Answer(Message):
+    revision: str | None = None
+    problem: str | None = None
+
+
+class CheckReport(Message):
+    """What came of trying a spec's data and functions."""
+
+    lines: list[str]
+    warnings: list[str]
+    problem: str | None

@@ -1,0 +1,290 @@
+"""What users are told about the fleet, its sweeps and their runs."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, computed_field
+
+from tunefleet_common.errors import NotFoundError, suggest
+from tunefleet_common.protocol.messages import ChunkSpan, Platform, Row, Sample, Values
+from tunefleet_common.spec.config import Start
+
+RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
+StoppedBy = Literal["user", "sweep", "spec", "parent"]
+"""`user` is an order for this very run, and `sweep` one for all."""
+SweepState = Literal["waiting", "running", "stopped", "finished"]
+
+
+_BY_ID = "."
+"""No sweep's name begins with it."""
+
+
+def reference_to(sweep_id: str) -> str:
+    """Stands wherever a sweep's name does, and means the same sweep after another has taken that name."""
+    return _BY_ID + sweep_id
+
+
+def referred_id(name: str) -> str | None:
+    return name.removeprefix(_BY_ID) if name.startswith(_BY_ID) else None
+
+
+def badness(score: float | None, direction: str) -> float:
+    """Lower is better, and no score is the worst."""
+    return math.inf if score is None else score if direction == "min" else -score
+
+
+class RunHistory(BaseModel):
+    rows: list[Row] = []
+    chunks: list[ChunkSpan] = []
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for row in self.rows for sample in row.samples]
+
+
+class RunChunk(ChunkSpan):
+    run: int
+
+
+class ParentRun(BaseModel):
+    sweep: str
+    run: int
+
+
+class RunView(BaseModel):
+    id: int
+    state: RunState
+    rank: int = 0
+    params: dict[str, Any]
+    parent: int | None = None
+    start: Start = "fresh"
+    starts_from: ParentRun | None = None
+    step: int
+    total_steps: int | None
+    metrics: Values
+    throughput: Values = {}
+    score: float | None
+    """The first objective's latest value."""
+    scores: Values
+    """That of each objective."""
+    pareto: bool = False
+    """With several objectives: whether no run is as good in all of them and better in one."""
+    evaluated_step: int | None = None
+    """The step of its latest evaluation."""
+    baseline: float | None
+    """The objective's value at step 0."""
+    curve: list[float]
+    """The training loss so far, thinned out."""
+    seconds_left: float | None
+    """The time on a worker that the run still needs."""
+    worker: str | None
+    retries: int
+    platforms: list[Platform] = []
+    """Each version of torch and kind of device that the run has trained on."""
+    stopped_by: StoppedBy | None = None
+    reason: str | None
+    """Why it was stopped or pruned, or how it diverged."""
+    error: str | None
+    bad_input: bool
+    """Whether `error` lies in the spec or the data."""
+    model: str | None
+    models: dict[int, str]
+    """Every model that it has, by step."""
+    saving: bool
+    """Whether the model of the step at which it stopped is still to be written or scored."""
+    history: list[Values] | None = None
+    chunks: list[ChunkSpan] | None = None
+    samples: list[Sample] | None = None
+
+    def add(self, recorded: RunHistory) -> None:
+        self.history = [{"step": row.step, **row.values} for row in recorded.rows]
+        self.chunks, self.samples = recorded.chunks, recorded.samples
+
+    @property
+    def label(self) -> str:
+        return label(self.params)
+
+    @property
+    def may_win(self) -> bool:
+        return self.score is not None and self.state not in ("failed", "diverged")
+
+
+def label(params: dict[str, Any]) -> str:
+    """The values that set a run apart, with keys as short as they can be without clashing."""
+    short = [key.rpartition(".")[2] for key in params]
+    names = [name if short.count(name) == 1 else key for name, key in zip(short, params, strict=True)]
+    return " ".join(f"{name}={_plain(value)}" for name, value in zip(names, params.values(), strict=True))
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_plain, value))
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+class SweepView(BaseModel):
+    id: str
+    name: str
+    state: SweepState
+    owner: str
+    objective: dict[str, Literal["min", "max"]]
+    best: int | None = None
+    warnings: list[str]
+    paused: str | None = None
+    """Why it cannot go on for now. It goes on by itself once that has passed."""
+    waits_for: list[str] = []
+    """The sweeps that must end before some of its runs can start."""
+    trials_left: int
+    """Runs that the search has yet to add."""
+    runs: list[RunView]
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.objective))
+
+    @property
+    def reference(self) -> str:
+        return reference_to(self.id)
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("waiting", "running")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def steps_saved(self) -> int:
+        """The steps that pruned and diverged runs did not take."""
+        return sum(
+            (run.total_steps or 0) - run.step
+            for run in self.runs
+            if run.state in ("pruned", "diverged") and run.total_steps
+        )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def seconds_left(self) -> float | None:
+        """A run that has not begun is taken to need as long as the others do on average."""
+        active = [run for run in self.runs if run.state in ("waiting", "running")]
+        whole = [
+            run.seconds_left / (1 - run.step / run.total_steps)
+            for run in active
+            if run.seconds_left is not None and run.total_steps and run.step < run.total_steps
+        ]
+        if not whole:
+            return None
+        known = [run.seconds_left for run in active if run.seconds_left is not None]
+        total = sum(known) + (len(active) - len(known) + self.trials_left) * sum(whole) / len(whole)
+        return total / max(1, sum(run.state == "running" for run in active))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def leader(self) -> int | None:
+        """The run with the best score in any state. It is `best`, unless a run that has not completed is ahead."""
+        able = [run for run in self.runs if run.may_win and (run.step or run.id == self.best)]
+        leader = min(able, key=lambda run: (self._badness(run.score), run.id != self.best, run.rank), default=None)
+        return leader.id if leader else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def notices(self) -> list[str]:
+        """What to know about the best run before using it. These go wherever the best run is shown."""
+        if self.best is None:
+            return []
+        best, leader, notices = self.run(self.best), self.run(self.leader or self.best), []
+        if leader is not best:
+            rule = "completed runs come first" if best.state == "completed" else "pruning has ended that one"
+            notices.append(
+                f"Run {leader.id} leads with {self.metric} {leader.score:.5g}, but is {leader.state} at step "
+                f"{leader.step} of {leader.total_steps}. Run {best.id} is named best with {best.score:.5g}, because "
+                f"{rule}."
+            )
+        if best.model and best.baseline is not None and self._badness(best.score) > self._badness(best.baseline):
+            notices.append(
+                f"The best run's model is worse than the one that it started from: run {best.id} has {self.metric} "
+                f"{best.score:.5g}, and had {best.baseline:.5g} at step 0."
+            )
+        return notices
+
+    def _badness(self, score: float | None) -> float:
+        return badness(score, self.objective[self.metric])
+
+    def ranking(self) -> list[RunView]:
+        """Completed runs first, pruned ones late and broken ones last, each group from the best score on."""
+        groups = {"completed": 0, "pruned": 2, "diverged": 3, "failed": 4}
+
+        def place(run: RunView) -> tuple[float, ...]:
+            got = run.step / (run.total_steps or 1) if run.state == "pruned" else 0
+            return groups.get(run.state, 1), -round(got, 2), self._badness(run.score), run.id
+
+        return sorted(self.runs, key=place)
+
+    def mark_leaders(self) -> None:
+        """Sets `best`, each run's `rank` and, with several objectives, its `pareto`."""
+        ranking = self.ranking()
+        for rank, run in enumerate(ranking, 1):
+            run.rank = rank
+        able = [run for run in ranking if run.may_win]
+        self.best = able[0].id if able else None
+        rivals = [run for run in able if run.state == "completed"] or able
+        costs = {run.id: [badness(run.scores[name], way) for name, way in self.objective.items()] for run in rivals}
+        front: list[list[float]] = []
+        # In this order, whatever dominates a run comes before it.
+        for run in sorted(rivals, key=lambda run: costs[run.id]) if len(self.objective) > 1 else ():
+            cost = costs[run.id]
+            run.pareto = not any(other != cost and all(map(operator.le, other, cost)) for other in front)
+            front += [cost] * run.pareto
+
+    def run(self, run_id: int) -> RunView:
+        for run in self.runs:
+            if run.id == run_id:
+                return run
+        raise self.unknown_run(run_id)
+
+    def unknown_run(self, run_id: object) -> NotFoundError:
+        ids = [str(run.id) for run in self.runs]
+        known = ", ".join(ids if len(ids) <= 20 else [*ids[:10], "...", ids[-1]])
+        return NotFoundError(f"Sweep '{self.name}' has no run {run_id!r}. Its runs are: {known}.")
+
+    def to_json(self) -> str:
+        """One line of JSON, with the runs' histories only if they were asked for."""
+        absent = {"history", "chunks", "samples"} if all(run.history is None for run in self.runs) else set()
+        return self.model_dump_json(exclude={"runs": {"__all__": absent}})
+
+
+class WorkerView(BaseModel):
+    name: str
+    device: str
+    pid: int | None
+    sweep: str | None
+    run: int | None
+    set_aside: str | None = None
+    """Why it gets no tasks for now."""
+
+    @property
+    def activity(self) -> str:
+        if self.run:
+            return f"{self.sweep}, run {self.run}"
+        if self.set_aside:
+            return f"set aside: {self.set_aside}"
+        return "idle" if self.pid else "starting"
+
+
+class SweepBrief(BaseModel):
+    id: str = ""
+    name: str
+    state: SweepState
+
+
+class FleetView(BaseModel):
+    workers: list[WorkerView]
+    sweeps: list[SweepBrief]
+
+
+def unknown_sweep(name: str, known: Iterable[str]) -> NotFoundError:
+    if sweep_id := referred_id(name):
+        return NotFoundError(f"The sweep with the id '{sweep_id}' has been deleted. Look up any new one by its name.")
+    return NotFoundError(f"There is no sweep named '{name}'. {suggest(name, known, 'sweeps')}")

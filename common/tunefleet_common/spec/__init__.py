@@ -1,0 +1,1 @@
+"""What users write: a sweep's spec, its checks, and the runs' configurations."""

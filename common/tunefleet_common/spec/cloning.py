@@ -1,0 +1,91 @@
+"""A clone's configuration: its parent's, with some values changed."""
+
+import math
+from collections.abc import Iterator
+
+from tunefleet_common.errors import Fault, SpecError, suggest, suggest_block
+from tunefleet_common.limits import MAX_CHANGES
+from tunefleet_common.spec import space
+from tunefleet_common.spec.config import RunConfig, Start
+from tunefleet_common.spec.plan import RUN_KEYS, SweepSettings, flat_by_content, normalize
+from tunefleet_common.spec.size_limits import require_bounded
+
+_SAME_SHAPE = {"lora.lora_dropout", "lora.lora_alpha", "lora.alpha_pattern", "lora.use_rslora"}
+# They decide which rows a step holds, or what the optimizer keeps.
+_POSITION_ARGS = {
+    "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "generation_batch_size",
+    "steps_per_generation", "num_iterations", "packing", "packing_strategy", "train_sampling_strategy",
+    "dataloader_drop_last", "shuffle_dataset", "optim", "optim_args", "optim_target_modules",
+}  # fmt: skip
+_POSITION_DATA = {"train", "limit", "format", "columns"}
+_TRLS_EPOCHS = 3
+
+
+def _written(config: RunConfig) -> space.Tree:
+    return {
+        key: value for key, value in config.model_dump(mode="json", exclude_defaults=True).items() if key in RUN_KEYS
+    }
+
+
+def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
+    """The parent's values with `changes`, whose keys may be dotted, laid over them."""
+    if len(changes) > MAX_CHANGES:
+        raise SpecError([Fault((), f"a clone can change at most {MAX_CHANGES:,} keys. Give whole blocks instead.")])
+    nested = [space.nest(str(key), value) for key, value in changes.items()]
+    require_bounded(*nested, with_rows=True)
+    before = values = _written(parent)
+    for change in nested:
+        if (head := next(iter(change))) not in RUN_KEYS:
+            hint = (suggest if head in SweepSettings.model_fields else suggest_block)(head, RUN_KEYS)
+            raise SpecError([Fault((head,), f"a clone cannot change this. {hint}")])
+        values = space.overlay(values, normalize(change))
+    for block in ("model", "reference"):  # A pinned revision belongs to the name that it was pinned for.
+        old, new = before.get(block) or {}, values.get(block)
+        for name, revision in (("name", "revision"), ("adapter", "adapter_revision")) if isinstance(new, dict) else ():
+            if values[block].get(name) != old.get(name) and values[block].get(revision) == old.get(revision):
+                values = values | {block: values[block] | {revision: None}}
+        if isinstance(new, dict) and new.get("tokenizer") != old.get("tokenizer") and "tokenizer" in old:
+            values = values | {block: _without_tokenizer_revision(values[block], old)}
+    return values
+
+
+def _without_tokenizer_revision(model: space.Tree, parents: space.Tree) -> space.Tree:
+    options, pinned = model.get("tokenizer_kwargs"), parents.get("tokenizer_kwargs", {}).get("revision")
+    if not isinstance(options, dict) or options.get("revision") != pinned:
+        return model
+    return model | {"tokenizer_kwargs": {key: value for key, value in options.items() if key != "revision"}}
+
+
+def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[Fault]:
+    """The changes with which the clone could not take over its parent's weights or state."""
+    if start == "fresh":
+        return
+    before, after = space.differences([flat_by_content(parent), flat_by_content(clone)])
+    for key in sorted({*before, *after}):
+        block, name, *_ = [*key.split("."), ""]
+        splits = key == "data.eval" and float in (type(before.get(key)), type(after.get(key)))
+        if (block in ("model", "lora") and f"{block}.{name}" not in _SAME_SHAPE) or name == "chat_template_path":
+            problem = f"this changes the shape of the weights, so a '{start}' clone cannot have it. Start it 'fresh'."
+        elif start == "state" and (splits or name in {"args": _POSITION_ARGS, "data": _POSITION_DATA}.get(block, ())):
+            problem = (
+                "this changes the batches or the optimizer, so the clone could not go on from its parent's state. "
+                "Start it from 'weights' or 'fresh'."
+            )
+        else:
+            continue
+        yield Fault(tuple(key.split(".")), problem)
+
+
+def _length(config: RunConfig) -> tuple[str, float]:
+    steps = config.args.get("max_steps", 0)
+    return ("steps", steps) if steps > 0 else ("epochs", config.args.get("num_train_epochs", _TRLS_EPOCHS))
+
+
+def most_steps(clone: RunConfig, parent: RunConfig, parents_steps: int) -> float:
+    """A `state` clone ends by this step, as far as that is known before it is built."""
+    (unit, size), (parents_unit, parents_size) = _length(clone), _length(parent)
+    if (unit, size) == (parents_unit, parents_size):
+        return parents_steps
+    if unit == "steps":
+        return size
+    return math.ceil(parents_steps * size / parents_size) if unit == parents_unit and size < parents_size else math.inf

@@ -1,0 +1,175 @@
+"""Says when runs differ in a setting that changes what their objective measures, and not just how good they get."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tunefleet_common.spec import objectives
+from tunefleet_common.spec.space import Tree
+
+
+@dataclass(frozen=True)
+class _Rule:
+    traits: set[str]
+    """The rule holds for a metric that has all of these. See `_traits`."""
+    keys: tuple[str, ...]
+    """Each stands for all the keys below it too."""
+    reason: str
+
+
+def _args(names: str) -> tuple[str, ...]:
+    return tuple(f"args.{name}" for name in names.split())
+
+
+_BASE = ("model.name", "model.factory", "model.sweep")
+_TOKENIZER = (*_BASE, "model.tokenizer", "model.tokenizer_kwargs")
+_MASKS = _args(
+    "completion_only_loss assistant_only_loss max_length truncation_mode packing packing_strategy "
+    "chat_template_path dataset_text_field dataset_kwargs eos_token"
+)
+_LOSSES = _args(
+    "loss_type loss_weights label_smoothing label_smoothing_factor router_aux_loss_coef beta f_divergence_type "
+    "f_alpha_divergence_coef use_weighting discopop_tau epsilon epsilon_high delta sapo_temperature_neg "
+    "sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg importance_sampling_level "
+    "multi_objective_aggregation scale_rewards mask_truncated_completions top_entropy_quantile entropy_coef "
+    "use_adaptive_entropy off_policy_mask_threshold use_bias_correction_kl"
+)
+_SAMPLING = _args(
+    "temperature top_p top_k min_p repetition_penalty generation_kwargs max_completion_length "
+    "max_tool_calling_iterations"
+)
+_OTHER_ROWS = "it is taken over other rows"
+_OTHER_TOKENS = "it is taken over other tokens"
+_BY_BATCH = "TRL takes the mean of the eval batches' means, which moves with the rows that share a batch"
+_OTHER_REFERENCE = "it is relative to the reference model"
+
+_RULES = (
+    _Rule({"eval"}, ("data.eval", "data.eval_limit"), _OTHER_ROWS),
+    _Rule({"eval", "held out"}, ("data.train",), _OTHER_ROWS),
+    _Rule({"eval", "batched"}, _args("dataloader_drop_last"), _OTHER_ROWS),
+    _Rule({"train"}, ("data.train", "data.limit"), _OTHER_ROWS),
+    _Rule(
+        set(), ("data.format", "data.columns", "data.chat", "args.chat_template_kwargs"), "the rows read differently"
+    ),
+    _Rule(set(), ("trainer_kwargs",), "that function can set another loss, collator or metric"),
+    _Rule({"per token"}, _TOKENIZER, "another tokenizer would cut the text into other tokens"),
+    _Rule({"given answers"}, _MASKS, _OTHER_TOKENS),
+    _Rule({"given answers", "eval"}, _args("eval_packing"), _OTHER_TOKENS),
+    _Rule({"given answers", "train"}, ("lora.lora_dropout", "args.neftune_noise_alpha"), "it includes their noise"),
+    _Rule({"eval", "batched"}, _args("per_device_eval_batch_size"), _BY_BATCH),
+    _Rule({"eval", "given answers", "grouped by length"}, _args("train_sampling_strategy"), _BY_BATCH),
+    _Rule({"eval", "sft", "batched"}, _args("shuffle_dataset"), _BY_BATCH),
+    _Rule({"eval", "sft", "batched", "shuffled"}, _args("seed"), _BY_BATCH),
+    _Rule({"loss"}, _LOSSES, "the loss has another formula"),
+    _Rule({"scaled by beta"}, _args("beta"), "DPO's rewards are multiplied by beta"),
+    _Rule({"log-probability"}, _args("ld_alpha"), "the tokens of long answers are weighted differently"),
+    _Rule({"relative"}, ("reference",), _OTHER_REFERENCE),
+    _Rule(
+        {"relative", "own reference"},
+        (*_BASE, "model.rank", "model.revision", "model.adapter", "model.adapter_revision"),
+        f"{_OTHER_REFERENCE}, which is the model that a run starts from",
+    ),
+    _Rule({"sampled"}, _SAMPLING, "the completions are sampled in another way"),
+    _Rule({"per group"}, _args("num_generations num_generations_eval"), "it depends on the size of a group"),
+    _Rule({"reward"}, ("rewards", "args.reward_weights"), "other rewards are added up"),
+    _Rule({"users"}, ("metrics",), "the answers are generated or scored in another way"),
+)
+
+_ABOUT_THE_TRAINING = (objectives.EVAL_SPEEDS | objectives.LOGGED_LATE) - {"train_loss"}
+"""Speeds and counts, which mean the same whatever the settings."""
+
+_REVISIONS = {
+    "model.name": "model.revision",
+    "model.adapter": "model.adapter_revision",
+    "model.tokenizer": "model.tokenizer_kwargs.revision",
+}
+"""Each name is pinned to a revision of its own, so where the names differ, it is enough to say that."""
+
+_GRPO_TRAITS = {
+    "loss": {"loss", "reward", "per group", "per token"},
+    "reward": {"reward"},
+    "reward_std": {"reward"},
+    "frac_reward_zero_std": {"reward", "per group"},
+    "kl": {"relative", "per token"},
+    "entropy": {"per token"},
+    "completions": {"per token"},
+    "clip_ratio": {"loss", "per token"},
+    "rewards": set(),
+}
+"""By the part of the metric's name before any slash."""
+
+_DPO_TRAITS = {
+    "loss": {"loss", "relative", "log-probability", "per token"},
+    "rewards/accuracies": {"relative", "log-probability"},
+    "rewards/chosen": {"relative", "log-probability", "scaled by beta"},
+    "rewards/rejected": {"relative", "log-probability", "scaled by beta"},
+    "rewards/margins": {"relative", "log-probability", "scaled by beta"},
+    "logps/chosen": {"log-probability"},
+    "logps/rejected": {"log-probability"},
+}
+
+
+def _traits(trainer: str, metric: str, runs: list[Tree]) -> set[str]:
+    """What the metric is made of."""
+    name = metric.removeprefix("eval_").removeprefix("train_")
+    traits = {trainer, "eval" if metric.startswith("eval_") else "train"}
+    if trainer == "grpo" and (family := name.partition("/")[0]) in _GRPO_TRAITS:
+        traits |= {"batched", "sampled", *_GRPO_TRAITS[family]}
+    elif trainer == "dpo" and name in _DPO_TRAITS:
+        traits |= {"batched", "given answers", *_DPO_TRAITS[name]}
+    elif name in objectives.OWN_VALUES.get(trainer, ()):
+        traits |= {"batched", "given answers", "per token", *({"loss"} & {name})}
+    elif "eval" in traits and any("metrics.function" in run for run in runs):
+        traits.add("users")
+    else:  # A reward or `trainer_kwargs` logs it, from the trainer's own batches.
+        traits |= {"batched", "sampled" if trainer == "grpo" else "given answers"}
+    conditions = {
+        "held out": any(isinstance(run.get("data.eval"), float) for run in runs),
+        "own reference": not all(_values_at("reference", run) for run in runs),
+        "shuffled": any(run.get("args.shuffle_dataset") for run in runs),
+        "grouped by length": any(run.get("args.train_sampling_strategy") == "group_by_length" for run in runs),
+    }
+    return traits | {trait for trait, holds in conditions.items() if holds}
+
+
+def _is_within(key: str, block: str) -> bool:
+    return key == block or key.startswith(f"{block}.")
+
+
+def _values_at(block: str, run: Tree) -> Tree:
+    return {key: value for key, value in run.items() if _is_within(key, block)}
+
+
+def _varied_keys(runs: list[Tree]) -> set[str]:
+    """A value of null counts as one that is not set."""
+    keys = {key for run in runs for key in run}
+    return {key for key in keys if any(run.get(key) != runs[0].get(key) for run in runs)}
+
+
+def _rewards_logged_as(metric: str, runs: list[Tree]) -> set[str]:
+    """TRL logs each of GRPO's rewards as `rewards/NAME/mean`."""
+    if not (logged := re.fullmatch(r"(?:eval_)?rewards/(.+)/(?:mean|std)", metric)):
+        return set()
+    rewards = {str(reward) for run in runs for reward in run["rewards"]}
+    return {reward for reward in rewards if re.search(rf"\b{re.escape(logged[1])}[,']", reward)}
+
+
+def _warning(blocks: list[str], metric: str, reason: str) -> str:
+    names = ", ".join(block.removesuffix(".name") for block in blocks)
+    return f"The runs differ in {names}, so their {metric} may not measure the same thing: {reason}."
+
+
+def comparability_warnings(trainer: str, metrics: Iterable[str], runs: list[Tree]) -> Iterator[str]:
+    """Each of `runs` has dotted keys, and names its data and functions by their content."""
+    varied = _varied_keys(runs)
+    varied -= {revision for name, revision in _REVISIONS.items() if name in varied}
+    for metric in metrics:
+        if metric in _ABOUT_THE_TRAINING:
+            continue
+        traits = _traits(trainer, metric, runs)
+        for rule in [rule for rule in _RULES if rule.traits <= traits]:
+            unlike = [block for block in rule.keys if any(_is_within(key, block) for key in varied)]
+            if unlike:
+                yield _warning(unlike, metric, rule.reason)
+        if trainer == "grpo" and len(_rewards_logged_as(metric, runs)) > 1:
+            yield _warning(["rewards"], metric, "different rewards have that name")

@@ -1,0 +1,267 @@
+"""One run's configuration: a spec with every choice made."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, PositiveInt, Tag
+
+from tunefleet_common.spec import space
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+_DATA_LAYOUT = 1
+"""Raised when the same data comes to give other rows, so that no cached ones are used."""
+
+TrainerName = Literal["sft", "dpo", "grpo"]
+Start = Literal["fresh", "weights", "state"]
+"""What a clone takes over from its parent."""
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Name = Annotated[str, Field(min_length=1)]
+
+# Arguments that cannot change what the untrained model scores, so runs that differ only in them share step 0.
+_OPTIMIZATION_ARGS = {
+    "adam_beta1", "adam_beta2", "adam_epsilon", "gradient_accumulation_steps", "learning_rate", "logging_steps",
+    "lr_scheduler_kwargs", "lr_scheduler_type", "max_grad_norm", "max_steps", "num_train_epochs", "optim",
+    "optim_args", "per_device_train_batch_size", "warmup_steps", "weight_decay",
+}  # fmt: skip
+
+
+def python_mismatch(version: str) -> str | None:
+    if version == PYTHON:
+        return None
+    return (
+        f"a function was pickled by Python {version}, and the workers run Python {PYTHON}. Submit from Python "
+        f"{PYTHON}, or put the function in a file and name it as file.py:name."
+    )
+
+
+def digest(*parts: Any) -> str:
+    """A short, stable name for JSON values and models. A field that a later release adds does not change it."""
+    text = json.dumps(parts, sort_keys=True, default=lambda model: model.model_dump(mode="json", exclude_defaults=True))
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+
+class Function(Strict):
+    """A user's function. `call` is `file.py:name`, `package.module:name`, or just the name of a pickled one."""
+
+    call: Name
+    code: Sha256 | None = None
+    """The upload that holds its Bundle, unless the workers import it from a package."""
+    python: str | None = None
+    """The version of Python that pickled it, which alone can load it."""
+    source: str | None = None
+    """A digest of what a pickled function does, or of the source that a package's function had when it was submitted.
+
+    A pickle's bytes also change with line numbers.
+    """
+
+    @property
+    def module(self) -> str | None:
+        """The one that the workers import it from, unless it was uploaded."""
+        return None if self.code else self.call.rpartition(":")[0]
+
+
+class Bundle(Strict):
+    """Users' code on its way to the workers: modules by their relative paths, and perhaps a pickle in Base64."""
+
+    files: dict[str, str]
+    entry: str | None = None
+    pickle: str | None = None
+
+
+class ModelSpec(Strict):
+    name: Name | None = None
+    factory: Function | None = None
+    revision: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
+    quantization: Literal["nf4", "fp4", "int8"] | None = None
+    adapter: Name | None = None
+    adapter_revision: str | None = None
+    kwargs: dict[str, Any] = {}
+    tokenizer: Name | None = None
+    tokenizer_kwargs: dict[str, Any] = {}
+    sweep: Name | None = None
+    top: PositiveInt | None = None
+    """A plan turns it into a choice of `rank`."""
+    rank: PositiveInt | None = None
+
+    @property
+    def label(self) -> str:
+        if self.sweep:
+            return f"the model of the sweep '{self.sweep}'"
+        return self.factory.call if self.factory else str(self.name)
+
+    @property
+    def key(self) -> str:
+        """That of a parent's model is the same before and after the parent has ended."""
+        return digest(self.sweep, self.rank or 1) if self.sweep else digest(self)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization or self.kwargs.get("quantization_config"))
+
+    def laid_over(self, parents: "ModelSpec") -> "ModelSpec":
+        """A parent sweep's model, under what this one sets beside `sweep`."""
+        own = self.model_dump(exclude_defaults=True) | {"kwargs": parents.kwargs | self.kwargs}
+        return parents.model_copy(update=own)
+
+
+class RewardModel(Strict):
+    model: ModelSpec
+
+
+class Metrics(Strict):
+    function: Function
+    generation: dict[str, Any] = {}
+
+
+class Upload(Strict):
+    """Rows that a client read and sent, as JSON Lines. `name` says where they came from."""
+
+    upload: Sha256
+    name: str
+
+
+class HubData(Strict):
+    hub: Name
+    config: str | None = None
+    split: str = "train"
+    revision: str | None = None
+
+    @property
+    def name(self) -> str:
+        return ":".join(filter(None, [self.hub, self.config, self.split]))
+
+
+def _source_kind(value: Any) -> str | None:
+    if isinstance(value, Upload) or (isinstance(value, dict) and "upload" in value):
+        return "<upload>"
+    if isinstance(value, HubData | dict):
+        return "<hub>"
+    return "<share>" if isinstance(value, int | float) else None
+
+
+_SOURCES = Discriminator(
+    _source_kind,
+    custom_error_type="source",
+    custom_error_message="Input should be a file, a list of files or {hub: NAME}",
+)
+_Source = Annotated[Upload, Tag("<upload>")] | Annotated[HubData, Tag("<hub>")]
+_Share = Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
+
+
+class DataSpec(Strict):
+    train: Annotated[_Source, _SOURCES]
+    eval: Annotated[_Source | _Share, _SOURCES] | None = None
+    format: Function | None = None
+    columns: dict[str, str] = {}
+    chat: bool = False
+    limit: PositiveInt | None = None
+    eval_limit: PositiveInt | None = None
+
+
+def _reward_kind(value: Any) -> str:
+    is_model = isinstance(value, RewardModel) or (isinstance(value, dict) and "call" not in value)
+    return "<model>" if is_model else "<function>"
+
+
+_Reward = Annotated[
+    Annotated[Function, Tag("<function>")] | Annotated[RewardModel, Tag("<model>")], Discriminator(_reward_kind)
+]
+
+
+class RunConfig(Strict):
+    trainer: TrainerName
+    model: ModelSpec
+    data: DataSpec
+    lora: dict[str, Any] | None = None
+    args: dict[str, Any] = {}
+    reference: ModelSpec | None = None
+    rewards: list[_Reward] = []
+    metrics: Metrics | None = None
+    trainer_kwargs: Function | None = None
+
+    @property
+    def models(self) -> list[ModelSpec]:
+        """Every model that the run loads, its own first."""
+        rewards = [reward.model for reward in self.rewards if isinstance(reward, RewardModel)]
+        return [self.model, *filter(None, [self.reference]), *rewards]
+
+    @property
+    def functions(self) -> list[Function]:
+        rewards = [reward for reward in self.rewards if isinstance(reward, Function)]
+        others = [self.data.format, self.metrics and self.metrics.function, self.trainer_kwargs]
+        return [each for each in (*(model.factory for model in self.models), *rewards, *others) if each]
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        options = [self.args, *(block for model in self.models for block in (model.kwargs, model.tokenizer_kwargs))]
+        return any(each.get("trust_remote_code") for each in options)
+
+    @property
+    def runs_foreign_code(self) -> bool:
+        """Whether it runs code from outside the training libraries, which may patch those."""
+        return bool(self.functions or self.trusts_remote_code or self.args.get("use_liger_kernel"))
+
+    @property
+    def may_change_anything(self) -> bool:
+        """Of the model and the tokenizer: `trainer_kwargs` gets both, and a chat template may add tokens."""
+        return bool(self.trainer_kwargs) or "chat_template_path" in self.args
+
+    @property
+    def data_key(self) -> str:
+        """Equal for runs with the same rows.
+
+        `trainer_kwargs` may give a formatting function, which `datasets` knows by its name and not by its code.
+        """
+        text_field = self.args.get("dataset_text_field", "text")
+        return digest(_DATA_LAYOUT, self.data, self.trainer, text_field, self.trainer_kwargs)
+
+    @property
+    def optimization_key(self) -> str:
+        """Equal for runs with the same optimizer and schedule."""
+        return digest({key: value for key, value in self.args.items() if key in _OPTIMIZATION_ARGS - {"logging_steps"}})
+
+    @property
+    def start_key(self) -> str:
+        """Equal for runs whose evaluation at step 0 must be the same."""
+        args = {key: value for key, value in self.args.items() if key not in _OPTIMIZATION_ARGS}
+        # An adapter that is initialized in the default way adds exactly zero, whatever its shape.
+        neutral = self.lora is not None and self.lora.get("init_lora_weights", True) is True and not self.trainer_kwargs
+        return digest(self.model_copy(update={"args": args, "lora": {} if neutral else self.lora}))
+
+    def with_parents(self, given: Callable[[ModelSpec], ModelSpec | None]) -> "RunConfig":
+        """With each model that names a sweep filled in, if `given` has one for it."""
+
+        def filled(model: ModelSpec | None) -> ModelSpec | None:
+            return model.laid_over(parents) if model and model.sweep and (parents := given(model)) else model
+
+        return self.model_copy(update={"model": filled(self.model), "reference": filled(self.reference)})
+
+    def flat(self) -> dict[str, Any]:
+        """The values that were set, under dotted keys, as a person would write them."""
+        flat = space.flatten({"lora": None} | self.model_dump(mode="json", exclude_defaults=True))
+        for key, source in (("data.train", self.data.train), ("data.eval", self.data.eval)):
+            if isinstance(source, Upload | HubData):
+                flat[key] = source.name
+        if self.rewards:
+            flat["rewards"] = [each.call if isinstance(each, Function) else each.model.label for each in self.rewards]
+        names = {"model.name": "model", "reference.name": "reference"}
+        return {
+            names.get(key, key): value["call"] if space.is_function(value) else value for key, value in flat.items()
+        }
+
+
+def params_of(configs: list[RunConfig]) -> list[space.Tree]:
+    """For each run, the values that set it apart. A revision does so only where its name does not."""
+    names = {"model.revision": "model", "reference.revision": "reference", "model.adapter_revision": "model.adapter"}
+    names["model.tokenizer_kwargs.revision"] = "model.tokenizer"
+    differing = space.differences([config.flat() for config in configs])
+    return [{key: params[key] for key in params if names.get(key) not in params} for params in differing]

@@ -1,0 +1,98 @@
+"""Values of one run that are each valid, but cannot go together."""
+
+from collections.abc import Iterator
+
+from tunefleet_common.errors import Fault, KeyPath
+from tunefleet_common.limits import MAX_RUNS
+from tunefleet_common.spec.config import ModelSpec, RewardModel, RunConfig
+from tunefleet_common.spec.optimizers import optimizer_of
+
+_GRPO_GENERATIONS = 8
+"""TRL's default for `num_generations`."""
+
+
+def conflicts(config: RunConfig) -> Iterator[Fault]:
+    yield from _evaluation(config)
+    yield from _trainer(config)
+    yield from _model(("model",), config.model)
+    if config.reference:
+        yield from _model(("reference",), config.reference)
+    for index, reward in enumerate(config.rewards):
+        if isinstance(reward, RewardModel):
+            yield from _model(path := ("rewards", index, "model"), reward.model)
+            if reward.model.sweep:
+                yield Fault((*path, "sweep"), "a sweep trains no reward model. Give a name.")
+    lora = config.lora or {}
+    if lora.get("inference_mode") and lora.get("bias", "none") == "none" and not config.trainer_kwargs:
+        yield Fault(("lora", "inference_mode"), "this freezes the adapter, so nothing would be trained. Remove it.")
+    if optimizer_of(config.args).is_low_rank and not config.args.get("optim_target_modules"):
+        problem = "this optimizer needs the modules whose gradients it projects, such as all-linear or [attn, mlp]."
+        yield Fault(("args", "optim_target_modules"), problem)
+    if config.model.is_quantized and config.lora is None and not (config.model.adapter or config.model.sweep):
+        yield Fault(("model", "quantization"), "quantized weights cannot be trained. Add lora, or remove this.")
+
+
+def _evaluation(config: RunConfig) -> Iterator[Fault]:
+    if config.data.eval is not None:
+        return
+    fix = "Set data.eval to a file or a share, such as 0.1."
+    if config.args.get("eval_strategy", "no") != "no" or config.args.get("eval_on_start"):
+        yield Fault(("data", "eval"), f"args asks for evaluation, but there is no eval data. {fix}")
+    if config.data.eval_limit:
+        yield Fault(("data", "eval_limit"), f"there is no eval data to limit. {fix}")
+    if config.metrics:
+        yield Fault(("metrics",), f"these are computed on eval data, and there is none. {fix}")
+
+
+def _trainer(config: RunConfig) -> Iterator[Fault]:
+    if config.reference and config.trainer != "dpo":
+        yield Fault(("reference",), "only DPO takes a reference model. Remove it, or set trainer to dpo.")
+    if config.trainer != "grpo":
+        if config.rewards:
+            yield Fault(("rewards",), "only GRPO takes rewards. Remove them, or set trainer to grpo.")
+        return
+    if not config.rewards:
+        yield Fault(("rewards",), "GRPO needs at least one reward, such as rewards.py:accuracy or {model: NAME}.")
+    weights = config.args.get("reward_weights")
+    if isinstance(weights, list) and len(weights) != len(config.rewards):
+        yield Fault(("args", "reward_weights"), f"give one weight for each of the {len(config.rewards)} rewards.")
+    batch, group = config.args.get("per_device_eval_batch_size"), eval_generations(config)
+    if config.data.eval and isinstance(batch, int) and isinstance(group, int) and batch % group:
+        yield Fault(
+            ("args", "per_device_eval_batch_size"),
+            f"a batch must hold whole groups of {group} generations. Use a multiple of {group}.",
+        )
+
+
+def eval_generations(config: RunConfig) -> int:
+    """How many completions GRPO generates for each eval prompt."""
+    return config.args.get("num_generations_eval") or config.args.get("num_generations") or _GRPO_GENERATIONS
+
+
+def _parent(path: KeyPath, model: ModelSpec) -> Iterator[Fault]:
+    for key in ("revision", "adapter", "adapter_revision") if model.sweep else ("top", "rank"):
+        if getattr(model, key):
+            problem = "the sweep's run decides this" if model.sweep else "this chooses among the runs of a `sweep`"
+            yield Fault((*path, key), f"{problem}. Remove it.")
+    if model.sweep and model.top:
+        yield Fault((*path, "top"), f"this makes a run for each rank, up to {MAX_RUNS:,}. For one run, set only rank.")
+
+
+def _model(path: KeyPath, model: ModelSpec) -> Iterator[Fault]:
+    if sum(way is not None for way in (model.name, model.factory, model.sweep)) != 1:
+        yield Fault(path, "give one of name, factory and sweep, and set any other to null.")
+    yield from _parent(path, model)
+    if model.factory:
+        for key in ("revision", "dtype", "quantization", "tokenizer", "tokenizer_kwargs"):
+            if getattr(model, key):
+                yield Fault((*path, key), "a factory decides this itself. Pass it to the factory through kwargs.")
+        return
+    for block in ("kwargs", "tokenizer_kwargs"):
+        if "token" in getattr(model, block):
+            yield Fault((*path, block, "token"), "a spec is stored and shown. Set HF_TOKEN for the workers.")
+    for key in model.kwargs.keys() & {"dtype", "torch_dtype", "revision"}:
+        yield Fault((*path, "kwargs", key), f"write this as {path[-1]}.{key.removeprefix('torch_')}.")
+    if "device_map" in model.kwargs:
+        yield Fault((*path, "kwargs", "device_map"), "the fleet sets the device. Remove it.")
+    if model.quantization and "quantization_config" in model.kwargs:
+        yield Fault((*path, "quantization"), "kwargs.quantization_config says this too. Keep one of them.")

@@ -1,0 +1,285 @@
+"""Turns a spec into a plan: the sweep's settings, the space that it searches, and checked configurations."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt, field_validator
+
+from tunefleet_common.errors import Fault, SpecError, dotted, suggest_block
+from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
+from tunefleet_common.spec import objectives, space
+from tunefleet_common.spec.catalog import Catalog, field_faults
+from tunefleet_common.spec.comparability import comparability_warnings
+from tunefleet_common.spec.config import (
+    DataSpec,
+    HubData,
+    Metrics,
+    ModelSpec,
+    RunConfig,
+    Strict,
+    TrainerName,
+    digest,
+)
+from tunefleet_common.spec.conflicts import conflicts
+from tunefleet_common.spec.ignored_settings import ineffective_settings
+from tunefleet_common.spec.policies import Cadence, Direction, Prune, Search, TrackerName
+from tunefleet_common.spec.run_count import Extent, Ruler
+from tunefleet_common.spec.size_limits import require_bounded
+from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.validation_errors import validate
+
+RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
+
+MODEL_KEYS = ("model", "reference", "rewards.*.model")
+FUNCTION_KEYS = (
+    "data.format",
+    "rewards.*",
+    "metrics.function",
+    "trainer_kwargs",
+    *(f"{key}.factory" for key in MODEL_KEYS),
+)
+DATA_KEYS = ("data.train", "data.eval")
+_BLOCKS: dict[str, type[Strict]] = {
+    "data": DataSpec,
+    "metrics": Metrics,
+    **dict.fromkeys(DATA_KEYS, HubData),
+    **dict.fromkeys(MODEL_KEYS, ModelSpec),
+}
+
+
+class SweepSettings(Strict):
+    name: str
+    trainer: TrainerName
+    chunks: PositiveInt = 8
+    objective: Annotated[dict[str, Direction], Field(min_length=1)] | None = None
+    configs: Annotated[list[Tree], Field(min_length=1)] | None = None
+    search: Search = Search()
+    prune: Prune | None = None
+    fail_fast: bool = False
+    cadence: Cadence = Cadence()
+    trackers: list[TrackerName] = Field(default=["mlflow"])
+
+    @field_validator("name")
+    @classmethod
+    def _usable(cls, name: str) -> str:
+        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable() or "/" in name or name[0] in ".- ":
+            raise ValueError(
+                f"use 1 to {MAX_NAME_LENGTH} printable characters, with no slash and no leading dot or dash"
+            )
+        return name
+
+    @field_validator("chunks")
+    @classmethod
+    def _within_limit(cls, chunks: int) -> int:
+        if chunks > MAX_CHUNKS:
+            raise ValueError(f"the limit is {MAX_CHUNKS:,}, so ask for fewer")
+        return chunks
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: SweepSettings
+    objective: dict[str, Direction]
+    template: Tree
+    """A choice among the entries of `configs`, each laid over the rest of the spec."""
+    runs: list[RunConfig]
+    """A grid's runs. For a search, enough configurations to show each option and each end of a range."""
+    values: list[Tree]
+    """Each of `runs` as the spec has it."""
+    warnings: list[str]
+
+
+def parents_of(runs: Iterable[RunConfig]) -> list[str]:
+    return list(dict.fromkeys(model.sweep for run in runs for model in run.models if model.sweep))
+
+
+def normalize(spec: Tree) -> Tree:
+    """`spec` with its short forms written out, so that they merge with the long ones."""
+    for key in ("search", "prune"):
+        spec = spec | ({key: {"method": spec[key]}} if isinstance(spec.get(key), str) else {})
+    spec = spec | ({"trackers": [spec["trackers"]]} if isinstance(spec.get("trackers"), str) else {})
+    spec = space.rewrite(spec, "rewards", lambda value: list(value) if isinstance(value, list | tuple) else [value])
+    spec = space.rewrite(spec, "metrics", lambda value: value if isinstance(value, dict) else {"function": value})
+    return space.rewrite_all(
+        spec, MODEL_KEYS, lambda name: {"name": name} if isinstance(name, str | PathLike) else name
+    )
+
+
+def by_content(spec: Tree) -> Tree:
+    """`spec` for comparing. Data counts by its rows and a function by its source."""
+
+    def data(source: Any) -> Any:
+        is_upload = isinstance(source, dict) and isinstance(source.get("upload"), str)
+        return f"rows {source['upload'][:12]}" if is_upload else source
+
+    def function(value: Any) -> Any:
+        if not space.is_function(value) or not value.get("code") or space.is_searched(value):
+            return value
+        return f"{value['call'].rpartition(':')[2]}, source {(value.get('source') or value['code'])[:12]}"
+
+    return space.rewrite_all(space.rewrite_all(spec, DATA_KEYS, data), FUNCTION_KEYS, function)
+
+
+def flat_by_content(config: RunConfig) -> Tree:
+    """The values that are set, under dotted keys, for comparing."""
+    return space.flatten(by_content(config.model_dump(mode="json", exclude_defaults=True)))
+
+
+def make_plan(spec: Tree, catalog: Catalog) -> Plan:
+    """Raises a SpecError that holds every fault in the spec."""
+    require_bounded(spec)
+    if faults := list(itertools.islice(space.searched_faults(spec), MAX_FAULTS + 1)):
+        raise SpecError(faults)
+    spec = {key: value for key, value in normalize(spec).items() if value is not None}
+    settings = validate(SweepSettings, {key: spec[key] for key in spec if key not in RUN_KEYS}, faults, RUN_KEYS)
+    templates, extents = _measured(_templates(spec, faults), faults)
+    is_grid = settings is not None and settings.search.method == "grid"
+    if settings:
+        faults += _search_faults(settings.search, spec, extents)
+    # The runs of a sweep whose own settings are wrong are still checked, so that one message holds it all.
+    whole = is_grid and not any(fault.path in ((), ("search", "method")) for fault in faults)
+    candidates = (
+        (index, values)
+        for index, template in templates.items()
+        for values in (space.expand(template) if whole else space.cover(template))
+    )
+    found = list(_checked(spec.get("trainer"), candidates, catalog, faults))
+    distinct = list({digest(config): (config, values) for config, values in found}.values())
+    runs = [config for config, _ in distinct]
+    for metric in settings.objective or () if settings else ():
+        faults += objectives.objective_faults(metric, runs) if len(faults) <= MAX_FAULTS else ()
+    if settings and settings.name in parents_of(runs):
+        faults.append(Fault(("model", "sweep"), "a sweep cannot start from itself. Give one of the two another name."))
+    if faults or settings is None:
+        raise SpecError(faults)
+    objective = settings.objective or objectives.default_objective(runs)
+    warnings = run_warnings(runs, objective)
+    if is_grid and (repeats := len(found) - len(runs)):
+        warnings.insert(0, f"{repeats} of the configurations repeat an earlier one; each is trained once.")
+    return Plan(
+        settings, objective, {"choice": list(templates.values())}, runs, [each for _, each in distinct], warnings
+    )
+
+
+def _checked(
+    trainer: Any, candidates: Iterable[tuple[int, Tree]], catalog: Catalog, faults: list[Fault]
+) -> Iterator[tuple[RunConfig, Tree]]:
+    """Adds each fault once, and ends when there are more than can be shown."""
+    known = set(map(str, faults))
+    for entry, values in candidates:
+        found: list[Fault] = []
+        if config := check_run(trainer, values, catalog, found, entry):
+            yield config, values
+        faults += [fault for fault in found if str(fault) not in known]
+        known.update(map(str, found))
+        if len(known) > MAX_FAULTS:
+            return
+
+
+def as_config(trainer: str, values: Tree, faults: list[Fault]) -> RunConfig | None:
+    return validate(
+        RunConfig, {key: values[key] for key in values if values[key] is not None} | {"trainer": trainer}, faults, []
+    )
+
+
+def check_run(
+    trainer: Any, values: Tree, catalog: Catalog, faults: list[Fault], entry: int | None = None
+) -> RunConfig | None:
+    """Adds what is wrong with one run to `faults`. `entry` is the index in `configs` that it came from."""
+    trainer = trainer if isinstance(trainer, str) and trainer in objectives.DEFAULTS else None
+    found: list[Fault] = []
+    config = as_config(trainer or "sft", values, found)
+    for block, fields in (("args", trainer), ("lora", "lora")):
+        if fields and isinstance(values.get(block), dict):
+            found += itertools.islice(field_faults(block, values[block], catalog[fields]), MAX_FAULTS + 1)
+    if config and trainer:
+        found += conflicts(config)
+    faults += [Fault(fault.path, fault.message, entry) for fault in found]
+    return config
+
+
+def _measured(templates: Iterable[tuple[int, Tree]], faults: list[Fault]) -> tuple[dict[int, Tree], list[Extent]]:
+    """Raises a SpecError as soon as it would take too many runs even to check each option once."""
+    ruler, kept, extents, runs, size = Ruler(), {}, [], 0, 0
+    for index, template in templates:
+        kept[index] = template
+        extents.append(extent := ruler.measure(template))
+        runs, size = runs + extent.covering, size + extent.covering * extent.size
+        if runs > MAX_RUNS:
+            problem = f"the spec lists more configurations than a sweep can have runs: the limit is {MAX_RUNS:,}."
+            raise SpecError([*faults, Fault((), f"{problem} List fewer, or search a range.")])
+        if too_large := list(_size_faults(runs, size)):
+            raise SpecError([*faults, *too_large])
+    return kept, extents
+
+
+def _size_faults(runs: int, size: int) -> Iterator[Fault]:
+    if runs > MAX_RUNS:
+        count = f"{runs:,}" if runs < 10**15 else "over 10^15"
+        yield Fault((), f"the spec makes {count} runs, and the limit is {MAX_RUNS:,}. Ask for fewer.")
+    elif size > MAX_SWEEP_BYTES:
+        problem = f"the runs' configurations together are larger than the limit of {MAX_SWEEP_BYTES >> 20} MiB."
+        yield Fault((), f"{problem} Ask for fewer runs, or keep long texts in files.")
+
+
+def _search_faults(search: Search, spec: Tree, extents: list[Extent]) -> Iterator[Fault]:
+    if search.method != "grid" and search.trials is None:
+        yield Fault(("search", "trials"), f"a {search.method} search needs the number of runs to try, such as 20.")
+    elif search.method != "grid" and search.trials:
+        yield from _size_faults(search.trials, search.trials * max((each.size for each in extents), default=0))
+    else:
+        runs = sum(each.combinations for each in extents)
+        yield from _size_faults(runs, sum(each.combinations * each.size for each in extents))
+        if search.trials:
+            yield Fault(("search", "trials"), "a grid tries every combination. Set search.method to random or tpe.")
+        for path in space.range_paths(spec):
+            problem = f"a grid takes only choices, and {dotted(path)} is a range. Set this to random or tpe."
+            yield Fault(("search", "method"), problem)
+
+
+def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
+    """Each entry of `configs`, laid over the rest of the spec."""
+    shared = {key: spec[key] for key in spec if key in RUN_KEYS}
+    entries = spec.get("configs")
+    for index, entry in enumerate(entries if isinstance(entries, list) and entries else [{}]):
+        if not isinstance(entry, dict):
+            continue
+        for key in [key for key in entry if key not in RUN_KEYS][: max(0, MAX_FAULTS + 1 - len(faults))]:
+            problem = (
+                "this holds for the whole sweep. Move it to the top of the spec."
+                if key in SweepSettings.model_fields
+                else f"unknown key. {suggest_block(key, RUN_KEYS)}"
+            )
+            faults.append(Fault(("configs", index, key), problem))
+        template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
+        template = space.rewrite_all(template, ("model", "reference"), _by_rank)
+        for key, model in _BLOCKS.items():
+            template = space.rewrite(template, key, partial(_without_defaults, model))
+        yield index, template
+
+
+def _without_defaults(model: type[Strict], block: Any) -> Any:
+    """So that a spec which writes a default out lists the same runs as one that does not."""
+    if not isinstance(block, dict) or "upload" in block:
+        return block
+    defaults = {(name, repr(field.default)) for name, field in model.model_fields.items()}
+    return {key: value for key, value in block.items() if (key, repr(value)) not in defaults}
+
+
+def _by_rank(model: Any) -> Any:
+    """`{sweep: NAME, top: K}` as a choice among that sweep's best K."""
+    if not isinstance(model, dict) or model.get("sweep") is None or model.get("rank") is not None:
+        return model
+    if type(top := 1 if model.get("top") is None else model["top"]) is not int or not 0 < top <= MAX_RUNS:
+        return model
+    return {key: model[key] for key in model if key != "top"} | {"rank": {"choice": list(range(1, top + 1))}}
+
+
+def run_warnings(runs: list[RunConfig], objective: Iterable[str]) -> list[str]:
+    """For runs that are ranked together: the settings that do nothing, and those that spoil the comparison."""
+    unlike = comparability_warnings(runs[0].trainer, objective, list(map(flat_by_content, runs)))
+    return [*ineffective_settings(runs), *unlike]

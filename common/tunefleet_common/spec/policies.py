@@ -1,0 +1,67 @@
+"""What a spec says about the sweep as a whole: how it searches, what it prunes, and how often things happen."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Tag
+
+from tunefleet_common.spec.config import Strict
+
+Direction = Literal["min", "max"]
+TrackerName = Literal["mlflow", "tensorboard", "wandb"]
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+DEFAULT_CONCURRENT = 64
+
+
+class Search(Strict):
+    method: Literal["grid", "random", "tpe"] = "grid"
+    trials: PositiveInt | None = None
+    concurrent: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+
+
+class Halving(Strict):
+    method: Literal["halving"] = "halving"
+    at: Annotated[list[Share], Field(min_length=1)] = Field(default=[0.125, 0.25])
+    keep: Share = 0.25
+
+
+class Plateau(Strict):
+    method: Literal["plateau"] = "plateau"
+    patience: PositiveInt = 3
+    min_delta: NonNegativeFloat = 0
+
+
+def _method(value: Any) -> str:
+    return f"<{value.get('method') if isinstance(value, dict) else getattr(value, 'method', None)}>"
+
+
+Prune = Annotated[
+    Annotated[Halving, Tag("<halving>")] | Annotated[Plateau, Tag("<plateau>")],
+    Discriminator(
+        _method, custom_error_type="method", custom_error_message="expected the method 'halving' or 'plateau'"
+    ),
+]
+
+
+def rung_step(share: float, total_steps: int) -> int:
+    return math.ceil(share * total_steps - 1e-9)
+
+
+class Every(Strict):
+    """At each multiple of `chunks`, `steps` or `epochs`, and `seconds` after the last time."""
+
+    chunks: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    seconds: PositiveFloat | None = None
+
+
+class Cadence(Strict):
+    """None is never, but for a run's end."""
+
+    evaluate: Every | None = Every()
+    """With nothing in it: each chunk, unless the run's `args` have TRL evaluate."""
+    checkpoint: Every | None = Every(seconds=300)
+    model: Every | None = None

@@ -1,0 +1,57 @@
+"""Pydantic's complaints about a spec, in words for its author."""
+
+import typing
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tunefleet_common.errors import Fault, excerpt, suggest, suggest_block
+from tunefleet_common.limits import MAX_FAULTS
+from tunefleet_common.spec import space
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validate(model: type[M], values: space.Tree, faults: list[Fault], also_known: list[str]) -> M | None:
+    """None if it added to `faults`. `also_known` are keys that may stand beside the model's own."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        faults += [_as_fault(model, each, also_known) for each in error.errors()[: MAX_FAULTS + 1]]
+        return None
+
+
+def _as_fault(model: type[BaseModel], error: ErrorDetails, also_known: list[str]) -> Fault:
+    path = tuple(key for key in error["loc"] if not str(key).startswith("<"))
+    value: Any = error["input"]
+    if error["type"] == "extra_forbidden":
+        known = {*_keys_under(model, path[:-1]), *(also_known if len(path) == 1 else [])} - {path[-1]}
+        return Fault(path, f"unknown key. {(suggest if len(path) > 1 else suggest_block)(path[-1], map(str, known))}")
+    if error["type"] == "missing":
+        return Fault(path, "this is required. Add it to the spec.")
+    if space.is_choice(value) or space.range_kind(value):
+        return Fault(path, "this holds for the whole sweep, so it cannot be a choice or a range. Give one value.")
+    if error["type"] == "model_type" and error["ctx"]["class_name"] == "Function":
+        return Fault(path, f"expected a function, as file.py:name or package.module:name, but got {excerpt(value)}.")
+    if error["type"] in ("model_type", "dict_type"):
+        return Fault(path, f"expected a mapping of keys to values, but got {excerpt(value)}.")
+    problem = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    return Fault(path, f"{problem.replace(' after validation', '')}; got {excerpt(value)}.")
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _models_in(argument)
+
+
+def _keys_under(model: type[BaseModel], path: tuple[str | int, ...]) -> Iterator[str]:
+    names = [key for key in path if isinstance(key, str)]
+    if not names:
+        yield from model.model_fields
+    elif names[0] in model.model_fields:
+        for inner in _models_in(model.model_fields[names[0]].annotation):
+            yield from _keys_under(inner, tuple(names[1:]))

@@ -1,0 +1,103 @@
+"""Results as the store holds them, which can be read with the fleet down."""
+
+from collections.abc import Callable, Iterator
+
+from tunefleet_common.errors import NotFoundError
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.protocol.results import FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.store import Store, layout
+from tunefleet_common.store.definitions import StoredDefinitions
+
+
+class Archive:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def write_sweep(self, sweep: SweepView) -> None:
+        """Models are recorded by their location, so that the store can be moved."""
+        stored = sweep.model_copy(update={"runs": [run.model_copy() if run.models else run for run in sweep.runs]})
+        _move_models(stored, self.store.location_of)
+        self.store.write(layout.summary(sweep.id), stored.to_json().encode())
+
+    def write_history(self, run: RunKey, history: RunHistory) -> None:
+        self.store.write(layout.history(run), history.model_dump_json().encode())
+
+    def _sweeps(self) -> dict[str, SweepView]:
+        self.store.check_format()
+        summaries = map(self.store.find, map(layout.summary, self.store.names(layout.SWEEPS)))
+        sweeps = map(SweepView.model_validate_json, filter(None, summaries))
+        return {sweep.name: sweep for sweep in sweeps}
+
+    def status(self) -> FleetView:
+        sweeps = [SweepBrief(id=sweep.id, name=name, state=sweep.state) for name, sweep in self._sweeps().items()]
+        return FleetView(workers=[], sweeps=sweeps)
+
+    def sweep(self, name: str, history: bool = False) -> SweepView:
+        sweeps = self._sweeps()
+        sweep = sweeps.get(name) or next((each for each in sweeps.values() if each.reference == name), None)
+        if sweep is None:
+            raise unknown_sweep(name, sweeps)
+        _move_models(sweep, self.store.url_of)
+        for run in sweep.runs if history else ():
+            run.add(self.history(sweep, run.id))
+        return sweep
+
+    def history(self, sweep: SweepView, run: int) -> RunHistory:
+        return read_history(self.store, RunKey(sweep.id, run))
+
+    def configs(self, sweep: SweepView) -> dict[int, RunConfig]:
+        runs = StoredDefinitions.model_validate_json(self.store.read(layout.definitions(sweep.id))).runs
+        return {run.id: runs[run.id].config for run in sweep.runs}
+
+    def log(self, sweep: SweepView, run: int, tail: int | None = None) -> str:
+        return read_log(self.store, RunKey(sweep.id, sweep.run(run).id), tail)
+
+    def model_files(self, name: str, run: int, step: int | None) -> dict[str, int]:
+        return model_files(self.store, self.sweep(name), run, step)[1]
+
+    def read_model_file(self, name: str, run: int, step: int | None, file: str) -> Iterator[bytes]:
+        folder, _ = model_files(self.store, self.sweep(name), run, step)
+        return self.store.blocks(f"{folder}/{file}")
+
+
+def _move_models(sweep: SweepView, move: Callable[[str], str]) -> None:
+    for run in [run for run in sweep.runs if run.models]:
+        run.model = run.model and move(run.model)
+        run.models = {step: move(folder) for step, folder in run.models.items()}
+
+
+def read_history(store: Store, run: RunKey) -> RunHistory:
+    return RunHistory.model_validate_json(store.find(layout.history(run)) or "{}")
+
+
+def read_log(store: Store, run: RunKey, tail: int | None) -> str:
+    """With a `tail`, only the lines within so many bytes of the end."""
+    sizes, pieces = store.files(layout.logs(run)), []
+    skip = start = 0 if tail is None else max(0, sum(sizes.values()) - tail)
+    for name, size in sizes.items():
+        if skip < size:
+            pieces.append(store.read(f"{layout.logs(run)}/{name}", skip))
+        skip = max(0, skip - size)
+    text = b"".join(pieces).decode(errors="replace")
+    if start:
+        text = "[Earlier lines are left out. `tunefleet logs` prints them all.]\n" + text.split("\n", 1)[-1]
+    # A progress bar redraws itself after each carriage return; only its last frame is worth reading.
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+
+
+def model_files(store: Store, sweep: SweepView, run_id: int, step: int | None) -> tuple[str, dict[str, int]]:
+    """The location of a run's model, and its files' sizes. With no step, it is the one where the run ended."""
+    run = sweep.run(run_id)
+    if (url := run.model if step is None else run.models.get(step)) is None:
+        problem = f"is {run.state}, so it has no model" if step is None else f"has no model at step {step}"
+        if run.saving:
+            fix = "A worker has yet to write it; if the fleet is down, `tunefleet up` goes on."
+        elif run.models:
+            fix = f"It has models at the steps {', '.join(map(str, sorted(run.models)))}; name one with --step."
+        else:
+            fix = "A run gets one when it completes, or when it is stopped after its first step."
+        raise NotFoundError(f"Run {run.id} of '{sweep.name}' {problem}. {fix}")
+    if not (files := store.files(folder := store.location_of(url))):
+        raise NotFoundError(f"The model of run {run.id} is gone from {url}. Put that folder back.")
+    return folder, files

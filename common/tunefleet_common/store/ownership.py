@@ -1,0 +1,18 @@
+"""Which fleet a store belongs to. A second one would remove the first one's files as leftovers."""
+
+from pydantic import BaseModel
+
+from tunefleet_common.store import Store, layout
+
+
+class Tenant(BaseModel):
+    fleet: str
+    beat: str | None = None
+    """It changes while the fleet's controller runs, and is None once that has ended in order."""
+    seconds: float = 0
+    """The longest time between two beats."""
+
+
+def read_tenant(store: Store) -> Tenant | None:
+    text = store.find(layout.TENANT)
+    return Tenant.model_validate_json(text) if text else None

@@ -1,0 +1,98 @@
+"""Fixes Hub names, folders and modules to their present revisions, so that no run changes half way unseen."""
+
+import functools
+from collections.abc import Callable
+
+from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
+from tunefleet_common.limits import MAX_FAULTS
+from tunefleet_common.protocol.messages import Answer, Lookup
+from tunefleet_common.spec.config import Function, HubData, ModelSpec, RewardModel, RunConfig, Upload
+from tunefleet_common.spec.content_pins import subfolders_of
+from tunefleet_common.store import Store, layout
+
+
+def pin_all(
+    configs: list[RunConfig], store: Store, ask: Callable[[Lookup], Answer], answers: dict[str, Answer]
+) -> list[RunConfig]:
+    """Raises a SpecError for everything that the configurations name and that cannot be had.
+
+    `answers` holds what was pinned before, which stays so, and gets what is pinned now.
+    """
+    pinner = _Pinner(store, ask, answers)
+    # Each name costs a question to the Hub, so it stops once there are more faults than can be shown.
+    pinned = [pinner.pin(config) for config in configs if len(pinner.faults) <= MAX_FAULTS]
+    if pinner.faults:
+        raise SpecError(pinner.faults)
+    return pinned
+
+
+class _Pinner:
+    def __init__(self, store: Store, ask: Callable[[Lookup], Answer], answers: dict[str, Answer]) -> None:
+        self.faults: dict[Fault, None] = {}
+        self._has_upload, self._ask, self._answers = functools.cache(store.exists), ask, answers
+
+    def pin(self, config: RunConfig) -> RunConfig:
+        data = config.data
+        for key, source in (("train", data.train), ("eval", data.eval)):
+            if isinstance(source, HubData):
+                lookup = Lookup(kind="dataset", name=source.hub, revision=source.revision)
+                pinned = source.model_copy(update={"revision": self._revision(("data", key), lookup)})
+                data = data.model_copy(update={key: pinned})
+            elif isinstance(source, Upload):
+                self._require_upload(source.upload, source.name)
+        rewards = [
+            RewardModel(model=self._model(("rewards", index), each.model))
+            if isinstance(each, RewardModel)
+            else self._function(each)
+            for index, each in enumerate(config.rewards)
+        ]
+        metrics = config.metrics
+        return config.model_copy(
+            update={
+                "model": self._model(("model",), config.model),
+                "reference": config.reference and self._model(("reference",), config.reference),
+                "rewards": rewards,
+                "data": data.model_copy(update={"format": self._function(data.format)}),
+                "metrics": metrics and metrics.model_copy(update={"function": self._function(metrics.function)}),
+                "trainer_kwargs": self._function(config.trainer_kwargs),
+            }
+        )
+
+    def _function(self, function: Function | None) -> Function | None:
+        if function is None:
+            return None
+        if function.code:
+            self._require_upload(function.code, function.call)
+        if function.python:
+            self._revision((), Lookup(kind="python", name=function.python))
+        if function.module and not function.source:  # A clone keeps its parent's.
+            source = self._revision((), Lookup(kind="module", name=function.module))
+            return function.model_copy(update={"source": source})
+        return function
+
+    def _model(self, path: KeyPath, model: ModelSpec) -> ModelSpec:
+        pins: dict[str, object] = {"factory": self._function(model.factory)}
+        if model.name:
+            lookup = Lookup(kind="model", name=model.name, revision=model.revision, subfolders=subfolders_of(model))
+            pins["revision"] = self._revision(path, lookup)
+        if model.adapter:
+            lookup = Lookup(kind="adapter", name=model.adapter, revision=model.adapter_revision)
+            pins["adapter_revision"] = self._revision((*path, "adapter"), lookup)
+        if model.tokenizer:
+            revision = model.tokenizer_kwargs.get("revision")
+            lookup = Lookup(kind="tokenizer", name=model.tokenizer, revision=revision, subfolders=subfolders_of(model))
+            if revision := self._revision((*path, "tokenizer"), lookup):
+                pins["tokenizer_kwargs"] = model.tokenizer_kwargs | {"revision": revision}
+        return model.model_copy(update=pins)
+
+    def _require_upload(self, sha256: str, name: str) -> None:
+        if not self._has_upload(layout.upload(sha256)):
+            self.faults[Fault((), f"{shortened(name)} has not been uploaded. Upload it first.")] = None
+
+    def _revision(self, path: KeyPath, lookup: Lookup) -> str | None:
+        if (key := lookup.model_dump_json()) not in self._answers:
+            self._answers[key] = self._ask(lookup)
+        answer = self._answers[key]
+        if answer.problem:
+            self.faults[Fault(path, answer.problem)] = None
+        return answer.revision

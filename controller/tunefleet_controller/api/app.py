@@ -1,0 +1,144 @@
+"""The HTTP API. Whoever can submit can run code on the workers, so all but the health check needs the token."""
+
+from functools import partial
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, Field
+
+from tunefleet_common.protocol.messages import Purpose
+from tunefleet_common.protocol.results import RunView, SweepView, reference_to
+from tunefleet_common.spec.catalog import Catalog
+from tunefleet_common.spec.config import HubData, RunConfig, Start, Upload
+from tunefleet_controller.api.error_responses import RESPONSES, answer_errors
+from tunefleet_controller.api.middleware import PREFIX, Gate
+from tunefleet_controller.api.result_routes import result_routes
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.scheduler.events import Delete, Resume, Stop, UndoStop
+from tunefleet_controller.sweeps.idempotency import Receipt, Receipts, RequestReceipt
+from tunefleet_controller.sweeps.run_creation import Intake
+from tunefleet_controller.sweeps.steering import Controls, OrderKind
+from tunefleet_controller.sweeps.submissions import Submissions
+from tunefleet_controller.sweeps.uploads import upload_routes
+from tunefleet_controller.views import Views
+from tunefleet_dashboard import page
+
+
+class Submission(BaseModel):
+    spec: dict[str, Any]
+    user: str
+    replace: bool = False
+    estimate: bool = False
+    """Only time a few steps of each run."""
+
+
+class Selection(BaseModel):
+    """Runs by their ids, or with null the whole sweep."""
+
+    runs: list[int] | None = None
+
+
+class Resumption(Selection):
+    undo_stop: bool = False
+    """For the whole sweep: leave alone the runs that were stopped one by one."""
+
+
+class CloneRequest(BaseModel):
+    set: dict[str, Any] = {}
+    start: Start = "fresh"
+
+
+class EvaluationRequest(BaseModel):
+    runs: Annotated[list[int], Field(min_length=1)]
+    data: Upload | HubData
+
+
+def create_app(controller: Controller, views: Views, intake: Intake, token: str) -> FastAPI:
+    # The generated documentation pages load scripts from the internet, and would need no token.
+    app = FastAPI(title="tunefleet", version=version("tunefleet"), openapi_url=None)
+    app.add_middleware(Gate, token=token)
+    answer_errors(app)
+    described_token = Depends(HTTPBearer())  # This puts it in the description. The gate checks it.
+
+    @app.get(f"{PREFIX}/health")
+    def health() -> dict[str, str]:
+        views.fleet()  # This fails while the controller is not scheduling.
+        return {"status": "ok"}
+
+    @app.get("/", include_in_schema=False)
+    def dashboard() -> HTMLResponse:
+        # In another site's frame, the page's buttons could be put under that site's own.
+        headers = {"Content-Security-Policy": "frame-ancestors 'none'", "Cache-Control": "no-cache"}
+        return HTMLResponse(page.dashboard(), headers=headers)
+
+    basics = APIRouter()
+    basics.get("/openapi.json", include_in_schema=False)(app.openapi)
+
+    @basics.post("/login")
+    def login() -> dict[str, str]:
+        """Takes the ticket of a login link in the token's place, and answers with the token."""
+        return {"token": token}
+
+    @basics.get("/fields")
+    def fields() -> Catalog:
+        """The keys of `args` and `lora` in the fleet's own TRL and PEFT."""
+        return intake.catalog
+
+    for router in (
+        basics,
+        result_routes(controller, views),
+        _steering_routes(
+            views, Submissions(controller, intake), Controls(controller, views, intake), Receipts(controller)
+        ),
+        upload_routes(intake.uploads),
+    ):
+        app.include_router(router, prefix=PREFIX, dependencies=[described_token], responses=RESPONSES)
+    return app
+
+
+def _steering_routes(views: Views, submissions: Submissions, controls: Controls, receipts: Receipts) -> APIRouter:
+    router = APIRouter()
+
+    def sweep_response(sweep_id: str) -> Response:
+        return Response(views.named(reference_to(sweep_id)).to_json(), media_type="application/json")
+
+    def order(kind: OrderKind, name: str, selection: Selection | None, receipt: Receipt) -> None:
+        receipts.once(receipt, lambda: controls.order(kind, name, selection.runs if selection else None, receipt))
+
+    @router.post("/sweeps", response_model=SweepView)
+    def submit(submission: Submission, receipt: RequestReceipt) -> Response:
+        purpose: Purpose = "estimate" if submission.estimate else "train"
+        change = partial(submissions.submit, submission.spec, submission.user, submission.replace, purpose, receipt)
+        return sweep_response(receipts.once(receipt, change))
+
+    @router.post("/sweeps/{name}/stop", status_code=204)
+    def stop(name: str, receipt: RequestReceipt, selection: Selection | None = None) -> None:
+        order(Stop, name, selection, receipt)
+
+    @router.post("/sweeps/{name}/resume", status_code=204)
+    def resume(name: str, receipt: RequestReceipt, selection: Resumption | None = None) -> None:
+        order(UndoStop if selection and selection.undo_stop else Resume, name, selection, receipt)
+
+    @router.post("/sweeps/{name}/delete", status_code=204)
+    def delete(name: str, receipt: RequestReceipt, selection: Selection | None = None) -> None:
+        order(Delete, name, selection, receipt)
+
+    @router.post("/sweeps/{name}/evaluate", response_model=SweepView)
+    def evaluate(name: str, request: EvaluationRequest, receipt: RequestReceipt) -> Response:
+        change = partial(controls.evaluate, name, request.runs, request.data, receipt)
+        return sweep_response(receipts.once(receipt, change))
+
+    @router.get("/sweeps/{name}/runs/{run}/config")
+    def config(name: str, run: int) -> RunConfig:
+        return controls.config(name, run)
+
+    @router.post("/sweeps/{name}/runs/{run}/clone")
+    def clone(name: str, run: int, request: CloneRequest, receipt: RequestReceipt) -> RunView:
+        change = partial(controls.clone, name, run, request.set, request.start, receipt)
+        sweep_id, _, number = receipts.once(receipt, change).rpartition("/")
+        return views.named(reference_to(sweep_id)).run(int(number))
+
+    return router

@@ -1,0 +1,1 @@
+"""Keeps the scheduler's records in Redis and in the store."""

@@ -1,0 +1,98 @@
+"""Keeps the store to one fleet at a time. It needs no atomic write and no common clock, since stores have neither."""
+
+import logging
+import os
+import secrets
+import threading
+import time
+from contextlib import suppress
+
+from tunefleet_common.errors import FleetError, InputError
+from tunefleet_common.store import Store, layout
+from tunefleet_common.store.ownership import Tenant, read_tenant
+
+log = logging.getLogger(__name__)
+
+
+class Tenancy:
+    def __init__(self, store: Store, seconds: float) -> None:
+        self._store, self._seconds = store, seconds
+        self._lock = threading.Lock()
+        self._fleet: str | None = None
+        self._seen_at = 0.0
+        self._watched: tuple[Tenant, float] | None = None
+        """Another fleet's mark, and since when it has been so."""
+
+    def take(self, fleet: str, has_sweeps: bool) -> None:
+        """Raises a FleetError while it must wait, and an InputError if the store is not to be had."""
+        with self._lock:
+            if self._fleet == fleet:
+                return
+            tenant = read_tenant(self._store)
+            if has_sweeps and (tenant is None or tenant.fleet != fleet):
+                raise InputError(self._mismatch(tenant))
+            if tenant and tenant.beat and tenant.fleet not in (fleet, self._fleet):
+                self._await_silence(tenant)
+            with suppress(*[OSError] * has_sweeps):  # A fleet must start on a full disk, so that it can be freed.
+                self._store.mark_format()
+                self._write(fleet, secrets.token_hex(4))
+            self._fleet, self._watched = fleet, None
+
+    def _mismatch(self, tenant: Tenant | None) -> str:
+        if tenant is None:
+            return (
+                f"The store {self._store.url} holds nothing of this fleet's sweeps. Set TUNEFLEET_STORE back, or copy "
+                "the old store's files there, or start another fleet with a new TUNEFLEET_HOME or an empty Redis."
+            )
+        return (
+            f"The store {self._store.url} belongs to another fleet. Correct TUNEFLEET_STORE or, to go on with what "
+            "that store holds, start with a new TUNEFLEET_HOME or an empty Redis."
+        )
+
+    def _await_silence(self, tenant: Tenant) -> None:
+        seen, since = self._watched = self._watched or (tenant, time.monotonic())
+        if seen != tenant:
+            raise InputError(
+                f"Another fleet is using the store {self._store.url}. Set TUNEFLEET_URL to its controller, or stop it, "
+                "or give this fleet another TUNEFLEET_STORE."
+            )
+        if time.monotonic() - since < tenant.seconds:
+            raise FleetError(f"The store's last fleet did not stop in order, so it gets {tenant.seconds:g} s to show.")
+
+    def _write(self, fleet: str, beat: str | None) -> None:
+        self._store.write(
+            layout.TENANT, Tenant(fleet=fleet, beat=beat, seconds=self._seconds).model_dump_json().encode()
+        )
+
+    def require(self) -> None:
+        """To be called before the store is changed. It raises an OSError if it cannot tell whose that is."""
+        self._store.require_reachable()
+        with self._lock:
+            if time.monotonic() - self._seen_at > self._seconds / 2:
+                self._look()
+
+    def _look(self) -> None:
+        """Ends the process if the store was taken while it could not be reached."""
+        if self._fleet and (tenant := read_tenant(self._store)) and tenant.fleet != self._fleet:
+            log.error("Another fleet has taken the store %s, so this controller ends.", self._store.url)
+            os._exit(2)
+        self._seen_at = time.monotonic()
+
+    def _mark(self, beat: str | None) -> None:
+        with self._lock, suppress(OSError):
+            if fleet := self._fleet:
+                self._store.require_reachable()
+                self._look()
+                self._write(fleet, beat)
+
+    def keep(self, until: threading.Event) -> None:
+        while not until.wait(self._seconds / 3):
+            self._mark(secrets.token_hex(4))
+
+    def hand_over(self) -> None:
+        """To another controller of the same fleet."""
+        self._fleet = None
+
+    def leave(self) -> None:
+        self._mark(None)
+        self._fleet = None

@@ -1,0 +1,1 @@
+"""Accepts and steers sweeps, and keeps their results in the store."""

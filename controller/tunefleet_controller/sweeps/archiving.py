@@ -1,0 +1,95 @@
+"""Keeps in the store all that is needed to read results with the fleet down, and to go on without Redis's data.
+
+A sweep's records are written after what they name, and what they have ceased to name is removed only after that.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.store import layout
+from tunefleet_common.store.archive import Archive
+from tunefleet_common.store.definitions import StoredDefinitions, SweepDefinition
+from tunefleet_controller.follower import for_each
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.persistence import recovery
+from tunefleet_controller.persistence.registry import RUN, SWEEP
+from tunefleet_controller.scheduler.records import Run
+from tunefleet_controller.sweeps.cleanup import Sweeper
+from tunefleet_controller.views import Views
+
+
+@dataclass
+class _Copy:
+    """What the store has of a run, or is about to get."""
+
+    record: bytes = b""
+    locations: set[str] = field(default_factory=set)
+    stage: object = None
+    """That of its history."""
+    discarded: set[str] = field(default_factory=set)
+
+
+def _stage(run: Run) -> object:
+    """A history is rewritten whole, so that is not done at every step. It must never be behind the checkpoint."""
+    if run.state == "deleted" or not (run.step or run.total_steps):
+        return None
+    return run.checkpoint, (len(run.curve), "on a worker") if run.leased else (run.step, run.state)
+
+
+class Archiver:
+    def __init__(self, controller: Controller, views: Views, sweeper: Sweeper) -> None:
+        self._controller, self._views, self._sweeper = controller, views, sweeper
+        self._store, self._archive = controller.store, Archive(controller.store)
+        self._defined: dict[str, tuple[int, SweepDefinition]] = {}
+        self._copies: defaultdict[str, defaultdict[int, _Copy]] = defaultdict(lambda: defaultdict(_Copy))
+
+    def __call__(self, sweep_id: str, changed: Iterable[int]) -> None:
+        with self._controller.archiving:
+            self._controller.tenancy.require()
+            if self._sweeper.sweep(sweep_id):
+                self._copies.pop(sweep_id, None)
+                return
+            try:
+                for number in self._write_records(sweep_id, changed):
+                    copy = self._copies[sweep_id][number]
+                    self._sweeper.sweep_run(RunKey(sweep_id, number), copy.discarded, copy.locations)
+                    copy.discarded = set()
+            finally:
+                self._archive.write_sweep(self._views.sweep(sweep_id))
+
+    def _write_records(self, sweep_id: str, changed: Iterable[int]) -> list[int]:
+        """Returns the runs whose records it has renewed."""
+        with self._controller.reading() as fleet:
+            fleet_id, sweep, count = fleet.id, SWEEP.dump_json(fleet.sweeps[sweep_id]), len(fleet.runs[sweep_id])
+        copies, renewed, numbers = self._copies[sweep_id], list[int](), range(1, count + 1)
+
+        def renew(number: int) -> None:
+            if number <= count:  # Any other was lost with Redis's data.
+                self._renew(RunKey(sweep_id, number), copies[number], fleet_id)
+                renewed.append(number)
+
+        for_each(changed, renew)
+        for_each([number for number in numbers if not copies[number].record], renew)
+        self._write_definitions(sweep_id, count)  # After the records were taken, which may rely on a change to these.
+        recovery.write_records(self._store, sweep_id, sweep, (copies[number].record for number in numbers))
+        return renewed
+
+    def _renew(self, key: RunKey, copy: _Copy, fleet_id: str) -> None:
+        with self._controller.reading() as fleet:
+            record, locations, stage = RUN.dump_json(run := fleet.run(key)), run.locations, _stage(run)
+            copy.discarded |= self._controller.discarded.pop(key, set())
+        if stage and stage != copy.stage:
+            history = self._controller.registry.histories.whole(key)
+            self._controller.registry.require_fleet(fleet_id)
+            self._archive.write_history(key, history)
+        copy.record, copy.locations, copy.stage = record, locations, stage
+
+    def _write_definitions(self, sweep_id: str, count: int) -> None:
+        definitions = self._controller.definitions
+        if self._defined.get(sweep_id) != (defined := (count, definitions.sweeps[sweep_id])):
+            runs = {number: definitions.runs[RunKey(sweep_id, number)] for number in range(1, count + 1)}
+            stored = StoredDefinitions(sweep=defined[1], runs=runs)
+            self._store.write(layout.definitions(sweep_id), stored.model_dump_json().encode())
+            self._defined[sweep_id] = defined

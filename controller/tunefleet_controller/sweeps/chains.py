@@ -1,0 +1,144 @@
+"""Chained sweeps: a run that starts from another sweep waits for that to end, and then gets one of its models."""
+
+import itertools
+import json
+import threading
+from collections.abc import Iterable
+
+from tunefleet_common.errors import Fault, SpecError, suggest
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.protocol.results import RunView
+from tunefleet_common.spec.config import ModelSpec, RunConfig
+from tunefleet_common.store import layout
+from tunefleet_common.store.definitions import Inherited, Parent, SweepDefinition
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.persistence.definitions import Definitions
+from tunefleet_controller.scheduler.events import ParentEnded
+from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.views import Views
+
+
+def _lineage(definitions: Definitions, sweeps: list[str]) -> list[str]:
+    """These sweeps, and all that they start from."""
+    for id in (found := list(sweeps)):
+        parents = definitions.sweeps[id].parents.values() if id in definitions.sweeps else ()
+        found += [parent.id for parent in parents if parent.id not in found]
+    return found
+
+
+def adopted(definitions: Definitions, old: str, new: str, its_parents: Iterable[Parent]) -> dict[str, SweepDefinition]:
+    """The children that have had nothing from a sweep yet, as children of the one that replaces it."""
+    children, ancestors = {}, _lineage(definitions, [parent.id for parent in its_parents])
+    for id, child in definitions.sweeps.items():
+        for name, parent in child.parents.items():
+            if parent.id == old and not parent.ranks and id not in ancestors:
+                children[id] = child.model_copy(update={"parents": child.parents | {name: Parent(id=new)}})
+    return children
+
+
+def find_parent(fleet: Fleet, definitions: Definitions, name: str, child: str) -> Parent:
+    if (parent := fleet.named(name)) is None:
+        known = [sweep.name for sweep in fleet.sweeps.values() if not sweep.deleted and sweep.id != child]
+        problem = f"there is no sweep named '{name}'. Submit that one too. {suggest(name, known, 'sweeps')}"
+        raise SpecError([Fault(("model", "sweep"), problem)])
+    if child in _lineage(definitions, [parent.id]):
+        problem = f"'{name}' starts from this sweep, so they would form a cycle. Give this one another name."
+        raise SpecError([Fault(("model", "sweep"), problem)])
+    return Parent(id=parent.id)
+
+
+def _model_in(location: str, files: Iterable[str], dtype: str, parent: RunConfig) -> ModelSpec:
+    """How to load what the parent has written, as the parent itself stood on its base."""
+    here, model = layout.STORED + location, parent.model
+    kwargs = {} if model.factory else dict(model.kwargs)
+    kwargs |= {"trust_remote_code": True} if parent.args.get("trust_remote_code") else {}
+    if "adapter_config.json" not in files:
+        place = {"name": here}
+    elif "base/config.json" in files:  # If it was quantized, it has been written so.
+        place = {"name": f"{here}/base", "adapter": here}
+        kwargs.pop("quantization_config", None)
+    else:
+        place = model.model_dump(include={"name", "revision", "quantization"}) | {"adapter": here}
+    return ModelSpec.model_validate(place | {"dtype": dtype, "kwargs": kwargs})
+
+
+def _gives_a_model(run: RunView) -> bool:
+    return run.model is not None and run.may_win
+
+
+def _choose(best: list[RunView], ranks: set[int], parent: Parent) -> dict[int, RunView]:
+    """The ranks that were given earlier keep their runs, even if the parent has gone on. The others share the rest."""
+    given = {each.run for each in parent.ranks.values()}
+    free = (rank for rank in itertools.count(1) if rank not in parent.ranks)
+    rest = (run for run in best if run.id not in given)
+    return {rank: run for rank, run in zip(free, rest, strict=False) if rank in ranks}
+
+
+class Inheritance:
+    """Follows all sweeps. A child has its own copy of each model that it takes, so it outlives its parent."""
+
+    def __init__(self, controller: Controller, views: Views, intake_lock: threading.RLock) -> None:
+        self._controller, self._views, self._intake_lock = controller, views, intake_lock
+
+    def __call__(self, changed: str, _: Iterable[int]) -> None:
+        with self._controller.reading() as fleet:
+            due = [
+                (child, name)
+                for child in {key.sweep for key in fleet.awaiting}
+                for name, parent in self._controller.definitions.sweeps[child].parents.items()
+                if changed in (child, parent.id) and not fleet.is_active(parent.id)
+            ]
+        for child, name in due:
+            self._hand_down(child, name)
+
+    def _hand_down(self, child: str, name: str) -> None:
+        definitions = self._controller.definitions
+        with self._controller.reading() as fleet:
+            configs = {key.run: definitions.runs[key].config for key in fleet.awaiting if key.sweep == child}
+            parent_id = definitions.sweeps[child].parents[name].id
+            parent = self._views.sweep(parent_id) if parent_id in fleet.sweeps else None
+        if parent and parent.active:
+            return
+        best = [run for run in (parent.ranking() if parent else ()) if _gives_a_model(run)]
+        lacking = (model for config in configs.values() for model in definitions.sweeps[child].lacks(config))
+        ranks = {model.rank or 1 for model in lacking if model.sweep == name}
+        chosen = _choose(best, ranks, definitions.sweeps[child].parents[name])
+        inherited = {rank: self._copy(child, RunKey(parent_id, run.id), run) for rank, run in chosen.items()}
+        warnings = [
+            f"Run {run.id} of '{name}' was {run.state} at step {run.step} of {run.total_steps}, and is started from."
+            for run in chosen.values()
+            if run.state != "completed"
+        ]
+        if parent and parent.best in [run.id for run in chosen.values()]:
+            warnings += [f"In '{name}', which this sweep starts from: {notice}" for notice in parent.notices]
+        with self._intake_lock:
+            definition = self._controller.definitions.sweeps[child].model_copy(deep=True)
+            if definition.parents[name].id != parent_id:  # It was replaced during the copy.
+                return
+            definition.parents[name].ranks |= inherited
+            if (problems := _problems(definition, configs, name, len(best), bool(parent and parent.runs))) or inherited:
+                ended = ParentEnded(child, problems, bool(best), warnings)
+                self._controller.apply([ended], Definitions({child: definition}))
+
+    def _copy(self, child: str, key: RunKey, run: RunView) -> Inherited:
+        store, location = self._controller.store, layout.parent_model(child, key, run.step)
+        store.copy(store.location_of(str(run.model)), location)
+        dtype = json.loads(store.read(f"{location}/tunefleet.json"))["model"]["dtype"]
+        config = self._controller.definitions.resolved(key)
+        return Inherited(run=run.id, model=_model_in(location, store.files(location), dtype, config))
+
+
+def _problems(
+    definition: SweepDefinition, configs: dict[int, RunConfig], name: str, models: int, exists: bool
+) -> dict[int, str | None]:
+    """None for each run that has all its models, and the cause for each that this parent leaves without one."""
+    if models:
+        problem = f"the sweep '{name}' ended with only {models} model{'s' * (models > 1)}"
+    elif exists:
+        problem = (
+            f"The sweep '{name}' ended with no model to start from. Its status says why. Resume this one after it."
+        )
+    else:
+        problem = f"The sweep '{name}' was deleted before it gave a model to start from. Submit both again."
+    lacks = {number: {model.sweep for model in definition.lacks(config)} for number, config in configs.items()}
+    return {number: problem if names else None for number, names in lacks.items() if not names or name in names}

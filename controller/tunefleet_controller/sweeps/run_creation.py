@@ -1,0 +1,139 @@
+"""Makes runs: numbers them, pins what they name, and draws those that a search wants."""
+
+import itertools
+import threading
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from tunefleet_common.errors import Fault, InputError, SpecError
+from tunefleet_common.limits import MAX_RUNS
+from tunefleet_common.protocol.lookup import ask_a_host, look_up
+from tunefleet_common.protocol.messages import Answer, Lookup, RunKey
+from tunefleet_common.spec.catalog import Catalog, load_catalog
+from tunefleet_common.spec.cloning import clone_values, warm_faults
+from tunefleet_common.spec.config import RunConfig, Start
+from tunefleet_common.spec.content_pins import is_content_pin
+from tunefleet_common.spec.plan import as_config, by_content, check_run, parents_of
+from tunefleet_common.spec.size_limits import require_bounded
+from tunefleet_common.spec.space import Tree, is_searched
+from tunefleet_common.store.definitions import RunDefinition, SweepDefinition
+from tunefleet_common.store.pinning import pin_all
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.persistence.definitions import Definitions
+from tunefleet_controller.scheduler.events import RunsAdded
+from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.sweeps import search
+from tunefleet_controller.sweeps.chains import find_parent
+from tunefleet_controller.sweeps.uploads import Uploads
+
+
+def _without_content_pins(answers: dict[str, Answer]) -> dict[str, Answer]:
+    return {key: answer for key, answer in answers.items() if not is_content_pin(answer.revision)}
+
+
+class Intake:
+    def __init__(self, controller: Controller, redis: Any, cache_dir: Path) -> None:
+        self._controller, self._redis, self._cache_dir = controller, redis, cache_dir
+        self.uploads = Uploads(controller.store, redis)
+        self.lock = threading.RLock()
+        """Held from numbering runs until they are committed."""
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return load_catalog(self._cache_dir)
+
+    def pin(
+        self, sweep_id: str, definition: SweepDefinition, configs: list[RunConfig], afresh: bool = False
+    ) -> list[RunConfig]:
+        """With `afresh`, folders and modules are looked at again, whatever the sweep has pinned them to."""
+        with self._controller.reading() as fleet:
+            for name in [name for name in parents_of(configs) if name not in definition.parents]:
+                definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
+        answers = _without_content_pins(definition.pins) if afresh else definition.pins
+        pinned = pin_all(configs, self._controller.store, partial(self._ask, definition.pins_contents), answers)
+        definition.pins |= _without_content_pins(answers)
+        return pinned
+
+    def _ask(self, pins_contents: bool, lookup: Lookup) -> Answer:
+        with self._controller.reading() as fleet:
+            has_hosts = any(not worker.leaving for worker in fleet.workers.values())
+        answer = ask_a_host(self._redis, lookup) if has_hosts else look_up(lookup, self._cache_dir)
+        return Answer(problem=answer.problem) if lookup.is_local and not pins_contents else answer
+
+    def edited_since(self, definition: SweepDefinition, configs: list[RunConfig]) -> list[Lookup]:
+        """The folders and modules in `configs` whose files differ from those that the sweep has pinned."""
+        before, now = definition.pins, _without_content_pins(definition.pins)
+        pin_all(configs, self._controller.store, partial(self._ask, definition.pins_contents), now)
+        pairs = {key: (before[key].revision, now[key].revision) for key in now if key in before}
+        return [Lookup.model_validate_json(key) for key, (old, new) in pairs.items() if old and new and old != new]
+
+    def changed(self, parent: RunConfig, changes: Tree, start: Start) -> tuple[Tree, RunConfig]:
+        """A run's values with `changes`. Raises a SpecError unless such a run can take over `start` from it."""
+        require_bounded(values := clone_values(parent, changes))
+        faults = []
+        if is_searched(values):
+            faults.append(Fault((), "a clone is one run, so it takes no choice or range. Make a clone for each value."))
+        if not faults and (config := check_run(parent.trainer, values, self.catalog, faults)):
+            faults += warm_faults(parent, config, start)
+        if faults or config is None:
+            raise SpecError(faults)
+        return values, config
+
+    def require_room(self, sweep: Sweep, more: int) -> None:
+        """The trials that the sweep has left count as its runs, so that a search never comes to the limit."""
+        with self._controller.reading() as fleet:
+            total = len(fleet.runs[sweep.id]) + sweep.trials_left + more
+        if total > MAX_RUNS:
+            raise InputError(
+                f"The sweep '{sweep.name}' would have {total:,} runs, with those that were stopped or deleted, and "
+                f"the limit is {MAX_RUNS:,}. Go on in a sweep of another name."
+            )
+
+    def make(
+        self, sweep_id: str, definition: SweepDefinition, values: list[Tree], afresh: bool = False
+    ) -> tuple[list[Run], Definitions]:
+        """The sweep's next runs, and what to commit with them."""
+        faults: list[Fault] = []
+        configs = [config for each in values if (config := as_config(definition.trainer, each, faults))]
+        if faults:
+            raise SpecError(faults)
+        with self._controller.reading() as fleet:
+            first = len(fleet.runs.get(sweep_id, ())) + 1
+        runs, added = [], Definitions({sweep_id: definition})
+        for number, (config, each) in enumerate(
+            zip(self.pin(sweep_id, definition, configs, afresh), values, strict=True), first
+        ):
+            runs.append(Run(RunKey(sweep_id, number), [model.key for model in config.models], config.start_key))
+            runs[-1].awaits_parent = bool(definition.lacks(config))
+            added.runs[runs[-1].key] = RunDefinition(config=config, values=by_content(each))
+        self.uploads.claim(added.uploads([sweep_id]))
+        return runs, added
+
+    def draw(self, sweep: Sweep, definition: SweepDefinition, wanted: int) -> tuple[list[Tree], int]:
+        """Values for the search's next runs, and how many trials that uses up: all, if the space has no more."""
+        with self._controller.reading() as fleet:
+            past = [self._as_trial(sweep, run) for run in fleet.runs.get(sweep.id, {}).values() if run.parent is None]
+        proposals = search.propose(definition.template, definition.search, sweep.objective, past)
+        values = list(itertools.islice(proposals, wanted))
+        return values, wanted if len(values) == wanted else sweep.trials_left
+
+    def _as_trial(self, sweep: Sweep, run: Run) -> search.Trial:
+        outcome: Any = (
+            "open" if run.active else run.state if run.state in ("completed", "pruned", "diverged") else "void"
+        )
+        values = self._controller.definitions.runs[run.key].values
+        return search.Trial(values, outcome, list(map(run.score, sweep.objective)), run.step / (run.total_steps or 1))
+
+    def add_trials(self, sweep_id: str) -> None:
+        """Adds the runs that the sweep's search has room for."""
+        with self._controller.reading() as fleet:
+            if sweep_id not in fleet.sweeps or not fleet.trials_wanted(fleet.sweeps[sweep_id]):
+                return
+        with self.lock:
+            with self._controller.reading() as fleet:
+                wanted = fleet.trials_wanted(sweep := fleet.sweeps[sweep_id])
+            definition = self._controller.definitions.sweeps[sweep_id].model_copy(deep=True)
+            values, trials = self.draw(sweep, definition, wanted)
+            runs, added = self.make(sweep_id, definition, values)
+            self._controller.apply([RunsAdded(sweep_id, runs, trials)], added)

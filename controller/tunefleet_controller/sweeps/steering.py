@@ -1,0 +1,176 @@
+"""Steering as users ask for it: by name, and checked before anything changes."""
+
+import time
+
+from tunefleet_common.errors import FleetError, InputError, NotFoundError
+from tunefleet_common.protocol.messages import Row, RunKey, Saved
+from tunefleet_common.protocol.results import RunHistory
+from tunefleet_common.spec import space
+from tunefleet_common.spec.cloning import most_steps
+from tunefleet_common.spec.config import HubData, RunConfig, Start, Upload, digest
+from tunefleet_common.spec.objectives import default_objective
+from tunefleet_common.spec.plan import run_warnings
+from tunefleet_common.store import layout
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.persistence.definitions import Definitions
+from tunefleet_controller.scheduler.events import Delete, Resume, RunsAdded, Secure, Stop, Submitted
+from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.sweeps.cleanup import remove_sweep
+from tunefleet_controller.sweeps.idempotency import Receipt
+from tunefleet_controller.sweeps.run_creation import Intake
+from tunefleet_controller.sweeps.submissions import new_id
+from tunefleet_controller.views import Views
+
+_SECURE_SECONDS = 500
+"""How long a parent may take to end its step and have a checkpoint written. Clients wait for 600 s."""
+
+OrderKind = type[Stop | Resume | Delete]
+
+
+def _require_kept(parent: Run) -> Run:
+    if parent.state == "deleted":
+        raise NotFoundError(f"Run {parent.key.run} has been deleted meanwhile. Name another run.")
+    return parent
+
+
+class Controls:
+    def __init__(self, controller: Controller, views: Views, intake: Intake) -> None:
+        self._controller, self._views, self._intake = controller, views, intake
+
+    def order(self, kind: OrderKind, name: str, numbers: list[int] | None, receipt: Receipt) -> None:
+        """Runs that are as ordered already are left alone."""
+        with self._controller.reading():
+            sweep = self._views.named(name)
+            numbers = numbers and list(dict.fromkeys(numbers))
+            for run in [sweep.run(number) for number in numbers or ()]:
+                if issubclass(kind, Resume) and run.state == "diverged":
+                    raise InputError(
+                        f"Run {run.id} diverged, and would again. Clone it, as with a lower learning rate."
+                    )
+            self._controller.apply([kind(sweep.id, numbers)], Definitions(receipts=receipt.of("done")))
+        store = self._controller.store  # The space is free on return. The sweeper removes what is written late.
+        if kind is Delete and numbers is None:
+            remove_sweep(store, sweep.id)
+        for number in numbers or () if kind is Delete else ():
+            store.remove(layout.run(RunKey(sweep.id, number)))
+
+    def config(self, name: str, number: int) -> RunConfig:
+        return self._controller.definitions.runs[self._views.key(name, number)].config
+
+    def clone(self, name: str, number: int, changes: space.Tree, start: Start, receipt: Receipt) -> RunKey:
+        """The clone has its own copy of all that it takes from its parent."""
+        key = self._views.key(name, number)
+        parent = self._controller.definitions.runs[key].config
+        values, config = self._intake.changed(parent, changes, start)
+        self._require_room(key.sweep)
+        if start != "fresh":
+            self._secure(key, config if start == "state" else None)
+
+        with self._controller.archiving, self._intake.lock:  # While the first is held, the parent's checkpoint stays.
+            self._require_room(key.sweep)  # Others may have been added during the wait.
+            definition = self._controller.definitions.sweeps[key.sweep].model_copy(deep=True)
+            (run,), added = self._intake.make(key.sweep, definition, [values], afresh=True)
+            run.parent, run.begins, run.spared = number, start, True
+            if start != "fresh":
+                added.histories[run.key] = RunHistory(rows=self._inherit(run, key))
+            added.receipts = receipt.of(run.key)
+            with self._controller.reading() as fleet:
+                _require_kept(fleet.run(key))
+                warnings = run_warnings([parent, added.runs[run.key].config], fleet.sweeps[key.sweep].objective)
+                self._controller.apply([RunsAdded(key.sweep, [run], warnings=warnings)], added)
+        return run.key
+
+    def evaluate(self, name: str, numbers: list[int], data: Upload | HubData, receipt: Receipt) -> str:
+        """Returns the id of a new sweep, each of whose runs evaluates one of this sweep's. The caller deletes it."""
+        view, definitions = self._views.named(name), self._controller.definitions
+        for run in [run for run in map(view.run, numbers) if not (run.model or run.saving)]:
+            raise InputError(f"Run {run.id} is {run.state}, so it has no model. Name runs that have ended with one.")
+        keys = [RunKey(view.id, number) for number in dict.fromkeys(numbers)]
+        # A trainer cannot be built without train rows.
+        changes = {"data": {"eval": data.model_dump(), "eval_limit": None, "train": data.model_dump(), "limit": 16}}
+        changed = [self._intake.changed(definitions.runs[key].config, changes, "weights") for key in keys]
+        models = list(map(self._await_model, keys))
+        objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
+        id, objective = new_id(f"{view.name} evaluation"), objective or default_objective([each for _, each in changed])
+        with self._intake.lock:
+            definition = definitions.sweeps[view.id].model_copy(deep=True)
+            runs, added = self._intake.make(id, definition, [values for values, _ in changed], afresh=True)
+            for each, key, model in zip(runs, keys, models, strict=True):
+                each.parent, each.begins, each.model_to_score = key.run, "weights", model
+            sweep = Sweep(id, id, view.owner, 1, objective, trackers=[], purpose="evaluate")
+            added.receipts = receipt.of(id)
+            self._controller.apply([Submitted(sweep, runs)], added)
+        return id
+
+    def _await_model(self, key: RunKey) -> str:
+        """The location of the run's model, which a worker may still be writing."""
+        deadline = time.monotonic() + _SECURE_SECONDS
+        while time.monotonic() < deadline:
+            with self._controller.reading() as fleet:
+                run = _require_kept(fleet.run(key))
+                if run.active or not run.has_work:
+                    if run.model is None:
+                        raise InputError(f"Run {key.run} has no model. Name runs that have ended with one.")
+                    return run.model
+            time.sleep(0.05)
+        raise FleetError(f"No worker wrote the model of run {key.run} in {_SECURE_SECONDS} s. Evaluate it later.")
+
+    def _require_room(self, sweep_id: str) -> None:
+        with self._controller.reading() as fleet:
+            self._intake.require_room(fleet.sweeps[sweep_id], 1)
+
+    def _secure(self, key: RunKey, going_on_as: RunConfig | None) -> None:
+        """Waits until the store holds the parent at the step that it has now, or a later one."""
+        config = self._controller.definitions.runs[key].config
+        with self._controller.reading() as fleet:
+            parent = _require_kept(fleet.run(key))
+            step = parent.reported_step if parent.leased else parent.step
+            if step == 0:
+                raise InputError(f"Run {key.run} has no trained weights to start from. Clone it 'fresh', or wait.")
+            total = step if parent.state == "completed" else parent.total_steps
+            if going_on_as and total and most_steps(going_on_as, config, total) <= step:
+                raise InputError(
+                    f"Run {key.run} is at step {step}, so its clone would have no steps left. Raise args.max_steps or "
+                    "args.num_train_epochs, or start from its 'weights'."
+                )
+            self._controller.apply([Secure(key)])
+        deadline = time.monotonic() + _SECURE_SECONDS
+        while time.monotonic() < deadline:
+            with self._controller.reading() as fleet:
+                parent = _require_kept(fleet.run(key))
+                stored = parent.stored
+                if (stored and stored.step >= step) or ((parent.checkpointed or parent.stranded) and not parent.leased):
+                    return
+            time.sleep(0.05)
+        raise FleetError(f"Run {key.run} wrote no checkpoint in {_SECURE_SECONDS} s. Clone it again later.")
+
+    def _give_origin(self, heir: Run, key: RunKey) -> Saved:
+        with self._controller.reading() as fleet:
+            run = _require_kept(fleet.run(key))
+            stored, has_ended = run.stored, run.state == "completed" or (run.stranded and not run.active)
+            if stored is None or (has_ended and stored.step < run.step):
+                problem = "is on a host that does not answer" if run.snapshot else "was lost with its host"
+                raise InputError(f"The state of run {key.run} {problem}. Clone it 'fresh'.")
+        # The parent's evaluation may be of other rows than the clone's.
+        logged = stored.logged.model_copy(update={"evaluated_step": None})
+        heir.origin = stored.model_copy(update={"location": layout.checkpoint(heir.key, "origin"), "logged": logged})
+        self._controller.store.copy(stored.location, heir.origin.location)
+        return stored
+
+    def _inherit(self, run: Run, parent: RunKey) -> list[Row]:
+        """Gives the clone its origin, and returns the history that it takes over."""
+        stored = self._give_origin(run, parent)
+        if run.begins == "weights":
+            run.start = digest(run.start, stored.id)
+            return []
+        rows = [row for row in self._controller.registry.histories.rows(parent) if row.step <= stored.step]
+        # The summary of a parent that has ended is not the clone's.
+        summary = {
+            name for row in rows[-1:] for name in row.values if name.startswith("train_") or name == "total_flos"
+        }
+        if rows and "train_loss" in summary:
+            rows[-1] = rows[-1].model_copy(
+                update={"values": {k: v for k, v in rows[-1].values.items() if k not in summary}}
+            )
+        run.metrics = {name: value for row in rows for name, value in row.values.items()}
+        return rows

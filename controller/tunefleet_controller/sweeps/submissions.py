@@ -1,0 +1,210 @@
+"""Accepts a spec: as a new sweep, or as a change to the one that has its name."""
+
+import itertools
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from tunefleet_common.errors import InputError, excerpt
+from tunefleet_common.limits import MAX_USER_LENGTH
+from tunefleet_common.protocol.messages import Purpose
+from tunefleet_common.spec import space
+from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.plan import Plan, by_content, make_plan, normalize, run_warnings
+from tunefleet_common.spec.policies import DEFAULT_CONCURRENT
+from tunefleet_common.store import layout
+from tunefleet_common.store.definitions import SweepDefinition
+from tunefleet_common.system.capacity import is_disk_full
+from tunefleet_controller import trackers
+from tunefleet_controller.loop import Controller
+from tunefleet_controller.persistence.definitions import Definitions
+from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.sweeps import search
+from tunefleet_controller.sweeps.chains import adopted, find_parent
+from tunefleet_controller.sweeps.idempotency import Receipt
+from tunefleet_controller.sweeps.run_creation import Intake
+
+_FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "reference.factory")
+"""The data and the functions. Runs that came before a change to these could not be compared with those after it."""
+
+
+def new_id(name: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-') or 'sweep'}-{secrets.token_hex(4)}"
+
+
+Retiring = list[Delete | Renamed | Stop]
+
+
+class Submissions:
+    def __init__(self, controller: Controller, intake: Intake) -> None:
+        self._controller, self._intake = controller, intake
+
+    def submit(self, spec: space.Tree, user: str, replace: bool, purpose: Purpose, receipt: Receipt) -> str:
+        """Returns the sweep's id once it is durable. If it raises, nothing has changed."""
+        if not 0 < len(user) <= MAX_USER_LENGTH or not user.isprintable():
+            raise InputError(
+                f"{excerpt(user)} cannot be a user's name. Set TUNEFLEET_USER to 1 to {MAX_USER_LENGTH} printable "
+                "characters."
+            )
+        plan = make_plan(spec, self._intake.catalog)
+        trackers.require_installed(plan.settings.trackers)
+        with self._intake.lock:
+            with self._controller.reading() as fleet:
+                old = fleet.named(plan.settings.name)
+            if old and old.owner != user:
+                raise InputError(f"The sweep '{old.name}' belongs to {old.owner}. Give yours another name.")
+            retiring = self._retiring(old, plan, replace) if old else []
+            if old and not retiring:
+                return self._change(spec, plan, old, receipt)
+            return self._create(spec, plan, user, retiring, purpose, receipt)
+
+    def _retiring(self, old: Sweep, plan: Plan, replace: bool) -> Retiring:
+        """How the old sweep makes way for the new one. Nothing if the spec is a change to it."""
+        changes = [] if replace else self._changes(old, plan)
+        with self._controller.reading() as fleet:
+            runs, finished = fleet.runs[old.id].values(), fleet.sweep_state(old.id) == "finished"
+            trained = [run for run in runs if run.step]
+            never_began = all(run.bad_input and (old.misnamed_objective or not run.step) for run in runs)
+            is_scored = any(old.objective.keys() <= {*run.metrics, *run.means} for run in trained)
+        if changes and not never_began and (is_scored or not finished):
+            raise InputError(
+                f"A sweep named '{old.name}' exists, and this spec changes what its runs are compared on:\n"
+                + "".join(f"{change}\n" for change in changes)
+                + f"Give it another name, or use --replace to start afresh and keep the old one as {old.name}.N."
+            )
+        if never_began or (changes and not trained):
+            return [Delete(old.id)]
+        return self._set_aside(old) if replace or changes else []
+
+    def _changes(self, old: Sweep, plan: Plan) -> list[str]:
+        before = self._controller.definitions.sweeps[old.id]
+        edited = self._intake.edited_since(before, plan.runs)
+        return [*_fixed_changes(old, before, plan), *(f"  the {each.kind} {each.name} has changed" for each in edited)]
+
+    def _commit(
+        self, sweep_id: str, spec: space.Tree, events: list[Event], added: Definitions, receipt: Receipt
+    ) -> None:
+        """The spec is written first, so that a store which cannot be written changes nothing."""
+        store = self._controller.store
+        try:
+            store.write(layout.spec(sweep_id), json.dumps(normalize(spec), indent=2).encode())
+        except OSError as error:
+            if is_disk_full(error) and sweep_id not in self._controller.definitions.sweeps:
+                store.remove(layout.sweep(sweep_id))
+            raise
+        added.receipts = receipt.of(sweep_id)
+        self._controller.apply(events, added)
+
+    def _set_aside(self, old: Sweep) -> Retiring:
+        with self._controller.reading() as fleet:
+            name = next(name for number in itertools.count(1) if not fleet.named(name := f"{old.name}.{number}"))
+        return [Renamed(old.id, name), Stop(old.id)]
+
+    def _sweep(self, sweep_id: str, plan: Plan, user: str, trials_done: int = 0) -> Sweep:
+        settings = plan.settings
+        with self._controller.reading() as fleet:
+            default = 2 * max(1, len(fleet.workers)) if settings.search.method == "tpe" else DEFAULT_CONCURRENT
+        return Sweep(
+            sweep_id,
+            settings.name,
+            user,
+            settings.chunks,
+            plan.objective,
+            concurrent=settings.search.concurrent or default,
+            trials_left=max(0, (settings.search.trials or 0) - trials_done),
+            prune=settings.prune,
+            cadence=settings.cadence,
+            fail_fast=settings.fail_fast,
+            trackers=settings.trackers,
+            warnings=plan.warnings,
+        )
+
+    def _definition(self, sweep_id: str, plan: Plan, old: SweepDefinition | None = None) -> SweepDefinition:
+        definition = SweepDefinition(trainer=plan.settings.trainer, template=plan.template, search=plan.settings.search)
+        definition.pins_contents = old.pins_contents if old else True
+        if old:
+            definition.pins, definition.parents = dict(old.pins), dict(old.parents)
+            with self._controller.reading() as fleet:  # A parent that has given nothing may have been deleted.
+                for name in [name for name, parent in old.parents.items() if not parent.ranks and fleet.named(name)]:
+                    definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
+        self._intake.pin(sweep_id, definition, plan.runs)  # So that a search meets no name later that cannot be had.
+        return definition
+
+    def _first_draws(self, sweep: Sweep, definition: SweepDefinition, room: int) -> list[space.Tree]:
+        """Random draws need no results, so they are all made at once."""
+        wanted = sweep.trials_left if definition.search.method == "random" else min(sweep.trials_left, room)
+        values, used = self._intake.draw(sweep, definition, wanted)
+        if used > len(values):
+            sweep.warnings.append("The search has fewer different configurations than trials, so it tries each once.")
+        sweep.trials_left -= used
+        return values
+
+    def _create(
+        self, spec: space.Tree, plan: Plan, user: str, retiring: Retiring, purpose: Purpose, receipt: Receipt
+    ) -> str:
+        sweep = self._sweep(new_id(plan.settings.name), plan, user)
+        sweep.purpose, definition = purpose, self._definition(sweep.id, plan)
+        is_grid = definition.search.method == "grid"
+        values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
+        runs, added = self._intake.make(sweep.id, definition, values)
+        for old in {event.sweep for event in retiring}:
+            added.sweeps |= adopted(self._controller.definitions, old, sweep.id, definition.parents.values())
+        self._commit(sweep.id, spec, [*retiring, Submitted(sweep, runs)], added, receipt)
+        return sweep.id
+
+    def _change(self, spec: space.Tree, plan: Plan, old: Sweep, receipt: Receipt) -> str:
+        before = self._controller.definitions.sweeps[old.id]
+        with self._controller.reading() as fleet:
+            originals = [run.key for run in fleet.runs[old.id].values() if run.parent is None]
+            ranked = [run.key for run in fleet.runs[old.id].values() if run.state != "deleted"]
+        present = {key.run: self._controller.definitions.runs[key].values for key in originals}
+        definition = self._definition(old.id, plan, before)
+        if definition.search.method == "grid":
+            listed, had = (
+                {_identity(by_content(each)): each for each in plan.values},
+                set(map(_identity, present.values())),
+            )
+            unlisted = {number for number, each in present.items() if _identity(each) not in listed}
+            sweep, values = self._sweep(old.id, plan, old.owner), [listed[key] for key in listed if key not in had]
+            self._intake.require_room(sweep, len(values))
+        else:
+            template = search.template_by_content(plan.template)
+            inside = sorted(number for number, each in present.items() if search.locate(template, each) is not None)
+            unlisted = present.keys() - inside[: definition.search.trials]
+            sweep = self._sweep(old.id, plan, old.owner, trials_done=len(present) - len(unlisted))
+            self._intake.require_room(sweep, 0)
+            values = self._first_draws(sweep, definition, room=0)
+        runs, added = self._intake.make(old.id, definition, values)
+        earlier = [self._controller.definitions.runs[key].config for key in ranked]  # Unlisted ones are still ranked.
+        sweep.warn(run_warnings([*earlier, *self._intake.pin(old.id, definition, plan.runs)], plan.objective))
+        self._commit(old.id, spec, [Resubmitted(old.id, sweep, runs, unlisted)], added, receipt)
+        return old.id
+
+
+def _identity(values: space.Tree) -> str:
+    return digest({key: value for key, value in values.items() if value is not None})
+
+
+def _fixed_changes(old: Sweep, before: SweepDefinition, plan: Plan) -> Iterator[str]:
+    """Options that are only added to a choice, or only taken from it, are a change of runs and not of data."""
+    pairs: dict[str, tuple[Any, Any]] = {
+        "trainer": (before.trainer, plan.settings.trainer),
+        "chunks": (old.chunks, plan.settings.chunks),
+        "objective": (old.objective, plan.objective),
+    }
+    for key, (was, now) in pairs.items():
+        if json.dumps(was) != json.dumps(now):
+            yield f"  {key}: {json.dumps(was)} -> {json.dumps(now)}"
+    olds, news = (
+        [space.flatten(by_content(each)) for each in space.cover(tree)] for tree in (before.template, plan.template)
+    )
+    for key in sorted({key for flat in (*olds, *news) for key in flat if key.startswith(_FIXED)}):
+        was, now = (
+            {json.dumps(flat[key]) if flat.get(key) is not None else "not set" for flat in flats}
+            for flats in (olds, news)
+        )
+        if was - now and now - was:
+            yield f"  {key}: {' or '.join(sorted(was))} -> {' or '.join(sorted(now))}"

@@ -1,0 +1,1 @@
+"""The page of the dashboard and the report. Private to tunefleet."""

@@ -1,0 +1,39 @@
+"""The dashboard and the report. They are one page, which reads the API or the data that it holds."""
+
+import base64
+import functools
+import hashlib
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from pydantic_core import to_json
+
+_FOLDER = Path(__file__).with_name("static")
+_SCRIPTS = (
+    "elements", "sources", "plot", "charts", "timeline", "filter", "ranking", "details", "dialog", "clone", "steering",
+    "sweep", "app",
+)  # fmt: skip
+
+
+@functools.cache
+def dashboard() -> str:
+    return _page("", connections="'self'")
+
+
+def report(data: Any) -> str:
+    text = to_json(data, inf_nan_mode="null").decode().replace("<", "\\u003c")
+    return _page(f'<script id="data" type="application/json">{text}</script>', connections="'none'")
+
+
+def _page(data: str, connections: str) -> str:
+    """The policy lets the browser run our script and no other, and load nothing from anywhere else."""
+    script = "\n".join((_FOLDER / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    checksum = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{checksum}'; connect-src {connections}; "
+        "style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+    )
+    return Template((_FOLDER / "page.html").read_text("utf-8")).substitute(
+        policy=policy, style=(_FOLDER / "style.css").read_text("utf-8"), data=data, script=script
+    )

@@ -1,0 +1,40 @@
+"""A sweep as one HTML file: the dashboard's page, with all that it would ask the controller for."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from tunefleet_common.protocol import curves
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.protocol.results import RunChunk, RunHistory, SweepView
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_dashboard import page
+
+# What all the runs share, so that the file stays small enough to send.
+_POINTS_PER_METRIC = 20_000
+_LOG_BYTES = 4 << 20
+_SAMPLES = 2000
+
+
+def report_page(
+    sweep: SweepView,
+    configs: dict[int, RunConfig],
+    history_of: Callable[[RunKey], RunHistory],
+    log_of: Callable[[RunKey, int], str],
+) -> bytes:
+    """`log_of` takes a run and how many bytes of its log's end to give."""
+    count = max(1, len(sweep.runs))
+    lines: dict[str, list[curves.Curve]] = {}
+    chunks, runs = [], {}
+    for run in sweep.runs:
+        key = RunKey(sweep.id, run.id)
+        history = history_of(key)
+        for metric, packed in curves.pack(history.rows).items():
+            lines.setdefault(metric, []).append(curves.thinned(run.id, packed, max(50, _POINTS_PER_METRIC // count)))
+        chunks += [RunChunk(run=run.id, **dict(chunk)) for chunk in history.chunks]
+        runs[run.id] = {
+            "config": configs[run.id],
+            "log": log_of(key, min(1 << 18, _LOG_BYTES // count)),
+            "samples": history.samples[-max(4, _SAMPLES // count) :],
+        }
+    data = {"sweep": sweep, "curves": lines, "chunks": chunks, "runs": runs, "written_at": datetime.now(UTC)}
+    return page.report(data).encode()

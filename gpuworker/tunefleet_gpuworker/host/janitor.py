@@ -1,0 +1,122 @@
+"""Looks after a host's files: copies snapshots to the store as checkpoints, and removes what does not count."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tunefleet_common.protocol import broker
+from tunefleet_common.protocol.messages import Checkpointed, CheckpointFailed, SnapshotEntry, SnapshotLost
+from tunefleet_common.store import formats, layout, store_of
+from tunefleet_common.system.files import checksum, remove, remove_abandoned
+from tunefleet_common.system.settings import Settings
+from tunefleet_gpuworker.host.shared_memory import Membership, free
+
+_RETRY_SECONDS = 2
+
+
+class Janitor:
+    """Works from the registry alone, so any pass may be repeated, and a new janitor takes over at any point."""
+
+    def __init__(self, redis: Any, membership: Membership, settings: Settings) -> None:
+        self._redis, self._membership, self._folder = redis, membership, membership.folder
+        self._store, self._data_cache = store_of(settings), settings.cache_dir / "data"
+        self._copied: set[str] = set()
+        self._committed: set[Path] = set()
+        self._retry_at = 0.0
+        self._kept_sweeps: set[str] | None = None
+
+    def wait_and_tidy(self) -> None:
+        self._redis.blpop(broker.janitor_key(self._membership.host), broker.BLOCK_SECONDS)
+        self.tidy()
+
+    def tidy(self, leaving: bool = False) -> None:
+        """When `leaving`, it copies every snapshot, and raises an OSError if one cannot be."""
+        self._membership.renew()
+        if not self._redis.exists(formats.RECORDS_KEY):  # Until a controller has filled it, nothing seems to count.
+            return
+        # One janitor works on a host at a time, so no file is removed while it is being copied.
+        with FileLock(self._folder.root / "janitor.lock"):
+            self._remove_unneeded_models()
+            self._remove_unneeded_data()
+            entries = self._remove_garbage()
+            self._copied &= {entry.snapshot.id for entry in entries}
+            for entry in entries if leaving or time.monotonic() >= self._retry_at else ():
+                due = entry.checkpoint == "wanted" or (leaving and entry.checkpoint == "none")
+                if due and entry.snapshot.id not in self._copied:
+                    self._checkpoint(entry, leaving)
+                    self._remove_garbage()  # Snapshots pile up during a slow copy.
+
+    def _remove_garbage(self) -> list[SnapshotEntry]:
+        """Removes the files with neither a registry entry nor a live lease, and returns this host's entries."""
+        # The files are listed first. One that is written later may belong to a lease that is granted later.
+        files = {folder: list(folder.iterdir()) for folder in self._folder.snapshots.iterdir()}
+        pipe = self._redis.pipeline().hvals(broker.SNAPSHOTS)
+        for folder in files:
+            pipe.exists(broker.lease_key(folder.name))
+        registry, *leased = pipe.execute()
+        entries = [entry for entry in map(SnapshotEntry.model_validate_json, registry) if self._is_mine(entry)]
+        registered = {self._path(entry).parent: entry.snapshot.step for entry in entries}
+        for folder, is_leased in zip(files, leased, strict=True):
+            step = registered.get(folder)
+            for file in files[folder]:
+                if (step is not None and int(file.stem) < step) or (int(file.stem) != step and not is_leased):
+                    # A file that was never committed may still have a writer, who has lost its lease.
+                    self._folder.make_spare(file) if file in self._committed else free(file)
+            if step is None and not is_leased:
+                remove(folder)
+        self._committed = set(map(self._path, entries))
+        for spare in list(self._folder.spares.iterdir())[self._membership.workers if entries else 0 :]:
+            free(spare)
+        return entries
+
+    def _remove_unneeded_models(self) -> None:
+        if folders := list(self._folder.models.iterdir()):
+            needed = self._redis.smembers(broker.NEEDED_MODELS)
+            for folder in folders:
+                if folder.name not in needed:
+                    remove(folder)
+
+    def _remove_unneeded_data(self) -> None:
+        """Frees the tokenized data of deleted sweeps."""
+        kept = self._redis.smembers(broker.KEPT_SWEEPS)
+        if self._kept_sweeps is None or self._kept_sweeps - kept:
+            remove_abandoned(self._data_cache)
+            for folder in self._data_cache.glob("[!.]*/"):
+                # A sweep that is submitted from now on waits for the lock, and then makes the folder anew.
+                with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
+                    keys = list(map(broker.data_key, self._redis.smembers(broker.KEPT_SWEEPS)))
+                    if not keys or folder.name not in self._redis.sunion(keys):
+                        remove(folder.rename(folder.with_suffix(".unneeded")) if not folder.suffix else folder)
+        self._kept_sweeps = kept
+
+    def _is_mine(self, entry: SnapshotEntry) -> bool:
+        return entry.snapshot.host == self._membership.host
+
+    def _path(self, entry: SnapshotEntry) -> Path:
+        return self._folder.snapshots / entry.snapshot.location
+
+    def _checkpoint(self, entry: SnapshotEntry, leaving: bool) -> None:
+        snapshot, path = entry.snapshot, self._path(entry)
+        location = layout.checkpoint(entry.run, snapshot.id)
+        try:
+            if path.exists() and checksum(path) != snapshot.checksum:  # It must not replace a sound checkpoint.
+                free(path)
+            self._store.require_reachable()
+            self._store.put(path, location)
+        except OSError as error:
+            if not path.exists():
+                broker.send(self._redis, SnapshotLost(run=entry.run, id=snapshot.id))
+                return
+            if leaving:
+                raise
+            reason = error.strerror.partition(":")[0] if error.strerror else error.__cause__ or error
+            message = f"Checkpoints cannot be written to {self._store.url} ({reason!s:.300}). The fleet keeps trying."
+            broker.send(self._redis, CheckpointFailed(run=entry.run, message=message))
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+        else:
+            checkpoint = snapshot.model_copy(update={"host": None, "location": location})
+            broker.send(self._redis, Checkpointed(run=entry.run, checkpoint=checkpoint))
+            self._copied.add(snapshot.id)

@@ -1,0 +1,195 @@
+"""A host's folder in shared memory. All the workers that see the same one are one host."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+import socket
+from collections.abc import Container, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tunefleet_common.errors import InputError
+from tunefleet_common.spec.config import digest
+from tunefleet_common.system import capacity
+from tunefleet_common.system.files import write_atomically
+from tunefleet_common.system.settings import Settings
+
+_WARN_AT = 0.8
+_ADVICE = "Raise TUNEFLEET_SHM_BUDGET or the size of the shared memory, or lower search.concurrent."
+
+
+def _sizes(folder: str | Path) -> Iterator[tuple[int, int]]:
+    """Each file's inode and size."""
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # The janitor may be at work.
+                yield from _sizes(entry.path) if entry.is_dir() else [(entry.inode(), entry.stat().st_size)]
+
+
+def free(path: Path) -> None:
+    """Removes a snapshot or a spare, and gives its memory back even if a worker has it mapped."""
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        path.unlink()  # First, so that it is not one that a worker has just taken.
+        file.truncate(0)
+
+
+class HostFolder:
+    """It may be wiped at any time: systemd does that when its user logs out."""
+
+    def __init__(self, root: Path, wanted_budget: int | None) -> None:
+        self.root, self.budget = root, capacity.shm_budget(root, wanted_budget)
+        self.snapshots = root / "snapshots"
+        self.models = root / "models"
+        """Holds a folder for each model that was made here, named by the model's key."""
+        self.spares = root / "spares"
+        self.warnings: list[str] = []
+
+    @staticmethod
+    def snapshot_location(lease: str, step: int) -> str:
+        return f"{lease}/{step}.safetensors"
+
+    def make(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.root.lstat().st_uid != os.getuid():  # Workers load pickles from it.
+            raise PermissionError(errno.EPERM, f"{self.root} belongs to another user")
+        self.root.chmod(0o700)
+        for folder in (self.snapshots, self.models, self.spares):
+            folder.mkdir(exist_ok=True)
+
+    def inodes(self) -> set[int]:
+        return set(dict(_sizes(self.root)))
+
+    def reserve(self, path: Path, size: int, mapped: Container[int] | None = None) -> None:
+        """Makes a file of `size` bytes, or raises an OSError if the budget or the memory has no room.
+
+        Given the inodes that the caller has `mapped`, it takes a spare if there is one, and one of those if it can.
+        """
+        self.make()
+        name = f"Shared memory on {socket.gethostname()}"
+        try:
+            with FileLock(self.root / "budget.lock", poll_interval=0.001):
+                used, had, surplus = self._claim(path, size, mapped)
+            # Getting and freeing pages takes seconds for a large state, so the other workers do not wait for that.
+            for spare in surplus:
+                free(spare)
+            with path.open("r+b") as file:
+                if had < size:
+                    os.posix_fallocate(file.fileno(), had, size - had)
+                file.truncate(size)
+        except OSError as error:
+            free(path)
+            if self.budget and error.errno in (errno.ENOMEM, errno.ENOSPC):
+                self.warnings.append(f"{name} is full, so states go to the store, which is slower. {_ADVICE}")
+            raise
+        if used >= _WARN_AT * self.budget:
+            self.warnings.append(f"{name} is past {_WARN_AT:.0%} of its {capacity.shown(self.budget)}. {_ADVICE}")
+
+    def _claim(self, path: Path, size: int, mapped: Container[int] | None) -> tuple[int, int, list[Path]]:
+        """Gives the file at least its size, by which it counts towards the budget, but no new pages.
+
+        Returns the bytes in use without the spares, the bytes that the file has pages for, and the spares to free.
+        """
+        if (used := size + sum(dict(chain(_sizes(self.snapshots), _sizes(self.models))).values())) > self.budget:
+            raise OSError(errno.ENOMEM, f"its budget of {capacity.shown(self.budget)} is used up")
+        path.parent.mkdir(exist_ok=True)
+        spares = dict(_sizes(self.spares))
+        if spares and mapped is not None:
+            chosen = min(spares, key=lambda inode: abs(spares[inode] - size) + size * (inode not in mapped) / 2)
+            with contextlib.suppress(FileNotFoundError):
+                (self.spares / str(chosen)).rename(path)
+            del spares[chosen]
+        with path.open("ab") as file:
+            had = file.tell()
+            file.truncate(max(had, size))
+        spares_fit = used + sum(spares.values()) <= self.budget
+        return used, had, [] if spares_fit else [self.spares / str(inode) for inode in spares]
+
+    def make_spare(self, snapshot: Path) -> None:
+        """Keeps a file that no longer counts for the next snapshot, which then needs no new pages."""
+        with contextlib.suppress(FileNotFoundError):
+            snapshot.rename(self.spares / str(snapshot.stat().st_ino))
+
+    def take_warnings(self) -> list[str]:
+        warnings, self.warnings = self.warnings, []
+        return warnings
+
+
+class Membership:
+    """A supervisor's hold on its host's folder. The last one to leave removes the folder."""
+
+    def __init__(self, settings: Settings) -> None:
+        # A store has one fleet at a time, and outlives its Redis, so the next fleet clears up after the last.
+        self.folder = HostFolder(settings.shm_dir / f"tunefleet-{digest(settings.store_url)[:8]}", settings.shm_budget)
+        self._slots: dict[str, Any] = {}
+        self._name = ""
+        try:
+            self._descriptor = self._hold()
+            self.host = self._identify(settings.home)
+        except OSError as error:
+            raise InputError(f"Cannot use {settings.shm_dir}: {error.strerror}. Change TUNEFLEET_SHM_DIR.") from None
+
+    def _hold(self) -> int:
+        self.folder.make()
+        descriptor = os.open(self.folder.root, os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return descriptor
+
+    def _identify(self, home: Path) -> str:
+        """The home remembers the id, so that after a reboot the controller need not wait for the old host."""
+        path = self.folder.root / "id"
+        remembered = home / "hosts" / digest(socket.gethostname(), str(self.folder.root))
+        with FileLock(self.folder.root / "id.lock"):
+            if not path.exists():
+                if not remembered.exists():
+                    write_atomically(remembered, secrets.token_hex(4).encode())
+                write_atomically(path, remembered.read_bytes())
+            return path.read_text()
+
+    def note_name(self, name: str) -> None:
+        """Keeps the host's name where the health check finds it, also after Redis has lost its data."""
+        self._name = name
+        write_atomically(self.folder.root / "name", name.encode())
+
+    def renew(self) -> None:
+        """Puts the folder back if it has been wiped."""
+        if not (self.folder.root / "id").exists():
+            os.close(self._descriptor)
+            self._descriptor = self._hold()
+            write_atomically(self.folder.root / "id", self.host.encode())
+            self.note_name(self._name)
+            for slot in list(self._slots):
+                self._slots.pop(slot).release()
+                self.take_slot(slot)
+
+    def take_slot(self, slot: str) -> bool:
+        """Claims a worker's name on this host, for as long as this process lives."""
+        lock = FileLock(self.folder.root / f"{slot}.lock", thread_local=False)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            return False
+        self._slots[slot] = lock
+        return True
+
+    @property
+    def workers(self) -> int:
+        """How many the host has, with those of other supervisors."""
+        return len(list(self.folder.root.glob("[cg]pu*.lock")))
+
+    def is_last(self) -> bool:
+        """Lets go of the folder, and says whether nobody else holds it."""
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder.root, ignore_errors=True)

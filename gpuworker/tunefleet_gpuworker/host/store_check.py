@@ -1,0 +1,40 @@
+"""Sees that a host has its controller's store. With another, each run that it took would fail."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+from redis import RedisError
+
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol import broker
+from tunefleet_common.store import Store
+from tunefleet_common.store.ownership import read_tenant
+
+
+class StoreCheck:
+    def __init__(self, redis: Any, store: Store) -> None:
+        self._redis, self._store = redis, store
+        self._is_right: bool | None = None
+
+    def look(self) -> None:
+        """It has no verdict until a controller has marked its store."""
+        lock, taken_by, fleet = self._redis.mget(broker.CONTROLLER_LOCK, broker.STORE_TAKEN, broker.FLEET_ID)
+        if lock is not None and lock == taken_by:
+            self._is_right = (tenant := read_tenant(self._store)) is not None and tenant.fleet == fleet
+
+    def watch(self, stopping: threading.Event) -> None:
+        """For a host that has started before its controller. It stops the host if the store is wrong."""
+        while self._is_right is None and not stopping.wait(0.5):
+            with suppress(RedisError, OSError):
+                self.look()
+        if self._is_right is False:
+            stopping.set()
+
+    def raise_if_wrong(self) -> None:
+        if self._is_right is False:
+            found = "is another fleet's" if self._store.check_format() else "is empty, or does not exist"
+            raise InputError(
+                f"{self._store.url} is not this fleet's store: it {found}. Set TUNEFLEET_STORE to the controller's, "
+                "which must be a URL or a folder that both have mounted."
+            )

@@ -1,0 +1,174 @@
+"""A host's supervisor: one Celery worker per device, the janitor, and the answers to the controller's lookups."""
+
+import argparse
+import itertools
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from redis import RedisError
+
+from tunefleet_common.errors import FleetError, InputError
+from tunefleet_common.protocol import broker, lookup
+from tunefleet_common.protocol.messages import HostAlive, Leaving, Left, WorkerInfo
+from tunefleet_common.store import RemoteStore, formats, store_of
+from tunefleet_common.system.devices import Device, choose_devices, find_gpus
+from tunefleet_common.system.processes import Child, python_module, supervise, termination_event
+from tunefleet_common.system.settings import Settings, load_settings
+from tunefleet_gpuworker.host.janitor import Janitor
+from tunefleet_gpuworker.host.log_uploads import Courier
+from tunefleet_gpuworker.host.shared_memory import Membership
+from tunefleet_gpuworker.host.store_check import StoreCheck
+
+log = logging.getLogger(__name__)
+
+_STEP_SECONDS = 120
+"""How long a worker that is told to leave may take to finish its step."""
+_WRITE_SECONDS = 900
+"""How long it may take with its snapshot. A 7B model's state, if it must go to the store, takes minutes."""
+_CONTROLLER_SECONDS = 5
+"""How long it waits for a controller, if none is running."""
+
+
+def _host_name(redis: Any, host: str) -> str:
+    """The machine's, with the host's id if another host has had that name."""
+    name = socket.gethostname()
+    redis.hsetnx(broker.HOST_NAMES, name, host)
+    return name if redis.hget(broker.HOST_NAMES, name) == host else f"{name}-{host[:4]}"
+
+
+def _identify(device: Device, membership: Membership, host_name: str) -> WorkerInfo:
+    if device.pin:
+        slot = f"gpu{device.pin}"
+        if not membership.take_slot(slot):
+            raise InputError(f"{device.description} already has a worker. Name the others with --gpus.")
+    else:
+        slot = next(filter(membership.take_slot, (f"cpu{number}" for number in itertools.count())))
+    host, name = membership.host, f"{host_name}.{slot}"
+    return WorkerInfo(
+        id=f"{host}.{slot}", name=name, host=host, device=device.description, session=secrets.token_hex(4)
+    )
+
+
+def _keep_doing(name: str, work: Callable[[], None], until: threading.Event) -> threading.Thread:
+    def repeat() -> None:
+        complaint = None
+        while not until.is_set():
+            try:
+                work()
+                complaint = None
+            except (RedisError, OSError) as error:
+                if complaint != (complaint := str(error)):
+                    log.warning("The %s will try again: %s", name, error)
+                until.wait(1)
+
+    thread = threading.Thread(target=repeat, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _restart_next(redis: Any, workers: list[WorkerInfo], children: list[Child]) -> None:
+    """Kills a worker that the controller finds silent or deaf, if it names one within the blocking time."""
+    by_key = {broker.restart_key(worker.session): child for worker, child in zip(workers, children, strict=True)}
+    if asked := redis.blpop(list(by_key), broker.BLOCK_SECONDS):
+        log.warning("%s does not answer, so it is killed", by_key[asked[0]].name)
+        by_key[asked[0]].kill()
+
+
+def _report_alive(redis: Any, host: str, pause: float, stopping: threading.Event) -> None:
+    broker.send(redis, HostAlive(host=host))
+    stopping.wait(pause)
+
+
+def _hand_back(redis: Any, workers: list[WorkerInfo]) -> bool:
+    """Asks for the workers' runs to be taken back. True once the controller has committed their last reports."""
+    for worker in workers:
+        broker.send(redis, Leaving(worker=worker))
+    started = time.monotonic()
+    while True:
+        answers = redis.mget([broker.released_key(worker.id) for worker in workers])
+        if all(answer == broker.RELEASED for answer in answers):
+            return True
+        waited = time.monotonic() - started
+        if waited > (_WRITE_SECONDS if broker.STILL_WRITING in answers else _STEP_SECONDS):
+            return False
+        if waited > _CONTROLLER_SECONDS and not redis.exists(broker.CONTROLLER_LOCK):
+            return False
+        time.sleep(0.05)
+
+
+def _leave(
+    settings: Settings,
+    membership: Membership,
+    workers: list[WorkerInfo],
+    children: list[Child],
+    janitor: threading.Thread,
+) -> None:
+    """Checkpoints, then frees the shared memory. If the work cannot be secured, the snapshots stay."""
+    redis = broker.connect(settings.require_redis_url())
+    try:
+        handed_back = _hand_back(redis, workers)
+    finally:
+        for child in children:
+            child.stop(seconds=0)
+    redis.lpush(broker.janitor_key(membership.host), 1)
+    janitor.join()  # It would make the folder again.
+    Janitor(redis, membership, settings).tidy(leaving=True)
+    if isinstance(store := store_of(settings), RemoteStore):
+        Courier(redis, store).deliver(leaving=True)
+    for worker in workers:
+        broker.send(redis, Left(worker=worker.id))
+    if not handed_back:
+        log.warning("The runs were not handed back in time; their last chunks will be trained again")
+    if membership.is_last():
+        membership.remove()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--gpus")
+    options, settings, stopping = parser.parse_args(), load_settings(), termination_event()
+    devices = choose_devices(find_gpus(), os.environ, options.workers, options.gpus)
+    if not devices[0].pin:
+        log.warning("No GPU is visible, so the workers train on the CPU, which suits only small models")
+    redis, store = broker.connect(settings.require_redis_url()), store_of(settings)
+    try:
+        store.check_format()
+        broker.ping(redis)
+        formats.check_records(redis)
+        (check := StoreCheck(redis, store)).look()
+        check.raise_if_wrong()
+        membership = Membership(settings)
+        host_name = _host_name(redis, membership.host)
+        membership.note_name(host_name)
+    except RedisError as error:
+        raise FleetError(f"Cannot reach Redis ({error}). Start it, or correct TUNEFLEET_REDIS_URL.") from None
+
+    workers, children = [_identify(device, membership, host_name) for device in devices], []
+    environment = settings.environment() | {"PYTHONUNBUFFERED": "1"}  # A crash must not swallow the log's end.
+    for worker, device in zip(workers, devices, strict=True):
+        arguments = (worker.model_dump_json(), str(membership.folder.root), str(len(devices)))
+        command = python_module("tunefleet_gpuworker.process.celery_worker", *arguments)
+        children.append(Child(worker.name, command, device.environment(environment)))
+        log.info("Started %s on %s", worker.name, worker.device)
+    janitor = _keep_doing("janitor", Janitor(redis, membership, settings).wait_and_tidy, stopping)
+    _keep_doing("restart service", partial(_restart_next, redis, workers, children), stopping)
+    _keep_doing("lookup service", lambda: lookup.answer_next(redis, settings.cache_dir), stopping)
+    beat = partial(_report_alive, redis, membership.host, settings.lease_seconds / 6, stopping)
+    _keep_doing("host's heartbeat", beat, stopping)
+    if isinstance(store, RemoteStore):
+        _keep_doing("courier", partial(Courier(redis, store).wait_and_deliver, stopping), stopping)
+    threading.Thread(target=check.watch, args=[stopping], daemon=True).start()
+    supervise(children, until=stopping)
+    try:
+        _leave(settings, membership, workers, children, janitor)
+    except (RedisError, OSError) as error:
+        raise FleetError(f"Could not checkpoint ({error}). The snapshots stay in {membership.folder.root}.") from None
+    check.raise_if_wrong()

@@ -1,0 +1,1 @@
+"""Prepares users' data, and loads users' functions."""

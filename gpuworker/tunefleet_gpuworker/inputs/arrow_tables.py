@@ -1,0 +1,86 @@
+"""Writes rows of any JSON values to an Arrow file, from which they come back as they went in."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+from datasets import Dataset, Features, Json, List, Value
+from pydantic_core import from_json, to_json
+
+from tunefleet_common.data.rows import DataRow
+
+_BATCH = 1000
+_SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
+_ANY = "json"
+
+Kind = str | list[Any] | dict[str, Any] | None
+"""A scalar's dtype, a list of one kind, a struct of kinds, `_ANY`, or None where only nulls have been seen."""
+
+
+def _kind(value: Any) -> Kind:
+    if isinstance(value, dict):
+        return {key: _kind(item) for key, item in value.items()} or _ANY
+    if isinstance(value, list):
+        kind: Kind = None
+        for item in value:
+            kind = _unite(kind, _kind(item))
+        return [kind]
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        return _ANY
+    return _SCALARS.get(type(value))
+
+
+def _unite(one: Kind, other: Kind) -> Kind:
+    if one is None or other is None or one == other:
+        return other if one is None else one
+    if isinstance(one, list) and isinstance(other, list):
+        return [_unite(one[0], other[0])]
+    if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
+        return {key: _unite(one[key], other[key]) for key in one}
+    # A struct would fill in nulls for the keys that a message lacks, and chat templates would print them.
+    return "float64" if (one, other) in (("int64", "float64"), ("float64", "int64")) else _ANY
+
+
+def _feature(kind: Kind) -> Any:
+    if isinstance(kind, dict):
+        return {key: _feature(item) for key, item in kind.items()}
+    if isinstance(kind, list):
+        return List(_feature(kind[0]))
+    return Json() if kind == _ANY else Value(kind or "null")
+
+
+def _stored(value: Any, kind: Kind) -> Any:
+    """A Json feature takes text to be JSON already, so that "42" would come back as 42."""
+    if value is None or (isinstance(kind, str) and kind != _ANY):
+        return value
+    if isinstance(kind, dict):
+        return {key: _stored(value[key], kind[key]) for key in kind}
+    return [_stored(item, kind[0]) for item in value] if isinstance(kind, list) else json.dumps(value)
+
+
+class TableWriter:
+    """Holds one batch in memory. A column's type is known only at the end, so rows wait in a file until then."""
+
+    def __init__(self, path: Path) -> None:
+        self.count = 0
+        self._path, self._spool_path = path, path.with_suffix(".jsonl")
+        self._spool = self._spool_path.open("w+b")
+        self._kinds: dict[str, Kind] = {}
+
+    def add(self, row: DataRow) -> None:
+        line = to_json(row, serialize_unknown=True, bytes_mode="base64")
+        for name, value in from_json(line).items():
+            self._kinds[name] = _unite(self._kinds.get(name), _kind(value))
+        self._spool.write(line + b"\n")
+        self.count += 1
+
+    def close(self) -> None:
+        features = Features({name: _feature(kind) for name, kind in self._kinds.items()})
+        self._spool.seek(0)
+        with self._spool, pyarrow.ipc.new_stream(str(self._path), features.arrow_schema) as stream:
+            while rows := list(map(from_json, itertools.islice(self._spool, _BATCH))):
+                columns = {name: [_stored(row.get(name), kind) for row in rows] for name, kind in self._kinds.items()}
+                stream.write_table(Dataset.from_dict(columns, features).data.table)
+        self._spool_path.unlink()

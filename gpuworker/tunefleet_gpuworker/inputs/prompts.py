@@ -1,0 +1,35 @@
+"""Takes a row's prompt and its reference answer, for generating text."""
+
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+from trl.data_utils import extract_prompt
+
+from tunefleet_common.data.conversations import Messages, as_text, split_answer
+from tunefleet_common.data.rows import DataRow
+from tunefleet_common.errors import InputError
+
+
+def prompt_and_reference(row: DataRow) -> tuple[str | Messages, str | None]:
+    if "prompt" not in row and "chosen" in row:
+        row = extract_prompt(row)
+    if "prompt" in row:
+        return row["prompt"], _answer_in(row)
+    if "messages" not in row:
+        raise InputError("metrics needs prompts to generate from, and the eval rows have no 'prompt' or 'messages'.")
+    prompt, answer = split_answer(row["messages"])
+    return prompt, as_text(answer) if answer else None
+
+
+def _answer_in(row: DataRow) -> str | None:
+    for name in ("completion", "chosen", "reference"):
+        if (answer := row.get(name)) is not None:
+            return as_text(answer) if isinstance(answer, list) else str(answer)
+    return None
+
+
+def render(prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, **options: Any) -> str:
+    """The text that the model goes on from."""
+    if isinstance(prompt, str):
+        return prompt
+    return tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **options)

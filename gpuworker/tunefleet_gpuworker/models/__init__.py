@@ -1,0 +1,1 @@
+"""Loads, shares and exports models."""

@@ -1,0 +1,78 @@
+"""Writes a run's model as a standard PEFT or Transformers folder."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from safetensors import safe_open
+
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.system.files import link_or_copy, replacing
+from tunefleet_gpuworker.process import progress_signal
+from tunefleet_gpuworker.state.pins import Pins
+from tunefleet_gpuworker.state.schedule_free import averaged_weights
+
+
+def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
+    """Left to decide whether the embeddings belong to the adapter, PEFT asks the Hub if they have been resized."""
+    spec, ends = config.model, (model.get_input_embeddings(), model.get_output_embeddings())
+    may_resize = spec.factory or spec.tokenizer or spec.tokenizer_kwargs or spec.adapter or config.may_change_anything
+    untouched = not may_resize and all(type(layer).__module__.startswith("torch.") for layer in ends)
+    # DPO and GRPO keep a copy of a starting adapter beside it, as their reference.
+    return {"selected_adapters": ["default"], "save_embedding_layers": False if untouched else "auto"}
+
+
+def write_model(trainer: Any, config: RunConfig, pins: Pins, folder: Path) -> None:
+    model = trainer.model
+    with averaged_weights(trainer):
+        model.save_pretrained(folder, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
+    trainer.processing_class.save_pretrained(folder)
+    resolved = config.model_dump(mode="json", exclude_defaults=True)
+    resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
+    resolved["embeddings"] = model.get_input_embeddings().weight.shape[0]
+    resolved["pins"] = asdict(pins.with_loaded_kernels())
+    (folder / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
+    open_up_weights(folder)
+
+
+def open_up_weights(folder: Path) -> None:
+    """safetensors writes its files with the mode 0600. They get the one that the umask gave their configuration."""
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(next(folder.glob("*config.json")), weights)
+
+
+def warnings(trainer: Any, folder: Path) -> Iterator[str]:
+    """For a model that has been written to `folder`. An adapter leaves out what users' code has done to its base."""
+    model = trainer.model
+    if not isinstance(model, PeftModel):
+        return
+    own = {id(weight) for weight in (*trainer.learned.weights().values(), *trainer.rewritten)}
+    names = [name for name, weight in model.named_parameters() if id(weight) in own and ".default" not in name]
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        left_out = sorted(set(names) - set(file.keys()))
+    if left_out:
+        yield (
+            f"trainer_kwargs has changed weights of the base, such as {left_out[0]}, and an exported adapter does not "
+            "hold those. So the run's scores are not those of its export. Change the base in model.factory, or name "
+            "the layers in lora.modules_to_save."
+        )
+
+
+def include_base(base: Path, folder: Path, url: str) -> None:
+    """Puts `base` in an adapter's folder, which will be at `url`, and has the adapter name it."""
+    shutil.copytree(base, folder / "base", copy_function=link_or_copy)
+    path, place = folder / "adapter_config.json", {"base_model_name_or_path": f"{url}/base", "revision": None}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | place, indent=2))
+
+
+def write_base(make: Callable[[], tuple[Any, Any]], folder: Path) -> None:
+    with progress_signal.locked(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with replacing(folder) as partial:
+                for part in make():
+                    part.save_pretrained(partial)
+                open_up_weights(partial)

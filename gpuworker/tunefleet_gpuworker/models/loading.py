@@ -1,0 +1,170 @@
+"""Makes a model and its tokenizer from their description, as a plain script would."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, load_peft_weights
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig, set_seed
+from transformers.quantizers import AutoQuantizationConfig
+from transformers.utils import cached_file
+from trl.trainer.utils import create_model_from_path
+
+from tunefleet_common.errors import InputError
+from tunefleet_common.spec.config import ModelSpec
+from tunefleet_gpuworker.inputs.user_code import UserCode
+from tunefleet_gpuworker.models import tokenizer_options
+
+_SEED = 42
+"""For a factory's random weights and for added tokens' embeddings. Runs share these, so it is not the run's seed."""
+HARMLESS_INITS = (True, False, "gaussian", "orthogonal")
+"""The ways to initialize an adapter that leave the base's weights alone."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a model's starting weights."""
+
+    spec: ModelSpec
+    dtype: str
+    merged: bool = True
+    """Whether the spec's adapter is folded in. If not, the caller puts it on top."""
+    scorer: bool = False
+    trust_remote_code: bool = False
+    swaps_layers: bool = True
+    """Whether Transformers may swap layers for kernels from the Hub, as the run's process state has it."""
+    adds_dropped_tokens: bool = True
+
+    @property
+    def is_made(self) -> bool:
+        """Whether the weights are other than a checkpoint's, in some dtype."""
+        return bool(self.spec.factory or self.spec.is_quantized or self.merges)
+
+    @property
+    def merges(self) -> bool:
+        return bool(self.spec.adapter) and self.merged
+
+    def checkpoint_dtype(self) -> torch.dtype:
+        config = AutoConfig.from_pretrained(self.spec.name, revision=self.spec.revision, **self._trust())
+        return config.dtype or torch.float32
+
+    def _trust(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.spec.kwargs.get("trust_remote_code", self.trust_remote_code)}
+
+    def make(self, code: UserCode, seed: int = _SEED) -> tuple[Any, Any]:
+        """`seed` is for weights that the checkpoint lacks."""
+        spec = self.spec
+        if spec.factory:
+            set_seed(_SEED)
+            made = code.load_unedited(spec.factory)(**spec.model_dump()["kwargs"])
+            if not isinstance(made, tuple | list) or len(made) != 2 or not isinstance(made[0], torch.nn.Module):
+                raise InputError(f"{spec.factory.call} returned {made!r:.60}. Make it return (model, tokenizer).")
+            model, tokenizer = made
+            model = model.cuda() if torch.cuda.is_available() and model.device.type == "cpu" else model
+        else:
+            set_seed(seed)
+            model, tokenizer = self._from_pretrained(), self.tokenizer()
+            _grow_embeddings(model, self._embeddings(tokenizer))
+        if self.merges:
+            model = with_adapter(model, spec, trainable=False).merge_and_unload()
+            for parameter in model.parameters():  # PEFT froze them all.
+                parameter.requires_grad_(parameter.is_floating_point())
+        if (tokens := tokenizer_options.missing_tokens(spec, tokenizer)) and self._may_add_tokens(model):
+            tokenizer_options.add_tokens(tokenizer, tokens)
+            _grow_embeddings(model, len(tokenizer))
+        return model, tokenizer
+
+    def _may_add_tokens(self, model: Any) -> bool:
+        """An adapter that is yet to be put on top would no longer fit, if it holds embeddings."""
+        if self.spec.adapter and not self.merges and _holds_embeddings(self.spec, model):
+            return False
+        return self.adds_dropped_tokens
+
+    def _embeddings(self, tokenizer: Any) -> int:
+        """How many the model needs. Some stock tokenizers have a token more than their model, and TRL leaves those."""
+        spec = self.spec
+        if spec.tokenizer or spec.tokenizer_kwargs:
+            return len(tokenizer)
+        if spec.adapter and (exported := Path(spec.adapter, "tunefleet.json")).is_file():
+            return json.loads(exported.read_bytes())["embeddings"]
+        return len(tokenizer) if spec.adapter else 0
+
+    def tokenizer(self) -> Any:
+        """The one that is named, or else the adapter's if it has one, or else the model's."""
+        spec = self.spec
+        name, options = spec.tokenizer, self._trust()
+        if name is None:
+            name, revision = (
+                (spec.adapter, spec.adapter_revision) if _has_tokenizer(spec) else (spec.name, spec.revision)
+            )
+            options["revision"] = revision
+        return AutoTokenizer.from_pretrained(name, **options | spec.model_dump()["tokenizer_kwargs"])
+
+    def _from_pretrained(self) -> Any:
+        options = self._trust() | self.spec.model_dump()["kwargs"] | {"revision": self.spec.revision}
+        options |= {"dtype": self.dtype, "device_map": {"": 0} if torch.cuda.is_available() else None}
+        if self.spec.is_quantized:
+            options["quantization_config"] = self._quantization(options.get("quantization_config"))
+        if self.scorer:
+            return AutoModelForSequenceClassification.from_pretrained(self.spec.name, **{"num_labels": 1} | options)
+        return create_model_from_path(self.spec.name, **options)
+
+    def _quantization(self, given: dict[str, Any] | None) -> Any:
+        if given:
+            return AutoQuantizationConfig.from_dict(given)
+        if self.spec.quantization == "int8":
+            return BitsAndBytesConfig(load_in_8bit=True)
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=self.spec.quantization,
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=self.checkpoint_dtype() if self.dtype == "auto" else self.dtype,
+        )
+
+
+def _grow_embeddings(model: Any, rows: int) -> None:
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if rows <= embeddings.num_embeddings:
+        return
+    if head is not None and head.weight is not embeddings.weight:
+        model.config.tie_word_embeddings = False  # A merged adapter may have parted them, and resizing would tie them.
+    set_seed(_SEED)
+    model.resize_token_embeddings(rows)
+
+
+def _holds_embeddings(spec: ModelSpec, model: Any) -> bool:
+    """Whether a weight of the adapter has a row or a column for each of the model's tokens."""
+    weights = load_peft_weights(spec.adapter, device="cpu", revision=spec.adapter_revision)
+    return any(model.get_input_embeddings().num_embeddings in weight.shape for weight in weights.values())
+
+
+def _has_tokenizer(spec: ModelSpec) -> bool:
+    with contextlib.suppress(OSError):
+        if spec.adapter:
+            return Path(
+                cached_file(spec.adapter, "tokenizer_config.json", revision=spec.adapter_revision) or ""
+            ).is_file()
+    return False
+
+
+def with_adapter(model: Any, spec: ModelSpec, trainable: bool) -> Any:
+    try:
+        return PeftModel.from_pretrained(model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable)
+    except (RuntimeError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(
+            f"The adapter {spec.adapter} does not fit {spec.label}: {str(error)[:300]} Name the base it was trained on."
+        ) from error
+
+
+def adapter_writes_into_base(spec: ModelSpec) -> bool:
+    """Whether loading it would: it may hold biases or embeddings, or have been initialized from the base."""
+    config = PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
+    names = load_peft_weights(spec.adapter, device="cpu", revision=spec.adapter_revision)
+    return getattr(config, "init_lora_weights", True) not in HARMLESS_INITS or not all(
+        "lora_" in name for name in names
+    )

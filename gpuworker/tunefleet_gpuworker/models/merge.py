@@ -1,0 +1,46 @@
+"""Folds the exported adapter in the first argument's folder into its base, and writes the result to the second."""
+
+import json
+import shutil
+from pathlib import Path
+
+from peft import PeftConfig, PeftModel
+from transformers import AutoTokenizer
+from trl.trainer.utils import create_model_from_path
+
+from tunefleet_gpuworker.models.export import open_up_weights
+
+
+def main(source: str, destination: str) -> None:
+    adapter, folder = Path(source), Path(destination)
+    run = json.loads((adapter / "tunefleet.json").read_bytes())
+    spec, config = run["model"], PeftConfig.from_pretrained(adapter)
+    options = {} if "factory" in spec else spec.get("kwargs", {})
+    options = {"trust_remote_code": run.get("args", {}).get("trust_remote_code", False)} | options
+    options.pop("quantization_config", None)
+    options.pop("attn_implementation", None)  # It may need a GPU, and does not change the weights.
+    name, revision = (
+        (str(adapter / "base"), None) if (adapter / "base").is_dir() else (spec.get("name"), spec.get("revision"))
+    )
+    base = create_model_from_path(
+        name or config.base_model_name_or_path, revision=revision, dtype=spec["dtype"], **options
+    )
+    if getattr(base, "is_quantized", False):
+        base = base.dequantize().to(base.dtype)
+    tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=options["trust_remote_code"])
+    if run["embeddings"] != base.get_input_embeddings().num_embeddings:
+        base.resize_token_embeddings(run["embeddings"])
+    model = PeftModel.from_pretrained(base, adapter).merge_and_unload(safe_merge=True)
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    if outputs is not None and not inputs.weight.equal(outputs.weight):
+        model.config.tie_word_embeddings = False  # `modules_to_save` has trained them apart.
+    if tokenizer.eos_token_id not in (ends := _as_list(model.generation_config.eos_token_id)):
+        model.generation_config.eos_token_id = [tokenizer.eos_token_id, *ends]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    open_up_weights(folder)
+    shutil.copy(adapter / "tunefleet.json", folder)
+
+
+def _as_list(tokens: int | list[int] | None) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else tokens or []

@@ -1,0 +1,143 @@
+"""A model taken apart into its structure and its tensors, so that many models can stand on the same memory."""
+
+import io
+import mmap
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy
+import torch
+
+from tunefleet_gpuworker.state import tensor_file
+from tunefleet_gpuworker.state.trained_weights import may_change
+
+_ALIGNMENT = 64
+_MAP_NORESERVE = 0x4000
+"""Python has a name for it only from 3.13 on."""
+
+
+def _map_privately(path: Path) -> mmap.mmap:
+    """Few pages are ever written to, so the kernel is told not to set memory aside for them all."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    index: int
+
+
+@dataclass(frozen=True)
+class _Room:
+    """Stands for a tensor's memory without its values. It keeps the alignment, as `Blueprint.write` does."""
+
+    like: torch.Tensor
+    device: torch.device
+    misalignment: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Room":
+        return cls(tensor.to("meta"), tensor.device, tensor.data_ptr() % _ALIGNMENT)
+
+    def make(self) -> torch.Tensor:
+        if self.device.type != "cpu" or not self.like.numel():
+            return torch.empty_like(self.like, device=self.device)
+        memory = numpy.empty(self.like.nbytes + _ALIGNMENT, numpy.uint8)
+        offset = (self.misalignment - memory.ctypes.data) % _ALIGNMENT
+        flat = torch.frombuffer(memory, dtype=self.like.dtype, count=self.like.numel(), offset=offset)
+        return flat.as_strided(self.like.shape, self.like.stride())
+
+
+def _make_tensor(kind: type, data: torch.Tensor, requires_grad: bool, own_copy: bool) -> torch.Tensor:
+    return torch.Tensor._make_subclass(kind, data.clone() if own_copy else data, requires_grad)
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    tensor.__dict__.update(attributes)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Leaves the tensors' data out. Their classes and attributes stay, since quantized weights live in those."""
+
+    def __init__(self, file: io.BytesIO, model: torch.nn.Module) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self._own = {id(buffer) for buffer in model.buffers() if may_change(buffer)}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return value.index if type(value) is _Slot else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return super().reducer_override(value)
+        with torch._C.DisableTorchFunctionSubclass():
+            self.tensors.append(value.detach().as_subclass(torch.Tensor))
+        arguments = (type(value), _Slot(len(self.tensors) - 1), value.requires_grad, id(value) in self._own)
+        return _make_tensor, arguments, value.__dict__ or None, None, None, _set_attributes
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    structure: bytes
+    tensors: list[Any]
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> "Blueprint":
+        pickler = _Pickler(buffer := io.BytesIO(), model)
+        pickler.dump(model)
+        return cls(buffer.getvalue(), pickler.tensors)
+
+    @classmethod
+    def hollow(cls, model: torch.nn.Module) -> "Blueprint":
+        """It holds none of the trainable weights. Each model that it builds has new memory for them, to be filled."""
+        whole, trained = cls.of(model), {each.data_ptr() for each in model.parameters() if each.requires_grad}
+        changing = {each.data_ptr() for each in model.buffers() if may_change(each)}
+        tensors = [
+            _Room.of(each) if each.data_ptr() in trained else each.clone() if each.data_ptr() in changing else each
+            for each in whole.tensors
+        ]
+        return cls(whole.structure, tensors)
+
+    def build(self) -> Any:
+        """A model of its own, which PEFT and TRL may patch, whose weights are the blueprint's very tensors."""
+        tensors = self.tensors
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> torch.Tensor:
+                return tensors[index].make() if isinstance(tensors[index], _Room) else tensors[index]
+
+        return Unpickler(io.BytesIO(self.structure)).load()
+
+    def write(self, path: Path) -> None:
+        """Fills a reserved file. Each tensor keeps its alignment, on which a matrix product's last bits depend."""
+        layout, places = [], dict[tuple[int, int], int]()
+        with path.open("r+b") as file:
+            for tensor in self.tensors:
+                # A view is written in the order of its memory, so that it keeps its strides.
+                span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+                flat = tensor.as_strided([span if tensor.numel() else 0], [1])
+                if (key := (flat.data_ptr(), flat.nbytes)) not in places:
+                    file.write(bytes((flat.data_ptr() - file.tell()) % _ALIGNMENT))
+                    places[key] = file.tell()
+                    file.write(flat.cpu().view(torch.uint8).numpy().data)
+                layout.append((places[key], len(flat), tensor.dtype, tensor.shape, tensor.stride(), tensor.device))
+            start = file.tell()
+            pickle.dump((self.structure, layout), file)
+            file.write(start.to_bytes(8))
+            file.truncate()
+
+    @classmethod
+    def read(cls, path: Path) -> "Blueprint":
+        """A GPU worker copies the tensors. A CPU worker shares their pages with the others until it writes to them."""
+        copies = torch.cuda.is_available()
+        memory = tensor_file.map_for_reading(path) if copies else _map_privately(path)
+        structure, layout = pickle.loads(memory[int.from_bytes(memory[-8:]) : -8])
+        tensors, flats = [], dict[tuple[int, int, torch.dtype], torch.Tensor]()
+        for offset, count, dtype, shape, strides, device in layout:
+            if (key := (offset, count, dtype)) not in flats:
+                flats[key] = tensor_file.view_of(memory, dtype, count, offset).to(device, copy=copies)
+            tensors.append(flats[key].as_strided(shape, strides))
+        return cls(structure, tensors)

@@ -1,0 +1,100 @@
+"""One Celery worker, on a queue of its own. Its parent process never touches the device; its one child trains."""
+
+import faulthandler
+import multiprocessing
+import multiprocessing.process
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from celery import signals
+from celery.exceptions import SecurityWarning
+
+from tunefleet_common.protocol import broker
+from tunefleet_common.protocol.messages import ChunkTask, WorkerInfo
+from tunefleet_common.system.settings import Settings, load_settings
+from tunefleet_gpuworker.host.shared_memory import HostFolder
+from tunefleet_gpuworker.process import fast_imports
+from tunefleet_gpuworker.process.heartbeat import Heart
+from tunefleet_gpuworker.process.watchdog import STACK_SIGNAL
+
+if TYPE_CHECKING:
+    from tunefleet_gpuworker.tasks.executor import Executor
+
+
+_EXECUTOR = "tunefleet_gpuworker.tasks.executor"
+
+
+class ChunkError(Exception):
+    """Makes Celery, and so Flower, count the task as failed. The controller has had its own report."""
+
+
+def _allow_children() -> None:
+    """Celery's child is a daemon, which may not start processes, and data loaders need to."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    config["daemon"] = False
+    config["authkey"] = multiprocessing.process.AuthenticationString(config["authkey"])  # type: ignore[attr-defined]
+    os.setpgid(0, 0)  # So that they can be killed together if this process is lost.
+
+
+def _preload() -> Callable[[], None]:
+    """Imports what a child can inherit, so that a new one starts at once. Returns what the child must call first.
+
+    CUDA does not survive a fork, and the libraries above torch start it when they are imported. Nor does a pool of
+    OpenMP threads.
+    """
+    fast_imports.load("torch")
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        fast_imports.load(_EXECUTOR)
+    return partial(torch.set_num_threads, threads)
+
+
+def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int) -> None:
+    app = broker.celery_app(settings.require_redis_url())
+    heart = Heart(settings, worker)
+    heart.start()
+    restore_threads = _preload()
+    executor: Executor
+
+    @signals.worker_process_init.connect(weak=False)
+    def load_training_stack(**_: Any) -> None:
+        nonlocal executor
+        _allow_children()
+        restore_threads()
+        faulthandler.enable()  # A crash in native code leaves its stack in the run's log.
+        faulthandler.register(STACK_SIGNAL)
+        from tunefleet_gpuworker.process.device_check import gpu_memory, wait_for_device
+
+        wait_for_device(heart.announce_problem)
+        fast_imports.load(_EXECUTOR)
+        from tunefleet_gpuworker.tasks.executor import Executor
+
+        if os.environ.get("CUDA_VISIBLE_DEVICES") and not gpu_memory():
+            os._exit(1)  # The GPU has gone since its proof, and this process would train on the CPU.
+        executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)
+        heart.announce_child(gpu_memory())
+
+    @app.task(name=broker.CHUNK_TASK, throws=(ChunkError,))
+    def chunk(text: str) -> None:
+        task = ChunkTask.model_validate_json(text)
+        heart.watch(task)
+        if failure := executor.execute(task, on_end=heart.end_oldest_watch):
+            raise ChunkError(failure.message)
+
+    host, _, slot = worker.name.rpartition(".")
+    options = ["--pool=prefork", "--concurrency=1", "--without-gossip", "--without-mingle", "--loglevel=WARNING"]
+    app.start(["--quiet", "worker", f"--hostname={slot}@{host}", f"--queues={broker.queue_name(worker.id)}", *options])
+
+
+if __name__ == "__main__":
+    # Celery warns about root because of pickled messages, which this worker does not accept.
+    warnings.simplefilter("ignore", SecurityWarning)
+    main(load_settings(), WorkerInfo.model_validate_json(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,1 @@
+"""One run in this process: building its trainer, training step by step, evaluating, and parking it."""

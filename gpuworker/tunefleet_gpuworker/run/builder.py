@@ -1,0 +1,319 @@
+"""Builds a run's TRL trainer from its configuration."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import set_seed
+from trl import GRPOConfig
+
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.spec.config import Function, ModelSpec, RewardModel, RunConfig, digest
+from tunefleet_common.spec.conflicts import eval_generations
+from tunefleet_common.spec.content_pins import FolderPins, folder_has_changed, is_content_pin
+from tunefleet_common.spec.optimizers import optimizer_of
+from tunefleet_common.store import Store, layout
+from tunefleet_gpuworker.host.shared_memory import HostFolder
+from tunefleet_gpuworker.inputs.data import Data, load_data
+from tunefleet_gpuworker.inputs.user_code import UserCode, is_edited
+from tunefleet_gpuworker.models import export, lora_names
+from tunefleet_gpuworker.models.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
+from tunefleet_gpuworker.models.shared_models import Models
+from tunefleet_gpuworker.process import hub_kernels, patch_watch, progress_signal
+from tunefleet_gpuworker.process.process_state import ProcessState
+from tunefleet_gpuworker.run import setup_checks
+from tunefleet_gpuworker.run.build_cache import Shortcut, Shortcuts
+from tunefleet_gpuworker.run.generation import Scorer
+from tunefleet_gpuworker.run.training import Training
+from tunefleet_gpuworker.state.pins import Pins
+from tunefleet_gpuworker.state.snapshot_files import State
+from tunefleet_gpuworker.state.trained_weights import Learned
+from tunefleet_gpuworker.state.weight_watch import WeightWatch
+from tunefleet_gpuworker.trainers.base import TRAINERS, Extras
+from tunefleet_gpuworker.trainers.user_callbacks import UserCallbacks
+
+_SET_BY_THE_SPEC = {"model", "ref_model", "args", "train_dataset", "eval_dataset", "peft_config", "reward_funcs"}
+
+
+class Builder:
+    def __init__(self, store: Store, cache_dir: Path, host: HostFolder | None = None) -> None:
+        self._store, self._cache_dir = store, cache_dir
+        self.code = UserCode(store, cache_dir)
+        self.models = Models(self.code, host)
+        self._shortcuts, self._folder_pins = Shortcuts(), FolderPins(cache_dir, progress_signal.beat)
+        self._untouched = ProcessState.capture()
+
+    def build(
+        self, config: RunConfig, saved: State | None, weights_from: State | None = None, run: RunKey | None = None
+    ) -> Training:
+        """A run at `saved`, or at its start, which for a clone may have the weights of another run.
+
+        It is always built from its starting weights and restored after, because DPO and GRPO take their reference
+        from the weights that they are built with.
+        """
+        setup_checks.require_optimizer(config)
+        pins = Pins.of(config, saved or weights_from)
+        identity = {
+            "optimization": config.optimization_key,
+            "start": config.start_key,
+            "callbacks": digest(config.trainer_kwargs),
+        }
+        if saved:
+            _drop_what_a_clone_changes(saved.rest, identity)
+        trainer, scorer = self.trainer(config, pins, saved, run)
+        self.models.unshare(trainer.model, source.weights if (source := saved or weights_from) else ())
+        trainer.learned = Learned(trainer, has_users_code=config.trainer_kwargs is not None)
+        if not isinstance(trainer.model, PeftModel):  # A clone that has other functions must still get these.
+            trainer.learned.adopt(trainer.rewritten)
+        if weights_from:
+            trainer.learned.load(weights_from.weights)
+        return Training(trainer, saved, pins, scorer, identity, _only_updates_write(config))
+
+    def trainer(
+        self, config: RunConfig, pins: Pins, saved: State | None = None, run: RunKey | None = None
+    ) -> tuple[Any, Scorer | None]:
+        self._untouched.install()
+        if config.runs_foreign_code:
+            patch_watch.start()
+        hub_kernels.switch(pins.swaps_layers)
+        config = self._localized(config)
+        torch.set_num_threads(pins.threads)
+        trainer_class, config_class = TRAINERS[config.trainer]
+        args = _checked("args", config_class, self._arguments(config, pins, run))
+        data = load_data(config, self._store, self._cache_dir, self.code)
+        arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
+        # These need no starting values, unless DPO reads the model while it is built.
+        restored = saved.weights.keys() if saved and not config.args.get("precompute_ref_log_probs") else set()
+        model, tokenizer = self._model(config, pins, args.seed, restored)
+        progress_signal.beat()
+        if config.trainer != "sft":
+            arguments["ref_model"] = self._reference(config, pins, model)
+        if config.trainer == "grpo":
+            tokenizer.padding_side = tokenizer.truncation_side = "left"  # As when GRPO loads it.
+            data, rewards = self._rewards(config, data, pins)
+            arguments |= rewards
+        for each in filter(None, [model, arguments.get("ref_model")]) if not args.torch_compile else ():
+            each.get_input_embeddings().register_forward_pre_hook(progress_signal.beat)
+        arguments |= {"model": model, "processing_class": tokenizer}
+        rewritten = []
+        if config.trainer_kwargs:
+            set_seed(args.seed)
+            watch = WeightWatch(model)
+            arguments |= _from_user(self.code.load(config.trainer_kwargs)(model, tokenizer), trainer_class)
+            rewritten = watch.rewritten()
+        callbacks = UserCallbacks(
+            list(arguments.pop("callbacks", None) or []), saved.rest["callbacks"] if saved else None
+        )
+        warnings = [
+            *setup_checks.before_training(config, data, model, tokenizer),
+            *setup_checks.on_lost(callbacks.lost_patches()),
+        ]
+        warnings += [_on_edit(function) for function in config.functions if is_edited(function)]
+        run_key = digest(config, asdict(replace(pins, kernels={})), str(args.device))
+        shortcut = self._shortcuts.of(run.sweep, config, pins) if run and not config.may_change_anything else Shortcut()
+        with self._adapting(shortcut, config, restored), lora_names.explaining_no_target(config, model):
+            trainer = trainer_class(
+                Extras(data, callbacks, warnings, run_key, shortcut.prepared, rewritten), **arguments
+            )
+        trainer.warnings += lora_names.unmatched_names(config, trainer.model)
+        scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
+        return trainer, scorer
+
+    def require_pinned_files(self, config: RunConfig) -> None:
+        """A model maps its folder's files, so a change to those reaches even a run that has been built."""
+        for model in config.models:
+            for folder in self._folder_pins.changed(model):
+                raise InputError(f"The run cannot go on: {folder_has_changed(folder)}")
+
+    def _adapting(
+        self, shortcut: Shortcut, config: RunConfig, restored: Collection[str]
+    ) -> AbstractContextManager[None]:
+        if restored and config.lora is not None and not _writes_into_base(config):
+            return shortcut.adapting(config, restored, self.models.storages([config.model.key]))
+        return nullcontext()
+
+    def keep_only(self, models: Collection[str]) -> bool:
+        """True if that let go of a model."""
+        self._shortcuts.keep_only(models)
+        return self.models.keep_only(models)
+
+    def keep_only_views_of(self, config: RunConfig, pins: Pins) -> bool:
+        """Lets go of every shared model that this run does not stand on. True if there was one."""
+        config = self._localized(config)
+        own = [self._own_recipe(config, pins)] if _shares_its_base(config) else []
+        reference = self._reference_recipe(config, pins)
+        rewards = [
+            self._reward_recipe(config, each.model, pins) for each in config.rewards if isinstance(each, RewardModel)
+        ]
+        if freed := self.models.keep_only_views([*own, *filter(None, [reference]), *rewards]):
+            self._shortcuts.forget_models()
+        return freed
+
+    def _arguments(self, config: RunConfig, pins: Pins, run: RunKey | None) -> dict[str, Any]:
+        arguments = {"disable_tqdm": True} | config.model_dump()["args"]  # A copy, since TRL changes nested values.
+        if arguments.get("bf16") is None and not pins.bf16:
+            arguments["bf16"] = False
+        if config.trainer == "grpo":  # TRL's default of 8 fits only some numbers of generations.
+            arguments.setdefault("per_device_eval_batch_size", -(-8 // (group := eval_generations(config))) * group)
+        output_dir = str(self._store.workspace / layout.output(run) if run else self._cache_dir / "output")
+        return arguments | {"output_dir": output_dir, "report_to": "none", "use_cpu": not torch.cuda.is_available()}
+
+    def _recipe(self, config: RunConfig, spec: ModelSpec, pins: Pins) -> Recipe:
+        trust = bool(config.args.get("trust_remote_code"))
+        return Recipe(
+            spec,
+            spec.dtype or pins.dtype,
+            trust_remote_code=trust,
+            swaps_layers=pins.swaps_layers,
+            adds_dropped_tokens=pins.adds_dropped_tokens,
+        )
+
+    def _reward_recipe(self, config: RunConfig, spec: ModelSpec, pins: Pins) -> Recipe:
+        return replace(self._recipe(config, spec, pins), dtype=spec.dtype or "auto", scorer=True)
+
+    def _own_recipe(self, config: RunConfig, pins: Pins) -> Recipe:
+        """A starting adapter goes on training, unless the run has a `lora` of its own."""
+        return replace(self._recipe(config, config.model, pins), merged=config.lora is not None)
+
+    def _model(self, config: RunConfig, pins: Pins, seed: int, restored: Collection[str]) -> tuple[Any, Any]:
+        recipe = self._own_recipe(config, pins)
+        if _shares_its_base(config):
+            model, tokenizer = self.models.view(recipe)
+        elif config.lora is None and not (config.may_change_anything or config.model.adapter):
+            model, tokenizer = self.models.in_full(recipe, seed, restored)
+        else:
+            model, tokenizer = self.models.private(recipe, seed)
+        if config.model.adapter and not recipe.merges:
+            model = with_adapter(model, config.model, trainable=True)
+        if config.lora is None and not isinstance(model, PeftModel) and getattr(model, "is_quantized", False):
+            raise InputError(f"{config.model.label} is quantized, so its weights cannot be trained. Add lora.")
+        return model, tokenizer
+
+    def _reference_recipe(self, config: RunConfig, pins: Pins) -> Recipe | None:
+        """None where TRL needs no second model: it can turn an adapter off, or reads the weights before training."""
+        if config.reference:
+            return self._recipe(config, config.reference, pins)
+        if config.trainer == "sft" or config.lora is not None or config.model.adapter:
+            return None
+        if config.trainer == "dpo":
+            is_needed = not config.args.get("precompute_ref_log_probs")
+        else:
+            is_needed = config.args.get("beta", GRPOConfig.beta) != 0
+        return self._own_recipe(config, pins) if is_needed else None
+
+    def _reference(self, config: RunConfig, pins: Pins, model: Any) -> Any:
+        recipe = self._reference_recipe(config, pins)
+        if recipe is None or (isinstance(model, PeftModel) and not config.reference):  # A factory may give an adapter.
+            return None
+        return self.models.view(recipe)[0]
+
+    def _rewards(self, config: RunConfig, data: Data, pins: Pins) -> tuple[Data, dict[str, Any]]:
+        rewards, tokenizers = [], []
+        for reward in config.rewards:
+            if isinstance(reward, Function):
+                function, tokenizer = self.code.load(reward), None
+                data = setup_checks.with_columns_for(function, reward.call, data)
+            else:
+                function, tokenizer = self.models.view(self._reward_recipe(config, reward.model, pins))
+            rewards.append(function)
+            tokenizers.append(tokenizer)
+        return data, {"reward_funcs": rewards, "reward_processing_classes": tokenizers}
+
+    def write_model(self, training: Training, config: RunConfig, sweep: str, location: str) -> None:
+        """An adapter whose base cannot be loaded by name gets a copy of that base."""
+        recipe = self._own_recipe(self._localized(config), training.pins)
+        is_nameless = recipe.merges or config.model.factory or str(config.model.name).startswith(layout.STORED)
+        with self._store.writing(location) as folder:
+            export.write_model(training.trainer, config, training.pins, folder)
+            training.trainer.warnings += export.warnings(training.trainer, folder)
+            if is_nameless and isinstance(training.trainer.model, PeftModel):
+                base = self._store.workspace / layout.base_model(
+                    sweep, digest(config.model, recipe.dtype, recipe.merges)
+                )
+                export.write_base(lambda: self.models.view(recipe), base)
+                export.include_base(base, folder, self._store.url_of(location))
+
+    def _localized(self, config: RunConfig) -> RunConfig:
+        """With this host's folders for the models that are in the store."""
+
+        def local(model: ModelSpec | None) -> ModelSpec | None:
+            names = {key: getattr(model, key, None) or "" for key in ("adapter", "name")}  # It holds its base.
+            folders = {
+                key: str(self._store.local_folder(name.removeprefix(layout.STORED)))
+                for key, name in names.items()
+                if name.startswith(layout.STORED)
+            }
+            return model and model.model_copy(update=folders)
+
+        return config.model_copy(update={"model": local(config.model), "reference": local(config.reference)})
+
+
+def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) -> None:
+    changed = {part for part in identity if identity[part] != state["identity"][part]}
+    state["learned"]["is_changed"] = bool(changed & {"optimization", "callbacks"})
+    if "callbacks" in changed:  # The clone's own functions decide what is trained.
+        state["callbacks"] = None
+        for key in ("frozen", "trainable"):
+            state["learned"].pop(key, None)
+    if "start" in changed:  # GRPO's open generation batch was sampled and scored in the old way.
+        state["trainer"].pop("_buffered_inputs", None)
+        state["trainer"].pop("entropy_coef", None)
+
+
+def _on_edit(function: Function) -> str:
+    return (
+        f"The module {function.module} has changed since the sweep was submitted, so its runs may have trained with "
+        "different code. Submit the spec with --replace to train all of them with the new code."
+    )
+
+
+def _only_updates_write(config: RunConfig) -> bool:
+    """Users' code may change the weights at any time. So may optimizers that work within the passes, or between."""
+    is_unusual = optimizer_of(config.args).writes_outside_step
+    return not (config.trainer_kwargs or config.model.factory or config.trusts_remote_code or is_unusual)
+
+
+def _shares_its_base(config: RunConfig) -> bool:
+    return (config.lora is not None or bool(config.model.adapter)) and not _writes_into_base(config)
+
+
+def _writes_into_base(config: RunConfig) -> bool:
+    """Whether building the trainer may change weights in place. Those that only training changes are copied later."""
+    if config.may_change_anything:
+        return True
+    if config.lora is None:
+        return adapter_writes_into_base(config.model)
+    return config.lora.get("init_lora_weights", True) not in HARMLESS_INITS or bool(config.lora.get("kasa_config"))
+
+
+def _checked(block: str, make: Callable[..., Any], values: dict[str, Any]) -> Any:
+    try:
+        return make(**values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{block}: {error}") from error
+
+
+def _lora(config: RunConfig) -> LoraConfig | None:
+    if config.lora is None:
+        return None
+    # With these two, `AutoPeftModelForCausalLM` loads the exported adapter onto the base that it was trained on.
+    revision = None if is_content_pin(config.model.revision) else config.model.revision
+    values = {"task_type": "CAUSAL_LM", "revision": revision} | config.model_dump()["lora"]
+    if values["task_type"] is not None:  # Whatever the spec says, the trainer trains a causal language model.
+        values["task_type"] = "CAUSAL_LM"
+    return _checked("lora", LoraConfig, values)
+
+
+def _from_user(arguments: Any, trainer_class: Any) -> dict[str, Any]:
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"trainer_kwargs returned {arguments!r:.60}. Make it return a dict of arguments.")
+    known = set(inspect.signature(trainer_class.__bases__[-1].__init__).parameters) - _SET_BY_THE_SPEC - {"self"}
+    for key in arguments.keys() - known:
+        raise InputError(f"trainer_kwargs returned '{key}', but it may set only: {', '.join(sorted(known))}.")
+    return dict(arguments)

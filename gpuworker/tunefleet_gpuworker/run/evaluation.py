@@ -1,0 +1,41 @@
+"""The fleet's own evaluations, which leave no trace in the run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tunefleet_gpuworker.process.random_state import get_rng, set_rng
+from tunefleet_gpuworker.state.schedule_free import averaged_weights
+
+
+@contextmanager
+def aside(trainer: Any) -> Iterator[None]:
+    """Nothing in the block reaches the run's generators, logs or callbacks."""
+    rng, callbacks, in_train = get_rng(), trainer.callback_handler.callbacks, trainer.is_in_train
+    modes = {module: module.training for module in trainer.model.modules()}
+    logs, completions = len(trainer.state.log_history), trainer.logged_completions()
+    # On some processors bitsandbytes repacks 4-bit weights for inference, for good, at their first use in it.
+    repacking = [module for module in modes if getattr(module, "support_avx512bf16_for_cpu", False)]
+    for module in repacking:
+        module.support_avx512bf16_for_cpu = False
+    # Outside `train()`, `bf16_full_eval` would cast the very weights that are exported next.
+    trainer.callback_handler.callbacks, trainer.is_in_train = [], True
+    try:
+        with averaged_weights(trainer):
+            yield
+    finally:
+        trainer.callback_handler.callbacks, trainer.is_in_train = callbacks, in_train
+        del trainer.state.log_history[logs:]
+        for module, mode in modes.items():
+            module.training = mode
+        for module in repacking:
+            module.support_avx512bf16_for_cpu = True
+        trainer.restore_completions(completions)
+        set_rng(rng)
+
+
+def evaluate_aside(trainer: Any) -> dict[str, Any]:
+    with aside(trainer):
+        metrics: dict[str, Any] = trainer.evaluate_afresh()
+    print(metrics)
+    return metrics

@@ -1,0 +1,92 @@
+"""Generates an answer to each eval prompt, and has the user's function score them."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+
+from tunefleet_common.data.conversations import as_text
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol.messages import Sample
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_gpuworker.inputs.function_signatures import column_for, named_parameters
+from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, render
+from tunefleet_gpuworker.trainers.divergence import CANNOT_SAMPLE, Diverged, guarded_sampling
+
+SAMPLES = 4
+_SAMPLE_CHARACTERS = 2000
+_DEFAULTS = {"max_new_tokens": 128, "do_sample": False, "use_cache": True}
+
+
+class Scorer:
+    def __init__(self, config: RunConfig, function: Callable[..., Any], rows: Any) -> None:
+        assert config.metrics is not None
+        self._function, self._rows, self._name = function, rows, config.metrics.function.call
+        self._options = _DEFAULTS | config.metrics.generation
+        self._template_options = config.args.get("chat_template_kwargs") or {}
+        parameters = itertools.islice(named_parameters(function).items(), 2, None)
+        columns = {name: column_for(name, parameter, rows.column_names, self._name) for name, parameter in parameters}
+        self._columns = {name: column for name, column in columns.items() if column}
+        prompt_and_reference(rows[0])
+
+    def __call__(self, trainer: Any) -> tuple[dict[str, float], list[Sample]]:
+        prompts, references = map(list, zip(*map(prompt_and_reference, self._rows), strict=True))
+        size, step = trainer.args.per_device_eval_batch_size, trainer.state.global_step
+        predictions = [
+            text for at in range(0, len(prompts), size) for text in self._generate(trainer, prompts[at : at + size])
+        ]
+        samples = [
+            Sample(
+                step=step,
+                prompt=as_text(prompt)[-_SAMPLE_CHARACTERS:],
+                prediction=prediction[:_SAMPLE_CHARACTERS],
+                reference=reference and reference[:_SAMPLE_CHARACTERS],
+            )
+            for prompt, prediction, reference in zip(prompts[:SAMPLES], predictions, references, strict=False)
+        ]
+        for sample in samples:
+            print(f"Sample at step {step}\n  prompt:     {sample.prompt!r}\n  prediction: {sample.prediction!r}")
+            print(f"  reference:  {sample.reference!r}")
+        print(values := self.score(predictions, references))
+        return values, samples
+
+    def keep_first(self, count: int) -> None:
+        self._rows = self._rows.take(min(count, len(self._rows)))
+
+    def try_first(self, trainer: Any) -> tuple[str, str | None]:
+        """A short answer to the first prompt, and its reference."""
+        prompt, reference = prompt_and_reference(self._rows[0])
+        return self._generate(trainer, [prompt], max_new_tokens=8, min_new_tokens=None)[0], reference
+
+    def score(self, predictions: list[str], references: list[Any]) -> dict[str, float]:
+        """Scores answers to the first rows."""
+        columns = {name: list(self._rows[column][: len(predictions)]) for name, column in self._columns.items()}
+        result = self._function(predictions, references, **columns)
+        values = dict(result) if isinstance(result, Mapping) else {}
+        values = {key: value.item() if getattr(value, "shape", None) == () else value for key, value in values.items()}
+        if not values or not all(isinstance(value, Real) for value in values.values()):
+            raise InputError(f"{self._name} returned {result!r:.100}. Make it return a dict of numbers.")
+        if {"loss", "eval_loss"} & values.keys():
+            raise InputError(f"{self._name} returned a 'loss', which would hide TRL's eval_loss. Rename it.")
+        return {f"eval_{str(key).removeprefix('eval_')}": float(value) for key, value in values.items()}
+
+    def _generate(self, trainer: Any, prompts: list[Any], **options: Any) -> list[str]:
+        model, tokenizer = trainer.model.eval(), trainer.processing_class
+        texts = [render(prompt, tokenizer, **self._template_options) for prompt in prompts]
+        # A chat template writes the special tokens itself.
+        encoded = tokenizer(texts, add_special_tokens=isinstance(prompts[0], str))
+        padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        width = max(map(len, encoded["input_ids"]))
+        inputs = {
+            key: torch.tensor([[filler] * (width - len(row)) + row for row in encoded[key]], device=model.device)
+            for key, filler in (("input_ids", padding), ("attention_mask", 0))
+        }
+        with torch.no_grad(), trainer.accelerator.autocast(), guarded_sampling() as nan_flags:
+            output = model.generate(
+                **inputs, tokenizer=tokenizer, **{"pad_token_id": padding} | self._options | options
+            )
+        if nan_flags and torch.stack(nan_flags).any():
+            raise Diverged(f"{CANNOT_SAMPLE} at step {trainer.state.global_step}")
+        return tokenizer.batch_decode(output[:, width:], skip_special_tokens=True)

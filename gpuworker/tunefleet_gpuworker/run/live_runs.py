@@ -1,0 +1,133 @@
+"""The live tier: runs parked in this process. It is only a cache, so results are the same without it."""
+
+import gc
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from tunefleet_common.protocol.messages import ChunkTask, Holdings, RunKey
+from tunefleet_common.spec import chunking
+from tunefleet_common.system.capacity import memory_limit
+from tunefleet_gpuworker.process import hub_kernels
+from tunefleet_gpuworker.process.device_check import gpu_memory
+from tunefleet_gpuworker.run.builder import Builder
+from tunefleet_gpuworker.run.training import Training
+from tunefleet_gpuworker.state.pins import Pins
+from tunefleet_gpuworker.state.snapshot_files import StateFiles
+
+_DEFAULT_SHARE = 0.25
+
+
+def default_budget(neighbours: int) -> int:
+    """A share of the GPU's memory, or of the main memory that this host's CPU workers divide."""
+    return int((gpu_memory() or memory_limit() / neighbours) * _DEFAULT_SHARE)
+
+
+@dataclass
+class _Parked:
+    training: Training
+    state_id: str
+    progress: float
+    models: list[str]
+
+
+class LiveRuns:
+    def __init__(self, builder: Builder, files: StateFiles, budget: int) -> None:
+        self.builder, self._files, self._budget = builder, files, budget
+        self._parked: dict[RunKey, _Parked] = {}
+        self._models: list[str] = []
+        """Those of the run that is training, or that trained last."""
+        self._own_bytes: dict[Training, int] = {}
+        """What each run holds beside the shared models."""
+        self._garbage_bytes = 0
+
+    def is_parked(self, task: ChunkTask) -> bool:
+        """Whether the task's run is here, at the state that the task goes on from."""
+        state_id = task.unsaved_state or (task.state and task.state.id)
+        return task.run in self._parked and self._parked[task.run].state_id == state_id
+
+    def take(self, task: ChunkTask) -> Training:
+        """The task's run, ready for its next step: the parked loop if that stands at the task's state."""
+        if self.is_parked(task):
+            training = self._parked.pop(task.run).training
+            self.make_room_for(task, hurry=True)
+            self.adopt(task, training.pins)
+            training.unpark()
+            return training
+        self.make_room_for(task)
+        saved = self._files.read(task.state) if task.state else None
+        weights_from = self._files.read(task.weights) if task.weights and not saved else None
+        self.adopt(task, Pins.of(task.config, saved or weights_from))
+        return self.builder.build(task.config, saved, weights_from, task.run)
+
+    def adopt(self, task: ChunkTask, pins: Pins) -> None:
+        """Readies the process for a trainer with these pins. Call `make_room_for` first."""
+        hub_kernels.use(pins.kernels)
+        if task.alone and self.builder.keep_only_views_of(task.config, pins):
+            self._collect_garbage()
+
+    def make_room_for(self, task: ChunkTask, hurry: bool = False) -> None:
+        self._models = [model.key for model in task.config.models]
+        self._make_room(set(self._parked) if task.alone else {task.run, *task.evict}, hurry and not task.alone)
+
+    def put_back(self, task: ChunkTask, training: Training, state_id: str | None) -> None:
+        """Parks the run at `state_id`, or closes it if it has none to go on from.
+
+        The budget is applied at the next task, so a run that comes straight back is never rebuilt.
+        """
+        if state_id is None or self._budget == 0:
+            self.discard(training)
+            return
+        training.park()
+        progress = chunking.progress(training.step, training.total_steps, task.chunks)
+        self._parked[task.run] = _Parked(training, state_id, progress, self._models)
+        self._measure(training)
+
+    def _measure(self, training: Training) -> None:
+        if training not in self._own_bytes:
+            shared = self.builder.models.storages(self._models)
+            self._own_bytes[training] = sum(size for at, size in training.storages().items() if at not in shared)
+
+    def discard(self, training: Training) -> None:
+        self._garbage_bytes += self._own_bytes.pop(training, self._budget + 1)
+        training.close()
+
+    def note_garbage(self) -> None:
+        """A trainer that was never a live run has been let go of."""
+        self._garbage_bytes += self._budget + 1
+
+    def holdings(self) -> Holdings:
+        live = [(run, parked.state_id) for run, parked in self._parked.items()]
+        return Holdings(live=live, base=next(iter(self._models), None))
+
+    def keep_only(self, needed: Collection[str]) -> None:
+        """Lets go of the models that no active run needs, and of what is parked on them."""
+        self._models = [model for model in self._models if model in needed]
+        self._make_room({run for run, parked in self._parked.items() if not set(parked.models) <= set(needed)})
+
+    def _make_room(self, stale: set[RunKey], hurry: bool = False) -> None:
+        """Evicts stale runs, then those that the scheduler will need last, until the rest fit the budget.
+
+        In a `hurry`, closed runs stay in memory if they fit too. Collecting them takes longer than a switch.
+        """
+        for run in stale & self._parked.keys():
+            self.discard(self._parked.pop(run).training)
+        while (held := self._bytes_parked()) > self._budget:
+            last = max(self._parked, key=lambda run: (self._parked[run].progress, run))
+            self.discard(self._parked.pop(last).training)
+        may_stay = self._budget - held if hurry else 0
+        if self.builder.keep_only({*self._models, *self._parked_models()}) or self._garbage_bytes > may_stay:
+            self._collect_garbage()
+
+    def _collect_garbage(self) -> None:
+        self._garbage_bytes = 0
+        gc.collect()  # A trainer is full of cycles.
+        torch.cuda.empty_cache()
+
+    def _parked_models(self) -> set[str]:
+        return {model for parked in self._parked.values() for model in parked.models}
+
+    def _bytes_parked(self) -> int:
+        only_theirs = self.builder.models.storages(self._parked_models() - set(self._models))
+        return sum(only_theirs.values()) + sum(self._own_bytes[parked.training] for parked in self._parked.values())

@@ -1,0 +1,26 @@
+"""A function that can be paused anywhere, on the main thread, where users' functions may rely on signals."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from greenlet import greenlet
+
+from tunefleet_gpuworker.process.frame_tuning import with_room
+
+_DEPTH = 80
+
+
+def _call_deep(function: Callable[[], Any], depth: int) -> Any:
+    # Going through `partial` makes each level a native call, which one Python function calling another is not.
+    return partial(_call_deep, function, depth - 1)() if depth else function()
+
+
+def pausable(function: Callable[[], Any]) -> Any:
+    """A greenlet that runs `function`, and in which torch can raise.
+
+    Each of torch's errors, even one that a library catches, records the innermost 64 frames of the native stack.
+    Beyond a greenlet's first frame lies whatever its parent has done since, and walking into that crashes the
+    process. So the function starts more than 64 frames deep.
+    """
+    return greenlet(partial(with_room, _call_deep, function, _DEPTH))

@@ -1,0 +1,100 @@
+"""Mistakes that show only once the data, the model and the functions are together."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from tunefleet_common.data.rows import Shape
+from tunefleet_common.errors import InputError, shortened, suggest
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.optimizers import optimizer_of
+from tunefleet_gpuworker.inputs.data import Data
+from tunefleet_gpuworker.inputs.function_signatures import named_parameters
+from tunefleet_gpuworker.models import tokenizer_options
+
+
+def require_optimizers_package(config: RunConfig) -> None:
+    name, package = config.args.get("optim"), optimizer_of(config.args).package
+    if package and not importlib.util.find_spec(package.module):
+        raise InputError(
+            f"The optimizer {name} needs a package that this worker lacks. Run `pip install "
+            f"{package.name_on_pypi}` where the workers run and restart them, or choose another args.optim."
+        )
+
+
+def require_optimizer(config: RunConfig) -> None:
+    require_optimizers_package(config)
+    name, optimizer = config.args.get("optim"), optimizer_of(config.args)
+    needs_gpu = optimizer.needs_gpu or (optimizer.uses_triton and importlib.util.find_spec("triton"))
+    if needs_gpu and not torch.cuda.is_available():
+        raise InputError(
+            f"The optimizer {name} runs only on a GPU, and this worker has none. Choose another args.optim."
+        )
+
+
+def before_training(config: RunConfig, data: Data, model: Any, tokenizer: Any) -> Iterator[str]:
+    """Yields warnings, and raises an InputError for what cannot work."""
+    row, name = data.train[0], config.model.label
+    read = Shape.of(config).columns_read(row)
+    has_template = bool(tokenizer.chat_template or config.args.get("chat_template_path"))
+    if read and read[0] != "input_ids" and isinstance(row[read[0]], list) and not has_template:
+        raise InputError(
+            f"The data is chat messages, but the tokenizer of {name} has no chat template. Use plain "
+            "text without data.chat, or an instruction-tuned model, or set args.chat_template_path."
+        )
+    if isinstance(row.get("prompt"), str) and has_template:
+        yield (
+            f"The prompts are plain text, but {name} has a chat template. Set data.chat to true to "
+            "train on them as a user's and an assistant's messages."
+        )
+    adds_tokens = config.model.tokenizer_kwargs.keys() & {"additional_special_tokens", "extra_special_tokens"}
+    if (
+        adds_tokens
+        and config.lora is not None
+        and not config.lora.keys() & {"modules_to_save", "trainable_token_indices"}
+    ):
+        yield "LoRA leaves added tokens untrained. Name the embeddings and the head in lora.modules_to_save."
+    yield from tokenizer_options.ignored_options(config.model, tokenizer)
+    yield from _ignored_args(config, read, model, tokenizer)
+
+
+def _ignored_args(config: RunConfig, columns: Sequence[str], model: Any, tokenizer: Any) -> Iterator[str]:
+    args = config.args
+    if args.get("completion_only_loss") and not {"completion", "input_ids"} & set(columns):
+        yield (
+            "args.completion_only_loss does nothing, because the rows have no 'prompt' and 'completion'. For chat "
+            "messages, set args.assistant_only_loss."
+        )
+    for key in args.get("generation_kwargs") or ():
+        if key not in (known := vars(GenerationConfig())):
+            hint = suggest(key, known)
+            yield f"args.generation_kwargs.{shortened(key)} does nothing: generate() has no such option. {hint}"
+    for key in args.get("chat_template_kwargs") or ():
+        if key not in str(tokenizer.chat_template) and key not in named_parameters(tokenizer.apply_chat_template):
+            yield f"args.chat_template_kwargs.{shortened(key)} does nothing: the chat template does not use it."
+    quantization = getattr(model, "quantization_method", None)
+    if config.lora and config.lora.get("use_qalora") and quantization != "gptq":
+        yield "lora.use_qalora does nothing, because PEFT has it only for a model that was quantized by GPTQ."
+
+
+def on_lost(patches: list[str]) -> Iterator[str]:
+    if patches:
+        yield (
+            f"A callback changed {listed(patches)} in the middle of training, which a snapshot cannot hold. A run "
+            "was rebuilt without that, so it may differ from plain TRL. Make the change in on_train_begin."
+        )
+
+
+def on_patching(patches: list[str]) -> str:
+    return (
+        f"The sweep's code changes {listed(patches)} for the whole process. So that no other run is affected, the "
+        "worker starts a new process after each turn, which makes switching slow. Ask for fewer chunks, or change "
+        "only the model that the function is given."
+    )
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (" and more" if names[3:] else "")

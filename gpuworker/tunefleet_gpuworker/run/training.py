@@ -1,0 +1,272 @@
+"""A run in this process: TRL's own `train()`, on a greenlet, moved on one step at a time."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import torch
+from greenlet import getcurrent
+from transformers import TrainerCallback
+
+from tunefleet_common.protocol.messages import ChunkTask, Row, Sample, Values
+from tunefleet_gpuworker.models.shared_models import storages
+from tunefleet_gpuworker.process.process_state import ProcessState
+from tunefleet_gpuworker.run.evaluation import aside, evaluate_aside
+from tunefleet_gpuworker.run.generation import Scorer
+from tunefleet_gpuworker.run.pausable import pausable
+from tunefleet_gpuworker.state import trained_weights
+from tunefleet_gpuworker.state.device_copy import may_read_in_background
+from tunefleet_gpuworker.state.pins import Pins
+from tunefleet_gpuworker.state.snapshot_files import State, StateFiles, StateWrite
+from tunefleet_gpuworker.trainers.divergence import Diverged
+
+
+class _BeforeUpdate(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._action()
+
+
+class Training:
+    """Between calls the loop stands at a step boundary. Only one that is not parked may be called.
+
+    With `only_updates_write`, nothing but the optimizer's step changes the weights and the moments. The next step's
+    passes then run while a snapshot is still being copied. Otherwise all of the run waits for the copy.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        saved: State | None,
+        pins: Pins,
+        scorer: Scorer | None,
+        identity: dict[str, str],
+        only_updates_write: bool,
+    ) -> None:
+        self._identity, self._only_updates_write = identity, only_updates_write
+        self.is_new, self.seconds_evaluated = True, 0.0
+        self.evaluated_at: int | None = None
+        self.last_times: dict[str, float] = saved.rest["last_times"] if saved else {}
+        """When each thing on the cadence was last due, in seconds of training."""
+        self.trainer, self.pins, self._scorer = trainer, pins, scorer
+        self._samples: dict[int, list[Sample]] = {}
+        self._process_state: ProcessState | None = None
+        self._pending: dict[int, dict[str, Any]] = {}
+        self._logs_seen = len(saved.rest["progress"]["log_history"]) if saved else 0
+        self._write: StateWrite | None = None
+        trainer.prepare(getcurrent().switch, saved)
+        trainer.tally = saved.rest["tally"] if saved else {}
+        trainer.loss_watch.overflowed_steps = saved.rest.get("overflowed_steps", []) if saved else []
+        if only_updates_write:
+            trainer.add_callback(_BeforeUpdate(self._wait_within_step))
+        self._loop = pausable(trainer.train)
+        self._loop.switch()
+        self._weights_checked_at = self.step
+        self._collect_logs()
+
+    @property
+    def step(self) -> int:
+        return self.trainer.state.global_step
+
+    @property
+    def total_steps(self) -> int:
+        return self.trainer.state.max_steps
+
+    @property
+    def over(self) -> bool:
+        """Whether the last step has been taken. A callback may make that one come early."""
+        return self.trainer.over
+
+    @property
+    def evaluates_itself(self) -> bool:
+        return self.trainer.args.eval_strategy != "no"
+
+    @property
+    def trl_saved_at(self) -> int | None:
+        """The last step at which TRL would have saved."""
+        return self.trainer.saved_at
+
+    @property
+    def seconds_trained(self) -> float:
+        return self.trainer.seconds_trained
+
+    @property
+    def tokens(self) -> int:
+        return self.trainer.tokens_trained()
+
+    @property
+    def model_bytes(self) -> int:
+        """About the size of its exported model."""
+        return sum(parameter.nbytes for parameter in self.trainer.learned.parameters.values())
+
+    @cached_property
+    def flops_per_token(self) -> int:
+        return trained_weights.flops_per_token(self.trainer.model)
+
+    def require_finite_losses(self) -> None:
+        """Raises Diverged. It waits for nothing, so on a GPU it may know of a step's losses only a step later."""
+        self.trainer.count_losses(wait=False)
+        if problem := self.trainer.loss_watch.problem:
+            raise Diverged(problem)
+
+    def require_finite(self) -> None:
+        """Waits for the device, and looks at the weights too. It comes before anything is scored or written."""
+        self._wait_unless_only_updates_write()  # To write a model, a schedule-free optimizer swaps the weights.
+        self.trainer.count_losses(wait=True)
+        self.require_finite_losses()
+        if self._weights_checked_at != self.step and not self.trainer.learned.is_finite():
+            raise Diverged(f"its weights were not finite at step {self.step}")
+        self._weights_checked_at = self.step
+
+    def advance(self) -> None:
+        self._wait_unless_only_updates_write()
+        began = time.monotonic()
+        self._loop.switch()
+        self.trainer.seconds_trained += time.monotonic() - began
+        self._collect_logs()
+
+    def finish(self) -> None:
+        """Lets `train()` log its summary and return."""
+        self.advance()
+
+    def evaluate(self) -> None:
+        """Evaluates, unless there is no eval data or TRL has done so at this step."""
+        if self.trainer.eval_dataset is not None and "eval_loss" not in self._pending.get(self.step, {}):
+            self._wait_unless_only_updates_write()
+            began = time.monotonic()
+            self.record(evaluate_aside(self.trainer))
+            self.seconds_evaluated += time.monotonic() - began
+            self._score()
+
+    def evaluate_late(self) -> None:
+        """For a step that has been reported. Its new row replaces the old one, so it repeats what was logged."""
+        if self.trainer.eval_dataset is None:
+            return
+        for log in [log for log in self.trainer.state.log_history if log["step"] == self.step]:
+            self.record({name: value for name, value in log.items() if name != "step" and not name.startswith("eval_")})
+        self.evaluate()
+
+    def void_filtered_losses(self) -> None:
+        """Transformers logs a loss that is not finite as the mean so far, which is often 0."""
+        first = self.trainer.loss_watch.diverged_at
+        for step, values in self._pending.items():
+            if first is not None and step >= first and "loss" in values:
+                values["loss"] = None
+
+    def shorten_evaluation(self, most: int) -> float:
+        """From now on only the fleet evaluates, on the first rows. Returns how many times more rows there were."""
+        trainer, rows = self.trainer, self.trainer.eval_dataset
+        trainer.args.eval_strategy, trainer.eval_dataset = "no", rows.take(min(most, len(rows)))
+        if self._scorer:
+            self._scorer.keep_first(len(trainer.eval_dataset))
+        return len(rows) / len(trainer.eval_dataset)
+
+    def _score(self) -> None:
+        """Follows each evaluation, TRL's or the fleet's."""
+        self.evaluated_at = self.step
+        if self._scorer:
+            began = time.monotonic()
+            with aside(self.trainer):
+                values, self._samples[self.step] = self._scorer(self.trainer)
+            self.seconds_evaluated += time.monotonic() - began
+            self.record(values)
+
+    def record(self, values: dict[str, Any], step: int | None = None) -> None:
+        self._pending.setdefault(self.step if step is None else step, {}).update(values)
+
+    def _collect_logs(self) -> None:
+        logs = self.trainer.state.log_history[self._logs_seen :]
+        self._logs_seen += len(logs)
+        for log in logs:
+            self.record({name: value for name, value in log.items() if name != "step"}, log["step"])
+        if any("eval_loss" in log for log in logs):
+            self._score()
+
+    def take_rows(self) -> list[Row]:
+        """What has been logged since the last call, one row per step."""
+        pending, self._pending = self._pending, {}
+        return [
+            Row(step=step, at=time.time(), values=numbers(values), samples=self._samples.pop(step, []))
+            for step, values in pending.items()
+        ]
+
+    def take_warnings(self) -> list[str]:
+        warnings, self.trainer.warnings = self.trainer.warnings, []
+        return warnings
+
+    def take_means(self) -> Values:
+        """The training values' means since the last call, whatever the logging interval."""
+        self.trainer.count_losses(wait=True)
+        tally, self.trainer.tally = self.trainer.tally, {}
+        return numbers({name: total / count for name, (total, count) in tally.items() if count})
+
+    def capture(self) -> State:
+        self.trainer.count_losses(wait=True)
+        state: State = self.trainer.capture()
+        self.pins = self.pins.with_loaded_kernels()
+        ours = {
+            "pins": asdict(self.pins),
+            "identity": self._identity,
+            "tally": self.trainer.tally,
+            "last_times": self.last_times,
+            "overflowed_steps": self.trainer.loss_watch.overflowed_steps,
+        }
+        return State(state.weights, state.rest | ours)
+
+    def begin_write(self, files: StateFiles, task: ChunkTask) -> StateWrite:
+        updated = set(map(id, self.trainer.learned.updated_tensors()))
+
+        def stays(tensor: torch.Tensor) -> bool:
+            is_unchanged = id(tensor) in updated or not self._only_updates_write
+            return is_unchanged and may_read_in_background(tensor)
+
+        self._write = files.begin_write(task, self.step, self.capture(), stays)
+        return self._write
+
+    def _wait_for_copy(self) -> None:
+        if write := self._write:
+            write.copied.wait()
+            self._write = None
+
+    def _wait_unless_only_updates_write(self) -> None:
+        if not self._only_updates_write:
+            self._wait_for_copy()
+
+    def _wait_within_step(self) -> None:
+        if self._write:
+            began = time.monotonic()
+            self._wait_for_copy()
+            self.trainer.seconds_trained -= time.monotonic() - began
+
+    def storages(self) -> dict[int, int]:
+        return storages(self.trainer.learned.tensors())
+
+    def park(self) -> None:
+        self._process_state = ProcessState.capture()
+
+    def unpark(self) -> None:
+        assert self._process_state is not None
+        self._process_state.install()
+
+    def close(self) -> None:
+        """Unwinds the loop, which ends its loader's processes. Callbacks hear nothing of it."""
+        self._wait_for_copy()
+        self._loop.throw()
+        self.trainer.end_helpers()
+        self.trainer.learned.optimizer.free_paged_moments()
+
+
+def numbers(values: dict[str, Any]) -> Values:
+    return {name: _finite(value) for name, value in values.items() if value is None or isinstance(value, Real)}
+
+
+def _finite(value: Any) -> int | float | None:
+    if value is None or not math.isfinite(value):
+        return None
+    return value if type(value) is int else float(value)

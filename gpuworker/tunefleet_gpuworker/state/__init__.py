@@ -1,0 +1,1 @@
+"""A run's state, and the snapshot files that hold it."""

@@ -1,0 +1,45 @@
+"""What a run takes from its first worker and keeps on every other, because it changes the results."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from tunefleet_common.protocol.messages import Platform
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_gpuworker.process import hub_kernels
+from tunefleet_gpuworker.state.snapshot_files import State
+
+
+@dataclass(frozen=True)
+class Pins:
+    dtype: str
+    bf16: bool
+    threads: int
+    swaps_layers: bool = hub_kernels.SWAPS_LAYERS
+    """Whether Transformers may swap layers for kernels from the Hub."""
+    kernels: hub_kernels.Commits = field(default_factory=dict)
+    adds_dropped_tokens: bool = False
+    """Whether it has the `additional_special_tokens` that Transformers drops. Older snapshots' runs began without."""
+
+    @classmethod
+    def of(cls, config: RunConfig, source: State | None = None) -> "Pins":
+        """Those of the state that the run starts from, or else this worker's."""
+        if source:
+            return cls(**source.rest["pins"])
+        on_gpu, has_adapter = torch.cuda.is_available(), config.lora is not None or config.model.adapter
+        return cls(
+            dtype=config.model.dtype or ("auto" if on_gpu and has_adapter else "float32"),
+            bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
+            threads=torch.get_num_threads(),
+            adds_dropped_tokens=True,
+        )
+
+    def with_loaded_kernels(self) -> "Pins":
+        """The libraries cache kernels for the whole process, so any that it has loaded may be this run's."""
+        return replace(self, kernels=hub_kernels.loaded() | self.kernels)
+
+
+def platform() -> Platform:
+    """What cannot be pinned, and so is only recorded."""
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    return Platform(torch=str(torch.__version__), device=device)

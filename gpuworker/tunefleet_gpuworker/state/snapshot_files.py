@@ -1,0 +1,156 @@
+"""A run's state as one safetensors file, with the JSON that describes it in the file's header."""
+
+import errno
+import json
+import mmap
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from tunefleet_common.errors import TunefleetError
+from tunefleet_common.protocol.messages import ChunkTask, Saved
+from tunefleet_common.store import Store, formats, layout
+from tunefleet_common.system import files
+from tunefleet_common.system.capacity import require_room
+from tunefleet_gpuworker.host.shared_memory import HostFolder
+from tunefleet_gpuworker.state import encoding, tensor_file
+from tunefleet_gpuworker.state.memory_maps import Mappings
+from tunefleet_gpuworker.state.tensor_file import TensorFile
+
+_WEIGHTS = "weights/"
+
+
+class StateLost(TunefleetError):
+    """A snapshot or checkpoint is missing or damaged."""
+
+
+class StateMissing(StateLost):
+    """The store does not show a checkpoint, which on a network mount may pass."""
+
+
+@dataclass(frozen=True)
+class State:
+    """`weights` may be mapped from the file, so they are for copying from. What is taken from `rest` is a copy."""
+
+    weights: dict[str, torch.Tensor]
+    rest: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StateWrite:
+    """A state that is being written in the background."""
+
+    id: str
+    step: int
+    copied: threading.Event
+    """Set once the run's tensors may change again, also if the write has failed."""
+    saved: Future[Saved]
+
+
+def _as_file(state: State, stays: Callable[[torch.Tensor], bool] = lambda _: True) -> TensorFile:
+    """A tensor is cloned unless it `stays` as it is until the file has been written."""
+    tensors: dict[str, torch.Tensor] = {}
+    header = {
+        "tunefleet": str(formats.SNAPSHOT),
+        "state": json.dumps(encoding.encode(state.rest, tensors), check_circular=False),
+    }
+    tensors |= {_WEIGHTS + name: tensor for name, tensor in state.weights.items()}
+    return TensorFile({name: each if stays(each) else each.detach().clone() for name, each in tensors.items()}, header)
+
+
+def write_state(state: State, path: Path) -> None:
+    _as_file(state).save(path)
+
+
+def _state_in(memory: mmap.mmap, name: object) -> State:
+    header, tensors = tensor_file.read(memory)
+    formats.require_known(name, header["tunefleet"], formats.SNAPSHOT)
+    weights = {name.removeprefix(_WEIGHTS): tensors[name] for name in tensors if name.startswith(_WEIGHTS)}
+    # The optimizer's moments are most of a state, and an evaluation or a `weights` clone has no use for them.
+    return State(weights, encoding.decode(json.loads(header["state"]), tensors, lazy_at=("learned", "moments")))
+
+
+def read_state(path: Path) -> State:
+    return _state_in(tensor_file.map_for_reading(path), path)
+
+
+class StateFiles:
+    """Where this host's workers write states, and find them."""
+
+    def __init__(self, folder: HostFolder, host: str, store: Store) -> None:
+        self.folder, self._host, self._store = folder, host, store
+        self._mappings = Mappings()
+        self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="snapshots")
+
+    @property
+    def mapped_bytes(self) -> int:
+        return self._mappings.size
+
+    def unmap_removed(self) -> None:
+        self._mappings.keep_only(self.folder.inodes())
+
+    def begin_write(
+        self, task: ChunkTask, step: int, state: State, stays: Callable[[torch.Tensor], bool]
+    ) -> StateWrite:
+        """Returns before the state is written. The tensors that `stays` accepts must not change until `copied`."""
+        file, state_id, copied = _as_file(state, stays), f"{task.lease}-step{step}", threading.Event()
+
+        def note_copied() -> None:
+            file.release()
+            copied.set()
+
+        def write() -> Saved:
+            try:
+                host, location, checksum = self._write(task, step, state_id, file, note_copied)
+            finally:
+                note_copied()
+            return Saved(id=state_id, step=step, host=host, location=location, bytes=file.size, checksum=checksum)
+
+        return StateWrite(state_id, step, copied, self._writer.submit(write))
+
+    def _write(
+        self, task: ChunkTask, step: int, state_id: str, file: TensorFile, note_copied: Callable[[], None]
+    ) -> tuple[str | None, str, str]:
+        """Writes a snapshot or, if shared memory has no room, a checkpoint. Returns its host, location and checksum."""
+        location = self.folder.snapshot_location(task.lease, step)
+        try:
+            self.folder.reserve(path := self.folder.snapshots / location, file.size, self._mappings)
+            if path.stat().st_ino not in self._mappings:
+                self.unmap_removed()
+            memory = self._mappings.open(path)
+        except OSError as error:
+            # The process's output may go to another run's log by now.
+            with self._store.log_path(task.run, task.log_piece).open("a") as log:
+                print(f"Shared memory cannot take this snapshot, so it goes to the store: {error.strerror}", file=log)
+        else:
+            file.copy_to(memory)
+            note_copied()
+            return self._host, location, xxhash.xxh3_128_hexdigest(memory)
+        location = layout.checkpoint(task.run, state_id)
+        require_room(self._store.workspace, file.size)
+        with self._store.writing(location) as path:
+            file.save(path)
+            note_copied()
+            return None, location, files.checksum(path)
+
+    def read(self, saved: Saved) -> State:
+        name = self.folder.snapshots / saved.location if saved.host else self._store.url_of(saved.location)
+        try:
+            with nullcontext(Path(name)) if saved.host else self._store.local_file(saved.location) as path:
+                is_whole = path.stat().st_size == saved.bytes
+                memory = is_whole and (self._mappings.open(path) if saved.host else tensor_file.map_for_reading(path))
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError) and error.errno not in (errno.ESTALE, errno.EIO):
+                raise
+            lost = StateLost if saved.host else StateMissing
+            raise lost(f"The state at step {saved.step} is gone from {name}.") from None
+        if not memory or xxhash.xxh3_128_hexdigest(memory) != saved.checksum:
+            raise StateLost(f"The state at step {saved.step}, in {name}, is damaged.")
+        return _state_in(memory, name)

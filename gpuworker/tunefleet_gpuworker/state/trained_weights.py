@@ -1,0 +1,133 @@
+"""Which of a model's weights belong to the run, and so go into its snapshots."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from tunefleet_common.errors import InputError
+from tunefleet_gpuworker.state.optimizer_state import OptimizerState
+from tunefleet_gpuworker.state.weight_watch import WeightWatch
+
+_Buffers = list[tuple[str, torch.nn.Module]]
+
+
+def may_change(buffer: torch.Tensor) -> bool:
+    """Statistics and counters may. The packed integer weights of a quantized layer do not."""
+    return buffer.is_floating_point() or buffer.numel() == 1
+
+
+def _modules_with_buffers(model: torch.nn.Module) -> _Buffers:
+    return [(prefix, module) for prefix, module in model.named_modules() if module._buffers]
+
+
+def _buffers(modules: _Buffers) -> dict[str, torch.Tensor]:
+    """Buffers that belong in a saved model, such as running statistics, which change without a gradient."""
+    return {
+        f"{prefix}.{name}": buffer
+        for prefix, module in modules
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set and may_change(buffer)
+    }
+
+
+def _copy_weights(model: torch.nn.Module, saved_weights: dict[str, torch.Tensor]) -> None:
+    present = dict(model.named_parameters()) | _buffers(_modules_with_buffers(model))
+    with torch.no_grad():
+        for name, tensor in saved_weights.items():
+            if name not in present or present[name].shape != tensor.shape:
+                raise InputError(
+                    f"The saved weights have {name} of shape {list(tensor.shape)}, and this run's model has not. "
+                    "Keep the model as it was, or start the run 'fresh'."
+                )
+            present[name].copy_(tensor)
+
+
+def flops_per_token(model: Any) -> int:
+    """Each weight costs 2 forwards, 2 backwards, and 2 more if it is trained. Looking up an embedding costs nothing."""
+    looked_up = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
+    free = set(map(id, looked_up)) - {id(getattr(model.get_output_embeddings(), "weight", None))}
+    return sum(
+        math.prod(getattr(getattr(weight, "quant_state", None), "shape", weight.shape))
+        * (6 if weight.requires_grad else 4)
+        for weight in model.parameters()
+        if id(weight) not in free
+    )
+
+
+class Learned:
+    """It walks the model once, since a walk through an adapted model takes as long as copying what it has learned.
+
+    A weight that has been trained, inherited or written to stays the run's own, even if it is frozen afterwards.
+    `has_users_code` says whether anything but the optimizer may write to a weight or freeze it.
+    """
+
+    def __init__(self, trainer: Any, has_users_code: bool) -> None:
+        self._trainer, self.optimizer = trainer, OptimizerState(trainer)
+        self._watch = WeightWatch(trainer.model) if has_users_code else None
+        self._optimized: list[int] = []
+        self._parameters: dict[str, torch.nn.Parameter] = {}
+        self._modules = _modules_with_buffers(trainer.model)
+
+    def adopt(self, weights: Iterable[torch.nn.Parameter]) -> None:
+        wanted = {*map(id, weights), *map(id, self._parameters.values())}
+        if len(wanted) > len(self._parameters):
+            self._parameters = {
+                name: each for name, each in self._trainer.model.named_parameters() if id(each) in wanted
+            }
+
+    def load(self, saved_weights: dict[str, torch.Tensor]) -> None:
+        _copy_weights(self._trainer.model, saved_weights)
+        self.adopt(each for name, each in self._trainer.model.named_parameters() if name in saved_weights)
+
+    @property
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        optimized = self.optimizer.parameters()
+        if (ids := list(map(id, optimized))) != self._optimized:  # A callback may change them.
+            self._optimized = ids
+            # GaLore and LOMO are given the frozen base too, which only users' code could make them train.
+            self.adopt(each for each in optimized if each.requires_grad or self._watch)
+        return self._parameters
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        if self._watch:
+            self.adopt(self._watch.rewritten(but=set(map(id, self.parameters.values()))))
+        return self.parameters | _buffers(self._modules)
+
+    @torch.no_grad()
+    def is_finite(self) -> bool:
+        """A norm is much quicker than a look at each value, but it can also overflow."""
+        weights = list(self.parameters.values())
+        return bool(torch.stack(torch._foreach_norm(weights)).isfinite().all()) or all(
+            weight.isfinite().all() for weight in weights
+        )
+
+    def capture(self) -> dict[str, Any]:
+        captured = self.optimizer.capture(self.parameters)
+        if self._watch:
+            trainable = [name for name, each in self._trainer.model.named_parameters() if each.requires_grad]
+            captured |= {"trainable": trainable, "members": self.optimizer.members(self.parameters)}
+        return captured
+
+    def restore(self, saved_weights: dict[str, torch.Tensor], saved: dict[str, Any]) -> None:
+        self.load(saved_weights)
+        parameters = self.parameters
+        for name in saved.get("frozen", ()):  # Snapshots of format 1 have this in place of `trainable`.
+            parameters[name].requires_grad_(False)
+        if "trainable" in saved:
+            trainable = set(saved["trainable"])
+            for name, parameter in self._trainer.model.named_parameters():
+                parameter.requires_grad_(name in trainable)
+            self.optimizer.set_members(saved["members"], parameters)
+        self.optimizer.restore(saved, parameters)
+
+    def updated_tensors(self) -> list[torch.Tensor]:
+        """Those that only the optimizer's step changes."""
+        return [*self.parameters.values(), *self.optimizer.moments()]
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that the run holds in memory between steps."""
+        others = [getattr(self._trainer, "ref_model", None), *getattr(self._trainer, "reward_funcs", [])]
+        models = [self._trainer.model, *(each for each in others if isinstance(each, torch.nn.Module))]
+        return [*(parameter for model in models for parameter in model.parameters()), *self.optimizer.moments()]

@@ -1,0 +1,92 @@
+"""The task of `tunefleet estimate`: times a few steps of a run, and each other thing that the run would do."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tunefleet_common.protocol.messages import ChunkTask, Progress, Row
+from tunefleet_common.protocol.timings import Timings
+from tunefleet_common.store import layout
+from tunefleet_gpuworker.run.cadence import evaluations_of
+from tunefleet_gpuworker.run.live_runs import LiveRuns
+from tunefleet_gpuworker.run.throughput import Meter
+from tunefleet_gpuworker.run.training import Training
+from tunefleet_gpuworker.state.snapshot_files import StateFiles
+from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.tasks.lease import Lease
+
+_EVAL_BATCHES = 4
+_FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 50, 5
+
+
+def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
+    began = time.monotonic()
+    return action(), time.monotonic() - began
+
+
+def probe(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -> Progress:
+    timings, warnings = _try_out(task, lease, live, files)
+    again, building = _timed(lambda: live.take(task))
+    live.discard(again)
+    timings.warming_up, timings.building = timings.warming_up + max(0, timings.building - building), building
+    row = Row(step=1, at=time.time(), values=timings.model_dump())
+    return Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings)
+
+
+def _try_out(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -> tuple[Timings, list[str]]:
+    training, building = _timed(lambda: live.take(task))
+    try:
+        with failures.noting_sizes(training.trainer):
+            timings = _measure(task, lease, training, files)
+            location = layout.model(task.run, training.step, task.lease)
+            _, writing = _timed(lambda: live.builder.write_model(training, task.config, task.run.sweep, location))
+    finally:
+        live.discard(training)
+    return timings.model_copy(update={"building": building, "writing_model": writing}), training.trainer.warnings
+
+
+def _measure(task: ChunkTask, lease: Lease, training: Training, files: StateFiles) -> Timings:
+    args, evaluations, scale = training.trainer.args, _evaluations(task, training), 0.0
+    if training.trainer.eval_dataset is not None:
+        scale = training.shorten_evaluation(_EVAL_BATCHES * args.per_device_eval_batch_size)
+    meter = Meter(training, "", files)
+    _, first_step = _timed(training.advance)
+    # GRPO generates for several steps at once, so only whole rounds are timed.
+    batches = getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1)
+    round_steps, times = math.ceil(batches / args.gradient_accumulation_steps), list[float]()
+    while not (training.over or lease.should_stop() or (_enough(times) and len(times) % round_steps == 0)):
+        times.append(_timed(training.advance)[1])
+    step = sum(times) / len(times) if times else first_step
+    _, evaluation = _timed(training.evaluate)
+    throughput = meter.throughput()
+    _, snapshot = _timed(lambda: training.begin_write(files, task).saved.result())
+    return Timings(
+        total_steps=training.total_steps,
+        step=step,
+        evaluations=evaluations(step),
+        evaluation=evaluation * scale,
+        warming_up=max(0, first_step - step),
+        snapshots=snapshot * min(task.chunks, training.total_steps),
+        peak_memory=int(throughput["peak_memory"] or 0),
+        tokens_per_second=throughput["tokens_per_second"] or 0,
+    )
+
+
+def _enough(times: list[float]) -> bool:
+    return len(times) >= _MOST_STEPS or (len(times) >= _FEWEST_STEPS and sum(times) >= _SECONDS)
+
+
+def _evaluations(task: ChunkTask, training: Training) -> Callable[[float], float]:
+    """How many the run makes at a given time per step, by the rule that asks for the most."""
+    state, total, every = training.trainer.state, training.total_steps, evaluations_of(training, task.cadence)
+    strategy = training.trainer.args.eval_strategy
+    by_trl = total / state.eval_steps if strategy == "steps" else state.num_train_epochs * (strategy == "epoch")
+
+    def count(step_seconds: float) -> float:
+        units = {"chunks": min(task.chunks, total), "steps": total, "epochs": state.num_train_epochs}
+        units["seconds"] = total * step_seconds
+        by_cadence = [amount / size for unit, amount in units.items() if (size := getattr(every, unit, None))]
+        return min(total, math.ceil(max(1, by_trl, *by_cadence)))
+
+    return count

@@ -1,0 +1,73 @@
+"""The task of `tunefleet evaluate`: scores a run's stored model on the task's eval data."""
+
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel, set_peft_model_state_dict
+from safetensors.torch import load_file
+
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol.messages import ChunkTask, Progress, Row
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.store import Store
+from tunefleet_gpuworker.models.shared_models import Models
+from tunefleet_gpuworker.run.evaluation import aside, evaluate_aside
+from tunefleet_gpuworker.run.live_runs import LiveRuns
+from tunefleet_gpuworker.run.training import numbers
+from tunefleet_gpuworker.state.pins import Pins
+from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.trainers.divergence import Diverged
+
+
+def _pins_of(folder: Path, config: RunConfig) -> Pins:
+    exported = json.loads((folder / "tunefleet.json").read_bytes())
+    if "pins" in exported:
+        return Pins(**exported["pins"])
+    # An earlier release wrote only the dtype.
+    return replace(Pins.of(config), dtype=exported["model"]["dtype"], adds_dropped_tokens=False)
+
+
+def _load_weights(model: Any, folder: Path, models: Models) -> None:
+    weights = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    if not weights:
+        raise InputError("The run's model has no weights in the store. Put its folder back.")
+    models.unshare(model, weights)
+    if isinstance(model, PeftModel):
+        # PEFT saves resized embeddings that are in `modules_to_save` twice, and cannot read this copy back.
+        weights = {name: tensor for name, tensor in weights.items() if ".modules_to_save." not in name}
+        unknown = set_peft_model_state_dict(model, weights).unexpected_keys
+    else:
+        if not weights.keys() <= model.state_dict().keys():  # Transformers saves some models under other names.
+            weights = type(model).from_pretrained(folder, config=model.config, dtype=model.dtype).state_dict()
+        unknown = model.load_state_dict(weights, strict=False).unexpected_keys
+    if unknown:
+        raise InputError(f"The stored model has {unknown[0]}, which the run's configuration does not build.")
+
+
+def assess(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
+    """The trainer is built as the run's own was, so DPO and GRPO have the reference that they trained against."""
+    if not (task.model and store.files(task.model)):
+        raise InputError("The run's model is gone from the store.")
+    folder = store.local_folder(task.model)
+    live.make_room_for(task)
+    live.adopt(task, pins := _pins_of(folder, task.config))
+    trainer, scorer = live.builder.trainer(task.config, pins, run=task.run)
+    try:
+        with failures.noting_sizes(trainer):
+            _load_weights(trainer.model, folder, live.builder.models)
+            values = evaluate_aside(trainer)
+            with aside(trainer):
+                scores, samples = scorer(trainer) if scorer else ({}, [])
+    finally:
+        trainer.end_helpers()
+        live.note_garbage()
+    trainer.count_losses(wait=True)
+    if trainer.loss_watch.problem:
+        raise Diverged(trainer.loss_watch.problem)
+    values = {name: value for name, value in (values | scores).items() if name.startswith("eval_")}
+    row = Row(step=1, at=time.time(), values=numbers(values), samples=samples)
+    warnings = [warning for warning in trainer.warnings if " train rows " not in warning]
+    return Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings)

@@ -1,0 +1,227 @@
+"""The edge of the training process: takes a task, and turns whatever happens into one report."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from tunefleet_common.protocol import broker
+from tunefleet_common.protocol.messages import (
+    ChunkDone,
+    ChunkFailed,
+    ChunkTask,
+    Holdings,
+    RunKey,
+    StepsDone,
+    WorkerInfo,
+)
+from tunefleet_common.store import FolderStore, store_of
+from tunefleet_common.system.capacity import require_room
+from tunefleet_common.system.settings import Settings
+from tunefleet_gpuworker.host.shared_memory import HostFolder
+from tunefleet_gpuworker.process import malloc_tuning, native_settings, patch_watch, progress_signal
+from tunefleet_gpuworker.process.frame_tuning import with_room
+from tunefleet_gpuworker.process.hub_kernels import OtherKernelLoaded
+from tunefleet_gpuworker.process.user_modules import Imports
+from tunefleet_gpuworker.run import setup_checks
+from tunefleet_gpuworker.run.builder import Builder
+from tunefleet_gpuworker.run.live_runs import LiveRuns, default_budget
+from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
+from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.tasks.estimate import probe
+from tunefleet_gpuworker.tasks.evaluate import assess
+from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
+from tunefleet_gpuworker.tasks.reporter import Reporter
+from tunefleet_gpuworker.tasks.train import Chunk
+
+_Outcome = ChunkDone | ChunkFailed
+
+_PASSING = ("disk", "kernel", "missing")
+"""The causes of failure for which the sweep only pauses."""
+_TIDY_SECONDS = 2
+_IDLE_SECONDS = 300
+"""A process that has trained ends after this long without a task, which gives its device's memory back."""
+
+
+class Executor:
+    def __init__(self, settings: Settings, worker: WorkerInfo, folder: HostFolder, neighbours: int) -> None:
+        self._redis = broker.connect(settings.require_redis_url(), patient=True)
+        self._reporter = Reporter(self._redis)
+        self._worker, self._store = worker, store_of(settings)
+        if not torch.cuda.is_available():  # A GPU worker would keep all that loading a large model has passed through.
+            malloc_tuning.keep_freed_memory()
+        self._store.on_progress = progress_signal.beat
+        self._files = StateFiles(folder, worker.host, self._store)
+        budget = default_budget(neighbours) if settings.live_budget is None else int(settings.live_budget)
+        self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder), self._files, budget)
+        self._folders = [self._store.workspace, settings.cache_dir]
+        self._idle_since = 0.0
+        self._deterministic: bool | None = None
+        self._patched_by: RunKey | None = None
+        self._imports = Imports()
+
+    def execute(self, task: ChunkTask, on_end: Callable[[], None]) -> ChunkFailed | None:
+        """Returns once the device is free. `on_end` is called from another thread, after the task's last report."""
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        try:
+            return with_room(self._execute, task)
+        finally:
+            self._reporter.send_later(on_end)
+            self._idle_since = time.monotonic()
+            signal.signal(signal.SIGALRM, self._on_idle)  # Users' functions may have had a handler of their own.
+            signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
+
+    def _execute(self, task: ChunkTask) -> ChunkFailed | None:
+        lease = Lease(self._redis, self._reporter, task.lease)
+        if not lease.claim():
+            return None
+        if self._needs_fresh_process(task):
+            self._hand_to_fresh_process(lease)
+        try:
+            report, write = self._attempt(task, lease)
+        except LeaseLost:
+            self._note_patches(task)
+            return None
+        except OtherKernelLoaded:
+            self._hand_to_fresh_process(lease)
+        if (patches := self._note_patches(task)) and isinstance(report, ChunkDone):
+            report = report.model_copy(update={"warnings": [setup_checks.on_patching(patches)]})
+        holdings = self._live.holdings()
+        if write and not (task.saves_first or write.saved.done()):
+            lease.report(StepsDone(lease=lease.id, step=write.step, state_id=write.id, holdings=holdings))
+        self._reporter.send_later(partial(self._last_report, task, lease, report, write, holdings))
+        if isinstance(report, ChunkFailed) and report.cause in ("device", "memory"):
+            self._make_way()
+        return report if isinstance(report, ChunkFailed) else None
+
+    def _note_patches(self, task: ChunkTask) -> list[str]:
+        """The task's changes to the libraries that would reach other runs."""
+        if not task.config.runs_foreign_code:
+            return []
+        patches = sorted(name for name in patch_watch.patches() if not native_settings.is_swapped(name))
+        if patches:
+            self._patched_by = task.run
+        return patches
+
+    def _needs_fresh_process(self, task: ChunkTask) -> bool:
+        """Once the libraries are patched, only the run that did it may go on here, and only as it stands."""
+        goes_on = self._live.is_parked(task)
+        if self._patched_by and not (goes_on and task.run == self._patched_by):
+            return True
+        return self._collides(task) or (task.config.runs_foreign_code and not goes_on and self._imports.are_stale())
+
+    def _last_report(
+        self, task: ChunkTask, lease: Lease, report: _Outcome, write: StateWrite | None, holdings: Holdings
+    ) -> _Outcome | None:
+        """Runs on the reporter's thread, and waits for the snapshot."""
+        if write and (error := write.saved.exception()):
+            report = self._failure(task, error)
+        elif write:
+            if not lease.keeps_state(self._store, saved := write.saved.result()):
+                return None
+            warnings = [*getattr(report, "warnings", []), *self._files.folder.take_warnings()]
+            report = report.model_copy(update={"state": saved, "warnings": warnings})
+        if _may_end_its_run(report):
+            self._publish_log(task)
+        return report.model_copy(update={"holdings": holdings})
+
+    def _hand_to_fresh_process(self, lease: Lease) -> NoReturn:
+        lease.report(ChunkDone(lease=lease.id))
+        self._make_way()
+
+    def _make_way(self) -> NoReturn:
+        """Ends this process. Celery starts a fresh one."""
+        self._reporter.flush()
+        os._exit(0)
+
+    def _on_idle(self, *_: object) -> None:
+        """Runs between tasks. It is a signal's handler because only the main thread can end a parked loop."""
+        if time.monotonic() - self._idle_since > _IDLE_SECONDS:
+            self._make_way()
+        self._live.keep_only(self._redis.smembers(broker.NEEDED_MODELS))
+        self._files.unmap_removed()
+        malloc_tuning.give_back()
+        signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
+
+    def _collides(self, task: ChunkTask) -> bool:
+        """`full_determinism` sizes cuBLAS's workspace, which is fixed once a process has used it."""
+        wanted = bool(task.config.args.get("full_determinism"))
+        previous, self._deterministic = self._deterministic, wanted
+        return torch.cuda.is_initialized() and previous not in (None, wanted)
+
+    def _attempt(self, task: ChunkTask, lease: Lease) -> tuple[_Outcome, StateWrite | None]:
+        if task.config.runs_foreign_code:
+            patch_watch.start()
+        with contextlib.ExitStack() as stack:
+            try:
+                if isinstance(self._store, FolderStore):  # Or all that follows could go to an empty mount point.
+                    self._store.require_reachable()
+                for folder in self._folders:
+                    require_room(folder)
+                stack.enter_context(_output_to(self._store.log_path(task.run, task.log_piece)))
+                return self._work(task, lease)
+            except (LeaseLost, OtherKernelLoaded):
+                raise
+            except BaseException as error:  # noqa: BLE001 - Users' code runs in here, and may raise anything.
+                failure = self._failure(task, error)
+                if failure.cause not in _PASSING:
+                    with contextlib.suppress(OSError):  # Users' code may have closed or replaced `sys.stderr`.
+                        os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
+                return failure, None
+
+    def _failure(self, task: ChunkTask, caught: BaseException) -> ChunkFailed:
+        error = failures.behind(caught, self._store)
+        cause = failures.cause_of(error)
+        if cause == "disk" and failures.is_users_own_disk(error, task.config, self._folders):
+            cause = "exception"
+        message = failures.explain(error, cause, task.config, self._folders)
+        return ChunkFailed(lease=task.lease, cause=cause, message=message)
+
+    def _work(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
+        self._live.builder.require_pinned_files(task.config)
+        if task.purpose == "train":
+            return Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
+        if task.purpose == "evaluate":
+            lease.report(assess(task, self._live, self._store))
+        else:
+            lease.report(probe(task, lease, self._live, self._files))
+        return ChunkDone(lease=lease.id), None
+
+    def _publish_log(self, task: ChunkTask) -> None:
+        """Whoever hears that the run has ended may read its log at once, before the courier has come by."""
+        for piece in self._store.log_path(task.run, task.log_piece).parent.glob("*.txt"):
+            with contextlib.suppress(OSError):
+                self._store.publish(piece)
+
+
+def _may_end_its_run(report: _Outcome) -> bool:
+    if isinstance(report, ChunkFailed):
+        return report.cause not in _PASSING
+    return report.model is not None or report.state is None
+
+
+@contextlib.contextmanager
+def _output_to(path: Path) -> Iterator[None]:
+    """Redirects the descriptors themselves, so native code and child processes write to the file too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        originals = {stream: os.dup(stream) for stream in (1, 2)}
+        for stream in originals:
+            os.dup2(file.fileno(), stream)
+    try:
+        yield
+    finally:
+        for output in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):  # Users' code may have closed it, or put anything in its place.
+                output.flush()
+        for stream, original in originals.items():
+            os.dup2(original, stream)
+            os.close(original)

@@ -1,0 +1,136 @@
+"""Says of which kind an error in a task is, and what its user can do about it."""
+
+import re
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol.messages import FailureCause
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.store import Store, StoreError
+from tunefleet_common.store.formats import NewerFormat
+from tunefleet_common.system.capacity import disk_room, is_disk_full, memory_limit, shown
+from tunefleet_gpuworker.inputs.user_code import comes_from_users_code, describe
+from tunefleet_gpuworker.process.hub_kernels import KernelUnavailable
+from tunefleet_gpuworker.state.snapshot_files import StateLost, StateMissing
+from tunefleet_gpuworker.trainers.divergence import Diverged
+
+# Only CUDA's own allocator has an error class for it. The others, and CUDA's libraries, raise a RuntimeError.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|_ALLOC_FAILED|bad_alloc")
+_DEVICE_FAULT = re.compile(
+    r"CUDA (driver |unknown )?error|CU(BLAS|DNN|SPARSE)_STATUS|cuDNN error|Triton Error \[CUDA\]"
+    r"|CUDA driver initialization failed|No CUDA GPUs are available|Unexpected error from cudaGetDeviceCount"
+)
+
+
+def behind(error: BaseException, store: Store) -> BaseException:
+    """The loss of the store, if that is why a file could not be had. Otherwise the error itself."""
+    if isinstance(error, OSError | StateLost) and not isinstance(error, StoreError):
+        try:
+            store.require_reachable()
+        except StoreError as lost:
+            return lost
+    return error
+
+
+def cause_of(error: BaseException) -> FailureCause:
+    native = str(error) if isinstance(error, RuntimeError | OSError) else ""
+    # Users' own code may sample too.
+    if isinstance(error, Diverged) or "probability tensor contains" in native:
+        return "diverged"
+    if isinstance(error, StateLost):
+        return "missing" if isinstance(error, StateMissing) else "state"
+    if isinstance(error, KernelUnavailable):
+        return "kernel"
+    if is_disk_full(error) or isinstance(error, StoreError):
+        return "disk"
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(native):
+        return "memory"
+    if isinstance(error, torch.AcceleratorError) or _DEVICE_FAULT.search(native):
+        return "device"
+    return "input" if isinstance(error, InputError) and not isinstance(error, NewerFormat) else "exception"
+
+
+def _full_folder(error: BaseException, folders: list[Path]) -> Path | None:
+    """Which of the task's folders, or of those that the libraries write to, the lack of space is in."""
+    file = Path(str(getattr(error, "filename", None) or ""))
+    candidates = [*folders, Path(HF_HUB_CACHE), Path(tempfile.gettempdir())]
+    full = (folder for folder in candidates if disk_room(folder) <= 0)
+    return next(full, None) or next((folder for folder in folders if file.is_relative_to(folder)), None)
+
+
+def is_users_own_disk(error: BaseException, config: RunConfig, folders: list[Path]) -> bool:
+    """Whether users' code has met a full disk that is none of the fleet's, so that waiting would not help."""
+    return comes_from_users_code(error, config) and _full_folder(error, folders) not in folders
+
+
+def explain(error: BaseException, cause: FailureCause, config: RunConfig, folders: list[Path]) -> str:
+    """`folders` are those to which a task writes."""
+    match cause:
+        case "disk" if isinstance(error, StoreError):
+            return f"On {socket.gethostname()}: {error} The sweep goes on by itself once it can be used."
+        case "disk":
+            fullest = _full_folder(error, folders) or min(folders, key=disk_room)
+            return (
+                f"The disk that holds {fullest} on {socket.gethostname()} is full. The sweep goes on by itself once "
+                "there is room. `tunefleet delete` frees what old sweeps hold."
+            )
+        case "kernel" | "missing":
+            return f"On {socket.gethostname()}: {error}"
+        case "memory":
+            room = " ".join([_memory_at_hand(), *getattr(error, "__notes__", [])])
+            changes = "; ".join(_savings(config))
+            return f"Out of memory. {room} To fit it, {changes}. The error was: {type(error).__name__}: {error!s:.400}"
+        case _:
+            return describe(error)[:2000]
+
+
+def _memory_at_hand() -> str:
+    if not torch.cuda.is_initialized():
+        return f"The machine has {shown(memory_limit())}."
+    total = torch.cuda.get_device_properties(0).total_memory
+    return f"The GPU has {shown(total)}, of which this worker held {shown(torch.cuda.max_memory_reserved())}."
+
+
+@contextmanager
+def noting_sizes(trainer: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if cause_of(error) == "memory":
+            error.add_note(_sizes(trainer))
+        raise
+
+
+def _sizes(trainer: Any) -> str:
+    parameters, args = list(trainer.model.parameters()), trainer.args
+    weights, trained = (sum(p.nbytes for p in parameters if p.requires_grad or frozen) for frozen in (True, False))
+    length = getattr(args, "max_completion_length", None) or getattr(args, "max_length", None)
+    return (
+        f"The weights take {shown(weights)}, and gradients and Adam's moments {shown(3 * trained)} more. "
+        f"A batch has {args.per_device_train_batch_size} rows{f' of up to {length} tokens' if length else ''}, "
+        f"and {args.per_device_eval_batch_size} in evaluation."
+    )
+
+
+def _savings(config: RunConfig) -> Iterator[str]:
+    """The changes that this run has not made yet, from the least to the most drastic."""
+    args = config.args
+    if args.get("per_device_train_batch_size") != 1:
+        yield "lower args.per_device_train_batch_size and raise args.gradient_accumulation_steps to match"
+    if config.data.eval and args.get("per_device_eval_batch_size") != 1:
+        yield "lower args.per_device_eval_batch_size"
+    if args.get("activation_checkpointing") is False:
+        yield "turn args.activation_checkpointing on"
+    yield f"lower args.{'max_completion_length' if config.trainer == 'grpo' else 'max_length'}"
+    if config.lora is None and not config.model.adapter:
+        yield "or add lora"
+    else:
+        yield "or take a smaller model" if config.model.is_quantized else "or set model.quantization to nf4"

@@ -1,0 +1,77 @@
+"""A worker's side of a lease: claim it once, ask whether to go on, and report under it."""
+
+import secrets
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from redis import RedisError
+
+from tunefleet_common.protocol import broker
+from tunefleet_common.protocol.messages import Report, Saved, Started
+from tunefleet_common.store import Store
+from tunefleet_gpuworker.tasks.reporter import Reporter
+
+# The claimant's own token also succeeds, because the client may send the script twice.
+_CLAIM = """
+if redis.call('exists', KEYS[1]) == 0 then return 0 end
+if redis.call('hsetnx', KEYS[1], 'claim', ARGV[1]) == 1 then redis.call('xadd', KEYS[2], '*', 'json', ARGV[2]) end
+return redis.call('hget', KEYS[1], 'claim') == ARGV[1] and 1 or 0
+"""
+
+
+class LeaseLost(BaseException):
+    """The controller has taken the run back, so nothing that is done under this lease would count."""
+
+
+class Lease:
+    def __init__(self, redis: Any, reporter: Reporter, id: str) -> None:
+        self.id, self.reporter = id, reporter
+        self._redis, self._key = redis, broker.lease_key(id)
+        self._is_lost = self._stop_is_asked = False
+
+    def claim(self) -> bool:
+        """True for exactly one delivery of the task, and only while the lease holds."""
+        started = Started(lease=self.id).model_dump_json()
+        if not self._redis.eval(_CLAIM, 2, self._key, broker.REPORTS, secrets.token_hex(8), started):
+            return False
+        threading.Thread(target=self._listen, name="lease", daemon=True).start()
+        return True
+
+    def _listen(self) -> None:
+        """Follows the lease until it ends, so that a step need not ask Redis."""
+        while not self._is_lost:
+            try:
+                if self.holds():
+                    self._redis.blpop(broker.lease_news_key(self.id), broker.BLOCK_SECONDS)
+            except RedisError:
+                time.sleep(broker.BLOCK_SECONDS)
+
+    def holds(self) -> bool:
+        """Asks Redis."""
+        claim, stop = self._redis.hmget(self._key, "claim", "stop")
+        if claim is None:
+            self._is_lost = True
+        if stop is not None:
+            self._stop_is_asked = True
+        return not self._is_lost
+
+    def should_stop(self) -> bool:
+        if self._is_lost:
+            raise LeaseLost
+        return self._stop_is_asked
+
+    def report(self, report: Report) -> None:
+        self.reporter.send(report)
+
+    def keeps(self, store: Store, location: str) -> bool:
+        """False if the lease has ended. What was written at `location` is then removed, since nobody else would."""
+        if not self.holds():
+            with suppress(OSError):
+                store.remove(location)
+        return not self._is_lost
+
+    def keeps_state(self, store: Store, saved: Saved) -> bool:
+        """The janitor removes a snapshot in shared memory."""
+        return saved.host is not None or self.keeps(store, saved.location)

@@ -1,0 +1,184 @@
+"""One chunk: train up to its last step, doing at each step what the cadence asks for, and say how it went."""
+
+import time
+from functools import partial
+
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol.messages import ChunkDone, ChunkTask, ModelWritten, Progress, StateSaved, Values
+from tunefleet_common.spec import chunking
+from tunefleet_common.spec.policies import rung_step
+from tunefleet_common.store import Store, layout
+from tunefleet_common.system.capacity import require_room
+from tunefleet_gpuworker.run.cadence import Clock, evaluations_of
+from tunefleet_gpuworker.run.live_runs import LiveRuns
+from tunefleet_gpuworker.run.throughput import Meter
+from tunefleet_gpuworker.run.training import Training
+from tunefleet_gpuworker.state.pins import platform
+from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
+from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
+from tunefleet_gpuworker.trainers.divergence import Diverged
+
+_REPORT_SECONDS = 1
+"""Within a chunk. Each report makes Redis sync its file."""
+
+
+class Chunk:
+    def __init__(
+        self, task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles, store: Store, worker: str
+    ) -> None:
+        self._task, self._lease, self._live = task, lease, live
+        self._files, self._store, self._worker = files, store, worker
+        self._reported_at = time.monotonic()
+        self._meter: Meter | None = None
+        self._write: StateWrite | None = None
+
+    def run(self) -> tuple[ChunkDone, StateWrite | None]:
+        """The report, which lacks its state, and the write that will give that. There is none if no step was taken."""
+        task = self._task
+        if task.unsaved_state and not self._live.is_parked(task):
+            return ChunkDone(lease=task.lease), None  # It has been evicted, so it goes on once that state is committed.
+        training = self._live.take(task)
+        try:
+            with failures.noting_sizes(training.trainer):
+                done = self._wind_up(training) if task.only_model else self._run_unless_diverged(training)
+        except BaseException:
+            self._live.discard(training)
+            raise
+        self._live.put_back(task, training, None if task.only_model or done.model else self._state_id())
+        return done, self._write
+
+    def _state_id(self) -> str | None:
+        """That of the state at which the run stands."""
+        if self._write:
+            return self._write.id
+        return self._task.unsaved_state or (self._task.state.id if self._task.state else None)
+
+    def _wind_up(self, training: Training) -> ChunkDone:
+        """Writes and scores the model of a run that was stopped. It is kept even if the evaluation fails."""
+        self._write_model(training)
+        if not self._task.is_evaluated:
+            training.evaluate_late()
+        self._report(training)
+        return ChunkDone(lease=self._task.lease)
+
+    def _run_unless_diverged(self, training: Training) -> ChunkDone:
+        try:
+            try:
+                return self._run(training)
+            except Exception as error:
+                if failures.cause_of(error) == "exception":  # Weights that are not finite can make any code raise.
+                    training.require_finite()
+                raise
+        except Diverged:
+            training.void_filtered_losses()
+            self._report(training)
+            raise
+
+    def _run(self, training: Training) -> ChunkDone:
+        task, total = self._task, training.total_steps
+        if training.over or training.step >= total:
+            raise InputError(f"The run is at step {training.step} already, and its arguments end it at {total}.")
+        rungs = {rung_step(share, total) for share in task.rungs}
+        end = min(
+            chunking.chunk_end(training.step, total, task.chunks), *(s for s in (*rungs, total) if s > training.step)
+        )
+        if end == total:  # A full disk should show before the chunk is trained, and not after.
+            require_room(self._store.workspace, training.model_bytes)
+        if training.step == 0 and task.baseline is None:
+            training.evaluate()
+        elif training.step == 0:
+            training.record(task.baseline or {})
+        if training.is_new:  # Building it has taken a while, and may have turned up warnings.
+            self._report(training)
+            if self._lease.should_stop():
+                return ChunkDone(lease=task.lease)
+        meter = self._meter = Meter(training, self._worker, self._files)
+        checkpoint_due = self._train(training, meter, end, rungs)
+        means: Values = training.take_means() if training.step == end or training.over else {}
+        self._save(training)
+        model = None
+        if training.over:
+            training.finish()
+            training.evaluate()
+            model = self._write_model(training, last=True, rotating=self._trl_saves(training))
+        self._report(training)
+        return ChunkDone(lease=task.lease, span=meter.span(), means=means, checkpoint_due=checkpoint_due, model=model)
+
+    def _train(self, training: Training, meter: Meter, end: int, rungs: set[int]) -> bool:
+        """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last one is due."""
+        cadence, clock = self._task.cadence, Clock(training, self._task.chunks)
+        evaluate = evaluations_of(training, cadence)
+        while True:
+            clock.advance()
+            meter.note_step()
+            training.require_finite_losses()
+            if self._write and self._write.saved.done():
+                self._write.saved.result()  # It raises if that snapshot could not be written.
+            if training.over:
+                return True
+            if clock.is_due("evaluate", evaluate) or training.step in rungs:
+                training.require_finite()
+                training.evaluate()
+            if (on_cadence := clock.is_due("model", cadence.model)) or self._trl_saves(training):
+                self._write_model(training, rotating=not on_cadence)
+            checkpoint_due = clock.is_due("checkpoint", cadence.checkpoint)
+            awaits_verdict = self._task.judged_at_evaluations and training.evaluated_at == training.step
+            if training.step >= end or awaits_verdict or self._lease.should_stop():
+                return checkpoint_due
+            # History must never be behind the state that a run goes on from, so it is reported first.
+            if checkpoint_due or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+                self._report(training)
+            if checkpoint_due:
+                self._lease.reporter.send_later(partial(self._state_saved, self._save(training)))
+
+    def _trl_saves(self, training: Training) -> bool:
+        """TRL's default of a save each 500 steps counts only if the spec asks for saves."""
+        return training.trl_saved_at == training.step and not {"save_strategy", "save_steps"}.isdisjoint(
+            self._task.config.args
+        )
+
+    def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
+        task = self._task
+        self._require_sound(training)
+        location = layout.model(task.run, training.step, task.lease)
+        require_room(self._store.workspace, training.model_bytes)
+        self._live.builder.write_model(training, task.config, task.run.sweep, location)
+        if not self._lease.keeps(self._store, location):
+            raise LeaseLost
+        limit = task.config.args.get("save_total_limit") or 0
+        keep = limit if rotating and limit > 0 else None
+        if keep or not last:
+            self._lease.report(ModelWritten(lease=task.lease, step=training.step, location=location, keep=keep))
+        return location
+
+    def _require_sound(self, training: Training) -> None:
+        self._live.builder.require_pinned_files(self._task.config)
+        training.require_finite()
+
+    def _save(self, training: Training) -> StateWrite:
+        self._require_sound(training)
+        self._write = training.begin_write(self._files, self._task)
+        return self._write
+
+    def _state_saved(self, write: StateWrite) -> StateSaved | None:
+        """Runs on the reporter's thread. The training loop raises the error of a write that has failed."""
+        if write.saved.exception() or not self._lease.keeps_state(self._store, saved := write.saved.result()):
+            return None
+        return StateSaved(lease=self._task.lease, state=saved)
+
+    def _report(self, training: Training) -> None:
+        self._reported_at, meter, rows = time.monotonic(), self._meter, training.take_rows()
+        throughput = meter.throughput() if meter else {}
+        progress = Progress(
+            lease=self._task.lease,
+            step=training.step,
+            total_steps=training.total_steps,
+            seconds_per_step=meter.seconds_per_step() if meter else None,
+            throughput=throughput,
+            rows=[*rows[:-1], *(row.model_copy(update={"throughput": throughput}) for row in rows[-1:])],
+            warnings=training.take_warnings(),
+            platform=platform() if training.is_new else None,
+        )
+        training.is_new = False
+        self._lease.report(progress)

@@ -1,0 +1,95 @@
+"""What an earlier release stored opens and goes on. What a later one stored is refused, and left as it is."""
+
+import contextlib
+import json
+import subprocess
+import tarfile
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from support import ROOT, functions, hub
+from support.fleets import Fleet, free_port, wait_until
+from support.plain import read_weights
+from support.stored import SPECS, hub_variables
+from tunefleet.fleet.local_control import redis_server
+from tunefleet_common.protocol import broker
+from tunefleet_common.store import formats, layout
+from tunefleet_gpuworker.state.snapshot_files import read_state
+from tunefleet_gpuworker.tasks.failures import cause_of
+
+HOMES = sorted((ROOT / "tests/stored").glob("format-*.tar.gz"))
+
+
+def holds(now, then):
+    """Whether all that was there still is. A later release may add keys."""
+    if isinstance(then, dict):
+        return all(holds(now[key], value) for key, value in then.items())
+    return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
+
+
+def test_there_is_a_stored_home_for_each_format():
+    latest = max(formats.RECORDS, formats.STORE, formats.SNAPSHOT)
+    assert [path.name for path in HOMES] == [f"format-{number}.tar.gz" for number in range(1, latest + 1)]
+
+
+@pytest.mark.parametrize("archive", HOMES, ids=lambda path: path.name)
+def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expected):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    stored = json.loads((tmp_path / "views.json").read_text().replace("HOME", str(tmp_path / "home")))
+    with hub.serving({"team/tiny": tmp_path / "model"}) as url:
+        fleet = Fleet(tmp_path / "home", fields, TUNEFLEET_USER="owner", **hub_variables(url, tmp_path))
+        with contextlib.closing(fleet):
+            assert all(holds(fleet.sweep(name), view) for name, view in stored.items())
+            client = fleet.start().client()
+            assert holds(fleet.sweep("finished"), stored["finished"])
+            client.sweep("dpo").resume()
+            assert len(fleet.submit(SPECS["finished"]).runs) == 2
+            for name in SPECS:
+                run, before = fleet.sweep(client.sweep(name).wait(timeout=300).name)["runs"][0], stored[name]["runs"][0]
+                assert (run["state"], run["retries"]) == ("completed", 0)
+                assert holds(run["history"][: len(before["history"])], before["history"])
+                assert run["chunks"][: len(before["chunks"])] == before["chunks"]
+                assert [chunk["from_step"] for chunk in run["chunks"]].count(0) == 1
+                rewards = {"rewards": [functions.distinct_letters]} if name == "grpo" else {}
+                plain = expected(SPECS[name] | rewards | {"model": str(tmp_path / "model")})
+                # The first steps were taken on whatever processor stored the home, so the last bits may differ.
+                torch.testing.assert_close(read_weights(run["model"]), plain.weights, rtol=0, atol=1e-5)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("command", ["status", "up", "controller", "worker"])
+def test_a_newer_store_is_refused_and_untouched(new_fleet, command):
+    fleet = new_fleet(TUNEFLEET_REDIS_URL="unix:///nowhere")
+    (store := fleet.home / "store").mkdir()
+    (store / layout.FORMAT).write_text(f"{formats.STORE + 1}\n")
+    before = contents(store)
+    assert "written by a newer release" in fleet.cli(command, expect=2).stderr
+    assert contents(store) == before
+
+
+def test_newer_records_are_refused_and_untouched(new_fleet, tmp_path):
+    fleet = new_fleet(TUNEFLEET_REDIS_URL=f"unix://{(socket := tmp_path / 's')}")
+    with subprocess.Popen([redis_server(), "--port", "0", "--unixsocket", socket, "--save", ""]) as server:
+        try:
+            wait_until(socket.exists)
+            redis = broker.connect(fleet.env["TUNEFLEET_REDIS_URL"], patient=True)
+            redis.set(formats.RECORDS_KEY, formats.RECORDS + 1)
+            assert "written by a newer release" in fleet.cli("up", expect=1).stderr
+            for command in (["controller", "--port", free_port()], ["worker"]):
+                assert "written by a newer release" in fleet.cli(*command, expect=2).stderr
+            assert (redis.keys(), redis.get(formats.RECORDS_KEY)) == ([formats.RECORDS_KEY], str(formats.RECORDS + 1))
+        finally:
+            server.terminate()
+
+
+def test_a_newer_snapshot_fails_its_run_and_is_not_taken_for_a_damaged_one(tmp_path):
+    save_file({}, tmp_path / "state", {"tunefleet": str(formats.SNAPSHOT + 1)})
+    with pytest.raises(formats.NewerFormat, match="Upgrade tunefleet") as refusal:
+        read_state(tmp_path / "state")
+    assert cause_of(refusal.value) == "exception"
