@@ -6,6 +6,8 @@ import nbclient
 import nbformat
 import pytest
 
+from support import ROOT
+
 EXAMPLES = ROOT / "examples"
 
 

@@ -54,10 +54,10 @@ def train_rebuilding(folder, spec, catalog, at=None, tamper=lambda state: state)
     store = FolderStore(folder / "store")
     config, builder = run_config(store, spec, catalog), Builder(store, folder / "cache")
     training, rows = builder.build(config, None), []
-    while not training.over:
-        training.advance()
+    while not training.is_over:
+        training.step()
         training.require_finite()
-        if not training.over and (at is None or training.step in at):
+        if not training.is_over and (at is None or training.global_step in at):
             rows += training.take_rows()
             write_state(training.capture(), folder / "state")
             training.close()

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.spec.trainers import DEFAULT_TRAINER, TRAINERS
 
 app = typer.Typer(
     help="Fine-tune many LLM configurations at once on the GPUs you have.",
@@ -112,7 +113,9 @@ def estimate(
 @app.command()
 def data(
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="The data files.")],
-    trainer: Annotated[str, typer.Option(metavar="sft|dpo|grpo", help="The trainer that will read them.")] = "sft",
+    trainer: Annotated[
+        str, typer.Option(metavar="|".join(TRAINERS), help="The trainer that will read them.")
+    ] = DEFAULT_TRAINER,
     columns: Annotated[
         list[str] | None, typer.Option("--column", metavar="NAME=SOURCE", help="TRL's name for a column, and yours.")
     ] = None,

@@ -16,7 +16,9 @@ from tunefleet.display.terminal import notify
 from tunefleet.fleet import local_control
 from tunefleet.fleet.api import Api
 from tunefleet.fleet.connection import Connection
-from tunefleet.operations import estimate, evaluate, steering
+from tunefleet.operations import steering
+from tunefleet.operations.estimate import estimate as estimate_spec
+from tunefleet.operations.evaluate import evaluate as evaluate_runs
 from tunefleet.operations.waiting import follow
 from tunefleet.submit.spec_file import load_spec, parse_override
 from tunefleet.submit.submission import submit_all
@@ -145,7 +147,7 @@ def _watch_fleet(connection: Connection, json: bool) -> None:
 def evaluate(name: str, runs: list[int] | None, data: Sequence[Path], json: bool) -> int:
     connection = _connect()
     try:
-        result = evaluate.evaluate(connection, name, runs, list(data))
+        result = evaluate_runs(connection, name, runs, list(data))
     finally:
         connection.end_own_fleet()
     result_tables.print_evaluation(result, json)
@@ -155,7 +157,7 @@ def evaluate(name: str, runs: list[int] | None, data: Sequence[Path], json: bool
 def estimate(spec: Path, overrides: Sequence[str], workers: int | None, gpus: str | None, json: bool) -> int:
     connection = _connect(workers, gpus)
     try:
-        result = estimate.estimate(connection, load_spec(spec, overrides))
+        result = estimate_spec(connection, load_spec(spec, overrides))
     finally:
         connection.end_own_fleet()
     result_tables.print_estimate(result, json)

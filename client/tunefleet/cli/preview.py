@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import typing
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -21,8 +20,9 @@ from tunefleet_common.protocol.lookup import look_up
 from tunefleet_common.protocol.messages import CheckReport
 from tunefleet_common.protocol.results import label
 from tunefleet_common.spec.catalog import load_catalog
-from tunefleet_common.spec.config import ModelSpec, RunConfig, TrainerName, params_of
+from tunefleet_common.spec.config import ModelSpec, RunConfig, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
+from tunefleet_common.spec.trainers import TRAINERS
 from tunefleet_common.store import FolderStore, Store
 from tunefleet_common.store.pinning import pin_all
 from tunefleet_common.system.processes import worker_program
@@ -30,7 +30,7 @@ from tunefleet_common.system.settings import load_settings
 
 
 def data(files: Sequence[Path], trainer: str, columns: Sequence[str]) -> None:
-    if trainer not in (trainers := typing.get_args(TrainerName)):
+    if trainer not in (trainers := list(TRAINERS)):
         raise InputError(f"--trainer {trainer}: there is no such trainer. {suggest(trainer, trainers, 'trainers')}")
     pairs = [column.partition("=") for column in columns]
     for name, equals, source_name in pairs:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunefleet_common.protocol.selftest import PlainFolder
+from tunefleet_common.spec.trainers import TRAINERS
 
-TRAINERS = ("sft", "dpo", "grpo")
 METHODS = ("lora", "qlora", "full")
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 """With the dtype of a frozen base. Trained weights stay in float32, as mixed precision needs."""
@@ -59,7 +59,7 @@ class Case:
             "args": _ARGS | _TRAINER_ARGS[self.trainer] | own_args,
             "data": {split: str(folder.rows(self.trainer, split)) for split in ("train", "eval")},
         }
-        if self.trainer == "grpo":
+        if TRAINERS[self.trainer].takes_rewards:
             spec["rewards"] = [function("distinct_letters")]
         return spec
 

@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from tunefleet.selftest import evidence
-from tunefleet.selftest.cases import TRAINERS, Case, Spec, all_cases, function, sweep_of
+from tunefleet.selftest.cases import Case, Spec, all_cases, function, sweep_of
 from tunefleet.selftest.failures import reason_of
 from tunefleet.selftest.fleet import TemporaryFleet, TrainedSweep
 from tunefleet.selftest.plain_trl import outcome_of
 from tunefleet.selftest.report import Check
 from tunefleet_common.protocol.results import RunView
 from tunefleet_common.protocol.selftest import PlainFolder
+from tunefleet_common.spec.trainers import TRAINERS
 
 _CHUNKS = 5
 """Of two steps each, so that a fault comes within the third chunk, when all runs have begun and none has ended."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tunefleet_common.spec import objectives
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.trainers import TrainerInfo
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ _RULES = (
     _Rule({"given answers", "train"}, ("lora.lora_dropout", "args.neftune_noise_alpha"), "it includes their noise"),
     _Rule({"eval", "batched"}, _args("per_device_eval_batch_size"), _BY_BATCH),
     _Rule({"eval", "given answers", "grouped by length"}, _args("train_sampling_strategy"), _BY_BATCH),
-    _Rule({"eval", "sft", "batched"}, _args("shuffle_dataset"), _BY_BATCH),
-    _Rule({"eval", "sft", "batched", "shuffled"}, _args("seed"), _BY_BATCH),
+    _Rule({"eval", "shuffles eval rows", "batched"}, _args("shuffle_dataset"), _BY_BATCH),
+    _Rule({"eval", "shuffles eval rows", "batched", "shuffled"}, _args("seed"), _BY_BATCH),
     _Rule({"loss"}, _LOSSES, "the loss has another formula"),
     _Rule({"scaled by beta"}, _args("beta"), "DPO's rewards are multiplied by beta"),
     _Rule({"log-probability"}, _args("ld_alpha"), "the tokens of long answers are weighted differently"),
@@ -85,45 +86,17 @@ _REVISIONS = {
 }
 """Each name is pinned to a revision of its own, so where the names differ, it is enough to say that."""
 
-_GRPO_TRAITS = {
-    "loss": {"loss", "reward", "per group", "per token"},
-    "reward": {"reward"},
-    "reward_std": {"reward"},
-    "frac_reward_zero_std": {"reward", "per group"},
-    "kl": {"relative", "per token"},
-    "entropy": {"per token"},
-    "completions": {"per token"},
-    "clip_ratio": {"loss", "per token"},
-    "rewards": set(),
-}
-"""By the part of the metric's name before any slash."""
 
-_DPO_TRAITS = {
-    "loss": {"loss", "relative", "log-probability", "per token"},
-    "rewards/accuracies": {"relative", "log-probability"},
-    "rewards/chosen": {"relative", "log-probability", "scaled by beta"},
-    "rewards/rejected": {"relative", "log-probability", "scaled by beta"},
-    "rewards/margins": {"relative", "log-probability", "scaled by beta"},
-    "logps/chosen": {"log-probability"},
-    "logps/rejected": {"log-probability"},
-}
-
-
-def _traits(trainer: str, metric: str, runs: list[Tree]) -> set[str]:
+def _traits(trainer: TrainerInfo, metric: str, runs: list[Tree]) -> set[str]:
     """What the metric is made of."""
-    name = metric.removeprefix("eval_").removeprefix("train_")
-    traits = {trainer, "eval" if metric.startswith("eval_") else "train"}
-    if trainer == "grpo" and (family := name.partition("/")[0]) in _GRPO_TRAITS:
-        traits |= {"batched", "sampled", *_GRPO_TRAITS[family]}
-    elif trainer == "dpo" and name in _DPO_TRAITS:
-        traits |= {"batched", "given answers", *_DPO_TRAITS[name]}
-    elif name in objectives.OWN_VALUES.get(trainer, ()):
-        traits |= {"batched", "given answers", "per token", *({"loss"} & {name})}
-    elif "eval" in traits and any("metrics.function" in run for run in runs):
+    traits = {"eval" if metric.startswith("eval_") else "train"}
+    own_traits = trainer.traits_of(metric.removeprefix("eval_").removeprefix("train_"))
+    if own_traits is None and "eval" in traits and any("metrics.function" in run for run in runs):
         traits.add("users")
-    else:  # A reward or `trainer_kwargs` logs it, from the trainer's own batches.
-        traits |= {"batched", "sampled" if trainer == "grpo" else "given answers"}
+    else:  # A metric that a reward or `trainer_kwargs` logs also comes from the trainer's own batches.
+        traits |= {"batched", "sampled" if trainer.generates else "given answers", *(own_traits or ())}
     conditions = {
+        "shuffles eval rows": trainer.shuffles_eval_rows,
         "held out": any(isinstance(run.get("data.eval"), float) for run in runs),
         "own reference": not all(_values_at("reference", run) for run in runs),
         "shuffled": any(run.get("args.shuffle_dataset") for run in runs),
@@ -159,7 +132,7 @@ def _warning(blocks: list[str], metric: str, reason: str) -> str:
     return f"The runs differ in {names}, so their {metric} may not measure the same thing: {reason}."
 
 
-def comparability_warnings(trainer: str, metrics: Iterable[str], runs: list[Tree]) -> Iterator[str]:
+def comparability_warnings(trainer: TrainerInfo, metrics: Iterable[str], runs: list[Tree]) -> Iterator[str]:
     """Each of `runs` has dotted keys, and names its data and functions by their content."""
     varied = _varied_keys(runs)
     varied -= {revision for name, revision in _REVISIONS.items() if name in varied}
@@ -171,5 +144,5 @@ def comparability_warnings(trainer: str, metrics: Iterable[str], runs: list[Tree
             unlike = [block for block in rule.keys if any(_is_within(key, block) for key in varied)]
             if unlike:
                 yield _warning(unlike, metric, rule.reason)
-        if trainer == "grpo" and len(_rewards_logged_as(metric, runs)) > 1:
+        if trainer.takes_rewards and len(_rewards_logged_as(metric, runs)) > 1:
             yield _warning(["rewards"], metric, "different rewards have that name")

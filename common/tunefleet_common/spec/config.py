@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, PositiveInt, Tag
 
 from tunefleet_common.spec import space
+from tunefleet_common.spec.trainers import TRAINERS, TrainerInfo, TrainerName
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _DATA_LAYOUT = 1
 """Raised when the same data comes to give other rows, so that no cached ones are used."""
 
-TrainerName = Literal["sft", "dpo", "grpo"]
 Start = Literal["fresh", "weights", "state"]
 """What a clone takes over from its parent."""
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -228,6 +228,10 @@ class RunConfig(Strict):
     def optimization_key(self) -> str:
         """Equal for runs with the same optimizer and schedule."""
         return digest({key: value for key, value in self.args.items() if key in _OPTIMIZATION_ARGS - {"logging_steps"}})
+
+    @property
+    def trainer_info(self) -> TrainerInfo:
+        return TRAINERS[self.trainer]
 
     @property
     def start_key(self) -> str:

@@ -6,8 +6,9 @@ from tunefleet_common.errors import Fault, KeyPath
 from tunefleet_common.limits import MAX_RUNS
 from tunefleet_common.spec.config import ModelSpec, RewardModel, RunConfig
 from tunefleet_common.spec.optimizers import optimizer_of
+from tunefleet_common.spec.trainers import trainers_that
 
-_GRPO_GENERATIONS = 8
+_DEFAULT_GENERATIONS = 8
 """TRL's default for `num_generations`."""
 
 
@@ -45,17 +46,31 @@ def _evaluation(config: RunConfig) -> Iterator[Fault]:
 
 
 def _trainer(config: RunConfig) -> Iterator[Fault]:
-    if config.reference and config.trainer != "dpo":
-        yield Fault(("reference",), "only DPO takes a reference model. Remove it, or set trainer to dpo.")
-    if config.trainer != "grpo":
-        if config.rewards:
-            yield Fault(("rewards",), "only GRPO takes rewards. Remove them, or set trainer to grpo.")
-        return
+    trainer = config.trainer_info
+    if config.reference and not trainer.takes_reference:
+        names = trainers_that(lambda other: other.takes_reference)
+        yield Fault(
+            ("reference",), f"only {names.upper()} takes a reference model. Remove it, or set trainer to {names}."
+        )
+    if trainer.takes_rewards:
+        yield from _rewards(config)
+    elif config.rewards:
+        names = trainers_that(lambda other: other.takes_rewards)
+        yield Fault(("rewards",), f"only {names.upper()} takes rewards. Remove them, or set trainer to {names}.")
+    if trainer.generates:
+        yield from _generation(config)
+
+
+def _rewards(config: RunConfig) -> Iterator[Fault]:
     if not config.rewards:
-        yield Fault(("rewards",), "GRPO needs at least one reward, such as rewards.py:accuracy or {model: NAME}.")
+        examples = "rewards.py:accuracy or {model: NAME}"
+        yield Fault(("rewards",), f"{config.trainer.upper()} needs at least one reward, such as {examples}.")
     weights = config.args.get("reward_weights")
     if isinstance(weights, list) and len(weights) != len(config.rewards):
         yield Fault(("args", "reward_weights"), f"give one weight for each of the {len(config.rewards)} rewards.")
+
+
+def _generation(config: RunConfig) -> Iterator[Fault]:
     batch, group = config.args.get("per_device_eval_batch_size"), eval_generations(config)
     if config.data.eval and isinstance(batch, int) and isinstance(group, int) and batch % group:
         yield Fault(
@@ -65,8 +80,8 @@ def _trainer(config: RunConfig) -> Iterator[Fault]:
 
 
 def eval_generations(config: RunConfig) -> int:
-    """How many completions GRPO generates for each eval prompt."""
-    return config.args.get("num_generations_eval") or config.args.get("num_generations") or _GRPO_GENERATIONS
+    """How many completions are generated for each eval prompt."""
+    return config.args.get("num_generations_eval") or config.args.get("num_generations") or _DEFAULT_GENERATIONS
 
 
 def _parent(path: KeyPath, model: ModelSpec) -> Iterator[Fault]:

@@ -7,6 +7,7 @@ from tunefleet_common.errors import shortened, suggest
 from tunefleet_common.spec import optimizers
 from tunefleet_common.spec.catalog import SET_BY_FLEET
 from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.trainers import trainers_that
 
 _Values = dict[str, Any]
 
@@ -102,7 +103,9 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
 
     loss_type = args.get("loss_type") or []
     losses = set(map(str, loss_type)) if isinstance(loss_type, list) else {loss_type}
-    need("trainer: sft and its usual loss", config.trainer == "sft" and "dft" not in losses, "label_smoothing_factor")
+    smoothing_trainers = trainers_that(lambda trainer: trainer.reads_label_smoothing_factor)
+    smooths = config.trainer_info.reads_label_smoothing_factor and "dft" not in losses
+    need(f"trainer: {smoothing_trainers} and its usual loss", smooths, "label_smoothing_factor")
     need("a loss_type that smooths labels, such as robust", losses & _SMOOTHED_LOSSES, "label_smoothing")
     need("loss_type: discopop", "discopop" in losses, "discopop_tau")
     is_alpha = args.get("f_divergence_type") == "alpha_divergence"

@@ -6,12 +6,6 @@ from tunefleet_common.errors import Fault, shortened
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.policies import Direction
 
-DEFAULTS: dict[str, tuple[str, Direction]] = {
-    "sft": ("loss", "min"),
-    "dpo": ("rewards/accuracies", "max"),
-    "grpo": ("reward", "max"),
-}
-
 LOGGED_LATE = frozenset({
     "grad_norm", "learning_rate", "epoch", "num_input_tokens_seen", "total_flos",
     "train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second", "train_tokens_per_second",
@@ -19,21 +13,18 @@ LOGGED_LATE = frozenset({
 """Values that a run may first show at its first log, or at its end."""
 
 EVAL_SPEEDS = {"eval_runtime", "eval_samples_per_second", "eval_steps_per_second"}
-_SFT = {"loss", "entropy", "mean_token_accuracy", "num_tokens", "aux_loss"}
-_DPO = _SFT | {f"{kind}/{side}" for kind in ("logits", "logps", "rewards") for side in ("chosen", "rejected")}
-OWN_VALUES = {"sft": _SFT, "dpo": _DPO | {"rewards/accuracies", "rewards/margins"}}
 
 
 def known_metrics(config: RunConfig) -> set[str] | None:
     """None where the user's functions can add any name. Those of `metrics` are left out: they begin with `eval_`."""
-    if config.trainer not in OWN_VALUES or config.trainer_kwargs:
+    if config.trainer_info.takes_rewards or config.trainer_kwargs:
         return None
-    own = OWN_VALUES[config.trainer]
+    own = config.trainer_info.metrics
     return {*own, *LOGGED_LATE, *({f"eval_{name}" for name in own} | EVAL_SPEEDS if config.data.eval else ())}
 
 
 def default_objective(runs: list[RunConfig]) -> dict[str, Direction]:
-    metric, direction = DEFAULTS[runs[0].trainer]
+    metric, direction = runs[0].trainer_info.objective
     return {f"eval_{metric}" if all(run.data.eval for run in runs) else metric: direction}
 
 

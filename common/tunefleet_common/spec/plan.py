@@ -21,7 +21,6 @@ from tunefleet_common.spec.config import (
     ModelSpec,
     RunConfig,
     Strict,
-    TrainerName,
     digest,
 )
 from tunefleet_common.spec.conflicts import conflicts
@@ -30,6 +29,7 @@ from tunefleet_common.spec.policies import Cadence, Direction, Prune, Search, Tr
 from tunefleet_common.spec.run_count import Extent, Ruler
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.trainers import DEFAULT_TRAINER, TRAINERS, TrainerName
 from tunefleet_common.spec.validation_errors import validate
 
 RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
@@ -190,9 +190,9 @@ def check_run(
     trainer: Any, values: Tree, catalog: Catalog, faults: list[Fault], entry: int | None = None
 ) -> RunConfig | None:
     """Adds what is wrong with one run to `faults`. `entry` is the index in `configs` that it came from."""
-    trainer = trainer if isinstance(trainer, str) and trainer in objectives.DEFAULTS else None
+    trainer = trainer if isinstance(trainer, str) and trainer in TRAINERS else None
     found: list[Fault] = []
-    config = as_config(trainer or "sft", values, found)
+    config = as_config(trainer or DEFAULT_TRAINER, values, found)
     for block, fields in (("args", trainer), ("lora", "lora")):
         if fields and isinstance(values.get(block), dict):
             found += itertools.islice(field_faults(block, values[block], catalog[fields]), MAX_FAULTS + 1)
@@ -281,5 +281,5 @@ def _by_rank(model: Any) -> Any:
 
 def run_warnings(runs: list[RunConfig], objective: Iterable[str]) -> list[str]:
     """For runs that are ranked together: the settings that do nothing, and those that spoil the comparison."""
-    unlike = comparability_warnings(runs[0].trainer, objective, list(map(flat_by_content, runs)))
+    unlike = comparability_warnings(runs[0].trainer_info, objective, list(map(flat_by_content, runs)))
     return [*ineffective_settings(runs), *unlike]

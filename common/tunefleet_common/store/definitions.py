@@ -5,8 +5,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from tunefleet_common.protocol.messages import Answer
-from tunefleet_common.spec.config import ModelSpec, RunConfig, TrainerName
+from tunefleet_common.spec.config import ModelSpec, RunConfig
 from tunefleet_common.spec.policies import Search
+from tunefleet_common.spec.trainers import TrainerName
 
 
 class Inherited(BaseModel):

@@ -15,7 +15,7 @@ _BYTES_PER_SECOND = 1 << 20
 """A log is sent whole each time, so a long one is sent less often."""
 
 
-class Courier:
+class LogUploader:
     def __init__(self, redis: Any, store: RemoteStore) -> None:
         self._redis, self._store = redis, store
         self._sent: dict[Path, tuple[int, float]] = {}

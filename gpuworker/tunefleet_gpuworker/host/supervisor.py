@@ -22,7 +22,7 @@ from tunefleet_common.system.devices import Device, choose_devices, find_gpus
 from tunefleet_common.system.processes import Child, python_module, supervise, termination_event
 from tunefleet_common.system.settings import Settings, load_settings
 from tunefleet_gpuworker.host.janitor import Janitor
-from tunefleet_gpuworker.host.log_uploads import Courier
+from tunefleet_gpuworker.host.log_uploads import LogUploader
 from tunefleet_gpuworker.host.shared_memory import Membership
 from tunefleet_gpuworker.host.store_check import StoreCheck
 
@@ -121,7 +121,7 @@ def _leave(
     janitor.join()  # It would make the folder again.
     Janitor(redis, membership, settings).tidy(leaving=True)
     if isinstance(store := store_of(settings), RemoteStore):
-        Courier(redis, store).deliver(leaving=True)
+        LogUploader(redis, store).deliver(leaving=True)
     for worker in workers:
         broker.send(redis, Left(worker=worker.id))
     if not handed_back:
@@ -164,7 +164,7 @@ def main() -> None:
     beat = partial(_report_alive, redis, membership.host, settings.lease_seconds / 6, stopping)
     _keep_doing("host's heartbeat", beat, stopping)
     if isinstance(store, RemoteStore):
-        _keep_doing("courier", partial(Courier(redis, store).wait_and_deliver, stopping), stopping)
+        _keep_doing("courier", partial(LogUploader(redis, store).wait_and_deliver, stopping), stopping)
     threading.Thread(target=check.watch, args=[stopping], daemon=True).start()
     supervise(children, until=stopping)
     try:

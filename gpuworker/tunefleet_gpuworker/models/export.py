@@ -50,7 +50,7 @@ def warnings(trainer: Any, folder: Path) -> Iterator[str]:
     model = trainer.model
     if not isinstance(model, PeftModel):
         return
-    own = {id(weight) for weight in (*trainer.learned.weights().values(), *trainer.rewritten)}
+    own = {id(weight) for weight in (*trainer.trained_weights.weights().values(), *trainer.rewritten)}
     names = [name for name, weight in model.named_parameters() if id(weight) in own and ".default" not in name]
     with safe_open(folder / "adapter_model.safetensors", "pt") as file:
         left_out = sorted(set(names) - set(file.keys()))

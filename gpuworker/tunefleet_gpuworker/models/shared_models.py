@@ -17,7 +17,7 @@ from tunefleet_common.system.files import replacing, write_atomically
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.inputs.user_code import UserCode
 from tunefleet_gpuworker.models.loading import Recipe
-from tunefleet_gpuworker.models.shared_weights import Blueprint
+from tunefleet_gpuworker.models.shared_weights import ModelTemplate
 from tunefleet_gpuworker.process import hub_kernels, progress_signal
 
 _HOLLOW = "hollow "
@@ -31,7 +31,7 @@ def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
 @dataclass(frozen=True)
 class _Base:
     key: str
-    blueprint: Blueprint
+    template: ModelTemplate
     tokenizer: Any
 
     def build(self) -> tuple[Any, Any]:
@@ -41,7 +41,7 @@ class _Base:
         return self.build_model(), copy.deepcopy(self.tokenizer, shared)
 
     def build_model(self) -> Any:
-        model = self.blueprint.build()
+        model = self.template.build()
         hub_kernels.attach(model)
         return model
 
@@ -80,7 +80,7 @@ class Models:
                 return model, tokenizer
         model, tokenizer = self.private(recipe, seed)
         if key not in self._bases:
-            self._bases[key] = _Base(recipe.spec.key, Blueprint.hollow(model), copy.deepcopy(tokenizer))
+            self._bases[key] = _Base(recipe.spec.key, ModelTemplate.hollow(model), copy.deepcopy(tokenizer))
         return model, tokenizer
 
     def _import_factory(self, recipe: Recipe) -> None:
@@ -98,7 +98,7 @@ class Models:
     def _made(self, recipe: Recipe) -> _Base:
         model, tokenizer = recipe.make(self._code)
         hub_kernels.detach(model)
-        return _Base(recipe.spec.key, Blueprint.of(model), tokenizer)
+        return _Base(recipe.spec.key, ModelTemplate.of(model), tokenizer)
 
     def _from_host(self, recipe: Recipe) -> _Base:
         """A new mapping of the host's copy, which the first worker to ask makes."""
@@ -112,8 +112,8 @@ class Models:
                 if not weights.exists():
                     made = self._made(recipe)
                     with replacing(weights) as partial:
-                        self._shared.reserve(partial, sum(storages(made.blueprint.tensors).values()))
-                        made.blueprint.write(partial)
+                        self._shared.reserve(partial, sum(storages(made.template.tensors).values()))
+                        made.template.write(partial)
                         write_atomically(tokenizer, cloudpickle.dumps(made.tokenizer))
         except OSError as error:
             if made is None:
@@ -135,7 +135,7 @@ class Models:
                 parameter.data = parameter.data.clone()
 
     def storages(self, keys: Collection[str]) -> dict[int, int]:
-        held = (tensor for base in self._bases.values() if base.key in keys for tensor in base.blueprint.tensors)
+        held = (tensor for base in self._bases.values() if base.key in keys for tensor in base.template.tensors)
         return storages(filter(torch.is_tensor, held))
 
     def keep_only(self, keys: Collection[str]) -> bool:
@@ -152,8 +152,8 @@ class Models:
 
 def _read_base(recipe: Recipe, weights: Path, tokenizer: Path) -> _Base | None:
     try:
-        base = _Base(recipe.spec.key, Blueprint.read(weights), pickle.loads(tokenizer.read_bytes()))
-        base.blueprint.build()  # It may need classes that exist only in a process which has made the model.
+        base = _Base(recipe.spec.key, ModelTemplate.read(weights), pickle.loads(tokenizer.read_bytes()))
+        base.template.build()  # It may need classes that exist only in a process which has made the model.
     except (OSError, ModuleNotFoundError) as error:
         print(f"The host's copy of {recipe.spec.label} cannot be used, so this worker keeps its own: {error}")
         return None

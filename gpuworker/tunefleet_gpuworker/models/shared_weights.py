@@ -32,7 +32,7 @@ class _Slot:
 
 @dataclass(frozen=True)
 class _Room:
-    """Stands for a tensor's memory without its values. It keeps the alignment, as `Blueprint.write` does."""
+    """Stands for a tensor's memory without its values. It keeps the alignment, as `ModelTemplate.write` does."""
 
     like: torch.Tensor
     device: torch.device
@@ -80,18 +80,18 @@ class _Pickler(cloudpickle.Pickler):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelTemplate:
     structure: bytes
     tensors: list[Any]
 
     @classmethod
-    def of(cls, model: torch.nn.Module) -> "Blueprint":
+    def of(cls, model: torch.nn.Module) -> "ModelTemplate":
         pickler = _Pickler(buffer := io.BytesIO(), model)
         pickler.dump(model)
         return cls(buffer.getvalue(), pickler.tensors)
 
     @classmethod
-    def hollow(cls, model: torch.nn.Module) -> "Blueprint":
+    def hollow(cls, model: torch.nn.Module) -> "ModelTemplate":
         """It holds none of the trainable weights. Each model that it builds has new memory for them, to be filled."""
         whole, trained = cls.of(model), {each.data_ptr() for each in model.parameters() if each.requires_grad}
         changing = {each.data_ptr() for each in model.buffers() if may_change(each)}
@@ -102,7 +102,7 @@ class Blueprint:
         return cls(whole.structure, tensors)
 
     def build(self) -> Any:
-        """A model of its own, which PEFT and TRL may patch, whose weights are the blueprint's very tensors."""
+        """A model of its own, which PEFT and TRL may patch, whose weights are the template's very tensors."""
         tensors = self.tensors
 
         class Unpickler(pickle.Unpickler):
@@ -130,7 +130,7 @@ class Blueprint:
             file.truncate()
 
     @classmethod
-    def read(cls, path: Path) -> "Blueprint":
+    def read(cls, path: Path) -> "ModelTemplate":
         """A GPU worker copies the tensors. A CPU worker shares their pages with the others until it writes to them."""
         copies = torch.cuda.is_available()
         memory = tensor_file.map_for_reading(path) if copies else _map_privately(path)

@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.process
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +20,7 @@ from tunefleet_common.protocol.messages import ChunkTask, WorkerInfo
 from tunefleet_common.system.settings import Settings, load_settings
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.process import fast_imports
-from tunefleet_gpuworker.process.heartbeat import Heart
+from tunefleet_gpuworker.process.heartbeat import HeartbeatSender
 from tunefleet_gpuworker.process.watchdog import STACK_SIGNAL
 
 if TYPE_CHECKING:
@@ -59,8 +60,8 @@ def _preload() -> Callable[[], None]:
 
 def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int) -> None:
     app = broker.celery_app(settings.require_redis_url())
-    heart = Heart(settings, worker)
-    heart.start()
+    heartbeats = HeartbeatSender(settings, worker)
+    heartbeats.start()
     restore_threads = _preload()
     executor: Executor
 
@@ -73,20 +74,24 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
         faulthandler.register(STACK_SIGNAL)
         from tunefleet_gpuworker.process.device_check import gpu_memory, wait_for_device
 
-        wait_for_device(heart.announce_problem)
+        wait_for_device(heartbeats.announce_problem)
         fast_imports.load(_EXECUTOR)
         from tunefleet_gpuworker.tasks.executor import Executor
+        from tunefleet_gpuworker.trainers import compat
 
+        if problem := compat.problem():
+            heartbeats.announce_problem(problem)
+            threading.Event().wait()  # Only another installation can help.
         if os.environ.get("CUDA_VISIBLE_DEVICES") and not gpu_memory():
             os._exit(1)  # The GPU has gone since its proof, and this process would train on the CPU.
         executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)
-        heart.announce_child(gpu_memory())
+        heartbeats.announce_child(gpu_memory())
 
     @app.task(name=broker.CHUNK_TASK, throws=(ChunkError,))
     def chunk(text: str) -> None:
         task = ChunkTask.model_validate_json(text)
-        heart.watch(task)
-        if failure := executor.execute(task, on_end=heart.end_oldest_watch):
+        heartbeats.watch(task)
+        if failure := executor.execute(task, on_end=heartbeats.end_oldest_watch):
             raise ChunkError(failure.message)
 
     host, _, slot = worker.name.rpartition(".")

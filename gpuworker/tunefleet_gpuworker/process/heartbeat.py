@@ -19,7 +19,7 @@ from tunefleet_gpuworker.process.watchdog import Watchdog
 _LOOK_SECONDS = 0.2
 
 
-class Heart:
+class HeartbeatSender:
     def __init__(self, settings: Settings, worker: WorkerInfo) -> None:
         self._redis = broker.connect(settings.require_redis_url())
         self._settings, self._worker, self._store = settings, worker, store_of(settings)

@@ -13,7 +13,6 @@ import httpx2
 import torch
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
-from kernels._internals import load
 from kernels._internals.resolver import HubCacheResolver, HubResolver
 from kernels._internals.validate import DigestValidator
 from kernels._rust import KernelDependency, KernelVersion
@@ -21,6 +20,8 @@ from transformers import PreTrainedModel
 from transformers.integrations.hub_kernels import is_kernel
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 from transformers.utils.import_utils import is_env_variable_true
+
+from tunefleet_gpuworker.trainers import compat
 
 _SWITCH = "USE_HUB_KERNELS"
 SWAPS_LAYERS: bool = is_env_variable_true(_SWITCH, default="YES")
@@ -55,7 +56,7 @@ def use(commits: Commits) -> None:
     if any(commits.get(name, commit) != commit for name, commit in loaded().items()):
         raise OtherKernelLoaded
     _wanted = commits
-    load._get_hub_resolver = lambda *, trust_remote_code, local_files_only: _Resolver(trust_remote_code)
+    compat.resolve_hub_kernels_with(_Resolver)
 
 
 def switch(swaps_layers: bool) -> None:
@@ -165,7 +166,7 @@ def detach(model: torch.nn.Module) -> None:
 def attach(model: torch.nn.Module) -> None:
     """Gives a model that was pickled after `detach` the kernels that loading it would have."""
     for each in _models_in(model):
-        if is_kernel(attention := each.config._attn_implementation):
+        if is_kernel(attention := compat.attention_implementation(each.config)):
             # The process that made the model has checked the publisher.
             lazy_import_flash_attention(attention, allow_all_kernels=True)
         if _MODE in vars(each):

@@ -18,6 +18,7 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 from tunefleet_gpuworker.process import native_settings
+from tunefleet_gpuworker.trainers import compat
 
 _LIBRARIES = frozenset({
     "accelerate", "bitsandbytes", "builtins", "datasets", "math", "numpy", "peft", "random", "safetensors",
@@ -119,10 +120,7 @@ def _is_watched(module: object) -> bool:
 
 
 def _table_in(value: Any) -> dict[Any, Any] | None:
-    """Transformers' interfaces, such as that for attention, keep their entries in a dictionary of their own."""
-    if type(value).__name__.endswith("Interface"):
-        return getattr(value, "_local_mapping", None)
-    return value if issubclass(type(value), dict) else None
+    return value if issubclass(type(value), dict) else compat.interface_entries(value)
 
 
 class _Watch:

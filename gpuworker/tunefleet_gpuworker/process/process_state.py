@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.state import AcceleratorState, GradientState, PartialState
 from bitsandbytes.optim import GlobalOptimManager
 
 from tunefleet_gpuworker.process import user_modules
 from tunefleet_gpuworker.process.random_state import RandomState, get_rng, set_rng
+from tunefleet_gpuworker.trainers import compat
 
-_ACCELERATE = (GradientState._shared_state, AcceleratorState._shared_state, PartialState._shared_state)
+_ACCELERATE = compat.accelerate_states()
 _BACKENDS = (torch.backends, torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul)
 # bitsandbytes notes here, by their position in the optimizer, which parameters keep 32-bit moments.
 _OVERRIDES = GlobalOptimManager.get_instance()

@@ -9,18 +9,17 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
-from transformers import set_seed
-from trl import GRPOConfig
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, set_seed
 
-from tunefleet_common.errors import InputError
+from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.spec.config import Function, ModelSpec, RewardModel, RunConfig, digest
-from tunefleet_common.spec.conflicts import eval_generations
 from tunefleet_common.spec.content_pins import FolderPins, folder_has_changed, is_content_pin
 from tunefleet_common.spec.optimizers import optimizer_of
 from tunefleet_common.store import Store, layout
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.inputs.data import Data, load_data
+from tunefleet_gpuworker.inputs.function_signatures import with_columns_for
 from tunefleet_gpuworker.inputs.user_code import UserCode, is_edited
 from tunefleet_gpuworker.models import export, lora_names
 from tunefleet_gpuworker.models.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
@@ -28,14 +27,16 @@ from tunefleet_gpuworker.models.shared_models import Models
 from tunefleet_gpuworker.process import hub_kernels, patch_watch, progress_signal
 from tunefleet_gpuworker.process.process_state import ProcessState
 from tunefleet_gpuworker.run import setup_checks
-from tunefleet_gpuworker.run.build_cache import Shortcut, Shortcuts
-from tunefleet_gpuworker.run.generation import Scorer
+from tunefleet_gpuworker.run.build_cache import BuildCache, CachedBuild
+from tunefleet_gpuworker.run.generation import GenerationMetrics
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.pins import Pins
-from tunefleet_gpuworker.state.snapshot_files import State
-from tunefleet_gpuworker.state.trained_weights import Learned
+from tunefleet_gpuworker.state.run_state import ConfigKeys, RunState
+from tunefleet_gpuworker.state.trained_weights import TrainedWeights
 from tunefleet_gpuworker.state.weight_watch import WeightWatch
-from tunefleet_gpuworker.trainers.base import TRAINERS, Extras
+from tunefleet_gpuworker.trainers import compat
+from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
+from tunefleet_gpuworker.trainers.registry import ADAPTERS
 from tunefleet_gpuworker.trainers.user_callbacks import UserCallbacks
 
 _SET_BY_THE_SPEC = {"model", "ref_model", "args", "train_dataset", "eval_dataset", "peft_config", "reward_funcs"}
@@ -46,84 +47,86 @@ class Builder:
         self._store, self._cache_dir = store, cache_dir
         self.code = UserCode(store, cache_dir)
         self.models = Models(self.code, host)
-        self._shortcuts, self._folder_pins = Shortcuts(), FolderPins(cache_dir, progress_signal.beat)
+        self._cache, self._folder_pins = BuildCache(), FolderPins(cache_dir, progress_signal.beat)
         self._untouched = ProcessState.capture()
 
     def build(
-        self, config: RunConfig, saved: State | None, weights_from: State | None = None, run: RunKey | None = None
+        self, config: RunConfig, saved: RunState | None, weights_from: RunState | None = None, run: RunKey | None = None
     ) -> Training:
-        """A run at `saved`, or at its start, which for a clone may have the weights of another run.
+        """The run at `saved`, or at its start. A clone may start with the weights of the state `weights_from`.
 
-        It is always built from its starting weights and restored after, because DPO and GRPO take their reference
-        from the weights that they are built with.
+        A run is always built with its starting weights and restored afterwards, because a trainer may take its
+        reference model from the weights that it is built with.
         """
         setup_checks.require_optimizer(config)
-        pins = Pins.of(config, saved or weights_from)
-        identity = {
-            "optimization": config.optimization_key,
-            "start": config.start_key,
-            "callbacks": digest(config.trainer_kwargs),
-        }
+        source = saved or weights_from
+        pins = source.pins if source else Pins.of(config)
         if saved:
-            _drop_what_a_clone_changes(saved.rest, identity)
+            _drop_what_a_clone_changes(saved, config)
         trainer, scorer = self.trainer(config, pins, saved, run)
-        self.models.unshare(trainer.model, source.weights if (source := saved or weights_from) else ())
-        trainer.learned = Learned(trainer, has_users_code=config.trainer_kwargs is not None)
-        if not isinstance(trainer.model, PeftModel):  # A clone that has other functions must still get these.
-            trainer.learned.adopt(trainer.rewritten)
+        self.models.unshare(trainer.model, source.weights if source else ())
+        trainer.trained_weights = TrainedWeights(trainer, has_users_code=config.trainer_kwargs is not None)
+        if not isinstance(trainer.model, PeftModel):  # A clone with other functions must still get these weights.
+            trainer.trained_weights.adopt(trainer.inputs.rewritten_weights)
         if weights_from:
-            trainer.learned.load(weights_from.weights)
-        return Training(trainer, saved, pins, scorer, identity, _only_updates_write(config))
+            trainer.trained_weights.load(weights_from.weights)
+        return Training(trainer, saved, pins, scorer, _config_keys(config), _only_updates_write(config))
 
     def trainer(
-        self, config: RunConfig, pins: Pins, saved: State | None = None, run: RunKey | None = None
-    ) -> tuple[Any, Scorer | None]:
+        self, config: RunConfig, pins: Pins, saved: RunState | None = None, run: RunKey | None = None
+    ) -> tuple[FleetTrainer, GenerationMetrics | None]:
+        self._reset_process(config, pins)
+        config, adapter = self._localized(config), ADAPTERS[config.trainer]
+        args = _checked("args", adapter.config_class, self._arguments(config, pins, run))
+        data = load_data(config, self._store, self._cache_dir, self.code)
+        arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
+        # Restored weights need no starting values, unless the trainer reads the model while it is built.
+        restored = saved.weights.keys() if saved and not config.args.get("precompute_ref_log_probs") else set()
+        model, tokenizer = self._model(config, pins, args.seed, restored)
+        adapter.set_up_tokenizer(tokenizer)
+        arguments |= {"model": model, "processing_class": tokenizer}
+        progress_signal.beat()
+        if (reference := self._reference(config, pins, model)) is not None:
+            arguments["ref_model"] = reference
+        if config.rewards:
+            data, reward_arguments = self._rewards(config, data, pins)
+            arguments |= reward_arguments
+        if not args.torch_compile:
+            for each in filter(None, [model, reference]):
+                each.get_input_embeddings().register_forward_pre_hook(progress_signal.beat)
+        rewritten_weights = []
+        if config.trainer_kwargs:
+            set_seed(args.seed)
+            watch = WeightWatch(model)
+            arguments |= _from_user(self.code.load(config.trainer_kwargs)(model, tokenizer), adapter.trl_class)
+            rewritten_weights = watch.rewritten()
+        callbacks = UserCallbacks(list(arguments.pop("callbacks", None) or []), saved.loop.callbacks if saved else None)
+        warnings = [
+            *setup_checks.before_training(config, data, model, tokenizer),
+            *setup_checks.on_lost(callbacks.lost_patches()),
+            *(_on_edit(function) for function in config.functions if is_edited(function)),
+        ]
+        run_key = digest(config, asdict(replace(pins, kernels={})), str(args.device))
+        may_cache = not config.may_change_anything
+        cached = self._cache.entry_for(run.sweep, config, pins) if run and may_cache else CachedBuild()
+        inputs = FleetInputs(data, callbacks, warnings, run_key, cached.tokenized_rows, rewritten_weights)
+        with self._reusing_peft_model(cached, config, restored), lora_names.explaining_no_target(config, model):
+            trainer = adapter(inputs, **arguments)
+        trainer.warnings += lora_names.unmatched_names(config, trainer.model)
+        scorer = (
+            GenerationMetrics(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
+        )
+        return trainer, scorer
+
+    def _reset_process(self, config: RunConfig, pins: Pins) -> None:
+        """Undoes what earlier runs left in process-wide settings, and applies this run's pins."""
+        if problem := compat.problem():
+            raise FleetError(problem)
         self._untouched.install()
         if config.runs_foreign_code:
             patch_watch.start()
         hub_kernels.switch(pins.swaps_layers)
-        config = self._localized(config)
         torch.set_num_threads(pins.threads)
-        trainer_class, config_class = TRAINERS[config.trainer]
-        args = _checked("args", config_class, self._arguments(config, pins, run))
-        data = load_data(config, self._store, self._cache_dir, self.code)
-        arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
-        # These need no starting values, unless DPO reads the model while it is built.
-        restored = saved.weights.keys() if saved and not config.args.get("precompute_ref_log_probs") else set()
-        model, tokenizer = self._model(config, pins, args.seed, restored)
-        progress_signal.beat()
-        if config.trainer != "sft":
-            arguments["ref_model"] = self._reference(config, pins, model)
-        if config.trainer == "grpo":
-            tokenizer.padding_side = tokenizer.truncation_side = "left"  # As when GRPO loads it.
-            data, rewards = self._rewards(config, data, pins)
-            arguments |= rewards
-        for each in filter(None, [model, arguments.get("ref_model")]) if not args.torch_compile else ():
-            each.get_input_embeddings().register_forward_pre_hook(progress_signal.beat)
-        arguments |= {"model": model, "processing_class": tokenizer}
-        rewritten = []
-        if config.trainer_kwargs:
-            set_seed(args.seed)
-            watch = WeightWatch(model)
-            arguments |= _from_user(self.code.load(config.trainer_kwargs)(model, tokenizer), trainer_class)
-            rewritten = watch.rewritten()
-        callbacks = UserCallbacks(
-            list(arguments.pop("callbacks", None) or []), saved.rest["callbacks"] if saved else None
-        )
-        warnings = [
-            *setup_checks.before_training(config, data, model, tokenizer),
-            *setup_checks.on_lost(callbacks.lost_patches()),
-        ]
-        warnings += [_on_edit(function) for function in config.functions if is_edited(function)]
-        run_key = digest(config, asdict(replace(pins, kernels={})), str(args.device))
-        shortcut = self._shortcuts.of(run.sweep, config, pins) if run and not config.may_change_anything else Shortcut()
-        with self._adapting(shortcut, config, restored), lora_names.explaining_no_target(config, model):
-            trainer = trainer_class(
-                Extras(data, callbacks, warnings, run_key, shortcut.prepared, rewritten), **arguments
-            )
-        trainer.warnings += lora_names.unmatched_names(config, trainer.model)
-        scorer = Scorer(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
-        return trainer, scorer
 
     def require_pinned_files(self, config: RunConfig) -> None:
         """A model maps its folder's files, so a change to those reaches even a run that has been built."""
@@ -131,16 +134,16 @@ class Builder:
             for folder in self._folder_pins.changed(model):
                 raise InputError(f"The run cannot go on: {folder_has_changed(folder)}")
 
-    def _adapting(
-        self, shortcut: Shortcut, config: RunConfig, restored: Collection[str]
+    def _reusing_peft_model(
+        self, cached: CachedBuild, config: RunConfig, restored: Collection[str]
     ) -> AbstractContextManager[None]:
         if restored and config.lora is not None and not _writes_into_base(config):
-            return shortcut.adapting(config, restored, self.models.storages([config.model.key]))
+            return cached.reusing_peft_model(config, restored, self.models.storages([config.model.key]))
         return nullcontext()
 
     def keep_only(self, models: Collection[str]) -> bool:
         """True if that let go of a model."""
-        self._shortcuts.keep_only(models)
+        self._cache.keep_only(models)
         return self.models.keep_only(models)
 
     def keep_only_views_of(self, config: RunConfig, pins: Pins) -> bool:
@@ -152,15 +155,14 @@ class Builder:
             self._reward_recipe(config, each.model, pins) for each in config.rewards if isinstance(each, RewardModel)
         ]
         if freed := self.models.keep_only_views([*own, *filter(None, [reference]), *rewards]):
-            self._shortcuts.forget_models()
+            self._cache.forget_models()
         return freed
 
     def _arguments(self, config: RunConfig, pins: Pins, run: RunKey | None) -> dict[str, Any]:
-        arguments = {"disable_tqdm": True} | config.model_dump()["args"]  # A copy, since TRL changes nested values.
+        defaults = {"disable_tqdm": True} | ADAPTERS[config.trainer].default_args(config)
+        arguments = defaults | config.model_dump()["args"]  # A copy, since TRL changes nested values.
         if arguments.get("bf16") is None and not pins.bf16:
             arguments["bf16"] = False
-        if config.trainer == "grpo":  # TRL's default of 8 fits only some numbers of generations.
-            arguments.setdefault("per_device_eval_batch_size", -(-8 // (group := eval_generations(config))) * group)
         output_dir = str(self._store.workspace / layout.output(run) if run else self._cache_dir / "output")
         return arguments | {"output_dir": output_dir, "report_to": "none", "use_cpu": not torch.cuda.is_available()}
 
@@ -181,7 +183,9 @@ class Builder:
         """A starting adapter goes on training, unless the run has a `lora` of its own."""
         return replace(self._recipe(config, config.model, pins), merged=config.lora is not None)
 
-    def _model(self, config: RunConfig, pins: Pins, seed: int, restored: Collection[str]) -> tuple[Any, Any]:
+    def _model(
+        self, config: RunConfig, pins: Pins, seed: int, restored: Collection[str]
+    ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         recipe = self._own_recipe(config, pins)
         if _shares_its_base(config):
             model, tokenizer = self.models.view(recipe)
@@ -199,15 +203,12 @@ class Builder:
         """None where TRL needs no second model: it can turn an adapter off, or reads the weights before training."""
         if config.reference:
             return self._recipe(config, config.reference, pins)
-        if config.trainer == "sft" or config.lora is not None or config.model.adapter:
-            return None
-        if config.trainer == "dpo":
-            is_needed = not config.args.get("precompute_ref_log_probs")
-        else:
-            is_needed = config.args.get("beta", GRPOConfig.beta) != 0
-        return self._own_recipe(config, pins) if is_needed else None
+        is_full_fine_tune = config.lora is None and not config.model.adapter
+        if is_full_fine_tune and ADAPTERS[config.trainer].needs_reference(config):
+            return self._own_recipe(config, pins)
+        return None
 
-    def _reference(self, config: RunConfig, pins: Pins, model: Any) -> Any:
+    def _reference(self, config: RunConfig, pins: Pins, model: PreTrainedModel) -> PreTrainedModel | None:
         recipe = self._reference_recipe(config, pins)
         if recipe is None or (isinstance(model, PeftModel) and not config.reference):  # A factory may give an adapter.
             return None
@@ -218,7 +219,7 @@ class Builder:
         for reward in config.rewards:
             if isinstance(reward, Function):
                 function, tokenizer = self.code.load(reward), None
-                data = setup_checks.with_columns_for(function, reward.call, data)
+                data = with_columns_for(function, reward.call, data)
             else:
                 function, tokenizer = self.models.view(self._reward_recipe(config, reward.model, pins))
             rewards.append(function)
@@ -254,16 +255,18 @@ class Builder:
         return config.model_copy(update={"model": local(config.model), "reference": local(config.reference)})
 
 
-def _drop_what_a_clone_changes(state: dict[str, Any], identity: dict[str, str]) -> None:
-    changed = {part for part in identity if identity[part] != state["identity"][part]}
-    state["learned"]["is_changed"] = bool(changed & {"optimization", "callbacks"})
-    if "callbacks" in changed:  # The clone's own functions decide what is trained.
-        state["callbacks"] = None
-        for key in ("frozen", "trainable"):
-            state["learned"].pop(key, None)
-    if "start" in changed:  # GRPO's open generation batch was sampled and scored in the old way.
-        state["trainer"].pop("_buffered_inputs", None)
-        state["trainer"].pop("entropy_coef", None)
+def _config_keys(config: RunConfig) -> ConfigKeys:
+    return ConfigKeys(config.optimization_key, config.start_key, callbacks=digest(config.trainer_kwargs))
+
+
+def _drop_what_a_clone_changes(saved: RunState, config: RunConfig) -> None:
+    own, parents, loop = _config_keys(config), saved.config_keys, saved.loop
+    loop.optimizer.is_changed = own.optimization != parents.optimization or own.callbacks != parents.callbacks
+    if own.callbacks != parents.callbacks:  # The clone's own functions decide what is trained.
+        loop.callbacks, loop.optimizer.trainable, loop.optimizer.frozen = None, None, []
+    if own.start != parents.start:
+        for name in ADAPTERS[config.trainer].attributes_tied_to_start:
+            loop.attributes.pop(name, None)
 
 
 def _on_edit(function: Function) -> str:
@@ -310,10 +313,10 @@ def _lora(config: RunConfig) -> LoraConfig | None:
     return _checked("lora", LoraConfig, values)
 
 
-def _from_user(arguments: Any, trainer_class: Any) -> dict[str, Any]:
+def _from_user(arguments: object, trl_class: type[Trainer]) -> dict[str, Any]:
     if not isinstance(arguments, Mapping):
         raise InputError(f"trainer_kwargs returned {arguments!r:.60}. Make it return a dict of arguments.")
-    known = set(inspect.signature(trainer_class.__bases__[-1].__init__).parameters) - _SET_BY_THE_SPEC - {"self"}
+    known = set(inspect.signature(trl_class.__init__).parameters) - _SET_BY_THE_SPEC - {"self"}
     for key in arguments.keys() - known:
         raise InputError(f"trainer_kwargs returned '{key}', but it may set only: {', '.join(sorted(known))}.")
     return dict(arguments)

@@ -20,13 +20,11 @@ class Clock:
         self._before = self._now = self._counts()
 
     def _counts(self) -> dict[str, float]:
-        step, total = self._training.step, self._training.total_steps
+        step, total = self._training.global_step, self._training.total_steps
         chunks = chunking.chunks_done(step, total, self._chunks)
         return {"chunks": chunks, "steps": step, "epochs": self._training.trainer.state.epoch or 0}
 
-    def advance(self) -> None:
-        """Takes the run's next step."""
-        self._training.advance()
+    def note_step(self) -> None:
         self._before, self._now = self._now, self._counts()
 
     def is_due(self, what: str, every: Every | None) -> bool:

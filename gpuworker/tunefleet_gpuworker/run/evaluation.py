@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tunefleet_gpuworker.process.random_state import get_rng, set_rng
 from tunefleet_gpuworker.state.schedule_free import averaged_weights
+from tunefleet_gpuworker.trainers.base import FleetTrainer
 
 
 @contextmanager
-def aside(trainer: Any) -> Iterator[None]:
+def isolated(trainer: FleetTrainer) -> Iterator[None]:
     """Nothing in the block reaches the run's generators, logs or callbacks."""
     rng, callbacks, in_train = get_rng(), trainer.callback_handler.callbacks, trainer.is_in_train
     modes = {module: module.training for module in trainer.model.modules()}
@@ -34,8 +34,8 @@ def aside(trainer: Any) -> Iterator[None]:
         set_rng(rng)
 
 
-def evaluate_aside(trainer: Any) -> dict[str, Any]:
-    with aside(trainer):
-        metrics: dict[str, Any] = trainer.evaluate_afresh()
+def evaluate_in_isolation(trainer: FleetTrainer) -> dict[str, float]:
+    with isolated(trainer):
+        metrics = trainer.evaluate_with_new_loader()
     print(metrics)
     return metrics

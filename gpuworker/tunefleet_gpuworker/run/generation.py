@@ -20,7 +20,7 @@ _SAMPLE_CHARACTERS = 2000
 _DEFAULTS = {"max_new_tokens": 128, "do_sample": False, "use_cache": True}
 
 
-class Scorer:
+class GenerationMetrics:
     def __init__(self, config: RunConfig, function: Callable[..., Any], rows: Any) -> None:
         assert config.metrics is not None
         self._function, self._rows, self._name = function, rows, config.metrics.function.call

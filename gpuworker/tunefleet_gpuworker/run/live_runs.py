@@ -58,7 +58,8 @@ class LiveRuns:
         self.make_room_for(task)
         saved = self._files.read(task.state) if task.state else None
         weights_from = self._files.read(task.weights) if task.weights and not saved else None
-        self.adopt(task, Pins.of(task.config, saved or weights_from))
+        source = saved or weights_from
+        self.adopt(task, source.pins if source else Pins.of(task.config))
         return self.builder.build(task.config, saved, weights_from, task.run)
 
     def adopt(self, task: ChunkTask, pins: Pins) -> None:
@@ -80,7 +81,7 @@ class LiveRuns:
             self.discard(training)
             return
         training.park()
-        progress = chunking.progress(training.step, training.total_steps, task.chunks)
+        progress = chunking.progress(training.global_step, training.total_steps, task.chunks)
         self._parked[task.run] = _Parked(training, state_id, progress, self._models)
         self._measure(training)
 

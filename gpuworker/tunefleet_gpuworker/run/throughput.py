@@ -27,11 +27,11 @@ def _peak(mapped_snapshots: int) -> int:
     return max(0, (int(peak[1]) << 10) - mapped_snapshots) if peak else 0
 
 
-class Meter:
+class ThroughputMeter:
     def __init__(self, training: Training, worker: str, files: StateFiles) -> None:
         self._files, self._mapped = files, files.mapped_bytes
         self._training, self._worker = training, worker
-        self._step, self._tokens = training.step, training.tokens
+        self._step, self._tokens = training.global_step, training.tokens
         self._trained, self._evaluated = training.seconds_trained, training.seconds_evaluated
         _reset_peak()
         self._began = self._stepped_at = time.time()
@@ -41,7 +41,7 @@ class Meter:
 
     def seconds_per_step(self) -> float:
         """With its share of all else that the chunk does."""
-        return (time.time() - self._began) / max(1, self._training.step - self._step)
+        return (time.time() - self._began) / max(1, self._training.global_step - self._step)
 
     def throughput(self) -> Values:
         training = self._training
@@ -50,14 +50,14 @@ class Meter:
             "tokens_per_second": speed,
             "tflops_per_second": speed * training.flops_per_token / 1e12,
             "peak_memory": _peak(max(self._mapped, self._files.mapped_bytes)),
-            "seconds_left": self.seconds_per_step() * (training.total_steps - training.step),
+            "seconds_left": self.seconds_per_step() * (training.total_steps - training.global_step),
         }
 
     def span(self) -> ChunkSpan:
         return ChunkSpan(
             worker=self._worker,
             from_step=self._step,
-            to_step=self._training.step,
+            to_step=self._training.global_step,
             first_step_at=self._began,
             last_step_at=self._stepped_at,
             ended_at=time.time(),

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -15,13 +14,15 @@ from transformers import TrainerCallback
 from tunefleet_common.protocol.messages import ChunkTask, Row, Sample, Values
 from tunefleet_gpuworker.models.shared_models import storages
 from tunefleet_gpuworker.process.process_state import ProcessState
-from tunefleet_gpuworker.run.evaluation import aside, evaluate_aside
-from tunefleet_gpuworker.run.generation import Scorer
+from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation, isolated
+from tunefleet_gpuworker.run.generation import GenerationMetrics
 from tunefleet_gpuworker.run.pausable import pausable
 from tunefleet_gpuworker.state import trained_weights
 from tunefleet_gpuworker.state.device_copy import may_read_in_background
 from tunefleet_gpuworker.state.pins import Pins
-from tunefleet_gpuworker.state.snapshot_files import State, StateFiles, StateWrite
+from tunefleet_gpuworker.state.run_state import ConfigKeys, RunState
+from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
+from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import Diverged
 
 
@@ -29,12 +30,12 @@ class _BeforeUpdate(TrainerCallback):
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self._action()
 
 
 class Training:
-    """Between calls the loop stands at a step boundary. Only one that is not parked may be called.
+    """Between calls, the loop stands at a step boundary. A parked run must be unparked before any other call.
 
     With `only_updates_write`, nothing but the optimizer's step changes the weights and the moments. The next step's
     passes then run while a snapshot is still being copied. Otherwise all of the run waits for the copy.
@@ -42,36 +43,35 @@ class Training:
 
     def __init__(
         self,
-        trainer: Any,
-        saved: State | None,
+        trainer: FleetTrainer,
+        saved: RunState | None,
         pins: Pins,
-        scorer: Scorer | None,
-        identity: dict[str, str],
+        scorer: GenerationMetrics | None,
+        config_keys: ConfigKeys,
         only_updates_write: bool,
     ) -> None:
-        self._identity, self._only_updates_write = identity, only_updates_write
+        self._config_keys, self._only_updates_write = config_keys, only_updates_write
         self.is_new, self.seconds_evaluated = True, 0.0
         self.evaluated_at: int | None = None
-        self.last_times: dict[str, float] = saved.rest["last_times"] if saved else {}
-        """When each thing on the cadence was last due, in seconds of training."""
+        self.last_times: dict[str, float] = saved.last_times if saved else {}
         self.trainer, self.pins, self._scorer = trainer, pins, scorer
         self._samples: dict[int, list[Sample]] = {}
         self._process_state: ProcessState | None = None
         self._pending: dict[int, dict[str, Any]] = {}
-        self._logs_seen = len(saved.rest["progress"]["log_history"]) if saved else 0
+        self._logs_seen = len(saved.loop.progress.log_history) if saved else 0
         self._write: StateWrite | None = None
         trainer.prepare(getcurrent().switch, saved)
-        trainer.tally = saved.rest["tally"] if saved else {}
-        trainer.loss_watch.overflowed_steps = saved.rest.get("overflowed_steps", []) if saved else []
+        trainer.tally = saved.tally if saved else {}
+        trainer.loss_watch.overflowed_steps = saved.overflowed_steps if saved else []
         if only_updates_write:
             trainer.add_callback(_BeforeUpdate(self._wait_within_step))
         self._loop = pausable(trainer.train)
         self._loop.switch()
-        self._weights_checked_at = self.step
+        self._weights_checked_at = self.global_step
         self._collect_logs()
 
     @property
-    def step(self) -> int:
+    def global_step(self) -> int:
         return self.trainer.state.global_step
 
     @property
@@ -79,9 +79,9 @@ class Training:
         return self.trainer.state.max_steps
 
     @property
-    def over(self) -> bool:
+    def is_over(self) -> bool:
         """Whether the last step has been taken. A callback may make that one come early."""
-        return self.trainer.over
+        return self.trainer.is_over
 
     @property
     def evaluates_itself(self) -> bool:
@@ -98,12 +98,12 @@ class Training:
 
     @property
     def tokens(self) -> int:
-        return self.trainer.tokens_trained()
+        return self.trainer.tokens_trained
 
     @property
     def model_bytes(self) -> int:
         """About the size of its exported model."""
-        return sum(parameter.nbytes for parameter in self.trainer.learned.parameters.values())
+        return sum(parameter.nbytes for parameter in self.trainer.trained_weights.parameters.values())
 
     @cached_property
     def flops_per_token(self) -> int:
@@ -111,20 +111,21 @@ class Training:
 
     def require_finite_losses(self) -> None:
         """Raises Diverged. It waits for nothing, so on a GPU it may know of a step's losses only a step later."""
-        self.trainer.count_losses(wait=False)
+        self.trainer.tally_losses(wait=False)
         if problem := self.trainer.loss_watch.problem:
             raise Diverged(problem)
 
     def require_finite(self) -> None:
         """Waits for the device, and looks at the weights too. It comes before anything is scored or written."""
         self._wait_unless_only_updates_write()  # To write a model, a schedule-free optimizer swaps the weights.
-        self.trainer.count_losses(wait=True)
+        self.trainer.tally_losses(wait=True)
         self.require_finite_losses()
-        if self._weights_checked_at != self.step and not self.trainer.learned.is_finite():
-            raise Diverged(f"its weights were not finite at step {self.step}")
-        self._weights_checked_at = self.step
+        if self._weights_checked_at != self.global_step and not self.trainer.trained_weights.is_finite():
+            raise Diverged(f"its weights were not finite at step {self.global_step}")
+        self._weights_checked_at = self.global_step
 
-    def advance(self) -> None:
+    def step(self) -> None:
+        """Trains one optimizer step: lets TRL's loop run until its next pause."""
         self._wait_unless_only_updates_write()
         began = time.monotonic()
         self._loop.switch()
@@ -133,14 +134,14 @@ class Training:
 
     def finish(self) -> None:
         """Lets `train()` log its summary and return."""
-        self.advance()
+        self.step()
 
     def evaluate(self) -> None:
         """Evaluates, unless there is no eval data or TRL has done so at this step."""
-        if self.trainer.eval_dataset is not None and "eval_loss" not in self._pending.get(self.step, {}):
+        if self.trainer.eval_dataset is not None and "eval_loss" not in self._pending.get(self.global_step, {}):
             self._wait_unless_only_updates_write()
             began = time.monotonic()
-            self.record(evaluate_aside(self.trainer))
+            self.record(evaluate_in_isolation(self.trainer))
             self.seconds_evaluated += time.monotonic() - began
             self._score()
 
@@ -148,7 +149,7 @@ class Training:
         """For a step that has been reported. Its new row replaces the old one, so it repeats what was logged."""
         if self.trainer.eval_dataset is None:
             return
-        for log in [log for log in self.trainer.state.log_history if log["step"] == self.step]:
+        for log in [log for log in self.trainer.state.log_history if log["step"] == self.global_step]:
             self.record({name: value for name, value in log.items() if name != "step" and not name.startswith("eval_")})
         self.evaluate()
 
@@ -169,16 +170,16 @@ class Training:
 
     def _score(self) -> None:
         """Follows each evaluation, TRL's or the fleet's."""
-        self.evaluated_at = self.step
+        self.evaluated_at = self.global_step
         if self._scorer:
             began = time.monotonic()
-            with aside(self.trainer):
-                values, self._samples[self.step] = self._scorer(self.trainer)
+            with isolated(self.trainer):
+                values, self._samples[self.global_step] = self._scorer(self.trainer)
             self.seconds_evaluated += time.monotonic() - began
             self.record(values)
 
     def record(self, values: dict[str, Any], step: int | None = None) -> None:
-        self._pending.setdefault(self.step if step is None else step, {}).update(values)
+        self._pending.setdefault(self.global_step if step is None else step, {}).update(values)
 
     def _collect_logs(self) -> None:
         logs = self.trainer.state.log_history[self._logs_seen :]
@@ -202,31 +203,32 @@ class Training:
 
     def take_means(self) -> Values:
         """The training values' means since the last call, whatever the logging interval."""
-        self.trainer.count_losses(wait=True)
+        self.trainer.tally_losses(wait=True)
         tally, self.trainer.tally = self.trainer.tally, {}
         return numbers({name: total / count for name, (total, count) in tally.items() if count})
 
-    def capture(self) -> State:
-        self.trainer.count_losses(wait=True)
-        state: State = self.trainer.capture()
+    def capture(self) -> RunState:
+        trainer = self.trainer
+        trainer.tally_losses(wait=True)
         self.pins = self.pins.with_loaded_kernels()
-        ours = {
-            "pins": asdict(self.pins),
-            "identity": self._identity,
-            "tally": self.trainer.tally,
-            "last_times": self.last_times,
-            "overflowed_steps": self.trainer.loss_watch.overflowed_steps,
-        }
-        return State(state.weights, state.rest | ours)
+        return RunState(
+            weights=trainer.trained_weights.weights(),
+            loop=trainer.capture(),
+            pins=self.pins,
+            config_keys=self._config_keys,
+            tally=trainer.tally,
+            last_times=self.last_times,
+            overflowed_steps=trainer.loss_watch.overflowed_steps,
+        )
 
     def begin_write(self, files: StateFiles, task: ChunkTask) -> StateWrite:
-        updated = set(map(id, self.trainer.learned.updated_tensors()))
+        updated = set(map(id, self.trainer.trained_weights.updated_tensors()))
 
         def stays(tensor: torch.Tensor) -> bool:
             is_unchanged = id(tensor) in updated or not self._only_updates_write
             return is_unchanged and may_read_in_background(tensor)
 
-        self._write = files.begin_write(task, self.step, self.capture(), stays)
+        self._write = files.begin_write(task, self.global_step, self.capture(), stays)
         return self._write
 
     def _wait_for_copy(self) -> None:
@@ -245,7 +247,7 @@ class Training:
             self.trainer.seconds_trained -= time.monotonic() - began
 
     def storages(self) -> dict[int, int]:
-        return storages(self.trainer.learned.tensors())
+        return storages(self.trainer.trained_weights.tensors())
 
     def park(self) -> None:
         self._process_state = ProcessState.capture()
@@ -259,7 +261,7 @@ class Training:
         self._wait_for_copy()
         self._loop.throw()
         self.trainer.end_helpers()
-        self.trainer.learned.optimizer.free_paged_moments()
+        self.trainer.trained_weights.optimizer.free_paged_moments()
 
 
 def numbers(values: dict[str, Any]) -> Values:

@@ -3,14 +3,16 @@
 import copy
 import ctypes
 import warnings
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from bitsandbytes.functional import GlobalPageManager
+from transformers import Trainer
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.state import projectors
+from tunefleet_gpuworker.state.run_state import OptimizerAsBuilt, OptimizerState, StateDict
 
 Named = dict[str, torch.nn.Parameter]
 
@@ -18,7 +20,7 @@ _ADALOMO_STATE = ("step_num", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col")
 """AdaLOMO keeps these as attributes, and nothing in `state`."""
 
 
-def _merged(own: dict[str, Any], parents_first: dict[str, Any], parents_now: dict[str, Any]) -> dict[str, Any]:
+def _merged(own: StateDict, parents_first: StateDict, parents_now: StateDict) -> StateDict:
     """A clone takes each value where its parent has brought it, unless the clone was given another to start with."""
     return own | {key: now for key, now in parents_now.items() if repr(own.get(key)) == repr(parents_first.get(key))}
 
@@ -27,10 +29,13 @@ def _weights_of(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-class OptimizerState:
-    def __init__(self, trainer: Any) -> None:
+class RunOptimizer:
+    """Captures and restores the optimizer of one trainer."""
+
+    _as_built: OptimizerAsBuilt
+
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._as_built: dict[str, Any] = {}
 
     @property
     def _optimizer(self) -> torch.optim.Optimizer:
@@ -46,32 +51,37 @@ class OptimizerState:
     def parameters(self) -> list[torch.nn.Parameter]:
         return [weight for each in self._updaters() for weight in _weights_of(each)]
 
-    def _states(self) -> dict[torch.nn.Parameter, dict[str, Any]]:
+    def _states(self) -> dict[torch.nn.Parameter, StateDict]:
         return {parameter: state for each in self._updaters() for parameter, state in each.state.items()}
 
     def moments(self) -> list[torch.Tensor]:
         return [value for state in self._states().values() for value in state.values() if torch.is_tensor(value)]
 
-    def _settings(self) -> dict[str, Any]:
-        groups = [{key: group[key] for key in group if key != "params"} for group in self._optimizer.param_groups]
-        return {"groups": groups, "schedule": self._trainer.lr_scheduler.state_dict()}
+    def _groups(self) -> list[StateDict]:
+        return [{key: group[key] for key in group if key != "params"} for group in self._optimizer.param_groups]
 
     def note_as_built(self) -> None:
-        """Call it before any step or callback has changed the settings."""
-        kinds = {"optimizer": type(self._optimizer).__name__, "scheduler": type(self._trainer.lr_scheduler).__name__}
-        self._as_built = copy.deepcopy(self._settings()) | kinds
+        """Call this before any step or callback has changed the settings."""
+        self._as_built = OptimizerAsBuilt(
+            optimizer=type(self._optimizer).__name__,
+            scheduler=type(self._trainer.lr_scheduler).__name__,
+            groups=copy.deepcopy(self._groups()),
+            schedule=copy.deepcopy(self._trainer.lr_scheduler.state_dict()),
+        )
 
-    def capture(self, parameters: Named) -> dict[str, Any]:
+    def capture(self, parameters: Named) -> OptimizerState:
         optimizer = self._optimizer
         moments = {id(parameter): projectors.to_values(state) for parameter, state in self._states().items()}
         attributes = _ADALOMO_STATE if type(optimizer).__name__ == "AdaLomo" else ()
         scaler = self._trainer.accelerator.scaler
-        return self._settings() | {
-            "moments": {name: moments[id(each)] for name, each in parameters.items() if id(each) in moments},
-            "attributes": {name: getattr(optimizer, name) for name in attributes},
-            "scaler": scaler and scaler.state_dict(),
-            "as_built": self._as_built,
-        }
+        return OptimizerState(
+            moments={name: moments[id(each)] for name, each in parameters.items() if id(each) in moments},
+            groups=self._groups(),
+            schedule=self._trainer.lr_scheduler.state_dict(),
+            scaler=scaler and scaler.state_dict(),
+            attributes={name: getattr(optimizer, name) for name in attributes},
+            as_built=self._as_built,
+        )
 
     def members(self, parameters: Named) -> list[list[str]]:
         """The names in each group, which a callback may change."""
@@ -89,39 +99,38 @@ class OptimizerState:
             if present != saved:
                 group["params"] = [parameters[name] for name in saved]
 
-    def restore(self, saved: dict[str, Any], parameters: Named) -> None:
-        """With `is_changed` in `saved`, the run is a clone whose optimizer or schedule may differ from its parent's."""
+    def restore(self, saved: OptimizerState, parameters: Named) -> None:
         optimizer, scheduler = self._optimizer, self._trainer.lr_scheduler
-        if saved.get("is_changed"):
-            saved = saved | self._settings_of_clone(saved)
-        self._restore_moments(saved["moments"], parameters)
-        vars(optimizer).update(saved.get("attributes", {}))
-        for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):
+        groups, schedule = self._settings_of_clone(saved) if saved.is_changed else (saved.groups, saved.schedule)
+        self._restore_moments(saved.moments, parameters)
+        vars(optimizer).update(saved.attributes)
+        for group, values in zip(optimizer.param_groups, groups, strict=True):
             group.update(values)
-        scheduler.load_state_dict(saved["schedule"])
-        if saved.get("is_changed") and isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-            # Its own function of the step gives the learning rate. Under fp16, a skipped step is not counted.
+        scheduler.load_state_dict(schedule)
+        if saved.is_changed and isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            # The clone's own function of the step gives the learning rate. Under fp16, a skipped step is not counted.
             scheduler.last_epoch = (scheduler.last_epoch or self._trainer.state.global_step) - 1
-            with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped yet.
+            with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has not stepped yet.
                 scheduler.step()
-        if saved["scaler"] and self._trainer.accelerator.scaler:
-            self._trainer.accelerator.scaler.load_state_dict(saved["scaler"])
+        if saved.scaler and self._trainer.accelerator.scaler:
+            self._trainer.accelerator.scaler.load_state_dict(saved.scaler)
 
-    def _settings_of_clone(self, saved: dict[str, Any]) -> dict[str, Any]:
-        own, parents = self._settings(), saved.get("as_built")
-        if parents is None:  # A snapshot of format 1.
-            return own
+    def _settings_of_clone(self, saved: OptimizerState) -> tuple[list[StateDict], StateDict]:
+        """The parameter groups and the schedule with which a changed clone goes on."""
+        groups, schedule, parents = self._groups(), self._trainer.lr_scheduler.state_dict(), saved.as_built
+        if parents is None:
+            return groups, schedule
         if (kind := self._as_built["optimizer"]) != parents["optimizer"]:
             raise InputError(
                 f"The clone has the optimizer {kind}, and its parent had {parents['optimizer']}. "
                 "Start it from 'weights'."
             )
-        if parents["scheduler"] != self._as_built["scheduler"] or len(parents["groups"]) != len(own["groups"]):
-            return own
-        groups = list(map(_merged, own["groups"], parents["groups"], saved["groups"]))
-        return {"groups": groups, "schedule": _merged(own["schedule"], parents["schedule"], saved["schedule"])}
+        if parents["scheduler"] != self._as_built["scheduler"] or len(parents["groups"]) != len(groups):
+            return groups, schedule
+        merged_groups = list(map(_merged, groups, parents["groups"], saved.groups))
+        return merged_groups, _merged(schedule, parents["schedule"], saved.schedule)
 
-    def _restore_moments(self, saved: dict[str, dict[str, Any]], parameters: Named) -> None:
+    def _restore_moments(self, saved: Mapping[str, StateDict], parameters: Named) -> None:
         """`load_state_dict` would cast the moments to their parameter's dtype, and some optimizers keep more bits."""
         updater_of = {id(weight): each for each in self._updaters() for weight in _weights_of(each)}
         for name in [name for name in saved if id(parameters[name]) in updater_of]:  # A clone may train fewer weights.

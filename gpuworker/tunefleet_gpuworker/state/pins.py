@@ -7,7 +7,6 @@ import torch
 from tunefleet_common.protocol.messages import Platform
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.process import hub_kernels
-from tunefleet_gpuworker.state.snapshot_files import State
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,8 @@ class Pins:
     """Whether it has the `additional_special_tokens` that Transformers drops. Older snapshots' runs began without."""
 
     @classmethod
-    def of(cls, config: RunConfig, source: State | None = None) -> "Pins":
-        """Those of the state that the run starts from, or else this worker's."""
-        if source:
-            return cls(**source.rest["pins"])
+    def of(cls, config: RunConfig) -> "Pins":
+        """The pins of a run that starts on this worker."""
         on_gpu, has_adapter = torch.cuda.is_available(), config.lora is not None or config.model.adapter
         return cls(
             dtype=config.model.dtype or ("auto" if on_gpu and has_adapter else "float32"),

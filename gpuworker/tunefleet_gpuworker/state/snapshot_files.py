@@ -4,7 +4,7 @@ import errno
 import json
 import mmap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from tunefleet_common.system.capacity import require_room
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.state import encoding, tensor_file
 from tunefleet_gpuworker.state.memory_maps import Mappings
+from tunefleet_gpuworker.state.run_state import MOMENTS_PATH, RunState, Weights
 from tunefleet_gpuworker.state.tensor_file import TensorFile
 
 _WEIGHTS = "weights/"
@@ -36,14 +37,6 @@ class StateMissing(StateLost):
 
 
 @dataclass(frozen=True)
-class State:
-    """`weights` may be mapped from the file, so they are for copying from. What is taken from `rest` is a copy."""
-
-    weights: dict[str, torch.Tensor]
-    rest: dict[str, Any]
-
-
-@dataclass(frozen=True)
 class StateWrite:
     """A state that is being written in the background."""
 
@@ -54,31 +47,32 @@ class StateWrite:
     saved: Future[Saved]
 
 
-def _as_file(state: State, stays: Callable[[torch.Tensor], bool] = lambda _: True) -> TensorFile:
-    """A tensor is cloned unless it `stays` as it is until the file has been written."""
+def _as_file(weights: Weights, values: Mapping[str, object], stays: Callable[[torch.Tensor], bool]) -> TensorFile:
+    """A tensor is cloned unless it `stays` unchanged until the file has been written."""
     tensors: dict[str, torch.Tensor] = {}
     header = {
         "tunefleet": str(formats.SNAPSHOT),
-        "state": json.dumps(encoding.encode(state.rest, tensors), check_circular=False),
+        "state": json.dumps(encoding.encode(values, tensors), check_circular=False),
     }
-    tensors |= {_WEIGHTS + name: tensor for name, tensor in state.weights.items()}
+    tensors |= {_WEIGHTS + name: tensor for name, tensor in weights.items()}
     return TensorFile({name: each if stays(each) else each.detach().clone() for name, each in tensors.items()}, header)
 
 
-def write_state(state: State, path: Path) -> None:
-    _as_file(state).save(path)
-
-
-def _state_in(memory: mmap.mmap, name: object) -> State:
+def _contents_of(memory: mmap.mmap, name: object) -> tuple[Weights, dict[str, Any]]:
     header, tensors = tensor_file.read(memory)
     formats.require_known(name, header["tunefleet"], formats.SNAPSHOT)
     weights = {name.removeprefix(_WEIGHTS): tensors[name] for name in tensors if name.startswith(_WEIGHTS)}
-    # The optimizer's moments are most of a state, and an evaluation or a `weights` clone has no use for them.
-    return State(weights, encoding.decode(json.loads(header["state"]), tensors, lazy_at=("learned", "moments")))
+    # The optimizer's moments are most of a state, and a `weights` clone does not read them.
+    return weights, encoding.decode(json.loads(header["state"]), tensors, lazy_at=MOMENTS_PATH)
 
 
-def read_state(path: Path) -> State:
-    return _state_in(tensor_file.map_for_reading(path), path)
+def write_values(path: Path, weights: Weights, values: Mapping[str, object]) -> None:
+    """Writes any nested values in a snapshot's format, and waits for the write."""
+    _as_file(weights, values, stays=lambda _: True).save(path)
+
+
+def read_values(path: Path) -> tuple[Weights, dict[str, Any]]:
+    return _contents_of(tensor_file.map_for_reading(path), path)
 
 
 class StateFiles:
@@ -97,10 +91,11 @@ class StateFiles:
         self._mappings.keep_only(self.folder.inodes())
 
     def begin_write(
-        self, task: ChunkTask, step: int, state: State, stays: Callable[[torch.Tensor], bool]
+        self, task: ChunkTask, step: int, state: RunState, stays: Callable[[torch.Tensor], bool]
     ) -> StateWrite:
         """Returns before the state is written. The tensors that `stays` accepts must not change until `copied`."""
-        file, state_id, copied = _as_file(state, stays), f"{task.lease}-step{step}", threading.Event()
+        file = _as_file(state.weights, state.to_values(), stays)
+        state_id, copied = f"{task.lease}-step{step}", threading.Event()
 
         def note_copied() -> None:
             file.release()
@@ -140,7 +135,7 @@ class StateFiles:
             note_copied()
             return None, location, files.checksum(path)
 
-    def read(self, saved: Saved) -> State:
+    def read(self, saved: Saved) -> RunState:
         name = self.folder.snapshots / saved.location if saved.host else self._store.url_of(saved.location)
         try:
             with nullcontext(Path(name)) if saved.host else self._store.local_file(saved.location) as path:
@@ -153,4 +148,4 @@ class StateFiles:
             raise lost(f"The state at step {saved.step} is gone from {name}.") from None
         if not memory or xxhash.xxh3_128_hexdigest(memory) != saved.checksum:
             raise StateLost(f"The state at step {saved.step}, in {name}, is damaged.")
-        return _state_in(memory, name)
+        return RunState.from_values(*_contents_of(memory, name))

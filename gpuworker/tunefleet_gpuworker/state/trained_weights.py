@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel, Trainer
 
 from tunefleet_common.errors import InputError
-from tunefleet_gpuworker.state.optimizer_state import OptimizerState
+from tunefleet_gpuworker.state.optimizer_state import RunOptimizer
+from tunefleet_gpuworker.state.run_state import OptimizerState, Weights
 from tunefleet_gpuworker.state.weight_watch import WeightWatch
 
 _Buffers = list[tuple[str, torch.nn.Module]]
@@ -22,7 +23,7 @@ def _modules_with_buffers(model: torch.nn.Module) -> _Buffers:
     return [(prefix, module) for prefix, module in model.named_modules() if module._buffers]
 
 
-def _buffers(modules: _Buffers) -> dict[str, torch.Tensor]:
+def _buffers(modules: _Buffers) -> Weights:
     """Buffers that belong in a saved model, such as running statistics, which change without a gradient."""
     return {
         f"{prefix}.{name}": buffer
@@ -32,7 +33,7 @@ def _buffers(modules: _Buffers) -> dict[str, torch.Tensor]:
     }
 
 
-def _copy_weights(model: torch.nn.Module, saved_weights: dict[str, torch.Tensor]) -> None:
+def _copy_weights(model: torch.nn.Module, saved_weights: Weights) -> None:
     present = dict(model.named_parameters()) | _buffers(_modules_with_buffers(model))
     with torch.no_grad():
         for name, tensor in saved_weights.items():
@@ -44,7 +45,7 @@ def _copy_weights(model: torch.nn.Module, saved_weights: dict[str, torch.Tensor]
             present[name].copy_(tensor)
 
 
-def flops_per_token(model: Any) -> int:
+def flops_per_token(model: PreTrainedModel) -> int:
     """Each weight costs 2 forwards, 2 backwards, and 2 more if it is trained. Looking up an embedding costs nothing."""
     looked_up = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
     free = set(map(id, looked_up)) - {id(getattr(model.get_output_embeddings(), "weight", None))}
@@ -56,15 +57,15 @@ def flops_per_token(model: Any) -> int:
     )
 
 
-class Learned:
-    """It walks the model once, since a walk through an adapted model takes as long as copying what it has learned.
+class TrainedWeights:
+    """A weight that has been trained, inherited or written to stays the run's own, even if it is frozen afterwards.
 
-    A weight that has been trained, inherited or written to stays the run's own, even if it is frozen afterwards.
+    The list is cached, because a walk through a model with adapters takes as long as copying the adapters.
     `has_users_code` says whether anything but the optimizer may write to a weight or freeze it.
     """
 
-    def __init__(self, trainer: Any, has_users_code: bool) -> None:
-        self._trainer, self.optimizer = trainer, OptimizerState(trainer)
+    def __init__(self, trainer: Trainer, has_users_code: bool) -> None:
+        self._trainer, self.optimizer = trainer, RunOptimizer(trainer)
         self._watch = WeightWatch(trainer.model) if has_users_code else None
         self._optimized: list[int] = []
         self._parameters: dict[str, torch.nn.Parameter] = {}
@@ -77,7 +78,7 @@ class Learned:
                 name: each for name, each in self._trainer.model.named_parameters() if id(each) in wanted
             }
 
-    def load(self, saved_weights: dict[str, torch.Tensor]) -> None:
+    def load(self, saved_weights: Weights) -> None:
         _copy_weights(self._trainer.model, saved_weights)
         self.adopt(each for name, each in self._trainer.model.named_parameters() if name in saved_weights)
 
@@ -90,7 +91,7 @@ class Learned:
             self.adopt(each for each in optimized if each.requires_grad or self._watch)
         return self._parameters
 
-    def weights(self) -> dict[str, torch.Tensor]:
+    def weights(self) -> Weights:
         if self._watch:
             self.adopt(self._watch.rewritten(but=set(map(id, self.parameters.values()))))
         return self.parameters | _buffers(self._modules)
@@ -103,27 +104,27 @@ class Learned:
             weight.isfinite().all() for weight in weights
         )
 
-    def capture(self) -> dict[str, Any]:
+    def capture_optimizer(self) -> OptimizerState:
         captured = self.optimizer.capture(self.parameters)
         if self._watch:
-            trainable = [name for name, each in self._trainer.model.named_parameters() if each.requires_grad]
-            captured |= {"trainable": trainable, "members": self.optimizer.members(self.parameters)}
+            captured.trainable = [name for name, each in self._trainer.model.named_parameters() if each.requires_grad]
+            captured.members = self.optimizer.members(self.parameters)
         return captured
 
-    def restore(self, saved_weights: dict[str, torch.Tensor], saved: dict[str, Any]) -> None:
+    def restore(self, saved_weights: Weights, saved: OptimizerState) -> None:
         self.load(saved_weights)
         parameters = self.parameters
-        for name in saved.get("frozen", ()):  # Snapshots of format 1 have this in place of `trainable`.
+        for name in saved.frozen:
             parameters[name].requires_grad_(False)
-        if "trainable" in saved:
-            trainable = set(saved["trainable"])
+        if saved.trainable is not None:
+            trainable = set(saved.trainable)
             for name, parameter in self._trainer.model.named_parameters():
                 parameter.requires_grad_(name in trainable)
-            self.optimizer.set_members(saved["members"], parameters)
+            self.optimizer.set_members(saved.members, parameters)
         self.optimizer.restore(saved, parameters)
 
     def updated_tensors(self) -> list[torch.Tensor]:
-        """Those that only the optimizer's step changes."""
+        """The tensors that only the optimizer's step changes."""
         return [*self.parameters.values(), *self.optimizer.moments()]
 
     def tensors(self) -> list[torch.Tensor]:

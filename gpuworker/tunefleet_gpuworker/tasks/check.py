@@ -1,12 +1,8 @@
 """Builds a spec's trainers and calls its functions, without training. The argument is a folder that serves as store."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from tunefleet_common.protocol.messages import CheckReport
 from tunefleet_common.spec.config import RunConfig, digest
@@ -15,11 +11,11 @@ from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.inputs.user_code import describe
 from tunefleet_gpuworker.run import setup_checks
 from tunefleet_gpuworker.run.builder import Builder
-from tunefleet_gpuworker.run.generation import Scorer, prompt_and_reference, render
+from tunefleet_gpuworker.run.generation import GenerationMetrics
 from tunefleet_gpuworker.state.pins import Pins
+from tunefleet_gpuworker.trainers.base import FleetTrainer
 
 _ROWS = 1000
-_STAND_IN = "A sample answer."
 
 
 def _light(config: RunConfig) -> RunConfig:
@@ -45,45 +41,7 @@ def _light(config: RunConfig) -> RunConfig:
     return config.model_copy(update={"data": data, "args": args, "model": model})
 
 
-def _marked(tokenizer: Any, tokens: list[int], counted: list[bool]) -> str:
-    parts = []
-    for counts, group in itertools.groupby(zip(tokens, counted, strict=True), key=lambda pair: pair[1]):
-        text = tokenizer.decode([token for token, _ in group])
-        parts.append(f"⟦{text}⟧" if counts else text)
-    return "".join(parts)
-
-
-def _indented(text: str) -> str:
-    return "\n".join(f"    {line}" for line in text.split("\n"))
-
-
-def _first_row(config: RunConfig, trainer: Any) -> Iterator[str]:
-    tokenizer, rows = trainer.processing_class, trainer.train_dataset
-    if config.trainer == "grpo":
-        yield "The first prompt as the model sees it. The loss is taken over ⟦what it generates⟧:"
-        yield _indented(render(rows[0]["prompt"], tokenizer, **trainer.chat_template_kwargs) + "⟦…⟧")
-        return
-    batch = trainer.data_collator([trainer._remove_unused_columns(rows)[0]])
-    counted = batch["completion_mask"].bool() if "completion_mask" in batch else batch["labels"] != -100
-    counted[:, 0] = False  # Nothing comes before the first token, so it is never predicted.
-    present = batch.get("attention_mask", torch.ones_like(counted)).bool()
-    names = ["first row"] if config.trainer == "sft" else ["first row's chosen answer", "first row's rejected answer"]
-    for name, tokens, counts, keep in zip(names, batch["input_ids"], counted, present, strict=False):
-        yield f"The {name} as the model sees it. {counts.sum()} of its {keep.sum()} tokens ⟦count towards the loss⟧:"
-        yield _indented(_marked(tokenizer, tokens[keep].tolist(), counts[keep].tolist()))
-
-
-def _rewards(trainer: Any) -> Iterator[str]:
-    row = trainer.train_dataset[0]
-    text = prompt_and_reference(row)[1] or _STAND_IN
-    completion = text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
-    tokens = trainer.processing_class(text, add_special_tokens=False)["input_ids"]
-    rewards = trainer._calculate_rewards([row], [row["prompt"]], [completion], [tokens])[0]
-    for name, reward in zip(trainer.reward_func_names, rewards.tolist(), strict=True):
-        yield f"The reward {name} gives {reward:g} for the completion {text!r:.80}."
-
-
-def _metrics(scorer: Scorer, trainer: Any) -> str:
+def _metrics(scorer: GenerationMetrics, trainer: FleetTrainer) -> str:
     prediction, reference = scorer.try_first(trainer)
     return f"The metrics for the prediction {prediction!r:.80} are {scorer.score([prediction], [reference])}."
 
@@ -93,7 +51,7 @@ def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[s
     trainer, scorer = builder.trainer(_light(config), replace(Pins.of(config), dtype="auto"))
     trainer.get_train_dataloader()
     warnings += trainer.warnings
-    data = trainer.data
+    data = trainer.inputs.data
     sizes = [
         f"{len(rows)}{' or more' * (len(rows) == _ROWS)} {name} rows"
         for name, rows in (("train", data.train), ("eval", data.eval))
@@ -107,9 +65,7 @@ def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[s
     ):
         if function:
             yield f"{name} ({function.call}) works."
-    yield from _first_row(config, trainer)
-    if config.rewards:
-        yield from _rewards(trainer)
+    yield from trainer.preview()
     if scorer:
         yield _metrics(scorer, trainer)
 

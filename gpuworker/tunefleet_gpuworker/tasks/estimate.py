@@ -10,7 +10,7 @@ from tunefleet_common.protocol.timings import Timings
 from tunefleet_common.store import layout
 from tunefleet_gpuworker.run.cadence import evaluations_of
 from tunefleet_gpuworker.run.live_runs import LiveRuns
-from tunefleet_gpuworker.run.throughput import Meter
+from tunefleet_gpuworker.run.throughput import ThroughputMeter
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.snapshot_files import StateFiles
 from tunefleet_gpuworker.tasks import failures
@@ -25,7 +25,7 @@ def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
     return action(), time.monotonic() - began
 
 
-def probe(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -> Progress:
+def estimate_run(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -> Progress:
     timings, warnings = _try_out(task, lease, live, files)
     again, building = _timed(lambda: live.take(task))
     live.discard(again)
@@ -39,7 +39,7 @@ def _try_out(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -
     try:
         with failures.noting_sizes(training.trainer):
             timings = _measure(task, lease, training, files)
-            location = layout.model(task.run, training.step, task.lease)
+            location = layout.model(task.run, training.global_step, task.lease)
             _, writing = _timed(lambda: live.builder.write_model(training, task.config, task.run.sweep, location))
     finally:
         live.discard(training)
@@ -50,13 +50,11 @@ def _measure(task: ChunkTask, lease: Lease, training: Training, files: StateFile
     args, evaluations, scale = training.trainer.args, _evaluations(task, training), 0.0
     if training.trainer.eval_dataset is not None:
         scale = training.shorten_evaluation(_EVAL_BATCHES * args.per_device_eval_batch_size)
-    meter = Meter(training, "", files)
-    _, first_step = _timed(training.advance)
-    # GRPO generates for several steps at once, so only whole rounds are timed.
-    batches = getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1)
-    round_steps, times = math.ceil(batches / args.gradient_accumulation_steps), list[float]()
-    while not (training.over or lease.should_stop() or (_enough(times) and len(times) % round_steps == 0)):
-        times.append(_timed(training.advance)[1])
+    meter = ThroughputMeter(training, "", files)
+    _, first_step = _timed(training.step)
+    round_steps, times = training.trainer.steps_per_round, list[float]()  # Only whole rounds are timed.
+    while not (training.is_over or lease.should_stop() or (_enough(times) and len(times) % round_steps == 0)):
+        times.append(_timed(training.step)[1])
     step = sum(times) / len(times) if times else first_step
     _, evaluation = _timed(training.evaluate)
     throughput = meter.throughput()

@@ -14,7 +14,7 @@ from tunefleet_common.protocol.messages import ChunkTask, Progress, Row
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.store import Store
 from tunefleet_gpuworker.models.shared_models import Models
-from tunefleet_gpuworker.run.evaluation import aside, evaluate_aside
+from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation, isolated
 from tunefleet_gpuworker.run.live_runs import LiveRuns
 from tunefleet_gpuworker.run.training import numbers
 from tunefleet_gpuworker.state.pins import Pins
@@ -47,7 +47,7 @@ def _load_weights(model: Any, folder: Path, models: Models) -> None:
         raise InputError(f"The stored model has {unknown[0]}, which the run's configuration does not build.")
 
 
-def assess(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
+def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     """The trainer is built as the run's own was, so DPO and GRPO have the reference that they trained against."""
     if not (task.model and store.files(task.model)):
         raise InputError("The run's model is gone from the store.")
@@ -58,13 +58,13 @@ def assess(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     try:
         with failures.noting_sizes(trainer):
             _load_weights(trainer.model, folder, live.builder.models)
-            values = evaluate_aside(trainer)
-            with aside(trainer):
+            values = evaluate_in_isolation(trainer)
+            with isolated(trainer):
                 scores, samples = scorer(trainer) if scorer else ({}, [])
     finally:
         trainer.end_helpers()
         live.note_garbage()
-    trainer.count_losses(wait=True)
+    trainer.tally_losses(wait=True)
     if trainer.loss_watch.problem:
         raise Diverged(trainer.loss_watch.problem)
     values = {name: value for name, value in (values | scores).items() if name.startswith("eval_")}

@@ -36,8 +36,8 @@ from tunefleet_gpuworker.run.builder import Builder
 from tunefleet_gpuworker.run.live_runs import LiveRuns, default_budget
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
 from tunefleet_gpuworker.tasks import failures
-from tunefleet_gpuworker.tasks.estimate import probe
-from tunefleet_gpuworker.tasks.evaluate import assess
+from tunefleet_gpuworker.tasks.estimate import estimate_run
+from tunefleet_gpuworker.tasks.evaluate import evaluate_model
 from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
 from tunefleet_gpuworker.tasks.reporter import Reporter
 from tunefleet_gpuworker.tasks.train import Chunk
@@ -190,13 +190,13 @@ class Executor:
         if task.purpose == "train":
             return Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
         if task.purpose == "evaluate":
-            lease.report(assess(task, self._live, self._store))
+            lease.report(evaluate_model(task, self._live, self._store))
         else:
-            lease.report(probe(task, lease, self._live, self._files))
+            lease.report(estimate_run(task, lease, self._live, self._files))
         return ChunkDone(lease=lease.id), None
 
     def _publish_log(self, task: ChunkTask) -> None:
-        """Whoever hears that the run has ended may read its log at once, before the courier has come by."""
+        """Whoever hears that the run has ended may read its log at once, before the next upload of logs."""
         for piece in self._store.log_path(task.run, task.log_piece).parent.glob("*.txt"):
             with contextlib.suppress(OSError):
                 self._store.publish(piece)

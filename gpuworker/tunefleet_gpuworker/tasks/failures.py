@@ -129,7 +129,7 @@ def _savings(config: RunConfig) -> Iterator[str]:
         yield "lower args.per_device_eval_batch_size"
     if args.get("activation_checkpointing") is False:
         yield "turn args.activation_checkpointing on"
-    yield f"lower args.{'max_completion_length' if config.trainer == 'grpo' else 'max_length'}"
+    yield f"lower args.{config.trainer_info.length_argument}"
     if config.lora is None and not config.model.adapter:
         yield "or add lora"
     else:

@@ -11,7 +11,7 @@ from tunefleet_common.store import Store, layout
 from tunefleet_common.system.capacity import require_room
 from tunefleet_gpuworker.run.cadence import Clock, evaluations_of
 from tunefleet_gpuworker.run.live_runs import LiveRuns
-from tunefleet_gpuworker.run.throughput import Meter
+from tunefleet_gpuworker.run.throughput import ThroughputMeter
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.pins import platform
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
@@ -30,7 +30,7 @@ class Chunk:
         self._task, self._lease, self._live = task, lease, live
         self._files, self._store, self._worker = files, store, worker
         self._reported_at = time.monotonic()
-        self._meter: Meter | None = None
+        self._meter: ThroughputMeter | None = None
         self._write: StateWrite | None = None
 
     def run(self) -> tuple[ChunkDone, StateWrite | None]:
@@ -77,54 +77,56 @@ class Chunk:
 
     def _run(self, training: Training) -> ChunkDone:
         task, total = self._task, training.total_steps
-        if training.over or training.step >= total:
-            raise InputError(f"The run is at step {training.step} already, and its arguments end it at {total}.")
+        if training.is_over or training.global_step >= total:
+            raise InputError(f"The run is at step {training.global_step} already, and its arguments end it at {total}.")
         rungs = {rung_step(share, total) for share in task.rungs}
         end = min(
-            chunking.chunk_end(training.step, total, task.chunks), *(s for s in (*rungs, total) if s > training.step)
+            chunking.chunk_end(training.global_step, total, task.chunks),
+            *(s for s in (*rungs, total) if s > training.global_step),
         )
         if end == total:  # A full disk should show before the chunk is trained, and not after.
             require_room(self._store.workspace, training.model_bytes)
-        if training.step == 0 and task.baseline is None:
+        if training.global_step == 0 and task.baseline is None:
             training.evaluate()
-        elif training.step == 0:
+        elif training.global_step == 0:
             training.record(task.baseline or {})
         if training.is_new:  # Building it has taken a while, and may have turned up warnings.
             self._report(training)
             if self._lease.should_stop():
                 return ChunkDone(lease=task.lease)
-        meter = self._meter = Meter(training, self._worker, self._files)
+        meter = self._meter = ThroughputMeter(training, self._worker, self._files)
         checkpoint_due = self._train(training, meter, end, rungs)
-        means: Values = training.take_means() if training.step == end or training.over else {}
+        means: Values = training.take_means() if training.global_step == end or training.is_over else {}
         self._save(training)
         model = None
-        if training.over:
+        if training.is_over:
             training.finish()
             training.evaluate()
             model = self._write_model(training, last=True, rotating=self._trl_saves(training))
         self._report(training)
         return ChunkDone(lease=task.lease, span=meter.span(), means=means, checkpoint_due=checkpoint_due, model=model)
 
-    def _train(self, training: Training, meter: Meter, end: int, rungs: set[int]) -> bool:
+    def _train(self, training: Training, meter: ThroughputMeter, end: int, rungs: set[int]) -> bool:
         """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last one is due."""
         cadence, clock = self._task.cadence, Clock(training, self._task.chunks)
         evaluate = evaluations_of(training, cadence)
         while True:
-            clock.advance()
+            training.step()
+            clock.note_step()
             meter.note_step()
             training.require_finite_losses()
             if self._write and self._write.saved.done():
                 self._write.saved.result()  # It raises if that snapshot could not be written.
-            if training.over:
+            if training.is_over:
                 return True
-            if clock.is_due("evaluate", evaluate) or training.step in rungs:
+            if clock.is_due("evaluate", evaluate) or training.global_step in rungs:
                 training.require_finite()
                 training.evaluate()
             if (on_cadence := clock.is_due("model", cadence.model)) or self._trl_saves(training):
                 self._write_model(training, rotating=not on_cadence)
             checkpoint_due = clock.is_due("checkpoint", cadence.checkpoint)
-            awaits_verdict = self._task.judged_at_evaluations and training.evaluated_at == training.step
-            if training.step >= end or awaits_verdict or self._lease.should_stop():
+            awaits_verdict = self._task.judged_at_evaluations and training.evaluated_at == training.global_step
+            if training.global_step >= end or awaits_verdict or self._lease.should_stop():
                 return checkpoint_due
             # History must never be behind the state that a run goes on from, so it is reported first.
             if checkpoint_due or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
@@ -134,14 +136,14 @@ class Chunk:
 
     def _trl_saves(self, training: Training) -> bool:
         """TRL's default of a save each 500 steps counts only if the spec asks for saves."""
-        return training.trl_saved_at == training.step and not {"save_strategy", "save_steps"}.isdisjoint(
+        return training.trl_saved_at == training.global_step and not {"save_strategy", "save_steps"}.isdisjoint(
             self._task.config.args
         )
 
     def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
         task = self._task
         self._require_sound(training)
-        location = layout.model(task.run, training.step, task.lease)
+        location = layout.model(task.run, training.global_step, task.lease)
         require_room(self._store.workspace, training.model_bytes)
         self._live.builder.write_model(training, task.config, task.run.sweep, location)
         if not self._lease.keeps(self._store, location):
@@ -149,7 +151,7 @@ class Chunk:
         limit = task.config.args.get("save_total_limit") or 0
         keep = limit if rotating and limit > 0 else None
         if keep or not last:
-            self._lease.report(ModelWritten(lease=task.lease, step=training.step, location=location, keep=keep))
+            self._lease.report(ModelWritten(lease=task.lease, step=training.global_step, location=location, keep=keep))
         return location
 
     def _require_sound(self, training: Training) -> None:
@@ -172,7 +174,7 @@ class Chunk:
         throughput = meter.throughput() if meter else {}
         progress = Progress(
             lease=self._task.lease,
-            step=training.step,
+            step=training.global_step,
             total_steps=training.total_steps,
             seconds_per_step=meter.seconds_per_step() if meter else None,
             throughput=throughput,

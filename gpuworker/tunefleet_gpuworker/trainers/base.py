@@ -1,82 +1,123 @@
-"""TRL's trainers with what the fleet adds to them. All three take one path."""
+"""The base class of the adapters: what the fleet adds to any TRL trainer, and what an adapter must say."""
 
 import copy
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-from unittest import mock
+from typing import Any, ClassVar
 
 import torch
-from datasets.fingerprint import Hasher
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from datasets import Dataset
+from torch.utils.data import DataLoader
+from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 from trl.data_utils import is_conversational
 
+from tunefleet_common.data.rows import DataRow
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import digest
-from tunefleet_common.system.files import replacing
+from tunefleet_common.spec.catalog import FieldInfo
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.process import progress_signal
-from tunefleet_gpuworker.process.random_state import get_rng, set_rng
-from tunefleet_gpuworker.state.snapshot_files import State, read_state, write_state
-from tunefleet_gpuworker.trainers.divergence import LossWatch, guarded_sampling
+from tunefleet_gpuworker.state.run_state import Tally
+from tunefleet_gpuworker.trainers import compat
+from tunefleet_gpuworker.trainers.divergence import LossWatch
 from tunefleet_gpuworker.trainers.resumable import Resumable
 from tunefleet_gpuworker.trainers.user_callbacks import UserCallbacks
 
 
 @dataclass(frozen=True)
-class Extras:
-    """What a fleet's trainer takes beside TRL's own arguments."""
+class FleetInputs:
+    """What an adapter takes beside TRL's own arguments."""
 
     data: Data
     callbacks: UserCallbacks
     warnings: list[str]
     run_key: str
     """Equal for runs with the same configuration on the same kind of device."""
-    prepared: dict[str, Any]
-    """The tokenized rows by their set's name, if another trainer has left them there."""
-    rewritten: list[torch.nn.Parameter]
+    tokenized_rows: dict[str, Dataset]
+    """By "train" or "eval". The trainer uses the rows that an earlier build has left here, or adds its own."""
+    rewritten_weights: list[torch.nn.Parameter]
     """The weights to which `trainer_kwargs` has written."""
 
 
-def _is_conversational(columns: tuple[str, ...], row: Any) -> bool:
-    """TRL judges a row by any one of the columns that it knows, even one that this trainer does not read.
+def _is_conversational(columns: tuple[str, ...], row: DataRow) -> bool:
+    """TRL judges a row by any one column that it knows, even a column that this trainer does not read.
 
-    Which one depends on the process's hash seed, so a chat beside a plain `rejected` would fail now and then.
+    The process's hash seed picks the column, so a chat beside a plain `rejected` would fail now and then.
     """
     return next((is_conversational({name: row[name]}) for name in columns if name in row), False)
 
 
-class FleetTrainer(Resumable):
-    telling_columns: tuple[str, ...] = ("prompt",)
-    tally: dict[str, tuple[float, float]]
-    """For each training value, its sum and count in the present chunk."""
+class FleetTrainer(Resumable, compat.TokenizingHook):
+    """An adapter derives from this class first, and then from its TRL trainer."""
 
-    def __init__(self, extras: Extras, **arguments: Any) -> None:
-        self.data, self.warnings, self.user_callbacks = extras.data, extras.warnings, extras.callbacks
-        self._run_key, self._prepared, self.rewritten = extras.run_key, extras.prepared, extras.rewritten
-        data, callbacks = extras.data, extras.callbacks.listening()
-        module = type(self).__bases__[-1].__module__
-        with mock.patch(f"{module}.is_conversational", partial(_is_conversational, self.telling_columns)):
+    trl_class: ClassVar[type[Trainer]]
+    config_class: ClassVar[type[TrainingArguments]]
+    chat_columns: ClassVar[tuple[str, ...]]
+    """The first of these columns that a row has decides whether the row is a chat."""
+    attributes_tied_to_start: ClassVar[tuple[str, ...]] = ()
+    """The carried attributes that a clone drops if it changes more than the optimizer and the schedule."""
+
+    tally: Tally
+
+    # What an adapter overrides
+
+    @classmethod
+    def default_args(cls, config: RunConfig) -> dict[str, object]:
+        """The arguments for which the fleet has other defaults than TRL."""
+        return {}
+
+    @classmethod
+    def field_overrides(cls) -> dict[str, FieldInfo]:
+        """The fields of `config_class` whose type annotations do not say which values are valid."""
+        return {}
+
+    @classmethod
+    def needs_reference(cls, config: RunConfig) -> bool:
+        """Whether a full fine-tune needs a frozen copy of its starting model."""
+        return False
+
+    @classmethod
+    def set_up_tokenizer(cls, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Does to the tokenizer what the TRL trainer does when it loads a tokenizer itself."""
+
+    @property
+    def steps_per_round(self) -> int:
+        """After this many steps, the pattern of slow and fast steps repeats."""
+        return 1
+
+    def preview(self) -> Iterator[str]:
+        """The lines in which `tunefleet check` shows the first row as the model sees it."""
+        raise NotImplementedError
+
+    # What all adapters share
+
+    def __init__(self, inputs: FleetInputs, **arguments: Any) -> None:
+        self.inputs, self.warnings, self.user_callbacks = inputs, inputs.warnings, inputs.callbacks
+        data, callbacks = inputs.data, inputs.callbacks.listening()
+        with compat.replacing_chat_detection(self.trl_class, partial(_is_conversational, self.chat_columns)):
             super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
         self.loss_watch = LossWatch(has_scaler=self.accelerator.scaler is not None)
 
-    def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, *arguments: Any) -> Any:
-        limit, name = f"args.max_length ({args.max_length})", arguments[-1]
-        if name not in self._prepared:
-            with progress_signal.locked(self.data.lock):
-                self._prepared[name] = super()._prepare_dataset(dataset, tokenizer, args, *arguments)
-        prepared = copy.copy(self._prepared[name])
-        if len(prepared) == 0:
+    def tokenized(
+        self, rows: Dataset, name: str, args: TrainingArguments, packs: bool, tokenize: Callable[[], Dataset]
+    ) -> Dataset:
+        cache = self.inputs.tokenized_rows
+        if name not in cache:
+            with progress_signal.locked(self.inputs.data.lock):
+                cache[name] = tokenize()
+        tokenized, limit = copy.copy(cache[name]), f"args.max_length ({args.max_length})"
+        if len(tokenized) == 0:
             raise InputError(f"{limit} leaves no {name} row with anything to learn from. Raise it.")
-        if (lost := len(dataset) - len(prepared)) and not (len(arguments) > 1 and arguments[0]):  # Unless packed.
+        if (dropped := len(rows) - len(tokenized)) and not packs:
             self.warnings.append(
-                f"{limit} leaves {lost} of the {len(dataset)} {name} rows with nothing to learn from, so TRL "
+                f"{limit} leaves {dropped} of the {len(rows)} {name} rows with nothing to learn from, so TRL "
                 "leaves them out. Raise it to keep them."
             )
-        return prepared
+        return tokenized
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> DataLoader[Any]:
         loader = super().get_train_dataloader()
         if len(loader) == 0:
             raise InputError(
@@ -84,72 +125,26 @@ class FleetTrainer(Resumable):
             )
         return loader
 
-    def training_step(self, *arguments: Any) -> torch.Tensor:
+    def training_step(self, *arguments: object) -> torch.Tensor:
         progress_signal.beat()
-        sizes = self.window_sizes()
+        counts_before = {name: len(values) for name, values in self.unlogged_values.items()}
         loss = super().training_step(*arguments)
         self.loss_watch.note_loss(self.state.global_step + 1, loss, 1 / self.current_gradient_accumulation_steps)
-        for name, values in self.window_since(sizes).items():
-            for value in values:
-                if not math.isnan(value):  # TRL's mark for a value that does not apply to a batch.
-                    self._count(name, value, 1)
+        for name, values in self.unlogged_values.items():
+            for value in values[counts_before.get(name, 0) :]:
+                if not math.isnan(value):  # TRL logs NaN for a value that does not apply to a batch.
+                    self._add_to_tally(name, value, 1)
         return loss
 
-    def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
+    def prediction_step(self, *arguments: object, **keywords: object) -> object:
         progress_signal.beat()
         return super().prediction_step(*arguments, **keywords)
 
-    def count_losses(self, wait: bool) -> None:
+    def tally_losses(self, wait: bool) -> None:
+        """Without `wait`, only the losses that have reached the host are added."""
         for loss, weight in self.loss_watch.take_losses(wait):
-            self._count("loss", loss, weight)
+            self._add_to_tally("loss", loss, weight)
 
-    def _count(self, name: str, value: float, weight: float) -> None:
+    def _add_to_tally(self, name: str, value: float, weight: float) -> None:
         total, count = self.tally.get(name, (0, 0))
         self.tally[name] = (total + value, count + weight)
-
-
-class Sft(FleetTrainer, SFTTrainer):
-    telling_columns = ("prompt", "messages")
-
-
-class Dpo(FleetTrainer, DPOTrainer):
-    telling_columns = ("prompt", "chosen")
-
-    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
-        """Computed once for each configuration, and read from the data's cache after that.
-
-        TRL keys that cache by the rows and the weights alone, though the batch size, the length limit and the
-        precision count too. And computing draws random numbers, which reading does not.
-        """
-        dataset = dataset.with_format(None)
-        dataset._fingerprint = key = digest(dataset._fingerprint, self._run_key)
-        path = self.data.folder / f"generators-{key}.safetensors"
-        with progress_signal.locked(path.with_suffix(".lock")):
-            if not path.exists():  # Values that a crash left without their generators must be computed again.
-                for stale in self.data.folder.glob(f"cache-{self._logps_name(dataset)}*"):
-                    stale.unlink()
-            result = super()._precompute_ref_logps(dataset, name, batch_size)
-            if not path.exists():
-                with replacing(path) as partial:
-                    write_state(State({}, get_rng()), partial)
-        set_rng(read_state(path).rest)
-        return result
-
-    def _logps_name(self, dataset: Any) -> str:
-        return Hasher.hash((dataset._fingerprint, self._precompute_model_hash))
-
-
-class Grpo(FleetTrainer, GRPOTrainer):
-    def __init__(self, extras: Extras, ref_model: Any, **arguments: Any) -> None:
-        # GRPO takes no reference, and loads a copy of its own by the model's name, whatever the revision.
-        with mock.patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: ref_model):
-            super().__init__(extras, **arguments)
-
-    def _generate_single_turn(self, *arguments: Any, **keywords: Any) -> Any:
-        with guarded_sampling() as nan_flags:
-            completions = super()._generate_single_turn(*arguments, **keywords)
-        self.loss_watch.note_sampling(self.state.global_step + self.model.training, nan_flags)
-        return completions
-
-
-TRAINERS: dict[str, tuple[Any, Any]] = {"sft": (Sft, SFTConfig), "dpo": (Dpo, DPOConfig), "grpo": (Grpo, GRPOConfig)}

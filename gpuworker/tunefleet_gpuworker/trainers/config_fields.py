@@ -3,15 +3,14 @@
 import dataclasses
 import enum
 import json
-import re
 import types
 import typing
 from typing import Any, Literal, Union
 
 from peft import LoraConfig
-from trl import DPOConfig, GRPOConfig, SFTConfig
 
 from tunefleet_common.spec.catalog import FieldInfo
+from tunefleet_gpuworker.trainers.registry import ADAPTERS
 
 
 def _describe(annotation: Any) -> FieldInfo:
@@ -36,22 +35,12 @@ def _describe(annotation: Any) -> FieldInfo:
     return FieldInfo(kinds=list(dict.fromkeys(kinds)), choices=choices if closed else [])
 
 
-def _fields(config_class: type) -> dict[str, Any]:
+def _fields(config_class: type, overrides: dict[str, FieldInfo]) -> dict[str, object]:
     hints = typing.get_type_hints(config_class)
-    return {
-        field.name: _describe(hints[field.name]).model_dump()
-        for field in dataclasses.fields(config_class)
-        if field.init
-    }
-
-
-def _dpo_fields() -> dict[str, Any]:
-    """DPO also takes a single loss type, and names the valid ones only in the field's help."""
-    (field,) = (field for field in dataclasses.fields(DPOConfig) if field.name == "loss_type")
-    losses = FieldInfo(kinds=["str", "list"], choices=re.findall(r"`'(\w+)'`", field.metadata["help"]))
-    return _fields(DPOConfig) | {"loss_type": losses.model_dump()}
+    fields = {field.name: _describe(hints[field.name]) for field in dataclasses.fields(config_class) if field.init}
+    return {name: info.model_dump() for name, info in (fields | overrides).items()}
 
 
 def main() -> None:
-    trainers = {"sft": _fields(SFTConfig), "dpo": _dpo_fields(), "grpo": _fields(GRPOConfig)}
-    print(json.dumps(trainers | {"lora": _fields(LoraConfig)}))
+    trainers = {name: _fields(adapter.config_class, adapter.field_overrides()) for name, adapter in ADAPTERS.items()}
+    print(json.dumps(trainers | {"lora": _fields(LoraConfig, {})}))

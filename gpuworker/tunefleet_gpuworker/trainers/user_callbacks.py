@@ -1,14 +1,14 @@
 """Users' callbacks, which must not notice that their run has been rebuilt from a snapshot."""
 
-from typing import Any
-
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
 from tunefleet_gpuworker.process import patch_watch
 from tunefleet_gpuworker.state import encoding
+from tunefleet_gpuworker.state.run_state import CallbackState
 
 
-def _carriable(callback: TrainerCallback) -> dict[str, Any]:
+def _storable_attributes(callback: TrainerCallback) -> dict[str, object]:
     values = {}
     for name, value in getattr(callback, "__dict__", {}).items():
         try:
@@ -19,26 +19,27 @@ def _carriable(callback: TrainerCallback) -> dict[str, Any]:
     return values
 
 
-def _others(callback: TrainerCallback) -> dict[str, int]:
+def _unstorable_ids(callback: TrainerCallback) -> dict[str, int]:
     """The identities of the attributes that a snapshot cannot hold."""
-    carriable = _carriable(callback)
-    return {name: id(value) for name, value in getattr(callback, "__dict__", {}).items() if name not in carriable}
+    storable = _storable_attributes(callback)
+    return {name: id(value) for name, value in getattr(callback, "__dict__", {}).items() if name not in storable}
 
 
 class UserCallbacks:
-    """A rebuilt run's callbacks get their attributes back, and do not hear training begin a second time.
+    """A rebuilt run's callbacks get their attributes back, and usually get no second `on_train_begin`.
 
-    One that has acquired what a snapshot cannot hold, such as an open file or a hook's handle, does hear it
-    again, since that is its only way to acquire it anew. So do all, if the libraries were patched as training began.
+    A callback does get that event again if it holds something that a snapshot cannot, such as an open file or a hook's
+    handle. All callbacks get it again if any of them patched the libraries as training began.
     """
 
-    def __init__(self, callbacks: list[Any], saved: list[dict[str, Any]] | None) -> None:
+    _handler: CallbackHandler
+
+    def __init__(self, callbacks: list[TrainerCallback | type], saved: list[CallbackState] | None) -> None:
         self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
-        self._as_made = list(map(_others, self._callbacks))
+        self._unstorable_as_made = list(map(_unstorable_ids, self._callbacks))
         self._saved = saved
-        self._handler: Any = None
         self._patches: patch_watch.Patches = {}
-        self._patch_at_begin = False
+        self._patched_at_begin = False
 
     def before_begin(self) -> None:
         if self._callbacks:
@@ -47,37 +48,39 @@ class UserCallbacks:
     def after_begin(self) -> None:
         if self._callbacks:
             before, self._patches = self._patches, patch_watch.patches()
-            self._patch_at_begin = before != self._patches
+            self._patched_at_begin = before != self._patches
 
     def lost_patches(self) -> list[str]:
-        """What they had patched in the middle of training, which this build of the run lacks."""
-        return self._saved[0].get("patched", []) if self._saved else []
+        """The names that callbacks had patched during training. This build of the run lacks those patches."""
+        return self._saved[0].patched if self._saved else []
 
     def listening(self) -> list[TrainerCallback]:
-        """Those to build the trainer with."""
-        saved = self._saved or [{"begins": True}] * len(self._callbacks)
-        return [callback for callback, state in zip(self._callbacks, saved, strict=True) if state["begins"]]
+        """The callbacks to build the trainer with. The others join at `rejoin`."""
+        if not self._saved:
+            return list(self._callbacks)
+        return [callback for callback, state in zip(self._callbacks, self._saved, strict=True) if state.begins]
 
-    def attach(self, handler: Any) -> None:
+    def attach(self, handler: CallbackHandler) -> None:
         self._handler = handler
 
     def rejoin(self) -> None:
         """Called when the rebuilt run has come to where the snapshot was taken."""
         for callback, state in zip(self._callbacks, self._saved or [], strict=self._saved is not None):
-            for name, value in state["attributes"].items():
+            for name, value in state.attributes.items():
                 setattr(callback, name, value)
-        own = [each for each in self._handler.callbacks if all(each is not callback for callback in self._callbacks)]
-        place = next(index for index, each in enumerate(own) if isinstance(each, PrinterCallback | ProgressCallback))
-        # A new list, since the handler may be half way through the old one.
-        self._handler.callbacks = [*own[:place], *self._callbacks, *own[place:]]
+        users_ids = set(map(id, self._callbacks))
+        built_in = [callback for callback in self._handler.callbacks if id(callback) not in users_ids]
+        place = next(at for at, each in enumerate(built_in) if isinstance(each, PrinterCallback | ProgressCallback))
+        # A new list, because the handler may be half way through the old list.
+        self._handler.callbacks = [*built_in[:place], *self._callbacks, *built_in[place:]]
 
-    def capture(self) -> list[dict[str, Any]]:
+    def capture(self) -> list[CallbackState]:
         patched = patch_watch.differing(self._patches, patch_watch.patches()) if self._callbacks else []
         return [
-            {
-                "attributes": _carriable(callback),
-                "begins": self._patch_at_begin or _others(callback) != as_made,
-                "patched": patched,
-            }
-            for callback, as_made in zip(self._callbacks, self._as_made, strict=True)
+            CallbackState(
+                attributes=_storable_attributes(callback),
+                begins=self._patched_at_begin or _unstorable_ids(callback) != as_made,
+                patched=patched,
+            )
+            for callback, as_made in zip(self._callbacks, self._unstorable_as_made, strict=True)
         ]

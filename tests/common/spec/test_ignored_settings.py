@@ -220,7 +220,7 @@ def test_a_stored_model_with_added_tokens_gets_its_runs_score_again(shared_fleet
 @on_the_cpu
 def test_a_run_that_began_without_the_tokens_goes_on_without_them_and_says_so(tmp_path, adding, catalog):
     began = Bench(tmp_path, adding | {"model": adding["model"]["name"]}, catalog).build()
-    began.advance()
+    began.step()
     state = began.capture()
     del state.rest["pins"]["adds_dropped_tokens"]  # As an earlier release wrote it.
     write_state(State(state.weights, state.rest), tmp_path / "state")
@@ -229,7 +229,7 @@ def test_a_run_that_began_without_the_tokens_goes_on_without_them_and_says_so(tm
     bench = Bench(tmp_path, adding, catalog)
     bench.build().close()  # A new run of the same sweep leaves its larger model in the worker.
     training = bench.build(read_state(tmp_path / "state"))
-    training.advance()
+    training.step()
     assert "<a>" not in training.trainer.processing_class.get_vocab()
     assert any(
         "The tokens <a>, </a> of additional_special_tokens have not been" in each for each in training.take_warnings()

@@ -15,7 +15,7 @@ from support.fleets import found, wait_until
 from support.gates import at_each_step
 from tunefleet import choice
 from tunefleet_gpuworker.host.shared_memory import HostFolder, free
-from tunefleet_gpuworker.models.shared_weights import Blueprint
+from tunefleet_gpuworker.models.shared_weights import ModelTemplate
 from tunefleet_gpuworker.state.memory_maps import Mappings
 from tunefleet_gpuworker.state.snapshot_files import State, read_state, write_state
 
@@ -78,8 +78,8 @@ def test_a_hollow_model_shares_what_is_frozen_and_keeps_the_alignment_of_the_res
     model = torch.nn.Linear(4, 4)
     model.weight = torch.nn.Parameter(torch.zeros(19)[3:].view(4, 4))
     model.bias.requires_grad_(False)
-    blueprint = Blueprint.hollow(model)
-    models = [model, blueprint.build(), blueprint.build()]
+    template = ModelTemplate.hollow(model)
+    models = [model, template.build(), template.build()]
     assert {each.weight.data_ptr() % 64 for each in models} == {12}
     assert [len({getattr(each, name).data_ptr() for each in models}) for name in ("weight", "bias")] == [3, 1]
 

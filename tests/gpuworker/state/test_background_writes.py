@@ -97,13 +97,13 @@ def test_only_the_update_waits_for_the_copy_unless_users_code_could_write(
 ):
     bench = Bench(tmp_path, spec | cases.case(None, logging_steps=5, gradient_accumulation_steps=2) | more, catalog)
     training, seen_while_held = bench.build(), []
-    training.advance()
+    training.step()
     before, write = tensors_of(training.capture()), training.begin_write(bench.files, bench.task())
     head = training.trainer.model.model.norm
     head.register_forward_hook(lambda *_: seen_while_held.append(not held_copy.is_set()))
     copied = write.copied.wait
     write.copied.wait = lambda: (held_copy.set(), copied())  # The copy begins only once the run waits for it.
-    training.advance()
+    training.step()
     assert sum(seen_while_held) == passes
     torch.testing.assert_close(tensors_of(bench.files.read(write.saved.result())), before, rtol=0, atol=0)
 
@@ -180,10 +180,10 @@ def test_a_state_larger_than_the_pinned_buffers_is_not_torn_by_the_next_steps(tm
     spec |= cases.case(None) | {"model": tiny.make_model(tmp_path / "wide", width=2048)}
     bench = Bench(tmp_path, spec, catalog)
     training = bench.build()
-    training.advance()
+    training.step()
     before, write = tensors_of(training.capture()), training.begin_write(bench.files, bench.task())
-    training.advance()
-    training.advance()
+    training.step()
+    training.step()
     assert write.saved.result().bytes > 4 * device_copy.BUFFER_BYTES
     torch.testing.assert_close(tensors_of(bench.files.read(write.saved.result())), before, rtol=0, atol=0)
 

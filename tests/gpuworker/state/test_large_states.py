@@ -17,7 +17,7 @@ from support.inprocess import Bench
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_gpuworker.host import shared_memory
 from tunefleet_gpuworker.host.shared_memory import HostFolder
-from tunefleet_gpuworker.models.shared_weights import Blueprint
+from tunefleet_gpuworker.models.shared_weights import ModelTemplate
 from tunefleet_gpuworker.run.live_runs import LiveRuns
 from tunefleet_gpuworker.state.snapshot_files import State, read_state, write_state
 
@@ -35,13 +35,13 @@ def test_a_shared_model_larger_than_the_memory_can_be_mapped(tmp_path, monkeypat
     if Path("/proc/sys/vm/overcommit_memory").read_text() == "2\n" and not on_gpu:
         pytest.skip("this kernel sets memory aside for every private mapping")
     (path := tmp_path / "weights").touch()
-    Blueprint.of(model := torch.nn.Linear(2, 2)).write(path)
+    ModelTemplate.of(model := torch.nn.Linear(2, 2)).write(path)
     content = path.read_bytes()
     with path.open("r+b") as file:  # The description moves to the far end.
         file.seek(BEYOND_MEMORY)
         file.write(content[int.from_bytes(content[-8:]) : -8] + BEYOND_MEMORY.to_bytes(8))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: on_gpu)
-    weight = Blueprint.read(path).build().weight.data
+    weight = ModelTemplate.read(path).build().weight.data
     assert weight.add_(1).equal(model.weight + 1)
 
 
@@ -76,7 +76,7 @@ def test_moments_are_copied_only_for_a_run_that_goes_on_with_them(tmp_path, monk
 
 def test_a_closed_run_gives_a_paged_optimizers_memory_back(tmp_path, spec, catalog, monkeypatch):
     training, driver, manager = Bench(tmp_path, spec, catalog).build(), mock.Mock(), GlobalPageManager.get_instance()
-    training.advance()
+    training.step()
     own = [state["exp_avg"] for state in training.trainer.optimizer.state.values()]
     for tensor in own:
         tensor.is_paged = True
@@ -93,8 +93,10 @@ def test_a_closed_run_gives_a_paged_optimizers_memory_back(tmp_path, spec, catal
 def test_paged_moments_leave_the_gpu_with_their_run(tmp_path, spec, catalog):
     spec |= cases.case(None, optim="paged_adamw_32bit") | {"model": tiny.make_model(tmp_path / "wide", width=2048)}
     training = Bench(tmp_path, spec, catalog).build()
-    training.advance()
-    addresses = [each.data_ptr() for each in training.trainer.learned.updated_tensors() if hasattr(each, "is_paged")]
+    training.step()
+    addresses = [
+        each.data_ptr() for each in training.trainer.trained_weights.updated_tensors() if hasattr(each, "is_paged")
+    ]
     driver = ctypes.CDLL("libcuda.so.1")
 
     def allocated():
@@ -118,10 +120,10 @@ def test_a_run_that_has_lacked_memory_shares_its_device_with_no_base_that_it_doe
         live.put_back(hungry, live.take(hungry), "its state")
         hungry = hungry.model_copy(update={"unsaved_state": "its state"})
     live.put_back(bench.task(), live.take(bench.task()), "a state")
-    bases = [base.blueprint.tensors[0] for name, base in bench.builder.models._bases.items() if "hollow" not in name]
+    bases = [base.template.tensors[0] for name, base in bench.builder.models._bases.items() if "hollow" not in name]
     (shared,) = map(weakref.ref, bases)
     del bases
-    live.take(hungry).advance()
+    live.take(hungry).step()
     assert shared() is None
 
 

@@ -28,9 +28,9 @@ def train_with_interruptions(bench, folder):
     training, rows = bench.build(), []
     training.evaluate()
     while True:
-        training.advance()
+        training.step()
         training.require_finite()
-        if training.over:
+        if training.is_over:
             break
         training.evaluate()
         write_model(training.trainer, bench.config, training.pins, folder / "model")
@@ -143,7 +143,7 @@ def test_a_schedule_free_run_exports_the_weights_that_it_scored(tmp_path, model,
     bench = Bench(tmp_path, spec, catalog)
     training = bench.build()
     for _ in range(3):
-        training.advance()
+        training.step()
     write_model(training.trainer, bench.config, training.pins, tmp_path / "before")
     training.evaluate()
     score = training.take_rows()[-1].values["eval_loss"]
@@ -162,7 +162,7 @@ def test_a_snapshot_leaves_out_the_frozen_base_that_an_optimizer_is_given(tmp_pa
     training = Bench(
         tmp_path, {"trainer": "sft", "model": model, **cases.optimizer_case("lomo", cases.LORA)}, catalog
     ).build()
-    training.advance()
+    training.step()
     names = list(training.capture().weights)
     training.close()
     assert names and [name for name in names if "lora_" not in name] == []

@@ -79,8 +79,8 @@ def test_grpo_never_samples_from_nan(tmp_path, spec, catalog, monkeypatch):
     monkeypatch.setattr(torch, "multinomial", as_on_cuda)
     spec |= {"trainer": "grpo", **cases.grpo_case(), "trainer_kwargs": overflowing_at({2})}
     training = Bench(tmp_path, spec, catalog).build()
-    training.advance()
-    training.advance()
+    training.step()
+    training.step()
     with pytest.raises(Diverged, match=r"its probabilities were not finite at step 2$"):
         training.require_finite_losses()
 

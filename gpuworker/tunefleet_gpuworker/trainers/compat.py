@@ -1,0 +1,340 @@
+"""Every private hook, attribute and patch of Transformers, TRL and the libraries under them that the worker relies on.
+
+A library may rename any of these without notice. Python would then call no override and raise no error, so
+`problem()` looks for each name when a worker starts.
+"""
+
+import copy
+import functools
+import inspect
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from datasets import Dataset
+from datasets.fingerprint import Hasher
+from kernels._internals import load as kernel_loading
+from torch.utils.data import DataLoader, Sampler
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
+from transformers.utils.generic import GeneralInterface
+from trl import DPOTrainer, GRPOTrainer, SFTTrainer
+from trl.trainer.utils import shutdown_event_loop_in_daemon
+
+# The attributes that a snapshot carries
+
+RUNNING_LOSS = "_tr_loss"
+LOGGING_WINDOW = (
+    RUNNING_LOSS, "_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_total_train_tokens", "_metrics",
+)  # fmt: skip
+"""What a trainer has summed up since its last log."""
+GENERATION_BATCH = "_buffered_inputs"
+ENTROPY_BONUS = "entropy_coef"
+GRPO_STATE = ("_step", GENERATION_BATCH, ENTROPY_BONUS, "_last_world_entropy")
+
+Completions = dict[str, deque[Any] | dict[str, deque[Any]]]
+"""The columns of GRPO's table of completions. Rewards have one column each."""
+
+
+class LoopHooks(Trainer):
+    """Overrides the private methods of Transformers' training loop, and calls a public method from each."""
+
+    seconds_trained: float
+    train_sampler: Sampler[int] | None = None
+
+    def after_optimizer_built(self) -> None:
+        raise NotImplementedError
+
+    def first_epoch(self) -> int:
+        """Called once `self.state` has been reset. Returns the epoch at which the loop starts."""
+        raise NotImplementedError
+
+    def before_epoch(self, epoch: int, batches_in_epoch: int) -> int:
+        """Returns how many of the epoch's batches have been trained already."""
+        raise NotImplementedError
+
+    def after_epoch(self, epoch: int) -> None:
+        raise NotImplementedError
+
+    def after_step(self) -> None:
+        """Called after the step's logging and evaluation."""
+        raise NotImplementedError
+
+    def after_last_step(self) -> None:
+        raise NotImplementedError
+
+    def instead_of_saving(self) -> None:
+        raise NotImplementedError
+
+    def _prepare_for_training(self, *arguments: object) -> object:
+        prepared = super()._prepare_for_training(*arguments)
+        self.after_optimizer_built()
+        return prepared
+
+    def _init_training_state(self, *arguments: object) -> tuple[int, int]:
+        super()._init_training_state(*arguments)
+        return self.first_epoch(), 0
+
+    def _get_train_sampler(self, *arguments: object) -> Sampler[int] | None:
+        self.train_sampler = super()._get_train_sampler(*arguments)
+        return self.train_sampler
+
+    def _run_epoch(self, *, epoch: int, steps_in_epoch: int, **arguments: object) -> None:
+        if batches_done := self.before_epoch(epoch, steps_in_epoch):
+            arguments |= {"resume_from_checkpoint": "snapshot", "steps_trained_in_current_epoch": batches_done}
+        super()._run_epoch(epoch=epoch, steps_in_epoch=steps_in_epoch, **arguments)
+        self.after_epoch(epoch)
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        """The random number generators have been restored from the snapshot."""
+
+    def _maybe_log_save_evaluate(self, *arguments: object, **keywords: object) -> None:
+        *before_start_time, _ = arguments
+        super()._maybe_log_save_evaluate(*before_start_time, self._start_time_without_pauses(), **keywords)
+        self.after_step()
+
+    def _finalize_training(self, trial: object, num_train_samples: int, start_time: float) -> object:
+        self.after_last_step()
+        return super()._finalize_training(trial, num_train_samples, self._start_time_without_pauses())
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
+        self.instead_of_saving()
+
+    def _start_time_without_pauses(self) -> float:
+        """With this start time, the logged speeds leave out the turns of other runs."""
+        return time.time() - self.seconds_trained
+
+    def count_speeds_from_step_zero(self) -> None:
+        self._initial_global_step = self._initial_num_input_tokens_seen = 0
+
+    @property
+    def unlogged_values(self) -> dict[str, list[float]]:
+        """The training values that TRL has gathered for its next log."""
+        return self._metrics["train"]
+
+    @property
+    def tokens_trained(self) -> int:
+        """Some trainers count tokens in an attribute, and the others in `self.state`."""
+        return self._total_train_tokens or self.state.num_input_tokens_seen
+
+    @property
+    def kept_eval_loaders(self) -> dict[str, DataLoader[Any]]:
+        """Transformers keeps an eval loader only if its workers are persistent."""
+        return vars(self).setdefault("_eval_dataloaders", {})
+
+    @kept_eval_loaders.setter
+    def kept_eval_loaders(self, loaders: dict[str, DataLoader[Any]]) -> None:
+        self._eval_dataloaders = loaders
+
+    def collate_first_row(self) -> dict[str, torch.Tensor]:
+        return self.data_collator([self._remove_unused_columns(self.train_dataset)[0]])
+
+
+class TokenizingHook(Trainer):
+    """For a trainer that tokenizes its rows while it is built."""
+
+    def tokenized(
+        self, rows: Dataset, name: str, args: TrainingArguments, packs: bool, tokenize: Callable[[], Dataset]
+    ) -> Dataset:
+        """`name` is "train" or "eval", and `tokenize` is TRL's own work."""
+        raise NotImplementedError
+
+    def _prepare_dataset(
+        self, dataset: Dataset, processing_class: PreTrainedTokenizerBase, args: TrainingArguments, *others: Any
+    ) -> Dataset:
+        *options, name = others  # A trainer that can pack rows passes `packing` first.
+        tokenize = functools.partial(super()._prepare_dataset, dataset, processing_class, args, *others)
+        return self.tokenized(dataset, name, args, bool(options and options[0]), tokenize)
+
+
+class DpoHooks(DPOTrainer):
+    def with_reference_logps(self, rows: Dataset, compute: Callable[[Dataset], Dataset]) -> Dataset:
+        """`compute` is TRL's own work, which it caches by the rows' fingerprint."""
+        raise NotImplementedError
+
+    def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
+        precompute = super()._precompute_ref_logps
+        return self.with_reference_logps(dataset, lambda rows: precompute(rows, name, batch_size))
+
+    def reference_logps_cache_name(self, rows: Dataset) -> str:
+        return f"cache-{Hasher.hash((fingerprint(rows), self._precompute_model_hash))}"
+
+
+class GrpoHooks(GRPOTrainer):
+    def while_generating(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def _generate_single_turn(self, *arguments: object, **keywords: object) -> object:
+        with self.while_generating():
+            return super()._generate_single_turn(*arguments, **keywords)
+
+    def rewards_of(self, row: dict[str, Any], completion: object, tokens: list[int]) -> list[float]:
+        return self._calculate_rewards([row], [row["prompt"]], [completion], [tokens])[0].tolist()
+
+    def copy_completion_logs(self) -> Completions:
+        columns = {name: dict(column) if isinstance(column, dict) else column for name, column in self._logs.items()}
+        return copy.deepcopy(columns)
+
+    def set_completion_logs(self, completions: Completions) -> None:
+        for name, column in completions.items():
+            self._logs[name].clear()
+            if isinstance(column, dict):
+                self._logs[name].update(column)
+            else:
+                self._logs[name].extend(column)
+
+    def end_reward_thread(self) -> None:
+        """GRPO awaits asynchronous rewards on a thread of its own."""
+        if self._has_async_funcs and not self.async_loop.is_closed():
+            shutdown_event_loop_in_daemon(self.async_loop_thread, self.async_loop)
+
+
+# Patches, each for the time that a trainer takes to build
+
+
+def replacing_chat_detection(
+    trl_class: type[Trainer], is_conversational: Callable[[dict[str, Any]], bool]
+) -> AbstractContextManager[object]:
+    return mock.patch(f"{trl_class.__module__}.is_conversational", is_conversational)
+
+
+def replacing_peft(
+    trl_class: type[Trainer], get_peft_model: Callable[..., torch.nn.Module]
+) -> AbstractContextManager[object]:
+    return mock.patch(f"{trl_class.__module__}.get_peft_model", get_peft_model)
+
+
+def giving_grpo_its_reference(reference: PreTrainedModel | None) -> AbstractContextManager[object]:
+    """GRPO takes no reference model. It would load a copy by the model's name, and ignore the revision."""
+    return mock.patch(f"{GRPOTrainer.__module__}.create_model_from_path", lambda *_, **__: reference)
+
+
+# Single attributes
+
+
+def resolve_hub_kernels_with(make_resolver: Callable[[Any], object]) -> None:
+    """For the rest of the process. `make_resolver` gets the value of `trust_remote_code`."""
+    kernel_loading._get_hub_resolver = lambda *, trust_remote_code, local_files_only: make_resolver(trust_remote_code)
+
+
+def fingerprint(rows: Dataset) -> str:
+    return rows._fingerprint
+
+
+def set_fingerprint(rows: Dataset, key: str) -> None:
+    rows._fingerprint = key
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def interface_entries(value: object) -> dict[str, object] | None:
+    """The entries of one of Transformers' tables of functions, such as the attention implementations."""
+    return vars(value).get("_local_mapping") if issubclass(type(value), GeneralInterface) else None
+
+
+def accelerate_states() -> list[dict[str, object]]:
+    """All instances of each of these classes have one dictionary as their `__dict__`."""
+    return [state._shared_state for state in (GradientState, AcceleratorState, PartialState)]
+
+
+def end_loader_processes(loaders: Iterable[DataLoader[Any] | None]) -> None:
+    """Left to the garbage collector, each persistent worker would miss its signal, and be waited for for 5 s."""
+    for loader in loaders:
+        if loader is not None and (iterator := loader.base_dataloader._iterator) is not None:
+            iterator._shutdown_workers()
+
+
+# The check at start
+
+_METHODS: dict[type, dict[str, str]] = {
+    Trainer: {
+        "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+        "_init_training_state": "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial",
+        "_get_train_sampler": "train_dataset",
+        "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
+        "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
+        "_load_rng_state": "checkpoint",
+        "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
+        "_finalize_training": "trial num_train_samples start_time",
+        "_save_checkpoint": "model trial",
+        "_remove_unused_columns": "dataset",
+        "get_batch_samples": "epoch_iterator num_batches device",
+        "get_resumed_dataloader": "dataloader num_batches",
+    },
+    SFTTrainer: {"_prepare_dataset": "dataset processing_class args packing formatting_func dataset_name"},
+    DPOTrainer: {
+        "_prepare_dataset": "dataset processing_class args dataset_name",
+        "_precompute_ref_logps": "dataset name batch_size",
+    },
+    GRPOTrainer: {"_generate_single_turn": "", "_calculate_rewards": "inputs prompts completions completion_ids_list"},
+}
+"""The methods that are overridden or called, with the parameters that each must begin with."""
+
+_OF_EVERY_TRAINER = (
+    *LOGGING_WINDOW, "_initial_global_step", "_initial_num_input_tokens_seen", "_eval_dataloaders",
+    "is_conversational", "get_peft_model",
+)  # fmt: skip
+
+_NAMES: dict[type, Sequence[str]] = {
+    SFTTrainer: _OF_EVERY_TRAINER,
+    DPOTrainer: (*_OF_EVERY_TRAINER, "_precompute_model_hash", "_get_cache_file_path"),
+    GRPOTrainer: (*_OF_EVERY_TRAINER, *GRPO_STATE, "_logs", "_has_async_funcs", "create_model_from_path"),
+    Dataset: ["_fingerprint"],
+    DataLoader: ["_iterator"],
+    PreTrainedConfig: ["_attn_implementation"],
+    GeneralInterface: ["_local_mapping"],
+    GradientState: ["_shared_state"],
+    AcceleratorState: ["_shared_state"],
+    PartialState: ["_shared_state"],
+}
+"""The attributes and patched functions that each class's own code must use."""
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _names_used_by(library_class: type) -> set[str]:
+    members = [member for base in library_class.__mro__ for member in vars(base).values()]
+    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return {name for function in functions if inspect.isfunction(function) for name in _names_in(function.__code__)}
+
+
+def _has_method(library_class: type, name: str, parameters: list[str]) -> bool:
+    if not hasattr(library_class, name):
+        return False
+    _, *present = inspect.signature(getattr(library_class, name)).parameters
+    return present[: len(parameters)] == parameters
+
+
+def _missing_names() -> Iterator[str]:
+    if not hasattr(kernel_loading, "_get_hub_resolver"):
+        yield "kernels._get_hub_resolver"
+    for library_class in dict.fromkeys([*_METHODS, *_NAMES]):
+        used, methods = _names_used_by(library_class), _METHODS.get(library_class, {})
+        missing = [name for name in [*methods, *_NAMES.get(library_class, ())] if name not in used]
+        missing += [name for name in methods if not _has_method(library_class, name, methods[name].split())]
+        yield from (f"{library_class.__name__}.{name}" for name in dict.fromkeys(missing))
+
+
+@functools.cache
+def problem() -> str | None:
+    """Says which names the installed libraries lack. The first call must come before any user's code."""
+    if not (missing := list(_missing_names())):
+        return None
+    versions = ", ".join(f"{name} {sys.modules[name].__version__}" for name in ("transformers", "trl", "accelerate"))
+    return (
+        f"The installed libraries ({versions}) have changed {', '.join(missing)}, without which a run cannot go on "
+        "exactly from a snapshot. Install tunefleet again, so that it gets the versions that it requires."
+    )

@@ -1,0 +1,61 @@
+"""The adapter for direct preference optimization."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from typing import cast
+
+from datasets import Dataset
+from trl import DPOConfig, DPOTrainer
+
+from tunefleet_common.spec.catalog import FieldInfo
+from tunefleet_common.spec.config import RunConfig, digest
+from tunefleet_common.system.files import replacing
+from tunefleet_gpuworker.process import progress_signal
+from tunefleet_gpuworker.process.random_state import RandomState, get_rng, set_rng
+from tunefleet_gpuworker.state.snapshot_files import read_values, write_values
+from tunefleet_gpuworker.trainers import compat
+from tunefleet_gpuworker.trainers.base import FleetTrainer
+from tunefleet_gpuworker.trainers.preview import marked_sequences
+
+
+class Dpo(FleetTrainer, compat.DpoHooks):
+    trl_class, config_class = DPOTrainer, DPOConfig
+    chat_columns = ("prompt", "chosen")
+
+    @classmethod
+    def field_overrides(cls) -> dict[str, FieldInfo]:
+        """DPO also takes a single loss type, and names the valid types only in the field's help."""
+        (field,) = (field for field in dataclasses.fields(DPOConfig) if field.name == "loss_type")
+        loss_types = re.findall(r"`'(\w+)'`", field.metadata["help"])
+        return {"loss_type": FieldInfo(kinds=["str", "list"], choices=loss_types)}
+
+    @classmethod
+    def needs_reference(cls, config: RunConfig) -> bool:
+        return not config.args.get("precompute_ref_log_probs")
+
+    def preview(self) -> Iterator[str]:
+        names = ["first row's chosen answer", "first row's rejected answer"]
+        return marked_sequences(self.processing_class, self.collate_first_row(), names)
+
+    def with_reference_logps(self, rows: Dataset, compute: Callable[[Dataset], Dataset]) -> Dataset:
+        """Computes the log-probabilities once for each configuration, and reads them from the data's cache after that.
+
+        TRL keys that cache by the rows and the weights alone, though the batch size, the length limit and the
+        precision count too. Computing also draws random numbers, so the generators are cached beside the values.
+        """
+        rows, folder = rows.with_format(None), self.inputs.data.folder
+        key = digest(compat.fingerprint(rows), self.inputs.run_key)
+        compat.set_fingerprint(rows, key)
+        generators_path = folder / f"generators-{key}.safetensors"
+        with progress_signal.locked(generators_path.with_suffix(".lock")):
+            if not generators_path.exists():  # A crash may have left values without their generators.
+                for stale in folder.glob(f"{self.reference_logps_cache_name(rows)}*"):
+                    stale.unlink()
+            result = compute(rows)
+            if not generators_path.exists():
+                with replacing(generators_path) as partial:
+                    write_values(partial, {}, get_rng())
+        _, generators = read_values(generators_path)
+        set_rng(cast(RandomState, generators))
+        return result
