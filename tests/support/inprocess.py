@@ -11,7 +11,16 @@ from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.models.export import write_model
 from tunefleet_gpuworker.run.builder import Builder
-from tunefleet_gpuworker.state.snapshot_files import StateFiles, read_state, write_state
+from tunefleet_gpuworker.state.run_state import RunState
+from tunefleet_gpuworker.state.snapshot_files import StateFiles, read_values, write_values
+
+
+def write_state(state, path):
+    write_values(path, state.weights, state.to_values())
+
+
+def read_state(path):
+    return RunState.from_values(*read_values(path))
 
 
 def run_config(store, spec, catalog):

@@ -126,7 +126,7 @@ class LoopHooks(Trainer):
     @property
     def kept_eval_loaders(self) -> dict[str, DataLoader[Any]]:
         """Transformers keeps an eval loader only if its workers are persistent."""
-        return vars(self).setdefault("_eval_dataloaders", {})
+        return getattr(self, "_eval_dataloaders", {})
 
     @kept_eval_loaders.setter
     def kept_eval_loaders(self, loaders: dict[str, DataLoader[Any]]) -> None:

@@ -27,5 +27,6 @@ def marked_sequences(
     loss_mask[:, 0] = False  # Nothing comes before the first token, so it is never predicted.
     attention_mask = batch.get("attention_mask", torch.ones_like(loss_mask)).bool()
     for name, tokens, in_loss, present in zip(names, batch["input_ids"], loss_mask, attention_mask, strict=False):
-        yield f"The {name} as the model sees it. {in_loss.sum()} of its {present.sum()} tokens ⟦count towards the loss⟧:"
+        share = f"{in_loss.sum()} of its {present.sum()} tokens"
+        yield f"The {name} as the model sees it. {share} ⟦count towards the loss⟧:"
         yield indented(_marked(tokenizer, tokens[present].tolist(), in_loss[present].tolist()))

@@ -63,7 +63,8 @@ class Resumable(compat.LoopHooks):
 
     def first_epoch(self) -> int:
         if self._saved:
-            vars(self.state).update(vars(self._saved.loop.progress))
+            for name, value in vars(self._saved.loop.progress).items():
+                setattr(self.state, name, value)
         return self._position.epoch
 
     def after_optimizer_built(self) -> None:

@@ -6,7 +6,7 @@ from peft import AutoPeftModelForCausalLM, PeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from support import cases, tiny
-from support.inprocess import Bench, train_rebuilding
+from support.inprocess import Bench, read_state, train_rebuilding
 from support.plain import assert_same
 from tunefleet import InputError, choice
 from tunefleet.submit.spec_file import load_spec
@@ -14,7 +14,7 @@ from tunefleet.submit.staging import stage
 from tunefleet_common.spec.plan import make_plan
 from tunefleet_gpuworker.inputs.user_code import describe
 from tunefleet_gpuworker.state.pins import Pins
-from tunefleet_gpuworker.state.snapshot_files import State, read_state, write_state
+from tunefleet_gpuworker.state.snapshot_files import write_values
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="compares on the CPU, and would train on the GPU")
 
@@ -222,8 +222,9 @@ def test_a_run_that_began_without_the_tokens_goes_on_without_them_and_says_so(tm
     began = Bench(tmp_path, adding | {"model": adding["model"]["name"]}, catalog).build()
     began.step()
     state = began.capture()
-    del state.rest["pins"]["adds_dropped_tokens"]  # As an earlier release wrote it.
-    write_state(State(state.weights, state.rest), tmp_path / "state")
+    values = state.to_values()
+    del values["pins"]["adds_dropped_tokens"]  # As an earlier release wrote it.
+    write_values(tmp_path / "state", state.weights, values)
     began.close()
 
     bench = Bench(tmp_path, adding, catalog)

@@ -16,7 +16,7 @@ from support.stored import SPECS, hub_variables
 from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import formats, layout
-from tunefleet_gpuworker.state.snapshot_files import read_state
+from tunefleet_gpuworker.state.snapshot_files import read_values
 from tunefleet_gpuworker.tasks.failures import cause_of
 
 HOMES = sorted((ROOT / "tests/stored").glob("format-*.tar.gz"))
@@ -91,5 +91,5 @@ def test_newer_records_are_refused_and_untouched(new_fleet, tmp_path):
 def test_a_newer_snapshot_fails_its_run_and_is_not_taken_for_a_damaged_one(tmp_path):
     save_file({}, tmp_path / "state", {"tunefleet": str(formats.SNAPSHOT + 1)})
     with pytest.raises(formats.NewerFormat, match="Upgrade tunefleet") as refusal:
-        read_state(tmp_path / "state")
+        read_values(tmp_path / "state")
     assert cause_of(refusal.value) == "exception"

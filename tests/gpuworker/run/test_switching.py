@@ -17,7 +17,7 @@ from tunefleet import choice
 from tunefleet_gpuworker.host.shared_memory import HostFolder, free
 from tunefleet_gpuworker.models.shared_weights import ModelTemplate
 from tunefleet_gpuworker.state.memory_maps import Mappings
-from tunefleet_gpuworker.state.snapshot_files import State, read_state, write_state
+from tunefleet_gpuworker.state.snapshot_files import read_values, write_values
 
 
 def test_snapshots_take_the_files_of_those_that_no_longer_count(shared_fleet, spec, tmp_path):
@@ -60,14 +60,14 @@ def test_a_spare_is_taken_at_any_size_and_counts_towards_the_budget(tmp_path, si
 def test_tensors_of_any_layout_come_back_from_a_snapshot(tmp_path):
     large = torch.arange(300_000.0)
     values = {"strided": large.view(500, -1).T, "large": large, "empty": large[:0], "byte": torch.tensor(True)}
-    write_state(State(values, {"half": large[1:4].bfloat16(), 1: {"map": (2, None)}}), tmp_path / "state")
-    state = read_state(tmp_path / "state")
-    torch.testing.assert_close(state.weights, values, rtol=0, atol=0)
-    assert (state.rest["half"].tolist(), state.rest[1]) == ([1, 2, 3], {"map": (2, None)})
+    write_values(tmp_path / "state", values, {"half": large[1:4].bfloat16(), 1: {"map": (2, None)}})
+    weights, rest = read_values(tmp_path / "state")
+    torch.testing.assert_close(weights, values, rtol=0, atol=0)
+    assert (rest["half"].tolist(), rest[1]) == ([1, 2, 3], {"map": (2, None)})
 
 
 def test_a_snapshot_is_a_safetensors_file(tmp_path):
-    write_state(State({"a": torch.arange(3.0), "b": torch.tensor([True])}, {}), tmp_path / "state")
+    write_values(tmp_path / "state", {"a": torch.arange(3.0), "b": torch.tensor([True])}, {})
     assert {name: each.tolist() for name, each in load_file(tmp_path / "state").items()} == {
         "weights/a": [0, 1, 2],
         "weights/b": [True],

@@ -76,8 +76,7 @@ def held_copy(monkeypatch):
 
 def tensors_of(state):
     tensors = {}
-    learned = state.rest["learned"]
-    encoding.encode([dict(learned["moments"]), state.rest["trainer"]["_tr_loss"]], tensors)
+    encoding.encode([dict(state.loop.optimizer.moments), state.loop.attributes["_tr_loss"]], tensors)
     return {name: each.detach().cpu().clone() for name, each in (tensors | state.weights).items()}
 
 
@@ -146,7 +145,9 @@ def test_a_second_thread_does_not_overwrite_the_pinned_buffers(monkeypatch):
     monkeypatch.setattr(device_copy, "mark_ready", lambda: SimpleNamespace(synchronize=lambda: None))
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     ones, twos = (torch.full([32], value, dtype=torch.uint8) for value in (1, 2))
-    other = threading.Thread(target=device_copy.copy_from_device, args=[[twos], device_copy.mark_ready(), lambda *_: None])
+    other = threading.Thread(
+        target=device_copy.copy_from_device, args=[[twos], device_copy.mark_ready(), lambda *_: None]
+    )
     written = bytearray()
 
     def write_slowly(address, size):

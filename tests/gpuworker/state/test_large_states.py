@@ -19,15 +19,15 @@ from tunefleet_gpuworker.host import shared_memory
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.models.shared_weights import ModelTemplate
 from tunefleet_gpuworker.run.live_runs import LiveRuns
-from tunefleet_gpuworker.state.snapshot_files import State, read_state, write_state
+from tunefleet_gpuworker.state.snapshot_files import read_values, write_values
 
 BEYOND_MEMORY = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
 
 
 def test_a_checkpoint_larger_than_the_memory_can_be_mapped(tmp_path):
-    write_state(State({"weight": torch.ones(3)}, {}), path := tmp_path / "state")
+    write_values(path := tmp_path / "state", {"weight": torch.ones(3)}, {})
     os.truncate(path, BEYOND_MEMORY)
-    assert read_state(path).weights["weight"].tolist() == [1, 1, 1]
+    assert read_values(path)[0]["weight"].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -66,10 +66,10 @@ def test_pages_are_got_and_freed_without_the_lock_that_other_workers_need(tmp_pa
 
 
 def test_moments_are_copied_only_for_a_run_that_goes_on_with_them(tmp_path, monkeypatch):
-    write_state(State({}, {"learned": {"moments": {"weight": {"exp_avg": torch.ones(1000)}}}}), tmp_path / "state")
+    write_values(tmp_path / "state", {}, {"learned": {"moments": {"weight": {"exp_avg": torch.ones(1000)}}}})
     copied, to = [], torch.Tensor.to
     monkeypatch.setattr(torch.Tensor, "to", lambda each, *to_, **how: copied.append(len(each)) or to(each, *to_, **how))
-    moments = read_state(tmp_path / "state").rest["learned"]["moments"]
+    moments = read_values(tmp_path / "state")[1]["learned"]["moments"]
     assert copied == []
     assert (moments["weight"]["exp_avg"].sum(), copied) == (1000, [1000])
 

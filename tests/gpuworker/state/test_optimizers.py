@@ -9,14 +9,13 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
 from support import cases
-from support.inprocess import Bench
+from support.inprocess import Bench, read_state, write_state
 from support.plain import assert_same, read_weights
 from tunefleet import InputError
 from tunefleet_common.spec import optimizers
 from tunefleet_common.spec.ignored_settings import ineffective_settings
 from tunefleet_gpuworker.models.export import write_model
 from tunefleet_gpuworker.state.pins import Pins
-from tunefleet_gpuworker.state.snapshot_files import read_state, write_state
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="compares on the CPU, and would train on the GPU")
 
@@ -134,7 +133,7 @@ def test_an_optimizer_that_needs_a_gpu_says_so(tmp_path, spec, catalog):
     with pytest.raises(InputError, match="adalomo runs only on a GPU"):
         bench.build()
     trainer, _ = bench.builder.trainer(bench.config, Pins.of(bench.config))  # To score a model needs no optimizer.
-    assert trainer.evaluate_afresh()["eval_loss"] > 0
+    assert trainer.evaluate_with_new_loader()["eval_loss"] > 0
 
 
 @on_the_cpu
