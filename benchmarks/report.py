@@ -14,7 +14,7 @@ from tunefleet.operations.report import write_report
 from tunefleet_common.protocol.messages import Row
 from tunefleet_common.store.archive import Archive
 from tunefleet_controller.sweeps.archiving import Archiver
-from tunefleet_controller.sweeps.cleanup import Sweeper
+from tunefleet_controller.sweeps.cleanup import StoreCleaner
 from tunefleet_controller.sweeps.run_creation import Intake
 
 
@@ -29,8 +29,8 @@ def main() -> None:
         with running_controller(folder, None) as api:
             answer = submit_rows(api, name, "large", args={"seed": choice(*range(options.runs))})
             pretend_to_train(api, lambda _: [_row(step + 1) for step in range(options.points)])
-            sweeper = Sweeper(api.controller, Intake(api.controller, api.redis, folder / "cache"))
-            Archiver(api.controller, api.views, sweeper)(answer.raise_for_status().json()["id"], [])
+            cleaner = StoreCleaner(api.controller, Intake(api.controller, api.redis, folder / "cache"))
+            Archiver(api.controller, api.views, cleaner)(answer.raise_for_status().json()["id"], [])
             for fleet, reader in (("up", Api(api.url, TOKEN, local=True)), ("down", Archive(api.store))):
                 seconds = statistics.median(_seconds(reader, folder / "report.html") for _ in range(3))
                 print(f"{options.runs} runs of {options.points} points, with the fleet {fleet}: {seconds:.1f} s")

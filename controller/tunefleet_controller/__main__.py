@@ -21,7 +21,7 @@ from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.registry import Registry
 from tunefleet_controller.sweeps.archiving import Archiver
 from tunefleet_controller.sweeps.chains import Inheritance
-from tunefleet_controller.sweeps.cleanup import Sweeper
+from tunefleet_controller.sweeps.cleanup import StoreCleaner
 from tunefleet_controller.sweeps.run_creation import Intake
 from tunefleet_controller.trackers import TRACKERS
 from tunefleet_controller.trackers.feed import Feed
@@ -62,7 +62,7 @@ def main() -> None:
     followers = views.followers = [
         Follower("the searches", lambda sweep, _: intake.add_trials(sweep), controller, pause_seconds=0.05),
         Follower("the chained sweeps", Inheritance(controller, views, intake.lock), controller, pause_seconds=0.2),
-        Follower("the store", Archiver(controller, views, Sweeper(controller, intake)), controller),
+        Follower("the store", Archiver(controller, views, StoreCleaner(controller, intake)), controller),
         *(
             Follower(each.title, Feed(name, each, controller, views, redis), controller)
             for name, each in trackers.items()
@@ -71,12 +71,12 @@ def main() -> None:
     # After each call to Redis, the loop would wait 5 ms for a busy thread to hand the interpreter back.
     sys.setswitchinterval(0.0005)
     gc.freeze()
-    threading.Thread(target=controller.tenancy.keep, args=[stop], daemon=True).start()
+    threading.Thread(target=controller.store_ownership.keep, args=[stop], daemon=True).start()
     controller.run(stop)
     server.should_exit = True
     for follower in followers:
         follower.close(_FLUSH_SECONDS)
-    controller.tenancy.leave()
+    controller.store_ownership.leave()
     with contextlib.suppress(RedisError):
         controller.registry.unlock()
 

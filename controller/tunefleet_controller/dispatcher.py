@@ -14,7 +14,8 @@ from tunefleet_common.spec.policies import Plateau
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import Dispatch
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 
 
 def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
@@ -23,10 +24,10 @@ def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
         return f"to {sweep.purpose}"
     if command.only_model:
         return "writing its model"
-    if run.total_steps is None:
+    if run.progress.total_steps is None:
         return "chunk 1"
-    done = chunking.chunks_done(run.reported_step, run.total_steps, sweep.chunks)
-    return f"chunk {done + 1} of {min(sweep.chunks, run.total_steps)}"
+    done = chunking.chunks_done(run.progress.reported_step, run.progress.total_steps, sweep.chunks)
+    return f"chunk {done + 1} of {min(sweep.chunks, run.progress.total_steps)}"
 
 
 class _Outbox(virtual.Channel):
@@ -59,18 +60,18 @@ class Dispatcher:
             run=command.run,
             config=definitions.resolved(command.run),
             chunks=sweep.chunks,
-            rungs=[] if run.spared else sweep.rungs,
-            judged_at_evaluations=isinstance(sweep.prune, Plateau) and not run.spared,
+            rungs=[] if run.pruning.is_exempt else sweep.rungs,
+            judged_at_evaluations=isinstance(sweep.prune, Plateau) and not run.pruning.is_exempt,
             cadence=sweep.cadence,
             state=command.state,
             weights=run.origin if run.begins == "weights" else None,
             only_model=command.only_model,
             baseline=command.baseline,
             evict=command.evict,
-            alone=run.alone,
+            needs_whole_gpu=run.failures.needs_whole_gpu,
             unsaved_state=command.unsaved_state,
-            saves_first=run.saves_first,
-            is_evaluated=run.evaluated_step == run.step,
+            must_write_alone=run.saves.must_write_alone,
+            is_evaluated=run.progress.evaluated_step == run.step,
             model=run.model_to_score,
         )
         self._celery.send_task(

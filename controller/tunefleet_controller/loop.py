@@ -20,7 +20,7 @@ from tunefleet_controller.dispatcher import Dispatcher
 from tunefleet_controller.persistence import recovery
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.persistence.registry import BATCH, Registry
-from tunefleet_controller.persistence.store_ownership import Tenancy
+from tunefleet_controller.persistence.store_ownership import StoreOwnership
 from tunefleet_controller.scheduler.events import Command, Dispatch, Event, Recovered, RemoveFromStore, Restored, Tick
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.machine import Scheduler
@@ -57,8 +57,8 @@ class Controller:
         self.listeners: list[Callable[[Changes], None]] = []
         """Each is told what has changed, and must not block."""
         self.discarded: defaultdict[RunKey, set[str]] = defaultdict(set)
-        """The locations in the store that no longer count, which the sweeper removes."""
-        self.tenancy = Tenancy(store, lease_seconds)
+        """The locations in the store that no longer count, which the cleaner removes."""
+        self.store_ownership = StoreOwnership(store, lease_seconds)
         self.archiving = threading.Lock()
         """Held while the store's copy of the records is written, or read back."""
         self.has_backlog = False
@@ -91,7 +91,7 @@ class Controller:
     def _recover(self) -> None:
         self._take_lock()
         fleet_id, has_sweeps = self.registry.fleet_id(), self.registry.has_sweeps()
-        self.tenancy.take(fleet_id, has_sweeps)
+        self.store_ownership.take(fleet_id, has_sweeps)
         restored, added = list[Restored](), Definitions()
         if not has_sweeps:
             with self.archiving:
@@ -111,7 +111,7 @@ class Controller:
 
     def _take_lock(self) -> None:
         if not self.registry.lock():
-            self.tenancy.hand_over()
+            self.store_ownership.hand_over()
             raise FleetError("Another controller holds the lock. This one takes over when that one ends.")
 
     def _announce(self, changes: Changes) -> None:

@@ -19,7 +19,8 @@ from tunefleet_common.spec.config import params_of
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.records import Changes, Pause, Run, Sweep
+from tunefleet_controller.scheduler.records import Changes, Pause, Sweep
+from tunefleet_controller.scheduler.run_record import Run
 
 
 def _named(fleet: Fleet, name: str) -> Sweep:
@@ -126,9 +127,9 @@ class Views:
             sweep, state, workers = fleet.sweeps[sweep_id], fleet.sweep_state(sweep_id), len(fleet.holders)
             runs = self._run_views(fleet, sweep)
             problems = {
-                run.checkpoint_problem
+                run.saves.checkpoint_problem
                 for run in fleet.in_shm.values()
-                if run.checkpoint_wanted and run.key.sweep == sweep_id
+                if run.saves.checkpoint_wanted and run.key.sweep == sweep_id
             }
             paused, slowed_by = _hindrances(fleet, sweep) if state in ("waiting", "running") else (None, [])
             problems.update(slowed_by)
@@ -164,9 +165,9 @@ class Views:
 
     def _run(self, sweep: Sweep, run: Run, params: space.Tree, worker: str | None) -> RunView:
         assert run.state != "deleted"
-        step = run.reported_step if run.leased or run.state == "diverged" else run.step
-        steps_left = (run.total_steps or 0) - step
-        metrics, scores = run.metrics, {metric: run.score(metric) for metric in sweep.objective}
+        step = run.progress.reported_step if run.leased or run.state == "diverged" else run.step
+        steps_left = (run.progress.total_steps or 0) - step
+        metrics, scores = run.progress.metrics, {metric: run.score(metric) for metric in sweep.objective}
         if run.model and run.is_evaluated_elsewhere:  # No model is shown with the score of other weights.
             metrics, scores = _without_evaluation(metrics), _without_evaluation(scores)
         return RunView(
@@ -174,26 +175,30 @@ class Views:
             state=run.state,
             params=params,
             step=step,
-            total_steps=run.total_steps,
+            total_steps=run.progress.total_steps,
             metrics=metrics,
-            evaluated_step=run.evaluated_step,
-            throughput=run.throughput,
+            evaluated_step=run.progress.evaluated_step,
+            throughput=run.progress.throughput,
             parent=run.parent,
             start=run.begins,
             starts_from=self._starts_from(run.key),
             score=scores[sweep.metric],
             scores=scores,
             baseline=sweep.baselines.get(run.start, {}).get(sweep.metric),
-            curve=[loss for _, loss in sorted(run.curve.items())],
-            seconds_left=run.seconds_per_step * steps_left if run.seconds_per_step and run.active else None,
+            curve=[loss for _, loss in sorted(run.progress.curve.items())],
+            seconds_left=run.progress.seconds_per_step * steps_left
+            if run.progress.seconds_per_step and run.active
+            else None,
             worker=worker,
-            retries=run.retries,
-            platforms=run.platforms,
+            retries=run.failures.retries,
+            platforms=run.progress.platforms,
             stopped_by=run.stopped_by,
             reason=run.reason,
-            error=run.error,
-            bad_input=run.bad_input,
+            error=run.failures.error,
+            bad_input=run.failures.is_bad_input,
             model=run.model and self._controller.store.url_of(run.model),
-            models={step: self._controller.store.url_of(location) for step, location in run.written.items()},
+            models={
+                step: self._controller.store.url_of(location) for step, location in run.saves.model_locations.items()
+            },
             saving=not run.active and run.has_work,
         )

@@ -45,7 +45,7 @@ class Bench:
 
     def task(self, **changes):
         nothing = dict.fromkeys(("state", "weights", "baseline")) | dict.fromkeys(("rungs", "evict"), ())
-        flags = dict.fromkeys(("judged_at_evaluations", "only_model", "alone"), False)
+        flags = dict.fromkeys(("judged_at_evaluations", "only_model", "needs_whole_gpu"), False)
         first = {"lease": "lease", "turn": 1, "purpose": "train", "run": RunKey("sweep", 1), "chunks": 1}
         return ChunkTask(**first | nothing | flags | {"config": self.config, "cadence": Cadence()} | changes)
 

@@ -3,17 +3,27 @@
 import copy
 import dataclasses
 import itertools
+from unittest import mock
 
 from tunefleet_common.protocol import messages as m
 from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import rung_step
 from tunefleet_controller.scheduler import events as e
 from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.lifecycle import TRANSITIONS
 from tunefleet_controller.scheduler.machine import Scheduler
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 
 LEASE_SECONDS = 30
 CHECKPOINT_SECONDS = 300
+
+
+def _set_if_allowed(run, name, value):
+    """Sees each change of a run's state, also those that a later change within the same event hides."""
+    if name == "state" and value != run.state:
+        assert value in TRANSITIONS[run.state], f"a {run.state} run became {value}"
+    object.__setattr__(run, name, value)
 
 
 class Simulation:
@@ -35,7 +45,8 @@ class Simulation:
         return self.scheduler.fleet
 
     def apply(self, event):
-        commands = self.scheduler.apply(event, self.now)
+        with mock.patch.object(Run, "__setattr__", _set_if_allowed):
+            commands = self.scheduler.apply(event, self.now)
         changes = self.fleet.take_changes()
         self.stored["sweeps"] |= {id: copy.deepcopy(self.fleet.sweeps[id]) for id in changes.sweeps}
         self.stored["runs"] |= {key: copy.deepcopy(self.fleet.run(key)) for key in changes.runs}
@@ -183,10 +194,10 @@ class Simulation:
 
     def copy(self, run):
         """The report of a janitor that has copied the run's snapshot."""
-        self.store_files.add(run.snapshot.id)
-        return m.Checkpointed(run=run.key, checkpoint=run.snapshot.model_copy(update={"host": None}))
+        self.store_files.add(run.saves.snapshot.id)
+        return m.Checkpointed(run=run.key, checkpoint=run.saves.snapshot.model_copy(update={"host": None}))
 
     def run_janitors(self):
         for run in list(self.fleet.in_shm.values()):
-            if run.checkpoint_wanted:
+            if run.saves.checkpoint_wanted:
                 self.apply(self.copy(run))

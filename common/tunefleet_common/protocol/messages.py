@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
 
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.policies import Cadence
@@ -123,11 +123,11 @@ class ChunkTask(Message):
     """The evaluation at step 0, if a run with the same start has made it."""
     evict: list[RunKey]
     """Runs that the worker holds live, but that have moved on or ended."""
-    alone: bool
+    needs_whole_gpu: bool = Field(validation_alias=AliasChoices("needs_whole_gpu", "alone"))  # Its name in format 1.
     """The run has lacked memory, so the worker keeps no other beside it."""
     unsaved_state: str | None = None
     """The id of a state that this worker is still writing. The run goes on from that one, in the worker's memory."""
-    saves_first: bool = False
+    must_write_alone: bool = False
     """Write the snapshot before taking another task."""
     is_evaluated: bool = False
     """Whether the run has been evaluated at `state`. If not, a task that only writes its model evaluates it too."""

@@ -26,7 +26,7 @@ from tunefleet_common.spec.config import (
 from tunefleet_common.spec.conflicts import conflicts
 from tunefleet_common.spec.ignored_settings import ineffective_settings
 from tunefleet_common.spec.policies import Cadence, Direction, Prune, Search, TrackerName
-from tunefleet_common.spec.run_count import Extent, Ruler
+from tunefleet_common.spec.run_count import SpaceMeasurer, SpaceSize
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree
 from tunefleet_common.spec.trainers import DEFAULT_TRAINER, TRAINERS, TrainerName
@@ -202,9 +202,9 @@ def check_run(
     return config
 
 
-def _measured(templates: Iterable[tuple[int, Tree]], faults: list[Fault]) -> tuple[dict[int, Tree], list[Extent]]:
+def _measured(templates: Iterable[tuple[int, Tree]], faults: list[Fault]) -> tuple[dict[int, Tree], list[SpaceSize]]:
     """Raises a SpecError as soon as it would take too many runs even to check each option once."""
-    ruler, kept, extents, runs, size = Ruler(), {}, [], 0, 0
+    ruler, kept, extents, runs, size = SpaceMeasurer(), {}, [], 0, 0
     for index, template in templates:
         kept[index] = template
         extents.append(extent := ruler.measure(template))
@@ -226,7 +226,7 @@ def _size_faults(runs: int, size: int) -> Iterator[Fault]:
         yield Fault((), f"{problem} Ask for fewer runs, or keep long texts in files.")
 
 
-def _search_faults(search: Search, spec: Tree, extents: list[Extent]) -> Iterator[Fault]:
+def _search_faults(search: Search, spec: Tree, extents: list[SpaceSize]) -> Iterator[Fault]:
     if search.method != "grid" and search.trials is None:
         yield Fault(("search", "trials"), f"a {search.method} search needs the number of runs to try, such as 20.")
     elif search.method != "grid" and search.trials:

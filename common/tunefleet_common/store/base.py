@@ -41,8 +41,9 @@ class Store(ABC):
         return found is not None
 
     def mark_format(self) -> None:
-        if not self.check_format():
-            self.write(layout.FORMAT, f"{formats.STORE}\n".encode())
+        """Marks an older store too, because an earlier release would misread what is written from now on."""
+        self.check_format()
+        self.write(layout.FORMAT, f"{formats.STORE}\n".encode())
 
     def require_reachable(self) -> None:
         """A folder whose mount has gone looks like one whose files have."""

@@ -5,9 +5,10 @@ from typing import Any
 from tunefleet_common.errors import InputError
 
 RECORDS = 2
-STORE = 1
+STORE = 2
 SNAPSHOT = 2
-"""Format 2 adds a second lease, pins of contents and kernels, and more of the optimizer. Format 1 reads as it is."""
+"""Format 2 groups the fields of a run's record. It adds a second lease, pins of contents and kernels, and more of the
+optimizer's state. The controller's `persistence/migrations.py` reads format 1."""
 
 RECORDS_KEY = "tunefleet:format"
 

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from tunefleet_common.store import Store, layout
 
 
-class Tenant(BaseModel):
+class StoreOwner(BaseModel):
     fleet: str
     beat: str | None = None
     """It changes while the fleet's controller runs, and is None once that has ended in order."""
@@ -13,6 +13,6 @@ class Tenant(BaseModel):
     """The longest time between two beats."""
 
 
-def read_tenant(store: Store) -> Tenant | None:
+def read_owner(store: Store) -> StoreOwner | None:
     text = store.find(layout.TENANT)
-    return Tenant.model_validate_json(text) if text else None
+    return StoreOwner.model_validate_json(text) if text else None

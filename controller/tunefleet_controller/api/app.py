@@ -14,7 +14,7 @@ from tunefleet_common.protocol.results import RunView, SweepView, reference_to
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import HubData, RunConfig, Start, Upload
 from tunefleet_controller.api.error_responses import RESPONSES, answer_errors
-from tunefleet_controller.api.middleware import PREFIX, Gate
+from tunefleet_controller.api.middleware import PREFIX, TokenAndSizeCheck
 from tunefleet_controller.api.result_routes import result_routes
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.events import Delete, Resume, Stop, UndoStop
@@ -59,7 +59,7 @@ class EvaluationRequest(BaseModel):
 def create_app(controller: Controller, views: Views, intake: Intake, token: str) -> FastAPI:
     # The generated documentation pages load scripts from the internet, and would need no token.
     app = FastAPI(title="tunefleet", version=version("tunefleet"), openapi_url=None)
-    app.add_middleware(Gate, token=token)
+    app.add_middleware(TokenAndSizeCheck, token=token)
     answer_errors(app)
     described_token = Depends(HTTPBearer())  # This puts it in the description. The gate checks it.
 

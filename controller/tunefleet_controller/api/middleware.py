@@ -20,7 +20,7 @@ _TOO_LARGE = (
 )
 
 
-class Gate:
+class TokenAndSizeCheck:
     """Refuses a request without the token before any of its body is read, and one that is too large once that shows.
 
     No cookie is ever taken for the token, and no other origin may send the header, so only our own page can steer.

@@ -10,15 +10,16 @@ from tunefleet_common.store import Store, layout
 from tunefleet_common.store.archive import read_history
 from tunefleet_common.store.definitions import StoredDefinitions
 from tunefleet_controller.persistence.definitions import Definitions
+from tunefleet_controller.persistence.migrations import StoredRun
 from tunefleet_controller.scheduler.events import Restored
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
 
 _READERS = 16
 
 
 class _Records(BaseModel):
     sweep: Sweep
-    runs: list[Run]
+    runs: list[StoredRun]
 
 
 def write_records(store: Store, sweep_id: str, sweep: bytes, runs: Iterable[bytes]) -> None:

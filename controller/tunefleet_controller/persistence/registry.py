@@ -13,6 +13,7 @@ from tunefleet_common.store import formats
 from tunefleet_common.store.definitions import RunDefinition, SweepDefinition
 from tunefleet_controller.persistence import history
 from tunefleet_controller.persistence.definitions import Definitions
+from tunefleet_controller.persistence.migrations import StoredRun
 from tunefleet_controller.scheduler.events import (
     Command,
     Dispatch,
@@ -24,7 +25,8 @@ from tunefleet_controller.scheduler.events import (
     Restart,
 )
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.records import Changes, Run, Sweep, Worker
+from tunefleet_controller.scheduler.records import Changes, Sweep, Worker
+from tunefleet_controller.scheduler.run_record import Run
 
 LOCK_SECONDS = 10
 BATCH = 256
@@ -36,7 +38,7 @@ _LEASES_ISSUED = "tunefleet:leases-issued"
 _SWEEPS, _RUNS, _WORKERS, _CONFIGS = (f"tunefleet:{name}" for name in ("sweeps", "runs", "workers", "configs"))
 _SPECS = "tunefleet:specs"
 _RECEIPT, _RECEIPT_SECONDS = "tunefleet:receipt:", 24 * 3600
-SWEEP, RUN, _WORKER = TypeAdapter(Sweep), TypeAdapter(Run), TypeAdapter(Worker)
+SWEEP, RUN, _WORKER = TypeAdapter(Sweep), TypeAdapter[Run](StoredRun), TypeAdapter(Worker)
 
 _UNLOCK = "if redis.call('get', KEYS[1]) == ARGV[1] then redis.call('del', KEYS[1]) end"
 
@@ -185,9 +187,9 @@ class Registry:
     def _write_snapshot_entry(self, pipe: Any, run: Run) -> None:
         """Keeps the snapshot registry in step with the run, and wakes the janitors that it concerns."""
         old, new = self._entries.pop(run.key, None), None
-        if run.snapshot:
-            status: Any = "written" if run.checkpointed else "wanted" if run.checkpoint_wanted else "none"
-            new = self._entries[run.key] = SnapshotEntry(run=run.key, snapshot=run.snapshot, checkpoint=status)
+        if run.saves.snapshot:
+            status: Any = "written" if run.checkpointed else "wanted" if run.saves.checkpoint_wanted else "none"
+            new = self._entries[run.key] = SnapshotEntry(run=run.key, snapshot=run.saves.snapshot, checkpoint=status)
         if new == old:
             return
         if new:

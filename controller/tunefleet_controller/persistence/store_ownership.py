@@ -9,18 +9,18 @@ from contextlib import suppress
 
 from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.store import Store, layout
-from tunefleet_common.store.ownership import Tenant, read_tenant
+from tunefleet_common.store.ownership import StoreOwner, read_owner
 
 log = logging.getLogger(__name__)
 
 
-class Tenancy:
+class StoreOwnership:
     def __init__(self, store: Store, seconds: float) -> None:
         self._store, self._seconds = store, seconds
         self._lock = threading.Lock()
         self._fleet: str | None = None
         self._seen_at = 0.0
-        self._watched: tuple[Tenant, float] | None = None
+        self._watched: tuple[StoreOwner, float] | None = None
         """Another fleet's mark, and since when it has been so."""
 
     def take(self, fleet: str, has_sweeps: bool) -> None:
@@ -28,18 +28,18 @@ class Tenancy:
         with self._lock:
             if self._fleet == fleet:
                 return
-            tenant = read_tenant(self._store)
-            if has_sweeps and (tenant is None or tenant.fleet != fleet):
-                raise InputError(self._mismatch(tenant))
-            if tenant and tenant.beat and tenant.fleet not in (fleet, self._fleet):
-                self._await_silence(tenant)
+            owner = read_owner(self._store)
+            if has_sweeps and (owner is None or owner.fleet != fleet):
+                raise InputError(self._mismatch(owner))
+            if owner and owner.beat and owner.fleet not in (fleet, self._fleet):
+                self._await_silence(owner)
             with suppress(*[OSError] * has_sweeps):  # A fleet must start on a full disk, so that it can be freed.
                 self._store.mark_format()
                 self._write(fleet, secrets.token_hex(4))
             self._fleet, self._watched = fleet, None
 
-    def _mismatch(self, tenant: Tenant | None) -> str:
-        if tenant is None:
+    def _mismatch(self, owner: StoreOwner | None) -> str:
+        if owner is None:
             return (
                 f"The store {self._store.url} holds nothing of this fleet's sweeps. Set TUNEFLEET_STORE back, or copy "
                 "the old store's files there, or start another fleet with a new TUNEFLEET_HOME or an empty Redis."
@@ -49,19 +49,19 @@ class Tenancy:
             "that store holds, start with a new TUNEFLEET_HOME or an empty Redis."
         )
 
-    def _await_silence(self, tenant: Tenant) -> None:
-        seen, since = self._watched = self._watched or (tenant, time.monotonic())
-        if seen != tenant:
+    def _await_silence(self, owner: StoreOwner) -> None:
+        seen, since = self._watched = self._watched or (owner, time.monotonic())
+        if seen != owner:
             raise InputError(
                 f"Another fleet is using the store {self._store.url}. Set TUNEFLEET_URL to its controller, or stop it, "
                 "or give this fleet another TUNEFLEET_STORE."
             )
-        if time.monotonic() - since < tenant.seconds:
-            raise FleetError(f"The store's last fleet did not stop in order, so it gets {tenant.seconds:g} s to show.")
+        if time.monotonic() - since < owner.seconds:
+            raise FleetError(f"The store's last fleet did not stop in order, so it gets {owner.seconds:g} s to show.")
 
     def _write(self, fleet: str, beat: str | None) -> None:
         self._store.write(
-            layout.TENANT, Tenant(fleet=fleet, beat=beat, seconds=self._seconds).model_dump_json().encode()
+            layout.TENANT, StoreOwner(fleet=fleet, beat=beat, seconds=self._seconds).model_dump_json().encode()
         )
 
     def require(self) -> None:
@@ -73,7 +73,7 @@ class Tenancy:
 
     def _look(self) -> None:
         """Ends the process if the store was taken while it could not be reached."""
-        if self._fleet and (tenant := read_tenant(self._store)) and tenant.fleet != self._fleet:
+        if self._fleet and (owner := read_owner(self._store)) and owner.fleet != self._fleet:
             log.error("Another fleet has taken the store %s, so this controller ends.", self._store.url)
             os._exit(2)
         self._seen_at = time.monotonic()

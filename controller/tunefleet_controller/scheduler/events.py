@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from tunefleet_common.protocol.messages import ChunkSpan, Report, Row, RunKey, Saved, Values
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 
 
 @dataclass(frozen=True)

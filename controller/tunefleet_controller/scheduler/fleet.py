@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.results import SweepState
-from tunefleet_controller.scheduler.records import Changes, Run, Sweep, Worker
-from tunefleet_controller.scheduler.run_queue import Line
+from tunefleet_controller.scheduler.records import Changes, Sweep, Worker
+from tunefleet_controller.scheduler.run_queue import RunQueue
+from tunefleet_controller.scheduler.run_record import Run
 
 
 class Fleet:
@@ -24,7 +25,7 @@ class Fleet:
         self.workers = {worker.info.id: worker for worker in workers}
         self.holders = {lease.id: worker for worker in self.workers.values() for lease in worker.leases}
         self.free = {id: worker for id, worker in self.workers.items() if worker.free}
-        self.lines: defaultdict[str, Line] = defaultdict(Line)
+        self.queues: defaultdict[str, RunQueue] = defaultdict(RunQueue)
         self.running: defaultdict[str, set[int]] = defaultdict(set)
         self.held: defaultdict[str, set[int]] = defaultdict(set)
         self.runs: dict[str, dict[int, Run]] = {sweep: {} for sweep in self.sweeps}
@@ -41,7 +42,7 @@ class Fleet:
         """Runs whose changes the scheduler has yet to follow up."""
         self._queued: dict[str, dict[int, Run]] = {}
         self.changes = Changes()
-        ordered = sorted(runs, key=lambda run: (not run.leased, run.total_steps is None, run.key))
+        ordered = sorted(runs, key=lambda run: (not run.leased, run.progress.total_steps is None, run.key))
         for run in ordered:
             self.index(run)
         self.changes = Changes()
@@ -79,9 +80,9 @@ class Fleet:
         self.changes.runs.add(run.key)
         self.runs[sweep][number] = run
         if run.parent is None:
-            self.cohorts.setdefault((sweep, run.cohort), {})[number] = run
+            self.cohorts.setdefault((sweep, run.pruning.cohort), {})[number] = run
         for runs, belongs in (
-            (self.in_shm, run.snapshot),
+            (self.in_shm, run.saves.snapshot),
             (self.winding_up, run.has_work and not run.active),
             (self.awaiting, run.awaits_parent and run.active),
         ):
@@ -95,7 +96,7 @@ class Fleet:
         if not run.active:
             admitted.pop(number, None)
             queued.pop(number, None)
-        elif run.spared or run.leased:
+        elif run.pruning.is_exempt or run.leased:
             admitted[number] = queued.pop(number, run)
         elif number not in admitted:
             queued[number] = run
@@ -104,21 +105,21 @@ class Fleet:
             first = next(iter(queued))
             admitted[first] = queued.pop(first)
             self._line_up(admitted[first], True)
-            if admitted[first].rungs:  # It has yet to be judged there.
+            if admitted[first].pruning.rung_scores:  # The run has yet to be judged there.
                 self.unsettled[admitted[first].key] = admitted[first]
         if not admitted:
             del self.admitted[sweep]
 
     def _line_up(self, run: Run, admitted: bool) -> None:
         sweep, number = run.key
-        is_on_device = run.leased and not run.saving
-        for numbers, belongs in ((self.running[sweep], is_on_device), (self.held[sweep], run.held)):
+        is_on_device = run.leased and not run.saves.writing
+        for numbers, belongs in ((self.running[sweep], is_on_device), (self.held[sweep], run.pruning.is_held)):
             (numbers.add if admitted and belongs else numbers.discard)(number)
         is_ready = not run.leased or self.sweeps[sweep].may_go_on_unsaved(run)
-        if admitted and is_ready and not (run.held or run.awaits_parent):
-            self.lines[sweep].put(run, self.sweeps[sweep].progress(run))
+        if admitted and is_ready and not (run.pruning.is_held or run.awaits_parent):
+            self.queues[sweep].put(run, self.sweeps[sweep].progress(run))
         else:
-            self.lines[sweep].remove(number)
+            self.queues[sweep].remove(number)
 
     def _has_room(self, sweep: str) -> bool:
         """Runs that all wait at a rung make room, since the one that they wait for may be outside."""

@@ -1,7 +1,8 @@
 """Sets a worker aside when its tasks fail and the same runs then succeed on other workers."""
 
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.records import Pause, Run, Worker
+from tunefleet_controller.scheduler.records import Pause, Worker
+from tunefleet_controller.scheduler.run_record import Run
 
 FAILURES_TO_SET_ASIDE = 3
 LONGEST_PAUSE = 3600
@@ -25,7 +26,7 @@ def note_success(fleet: Fleet, worker: Worker, run: Run, now: float, shortest_pa
     """Call it before the run's new state is committed, which forgets the run's failures."""
     if worker.failures:
         clear(fleet, worker)
-    for other in fleet.workers.values() if run.strikes else ():
+    for other in fleet.workers.values() if run.failures.since_commit else ():
         if run.key in other.failed_runs and other.failures >= FAILURES_TO_SET_ASIDE:
             _set_aside(fleet, other, now, shortest_pause)
 
@@ -33,7 +34,7 @@ def note_success(fleet: Fleet, worker: Worker, run: Run, now: float, shortest_pa
 def _set_aside(fleet: Fleet, worker: Worker, now: float, shortest_pause: float) -> None:
     worker.pause.begin(str(worker.pause.reason), now, shortest_pause, LONGEST_PAUSE)
     for run in filter(None, map(fleet.find, worker.failed_runs)):
-        run.alone = False  # The lack of memory was this worker's.
+        run.failures.needs_whole_gpu = False  # The lack of memory was this worker's.
         fleet.touch(run)
     worker.failed_runs = []
     fleet.touch_worker(worker)

@@ -23,8 +23,8 @@ class Hosts:
         """A host whose last worker has left in order frees its shared memory."""
         if host not in self._with_workers():
             for run in list(self._fleet.in_shm.values()):
-                if run.snapshot and run.snapshot.host == host:
-                    run.snapshot = None
+                if run.saves.snapshot and run.saves.snapshot.host == host:
+                    run.saves.snapshot = None
                     self._fleet.touch(run)
 
     def review(self, now: float) -> None:
@@ -33,9 +33,9 @@ class Hosts:
         present = self._with_workers() | {host for host, heard_at in self._heard_at.items() if heard_at >= cutoff}
         has_listened = self._recovered_at < cutoff
         for run in list(self._fleet.in_shm.values()):
-            is_silent = run.snapshot is not None and run.snapshot.host not in present
-            if is_silent != run.stranded and (has_listened or not is_silent):
-                run.stranded = is_silent
+            is_silent = run.saves.snapshot is not None and run.saves.snapshot.host not in present
+            if is_silent != run.saves.is_stranded and (has_listened or not is_silent):
+                run.saves.is_stranded = is_silent
                 self._fleet.touch(run)
 
     def _with_workers(self) -> set[str]:

@@ -37,7 +37,8 @@ from tunefleet_controller.scheduler.events import (
 )
 from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.hosts import Hosts
-from tunefleet_controller.scheduler.records import Lease, Run, Saving, Worker
+from tunefleet_controller.scheduler.records import Lease, Worker
+from tunefleet_controller.scheduler.run_record import Run, SnapshotWrite
 
 
 class Scheduler:
@@ -68,7 +69,7 @@ class Scheduler:
                     self.fleet.touch(run)
             case Secure():
                 run = self.fleet.run(event.run)
-                run.checkpoint_due_at = run.reported_step if run.leased else run.step
+                run.saves.checkpoint_due_at = run.progress.reported_step if run.leased else run.step
                 self._interrupt(run, if_past=run.step)
                 self.fleet.touch(run)
             case Tick():
@@ -90,13 +91,13 @@ class Scheduler:
         if chosen := placement.next_placement(self.fleet):
             self._place(*chosen)
         elif run := placement.next_move(self.fleet):
-            run.moving = True
+            run.saves.is_moving = True
             self.fleet.touch(run)
         return bool(chosen or run)
 
     def _place(self, worker: Worker, run: Run) -> None:
-        if run.snapshot and run.snapshot.host != worker.info.host and not run.checkpointed:
-            run.snapshot = None  # It is stranded. From its checkpoint it has another place in line.
+        if run.saves.snapshot and run.saves.snapshot.host != worker.info.host and not run.checkpointed:
+            run.saves.snapshot = None  # It is stranded. From its checkpoint it has another place in line.
             self.fleet.touch(run)
         else:
             self._grant(worker, run)
@@ -133,7 +134,7 @@ class Scheduler:
 
     def _interrupt(self, run: Run, if_past: int = -1) -> None:
         """Has the run handed back at its next step, if it is training and has reported a step past `if_past`."""
-        for worker in self.fleet.holders.values() if run.reported_step > if_past else ():
+        for worker in self.fleet.holders.values() if run.progress.reported_step > if_past else ():
             lease = worker.lease
             if lease and lease.run == run.key and not lease.interrupted and not lease.only_model:
                 lease.interrupted = True
@@ -212,8 +213,8 @@ class Scheduler:
     def _on_recovered(self) -> None:
         for runs in self.fleet.admitted.values():
             for run in runs.values():
-                if run.unsaved_since is not None:  # The clock starts anew at a reboot.
-                    run.unsaved_since = min(run.unsaved_since, self._now)
+                if run.saves.unsaved_since is not None:  # The clock starts anew at a reboot.
+                    run.saves.unsaved_since = min(run.saves.unsaved_since, self._now)
         self._end_pauses(math.inf)
         self._hosts.note_recovered(self._now)
         for worker in self.fleet.workers.values():
@@ -228,15 +229,18 @@ class Scheduler:
     def _grant(self, worker: Worker, run: Run) -> None:
         self.fleet.leases_issued += 1
         lease = Lease(f"{self.fleet.id}-{self.fleet.leases_issued}", run.key, self._now, self._now)
-        lease.only_model, lease.unsaved_state = not run.active, run.saving.state_id if run.saving else None
+        lease.only_model, lease.unsaved_state = (
+            not run.active,
+            run.saves.writing.state_id if run.saves.writing else None,
+        )
         worker.lease, self.fleet.holders[lease.id] = lease, worker
         self.fleet.touch_worker(worker)
-        if run.snapshot and run.snapshot.host != worker.info.host:
-            run.snapshot = None  # It moves through its checkpoint.
-        run.reported_step, run.turns = run.latest_step, run.turns + 1
-        run.leased, run.moving, run.stranded, run.saving = True, False, False, None
-        if run.unsaved_since is None:
-            run.unsaved_since = self._now
+        if run.saves.snapshot and run.saves.snapshot.host != worker.info.host:
+            run.saves.snapshot = None  # It moves through its checkpoint.
+        run.progress.reported_step, run.turns = run.latest_step, run.turns + 1
+        run.leased, run.saves.is_moving, run.saves.is_stranded, run.saves.writing = True, False, False, None
+        if run.saves.unsaved_since is None:
+            run.saves.unsaved_since = self._now
         self.fleet.touch(run)
         self._dispatch(worker, lease)
 
@@ -262,7 +266,7 @@ class Scheduler:
         if lease is worker.lease:
             self._free_device(worker, lease)
         else:
-            worker.saving = run.saving = None
+            worker.saving = run.saves.writing = None
             self.fleet.touch_worker(worker)
         del self.fleet.holders[lease.id]
         self._commands.append(Release(lease.id))
@@ -282,8 +286,8 @@ class Scheduler:
         """The fault may be that of the task which ran meanwhile, so it does not count against the run."""
         if worker.saving:
             run = self._release(worker, worker.saving)
-            run.saves_first = True
-            run.retries += not run.leased
+            run.saves.must_write_alone = True
+            run.failures.retries += not run.leased
 
     def _take_back_all(self, worker: Worker, reason: str) -> None:
         self._give_up_saving(worker)
@@ -323,7 +327,7 @@ class Scheduler:
                 self._free_device(worker, lease)
                 worker.saving, worker.holdings, lease.confirmed_at = lease, report.holdings, self._now
                 is_live = (run.key, report.state_id) in report.holdings.live
-                run.saving = Saving(worker.info.id, report.state_id, report.step, is_live)
+                run.saves.writing = SnapshotWrite(worker.info.id, report.state_id, report.step, is_live)
             case ChunkDone():
                 if report.state or sweep.purpose != "train":
                     self._note_success(worker, run)

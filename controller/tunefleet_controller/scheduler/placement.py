@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.records import Run, Worker
+from tunefleet_controller.scheduler.records import Worker
 from tunefleet_controller.scheduler.run_queue import Needs
+from tunefleet_controller.scheduler.run_record import Run
 
 
 def able_workers(fleet: Fleet, needs: Needs) -> list[Worker]:
@@ -39,7 +40,7 @@ def _free_for(fleet: Fleet, sweep: str) -> list[Worker]:
 
 def _by_share(fleet: Fleet) -> list[str]:
     """The sweeps with runs in line: first the one with the fewest workers, then the one that has had the least time."""
-    waiting = (sweep for sweep in fleet.admitted if fleet.lines[sweep].places)
+    waiting = (sweep for sweep in fleet.admitted if fleet.queues[sweep].places)
     return sorted(waiting, key=lambda sweep: (len(fleet.running[sweep]), fleet.sweeps[sweep].seconds_served, sweep))
 
 
@@ -53,8 +54,8 @@ def live_runs(fleet: Fleet, worker: Worker) -> set[RunKey]:
 
 
 def _latest_state_id(run: Run) -> str | None:
-    if run.saving:
-        return run.saving.state_id
+    if run.saves.writing:
+        return run.saves.writing.state_id
     return run.saved.id if run.saved else None
 
 
@@ -82,7 +83,7 @@ def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
 
 def _options(fleet: Fleet, sweep: str, worker: Worker, moving: bool) -> Iterator[tuple[float, bool, bool, int, str]]:
     """The runs among which the worker's best is, each as a key to compare."""
-    line = fleet.lines[sweep]
+    line = fleet.queues[sweep]
     live = {key.run for key in live_runs(fleet, worker) if key.sweep == sweep and key.run in line.places}
     for needs, (progress, number) in (*line.heads(), *(line.places[number] for number in live)):
         if needs.moving == moving and _can_take(fleet, worker, needs):
@@ -97,11 +98,11 @@ def next_move(fleet: Fleet) -> Run | None:
     sweeps = _by_share(fleet) if fleet.free else []
     for sweep in sweeps:
         idle = _free_for(fleet, sweep)
-        on_their_way = sum(fleet.lines[each].count_moving() for each in sweeps)
+        on_their_way = sum(fleet.queues[each].count_moving() for each in sweeps)
         places = [
             place
-            for needs, place in fleet.lines[sweep].tails()
-            if not (needs.worker or fleet.runs[sweep][place[1]].moving)
+            for needs, place in fleet.queues[sweep].tails()
+            if not (needs.worker or fleet.runs[sweep][place[1]].saves.is_moving)
             and sum(_fits(fleet, worker, needs) for worker in idle) > on_their_way
         ]
         if places:

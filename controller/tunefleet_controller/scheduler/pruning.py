@@ -6,7 +6,8 @@ from tunefleet_common.protocol.results import badness
 from tunefleet_common.spec.objectives import LOGGED_LATE
 from tunefleet_common.spec.policies import Halving, Plateau, rung_step
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 
 
 def _shown(score: float | None) -> str:
@@ -14,60 +15,66 @@ def _shown(score: float | None) -> str:
 
 
 def note_rungs(sweep: Sweep, run: Run) -> None:
-    """Called when the run has committed a state. One that has ended early comes to every rung as it stands."""
+    """Called when the run has committed a state. A run that has ended early reaches every rung with its last score."""
+    total = run.progress.total_steps
     for rung in sweep.rungs:
-        if run.state == "completed" or (run.total_steps and run.step >= rung_step(rung, run.total_steps)):
-            run.rungs.setdefault(rung, run.score(sweep.metric))
+        if run.state == "completed" or (total and run.step >= rung_step(rung, total)):
+            run.pruning.rung_scores.setdefault(rung, run.score(sweep.metric))
 
 
 def note_score(sweep: Sweep, run: Run, step: int, score: float | None) -> None:
     """Called with each new value of the objective. A step that is trained again counts once."""
-    if not isinstance(sweep.prune, Plateau) or step <= run.scored_step:
+    record = run.pruning
+    if not isinstance(sweep.prune, Plateau) or step <= record.scored_step:
         return
-    run.scored_step, direction = step, sweep.objective[sweep.metric]
-    if badness(score, direction) < badness(run.best_score, direction) - sweep.prune.min_delta:
-        run.best_score, run.scores_since_best = score, 0
+    record.scored_step, direction = step, sweep.objective[sweep.metric]
+    if badness(score, direction) < badness(record.best_score, direction) - sweep.prune.min_delta:
+        record.best_score, record.scores_since_best = score, 0
         return
-    run.scores_since_best += 1
-    if run.scores_since_best >= sweep.prune.patience and run.active and not run.spared:
+    record.scores_since_best += 1
+    if record.scores_since_best >= sweep.prune.patience and run.active and not record.is_exempt:
         run.state = "pruned"
-        run.reason = f"{sweep.metric} did not improve on {_shown(run.best_score)} in {run.scores_since_best} tries"
+        best, tries = _shown(record.best_score), record.scores_since_best
+        run.reason = f"{sweep.metric} did not improve on {best} in {tries} tries"
 
 
 def review(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
-    """Holds each run that has come to a rung, or judges it if all of its cohort that can still arrive has."""
-    numbers = {run.key.run for run in changed if run.held or _rung_reached(sweep, run) is not None}
-    if numbers or any(run.spared or not run.active for run in changed):  # The others may have waited for these.
+    """Holds each run that has reached a rung, and judges the run once the rest of its cohort has arrived or ended."""
+    numbers = {run.key.run for run in changed if run.pruning.is_held or _rung_reached(sweep, run) is not None}
+    has_left_cohort = any(run.pruning.is_exempt or not run.active for run in changed)
+    if numbers or has_left_cohort:  # The held runs may have been waiting for the changed runs.
         numbers |= fleet.held[sweep.id]
     bars: dict[tuple[int, float], tuple[float | None, int] | None] = {}
     for run in [
         fleet.runs[sweep.id][number] for number in sorted(numbers) if number in fleet.admitted.get(sweep.id, ())
     ]:
         rung = _rung_reached(sweep, run)
-        if rung is not None and (run.cohort, rung) not in bars:
-            bars[run.cohort, rung] = _bar(fleet, sweep, run.cohort, rung)
-        bar = None if rung is None else bars[run.cohort, rung]
+        if rung is not None and (run.pruning.cohort, rung) not in bars:
+            bars[run.pruning.cohort, rung] = _bar(fleet, sweep, run.pruning.cohort, rung)
+        bar = None if rung is None else bars[run.pruning.cohort, rung]
         held = rung is not None and bar is None
         if rung is not None and bar is not None:
             direction = sweep.objective[sweep.metric]
-            if (badness(run.rungs[rung], direction), run.key.run) <= (badness(bar[0], direction), bar[1]):
-                run.cleared = rung
+            if (badness(run.pruning.rung_scores[rung], direction), run.key.run) <= (badness(bar[0], direction), bar[1]):
+                run.pruning.cleared_rung = rung
             else:
                 run.state = "pruned"
                 run.reason = (
-                    f"at {rung:.1%} of its steps its {sweep.metric} was {_shown(run.rungs[rung])}, "
+                    f"at {rung:.1%} of its steps its {sweep.metric} was {_shown(run.pruning.rung_scores[rung])}, "
                     f"and the last run to be kept had {_shown(bar[0])}"
                 )
-        if bar is not None or held != run.held:
-            run.held = held
+        if bar is not None or held != run.pruning.is_held:
+            run.pruning.is_held = held
             fleet.touch(run)
     _require_objectives(fleet, sweep, changed)
 
 
 def _rung_reached(sweep: Sweep, run: Run) -> float | None:
-    return (
-        None if run.spared else next((rung for rung in sweep.rungs if rung > run.cleared and rung in run.rungs), None)
-    )
+    """The first rung at which the run has yet to be judged."""
+    if run.pruning.is_exempt:
+        return None
+    reached = (rung for rung in sweep.rungs if rung in run.pruning.rung_scores)
+    return next((rung for rung in reached if rung > run.pruning.cleared_rung), None)
 
 
 def _bar(fleet: Fleet, sweep: Sweep, cohort: int, rung: float) -> tuple[float | None, int] | None:
@@ -77,11 +84,11 @@ def _bar(fleet: Fleet, sweep: Sweep, cohort: int, rung: float) -> tuple[float | 
         members = fleet.cohorts[sweep.id, cohort].values()
         if cohort == sweep.cohort and len(members) < sweep.concurrent and sweep.trials_left and not sweep.stopped:
             return None
-        rivals = [run for run in members if not run.spared and (run.active or run.state == "completed")]
-        if any(run.active and run.cleared < rung and _rung_reached(sweep, run) != rung for run in rivals):
+        rivals = [run for run in members if not run.pruning.is_exempt and (run.active or run.state == "completed")]
+        if any(run.active and run.pruning.cleared_rung < rung and _rung_reached(sweep, run) != rung for run in rivals):
             return None
         direction = sweep.objective[sweep.metric]
-        scores = [(run.rungs.get(rung, run.score(sweep.metric)), run.key.run) for run in rivals]
+        scores = [(run.pruning.rung_scores.get(rung, run.score(sweep.metric)), run.key.run) for run in rivals]
         scores.sort(key=lambda pair: (badness(pair[0], direction), pair[1]))
         sweep.bars[key] = scores[max(1, math.ceil(len(scores) * sweep.prune.keep - 1e-9)) - 1]
         fleet.touch_sweep(sweep)
@@ -100,17 +107,17 @@ def _require_objectives(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
         lacking = {run.start for run in (*changed, *admitted) if _lacks(run, metric)}
         if all(run.start in lacking for run in admitted):
             runs = fleet.runs[sweep.id].values()
-            logged = sorted({name for run in runs for name in (*run.metrics, *run.means)})
+            logged = sorted({name for run in runs for name in (*run.progress.metrics, *run.progress.means)})
             if metric not in logged:
                 sweep.trials_left, sweep.misnamed_objective = 0, True
                 fleet.touch_sweep(sweep)
                 for run in [run for run in runs if run.active]:
-                    run.state, run.bad_input = "failed", True
-                    run.error = f"No run logs the objective '{metric}'. The runs log: {', '.join(logged)}."
+                    run.state, run.failures.is_bad_input = "failed", True
+                    run.failures.error = f"No run logs the objective '{metric}'. The runs log: {', '.join(logged)}."
                     fleet.touch(run)
                 return
 
 
 def _lacks(run: Run, metric: str) -> bool:
-    could_have = "eval_loss" in run.metrics if metric.startswith("eval_") else bool(run.means)
-    return could_have and metric not in run.metrics and metric not in run.means
+    could_have = "eval_loss" in run.progress.metrics if metric.startswith("eval_") else bool(run.progress.means)
+    return could_have and metric not in run.progress.metrics and metric not in run.progress.means

@@ -1,9 +1,10 @@
 """What a worker's reports do to the run that it has leased."""
 
 from tunefleet_common.protocol.messages import ChunkDone, ModelWritten, Platform, Progress
-from tunefleet_controller.scheduler import pruning, saves
+from tunefleet_controller.scheduler import lifecycle, pruning, saves
 from tunefleet_controller.scheduler.events import Command, RecordRows, RecordSpan, RemoveFromStore
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 
 CURVE_POINTS = 24
 
@@ -12,15 +13,16 @@ def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model:
     """With `only_model` it has the evaluation of a stopped run, which must not sway pruning if the run is resumed."""
     if host in sweep.pauses and not sweep.is_paused_on(host):
         sweep.pauses[host].reason = None
-    run.reported_step, run.total_steps, run.missing_since = report.step, report.total_steps, None
-    run.seconds_per_step = report.seconds_per_step or run.seconds_per_step
-    run.throughput |= report.throughput
+    run.saves.missing_since = None
+    run.progress.reported_step, run.progress.total_steps = report.step, report.total_steps
+    run.progress.seconds_per_step = report.seconds_per_step or run.progress.seconds_per_step
+    run.progress.throughput |= report.throughput
     for row in report.rows:
-        run.metrics |= row.values
+        run.progress.metrics |= row.values
         if "eval_loss" in row.values:
-            run.evaluated_step = row.step
+            run.progress.evaluated_step = row.step
         if (loss := row.values.get("loss")) is not None:
-            run.curve[(row.step - 1) * CURVE_POINTS // report.total_steps] = loss
+            run.progress.curve[(row.step - 1) * CURVE_POINTS // report.total_steps] = loss
         if row.step == 0:
             sweep.baselines.setdefault(run.start, row.values)
         if sweep.metric.startswith("eval_") and sweep.metric in row.values and not only_model:
@@ -32,10 +34,10 @@ def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model:
 
 
 def _note_platform(sweep: Sweep, run: Run, platform: Platform, is_at_start: bool) -> None:
-    if is_at_start or not run.platforms:
-        run.platforms = [platform]
-    elif platform not in run.platforms:
-        first, run.platforms = run.platforms[0], [*run.platforms, platform]
+    if is_at_start or not run.progress.platforms:
+        run.progress.platforms = [platform]
+    elif platform not in run.progress.platforms:
+        first, run.progress.platforms = run.progress.platforms[0], [*run.progress.platforms, platform]
         sweep.warn(
             [
                 f"A run that began with torch {first.torch} on {first.device} goes on with torch {platform.torch} on "
@@ -45,20 +47,22 @@ def _note_platform(sweep: Sweep, run: Run, platform: Platform, is_at_start: bool
 
 
 def on_model(run: Run, report: ModelWritten) -> list[Command]:
-    replaced = [run.written[report.step]] if run.written.get(report.step, report.location) != report.location else []
-    run.written[report.step] = report.location
-    surplus: list[int] = []
+    locations, obsolete = run.saves.model_locations, []
+    if locations.get(report.step, report.location) != report.location:
+        obsolete.append(locations[report.step])
+    locations[report.step] = report.location
     if report.keep:
-        steps = sorted({*run.rotating, report.step})
-        surplus, run.rotating = steps[: -report.keep], steps[-report.keep :]
-    return [RemoveFromStore(run.key, location) for location in (*replaced, *map(run.written.pop, surplus))]
+        steps = sorted({*run.saves.rotating_steps, report.step})
+        run.saves.rotating_steps = steps[-report.keep :]
+        obsolete += [locations.pop(step) for step in steps[: -report.keep]]
+    return [RemoveFromStore(run.key, location) for location in obsolete]
 
 
 def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) -> list[Command]:
     if not sweep.is_paused_on(host):
         sweep.pauses.pop(host, None)
     sweep.warn(report.warnings)
-    run.means = report.means or run.means
+    run.progress.means = report.means or run.progress.means
     commands = saves.commit_state(run, report.state, now, report.checkpoint_due) if report.state else []
     if report.span:
         commands.append(RecordSpan(run.key, report.span))
@@ -67,8 +71,16 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) ->
     if report.model:
         commands += on_model(run, ModelWritten(lease=report.lease, step=run.step, location=report.model))
     # A stop that comes during the last step comes too late.
-    if (report.model or (sweep.purpose != "train" and run.metrics)) and run.state != "deleted":
-        run.state, run.stopped_by, run.reason, run.error, run.bad_input = "completed", None, None, None, False
+    if (report.model or (sweep.purpose != "train" and run.progress.metrics)) and lifecycle.allows(
+        run.state, "completed"
+    ):
+        run.state, run.stopped_by, run.reason, run.failures.error, run.failures.is_bad_input = (
+            "completed",
+            None,
+            None,
+            None,
+            False,
+        )
     if report.state:
         pruning.note_rungs(sweep, run)
     return commands

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tunefleet_controller.scheduler.records import Run
+from tunefleet_controller.scheduler.run_record import Run
 
 
 class Needs(NamedTuple):
@@ -22,10 +22,15 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, run: Run) -> "Needs":
-        moving = run.moving and not (run.checkpoint_problem or run.stranded)
-        host = run.snapshot.host if run.snapshot and not run.stranded else None
+        moving = run.saves.is_moving and not (run.saves.checkpoint_problem or run.saves.is_stranded)
+        host = run.saves.snapshot.host if run.saves.snapshot and not run.saves.is_stranded else None
         return cls(
-            host, run.saving.worker if run.saving else None, moving, run.outgrown, run.needs_sound_worker, run.models[0]
+            host,
+            run.saves.writing.worker if run.saves.writing else None,
+            moving,
+            run.failures.outgrown_memory,
+            run.needs_sound_worker,
+            run.models[0],
         )
 
 
@@ -33,7 +38,7 @@ Place = tuple[float, int]
 """A run's progress and its number."""
 
 
-class Line:
+class RunQueue:
     def __init__(self) -> None:
         self.places: dict[int, tuple[Needs, Place]] = {}
         self._groups: dict[Needs, list[Place]] = {}

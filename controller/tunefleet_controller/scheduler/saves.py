@@ -2,7 +2,8 @@
 
 from tunefleet_common.protocol.messages import Checkpointed, CheckpointFailed, JanitorReport, Logged, Saved, curves_of
 from tunefleet_controller.scheduler.events import Command, Forget, RemoveFromStore
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 
 _WENT_BACK = "has lost its state"
 _MOST_WARNINGS = 5
@@ -10,19 +11,19 @@ _MOST_WARNINGS = 5
 
 def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> list[Command]:
     """Commits what a worker wrote: a snapshot or, if shared memory had no room, a checkpoint."""
-    run.strikes, run.saves_first = {}, False
-    logged = Logged(metrics=run.metrics, means=run.means, evaluated_step=run.evaluated_step)
+    run.failures.since_commit, run.saves.must_write_alone = {}, False
+    logged = Logged(metrics=run.progress.metrics, means=run.progress.means, evaluated_step=run.progress.evaluated_step)
     state = state.model_copy(update={"logged": logged})
-    if state.step > run.furthest_step:
-        run.furthest_step, run.setbacks = state.step, 0
+    if state.step > run.progress.furthest_step:
+        run.progress.furthest_step, run.failures.since_furthest_step = state.step, 0
     if checkpoint_due:
-        run.checkpoint_due_at = max(run.checkpoint_due_at, state.step)
+        run.saves.checkpoint_due_at = max(run.saves.checkpoint_due_at, state.step)
     if state.host is None:
-        run.snapshot = None
+        run.saves.snapshot = None
         return _replace_checkpoint(run, state, now)
-    run.snapshot = state
-    if run.unsaved_since is None:
-        run.unsaved_since = now
+    run.saves.snapshot = state
+    if run.saves.unsaved_since is None:
+        run.saves.unsaved_since = now
     return []
 
 
@@ -30,40 +31,40 @@ def on_janitors_report(run: Run, report: JanitorReport, now: float) -> list[Comm
     if isinstance(report, Checkpointed):
         return _commit_checkpoint(run, report.checkpoint, now)
     if isinstance(report, CheckpointFailed):
-        run.checkpoint_problem = report.message
-    elif run.snapshot and run.snapshot.id == report.id and not run.leased:  # A worker may have read it in time.
-        run.snapshot = None
+        run.saves.checkpoint_problem = report.message
+    elif run.saves.snapshot and run.saves.snapshot.id == report.id and not run.leased:
+        run.saves.snapshot = None  # A leased run keeps the snapshot, because its worker may have read it in time.
     return []
 
 
 def _commit_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
     """Commits a janitor's copy, unless the run has a later one or has gone back to before it."""
-    if run.checkpoint and run.checkpoint.id == checkpoint.id:
+    if run.saves.checkpoint and run.saves.checkpoint.id == checkpoint.id:
         return []
-    current = run.snapshot is not None and run.snapshot.id == checkpoint.id
-    if current or (run.checkpoint.step if run.checkpoint else 0) < checkpoint.step < run.step:
+    current = run.saves.snapshot is not None and run.saves.snapshot.id == checkpoint.id
+    if current or (run.saves.checkpoint.step if run.saves.checkpoint else 0) < checkpoint.step < run.step:
         return _replace_checkpoint(run, checkpoint, now)
     return [RemoveFromStore(run.key, checkpoint.location)]
 
 
 def _replace_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
-    old, run.checkpoint, run.checkpoint_problem = run.checkpoint, checkpoint, None
-    run.unsaved_since = None if run.checkpointed and not run.leased else now
+    old, run.saves.checkpoint, run.saves.checkpoint_problem = run.saves.checkpoint, checkpoint, None
+    run.saves.unsaved_since = None if run.checkpointed and not run.leased else now
     return [RemoveFromStore(run.key, old.location)] if old and old.id != checkpoint.id else []
 
 
 def fall_back(run: Run) -> list[Command]:
     """Gives up the state that a worker could not read, for the checkpoint or else the start."""
-    if run.snapshot:
-        run.snapshot = None
+    if run.saves.snapshot:
+        run.saves.snapshot = None
         return []
-    damaged, run.checkpoint = run.checkpoint, None
+    damaged, run.saves.checkpoint = run.saves.checkpoint, None
     return [RemoveFromStore(run.key, damaged.location)] if damaged else []
 
 
 def rewind(sweep: Sweep, run: Run) -> None:
     """A run that has lost steps shows the values that it had at the state from which it goes on."""
-    if run.leased or run.reported_step <= run.step or run.state in ("diverged", "deleted"):
+    if run.leased or run.progress.reported_step <= run.step or run.state in ("diverged", "deleted"):
         return
     if run.saved:
         logged = run.saved.logged
@@ -71,13 +72,15 @@ def rewind(sweep: Sweep, run: Run) -> None:
         baseline = sweep.baselines.get(run.start, {})
         logged = Logged(metrics=baseline, evaluated_step=0 if baseline else None)
     # The names stay, since each has a series in the history.
-    run.metrics = dict.fromkeys(run.metrics) | logged.metrics
-    run.means, run.evaluated_step, run.reported_step = dict(logged.means), logged.evaluated_step, run.step
+    run.progress.metrics = dict.fromkeys(run.progress.metrics) | logged.metrics
+    run.progress.means = dict(logged.means)
+    run.progress.evaluated_step = logged.evaluated_step
+    run.progress.reported_step = run.step
 
 
 def warn_of_loss(sweep: Sweep, run: Run) -> bool:
     """True if the run has lost a committed state since the last call."""
-    before, run.settled_step = run.settled_step, run.step
+    before, run.progress.settled_step = run.progress.settled_step, run.step
     if run.step >= before or run.state == "deleted":
         return False
     if sum(_WENT_BACK in warning for warning in sweep.warnings) < _MOST_WARNINGS:
@@ -89,25 +92,26 @@ def warn_of_loss(sweep: Sweep, run: Run) -> bool:
 
 def settle(run: Run, now: float, seconds: float | None) -> bool:
     """Asks for a checkpoint that is due, and lets an ended or moving run leave its host. True if it changed the run."""
-    before = run.snapshot, run.checkpoint_wanted, run.moving
-    overdue = seconds is not None and run.unsaved_since is not None and now - run.unsaved_since >= seconds
-    asked_for = run.checkpoint_due_at > (run.checkpoint.step if run.checkpoint else 0)
-    run.checkpoint_wanted = not run.checkpointed and (overdue or asked_for or run.moving or not run.active)
-    if run.checkpointed and (run.moving or not run.has_work):
-        run.snapshot, run.moving = None, False
-    return before != (run.snapshot, run.checkpoint_wanted, run.moving)
+    saves = run.saves
+    before = saves.snapshot, saves.checkpoint_wanted, saves.is_moving
+    is_overdue = seconds is not None and saves.unsaved_since is not None and now - saves.unsaved_since >= seconds
+    is_asked_for = saves.checkpoint_due_at > (saves.checkpoint.step if saves.checkpoint else 0)
+    saves.checkpoint_wanted = not run.checkpointed and (is_overdue or is_asked_for or saves.is_moving or not run.active)
+    if run.checkpointed and (saves.is_moving or not run.has_work):
+        saves.snapshot, saves.is_moving = None, False
+    return before != (saves.snapshot, saves.checkpoint_wanted, saves.is_moving)
 
 
 def drop_outdated(run: Run) -> list[Command]:
     """A completed run whose last state was lost has no use for an earlier one: nothing can go on from that."""
-    if run.snapshot is None and run.checkpoint and run.checkpoint.step < run.step:
+    if run.saves.snapshot is None and run.saves.checkpoint and run.saves.checkpoint.step < run.step:
         return fall_back(run)
     return []
 
 
 def purge(run: Run) -> list[Command]:
-    """Lets go of all that a deleted run had. The sweeper removes its folder."""
-    forget = Forget(run.key, list(curves_of(run.metrics, run.throughput)))
-    run.snapshot = run.checkpoint = run.origin = None
-    run.written, run.metrics, run.means, run.curve = {}, {}, {}, {}
+    """Lets go of all that a deleted run had. The cleaner removes its folder."""
+    forget = Forget(run.key, list(curves_of(run.progress.metrics, run.progress.throughput)))
+    run.saves.snapshot = run.saves.checkpoint = run.origin = None
+    run.saves.model_locations, run.progress.metrics, run.progress.means, run.progress.curve = {}, {}, {}, {}
     return [forget]

@@ -19,14 +19,15 @@ from tunefleet_controller.scheduler.events import (
     UndoStop,
 )
 from tunefleet_controller.scheduler.fleet import Fleet
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 
 
 def steer(fleet: Fleet, event: Steering) -> None:
     sweep = event.sweep if isinstance(event, Submitted | Restored) else fleet.sweeps[event.sweep]
     if sweep.deleted:
         return
-    if sweep.id not in (rivals := [id for id in fleet.admitted if fleet.running[id] or fleet.lines[id].places]):
+    if sweep.id not in (rivals := [id for id in fleet.admitted if fleet.running[id] or fleet.queues[id].places]):
         # It starts level with the others: it neither waits nor shuts them out.
         sweep.seconds_served = min((fleet.sweeps[other].seconds_served for other in rivals), default=0)
     fleet.touch_sweep(sweep)
@@ -35,9 +36,9 @@ def steer(fleet: Fleet, event: Steering) -> None:
             _add(fleet, sweep, event.runs)
         case Restored():
             sweep.pauses = {}
-            for run in sorted(event.runs, key=lambda run: (run.total_steps is None, run.key)):
-                run.leased, run.saving = False, None
-                run.snapshot, run.unsaved_since, run.checkpoint_problem = None, None, None
+            for run in sorted(event.runs, key=lambda run: (run.progress.total_steps is None, run.key)):
+                run.leased, run.saves.writing = False, None
+                run.saves.snapshot, run.saves.unsaved_since, run.saves.checkpoint_problem = None, None, None
                 fleet.touch(run)
         case RunsAdded():
             sweep.trials_left = max(0, sweep.trials_left - event.trials)
@@ -76,7 +77,7 @@ def _add(fleet: Fleet, sweep: Sweep, runs: list[Run]) -> None:
         if run.parent is None:
             if len(fleet.cohorts.get((sweep.id, sweep.cohort), ())) >= sweep.concurrent:
                 sweep.cohort += 1
-            run.cohort = sweep.cohort
+            run.pruning.cohort = sweep.cohort
             if sweep.stopped:  # It was being sampled when the sweep stopped.
                 run.state, run.stopped_by = "stopped", "sweep"
         fleet.touch(run)
@@ -91,7 +92,7 @@ def _end_wait(fleet: Fleet, sweep: Sweep, event: ParentEnded) -> None:
         elif run.active and event.parent_has_models:
             _stop(fleet, run, "parent", problem)
         elif run.active:
-            run.state, run.error = "failed", problem
+            run.state, run.failures.error = "failed", problem
         fleet.touch(run)
 
 
@@ -110,10 +111,15 @@ def stop_sweep(fleet: Fleet, sweep: Sweep, reason: str | None) -> None:
 
 def _revive(fleet: Fleet, run: Run) -> None:
     fleet.sweeps[run.key.sweep].misnamed_objective = False
-    run.spared |= run.state == "pruned"
+    run.pruning.is_exempt |= run.state == "pruned"
     run.state, run.stopped_by, run.reason = "waiting", None, None
-    run.error, run.bad_input, run.strikes, run.setbacks = None, False, {}, 0
-    run.missing_since = run.unwritable_step = None
+    run.failures.error, run.failures.is_bad_input, run.failures.since_commit, run.failures.since_furthest_step = (
+        None,
+        False,
+        {},
+        0,
+    )
+    run.saves.missing_since = run.saves.unwritable_step = None
     fleet.touch(run)
 
 
@@ -124,7 +130,7 @@ def _resume(fleet: Fleet, sweep: Sweep, order: Resume) -> None:
         wanted = run.state in ("stopped", "failed") and run.stopped_by not in left_alone
         if wanted or (numbers is not None and run.state in ("stopped", "pruned")):
             # It cannot wait for the rest of its cohort, and must not set the bar for them alone.
-            run.spared |= numbers is not None and run.stopped_by == "sweep"
+            run.pruning.is_exempt |= numbers is not None and run.stopped_by == "sweep"
             _revive(fleet, run)
     if numbers is None or not (
         sweep.trials_left or any(run.stopped_by == "sweep" for run in _chosen(fleet, sweep, None))
@@ -146,7 +152,7 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
             fleet.touch(run)
         if run.key.run in event.unlisted:
             if run.active or unfinished:
-                run.error, run.bad_input = None, False
+                run.failures.error, run.failures.is_bad_input = None, False
                 _stop(fleet, run, "spec", "the spec no longer lists it")
         elif unfinished:
             _revive(fleet, run)

@@ -15,8 +15,8 @@ from tunefleet_controller.follower import for_each
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence import recovery
 from tunefleet_controller.persistence.registry import RUN, SWEEP
-from tunefleet_controller.scheduler.records import Run
-from tunefleet_controller.sweeps.cleanup import Sweeper
+from tunefleet_controller.scheduler.run_record import Run
+from tunefleet_controller.sweeps.cleanup import StoreCleaner
 from tunefleet_controller.views import Views
 
 
@@ -33,28 +33,28 @@ class _Copy:
 
 def _stage(run: Run) -> object:
     """A history is rewritten whole, so that is not done at every step. It must never be behind the checkpoint."""
-    if run.state == "deleted" or not (run.step or run.total_steps):
+    if run.state == "deleted" or not (run.step or run.progress.total_steps):
         return None
-    return run.checkpoint, (len(run.curve), "on a worker") if run.leased else (run.step, run.state)
+    return run.saves.checkpoint, (len(run.progress.curve), "on a worker") if run.leased else (run.step, run.state)
 
 
 class Archiver:
-    def __init__(self, controller: Controller, views: Views, sweeper: Sweeper) -> None:
-        self._controller, self._views, self._sweeper = controller, views, sweeper
+    def __init__(self, controller: Controller, views: Views, cleaner: StoreCleaner) -> None:
+        self._controller, self._views, self._cleaner = controller, views, cleaner
         self._store, self._archive = controller.store, Archive(controller.store)
         self._defined: dict[str, tuple[int, SweepDefinition]] = {}
         self._copies: defaultdict[str, defaultdict[int, _Copy]] = defaultdict(lambda: defaultdict(_Copy))
 
     def __call__(self, sweep_id: str, changed: Iterable[int]) -> None:
         with self._controller.archiving:
-            self._controller.tenancy.require()
-            if self._sweeper.sweep(sweep_id):
+            self._controller.store_ownership.require()
+            if self._cleaner.sweep(sweep_id):
                 self._copies.pop(sweep_id, None)
                 return
             try:
                 for number in self._write_records(sweep_id, changed):
                     copy = self._copies[sweep_id][number]
-                    self._sweeper.sweep_run(RunKey(sweep_id, number), copy.discarded, copy.locations)
+                    self._cleaner.sweep_run(RunKey(sweep_id, number), copy.discarded, copy.locations)
                     copy.discarded = set()
             finally:
                 self._archive.write_sweep(self._views.sweep(sweep_id))

@@ -6,13 +6,13 @@ from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.store import Store, layout
 from tunefleet_common.system.files import remove_abandoned
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.scheduler.records import Run
+from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.run_creation import Intake
 
 
 def _at_rest(run: Run) -> bool:
     """Whether no worker and no janitor is writing anything of the run's that could still be committed."""
-    return not run.leased and run.snapshot is None
+    return not run.leased and run.saves.snapshot is None
 
 
 def remove_sweep(store: Store, sweep_id: str) -> None:
@@ -21,7 +21,7 @@ def remove_sweep(store: Store, sweep_id: str) -> None:
         store.remove(location)
 
 
-class Sweeper:
+class StoreCleaner:
     """It shares a thread with the archiver, which could otherwise write again what has just been removed."""
 
     def __init__(self, controller: Controller, intake: Intake) -> None:
@@ -50,7 +50,7 @@ class Sweeper:
 
     def _leftovers(self, key: RunKey) -> set[str]:
         with self._controller.reading() as fleet:
-            if not _at_rest(run := fleet.run(key)) or (run.active and not run.total_steps):
+            if not _at_rest(run := fleet.run(key)) or (run.active and not run.progress.total_steps):
                 return set()
             if run.state == "deleted":
                 return {layout.run(key)}

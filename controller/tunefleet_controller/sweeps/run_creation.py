@@ -22,7 +22,8 @@ from tunefleet_common.store.pinning import pin_all
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import RunsAdded
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps import search
 from tunefleet_controller.sweeps.chains import find_parent
 from tunefleet_controller.sweeps.uploads import Uploads
@@ -123,7 +124,9 @@ class Intake:
             "open" if run.active else run.state if run.state in ("completed", "pruned", "diverged") else "void"
         )
         values = self._controller.definitions.runs[run.key].values
-        return search.Trial(values, outcome, list(map(run.score, sweep.objective)), run.step / (run.total_steps or 1))
+        return search.Trial(
+            values, outcome, list(map(run.score, sweep.objective)), run.step / (run.progress.total_steps or 1)
+        )
 
     def add_trials(self, sweep_id: str) -> None:
         """Adds the runs that the sweep's search has room for."""

@@ -14,7 +14,8 @@ from tunefleet_common.store import layout
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import Delete, Resume, RunsAdded, Secure, Stop, Submitted
-from tunefleet_controller.scheduler.records import Run, Sweep
+from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.cleanup import remove_sweep
 from tunefleet_controller.sweeps.idempotency import Receipt
 from tunefleet_controller.sweeps.run_creation import Intake
@@ -48,7 +49,7 @@ class Controls:
                         f"Run {run.id} diverged, and would again. Clone it, as with a lower learning rate."
                     )
             self._controller.apply([kind(sweep.id, numbers)], Definitions(receipts=receipt.of("done")))
-        store = self._controller.store  # The space is free on return. The sweeper removes what is written late.
+        store = self._controller.store  # The space is free on return. The cleaner removes what is written late.
         if kind is Delete and numbers is None:
             remove_sweep(store, sweep.id)
         for number in numbers or () if kind is Delete else ():
@@ -70,7 +71,7 @@ class Controls:
             self._require_room(key.sweep)  # Others may have been added during the wait.
             definition = self._controller.definitions.sweeps[key.sweep].model_copy(deep=True)
             (run,), added = self._intake.make(key.sweep, definition, [values], afresh=True)
-            run.parent, run.begins, run.spared = number, start, True
+            run.parent, run.begins, run.pruning.is_exempt = number, start, True
             if start != "fresh":
                 added.histories[run.key] = RunHistory(rows=self._inherit(run, key))
             added.receipts = receipt.of(run.key)
@@ -124,10 +125,10 @@ class Controls:
         config = self._controller.definitions.runs[key].config
         with self._controller.reading() as fleet:
             parent = _require_kept(fleet.run(key))
-            step = parent.reported_step if parent.leased else parent.step
+            step = parent.progress.reported_step if parent.leased else parent.step
             if step == 0:
                 raise InputError(f"Run {key.run} has no trained weights to start from. Clone it 'fresh', or wait.")
-            total = step if parent.state == "completed" else parent.total_steps
+            total = step if parent.state == "completed" else parent.progress.total_steps
             if going_on_as and total and most_steps(going_on_as, config, total) <= step:
                 raise InputError(
                     f"Run {key.run} is at step {step}, so its clone would have no steps left. Raise args.max_steps or "
@@ -139,7 +140,9 @@ class Controls:
             with self._controller.reading() as fleet:
                 parent = _require_kept(fleet.run(key))
                 stored = parent.stored
-                if (stored and stored.step >= step) or ((parent.checkpointed or parent.stranded) and not parent.leased):
+                if (stored and stored.step >= step) or (
+                    (parent.checkpointed or parent.saves.is_stranded) and not parent.leased
+                ):
                     return
             time.sleep(0.05)
         raise FleetError(f"Run {key.run} wrote no checkpoint in {_SECURE_SECONDS} s. Clone it again later.")
@@ -147,9 +150,9 @@ class Controls:
     def _give_origin(self, heir: Run, key: RunKey) -> Saved:
         with self._controller.reading() as fleet:
             run = _require_kept(fleet.run(key))
-            stored, has_ended = run.stored, run.state == "completed" or (run.stranded and not run.active)
+            stored, has_ended = run.stored, run.state == "completed" or (run.saves.is_stranded and not run.active)
             if stored is None or (has_ended and stored.step < run.step):
-                problem = "is on a host that does not answer" if run.snapshot else "was lost with its host"
+                problem = "is on a host that does not answer" if run.saves.snapshot else "was lost with its host"
                 raise InputError(f"The state of run {key.run} {problem}. Clone it 'fresh'.")
         # The parent's evaluation may be of other rows than the clone's.
         logged = stored.logged.model_copy(update={"evaluated_step": None})
@@ -172,5 +175,5 @@ class Controls:
             rows[-1] = rows[-1].model_copy(
                 update={"values": {k: v for k, v in rows[-1].values.items() if k not in summary}}
             )
-        run.metrics = {name: value for row in rows for name, value in row.values.items()}
+        run.progress.metrics = {name: value for row in rows for name, value in row.values.items()}
         return rows

@@ -67,8 +67,8 @@ class Submissions:
         with self._controller.reading() as fleet:
             runs, finished = fleet.runs[old.id].values(), fleet.sweep_state(old.id) == "finished"
             trained = [run for run in runs if run.step]
-            never_began = all(run.bad_input and (old.misnamed_objective or not run.step) for run in runs)
-            is_scored = any(old.objective.keys() <= {*run.metrics, *run.means} for run in trained)
+            never_began = all(run.failures.is_bad_input and (old.misnamed_objective or not run.step) for run in runs)
+            is_scored = any(old.objective.keys() <= {*run.progress.metrics, *run.progress.means} for run in trained)
         if changes and not never_began and (is_scored or not finished):
             raise InputError(
                 f"A sweep named '{old.name}' exists, and this spec changes what its runs are compared on:\n"

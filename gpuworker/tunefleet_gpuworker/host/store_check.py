@@ -9,7 +9,7 @@ from redis import RedisError
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import Store
-from tunefleet_common.store.ownership import read_tenant
+from tunefleet_common.store.ownership import read_owner
 
 
 class StoreCheck:
@@ -21,7 +21,7 @@ class StoreCheck:
         """It has no verdict until a controller has marked its store."""
         lock, taken_by, fleet = self._redis.mget(broker.CONTROLLER_LOCK, broker.STORE_TAKEN, broker.FLEET_ID)
         if lock is not None and lock == taken_by:
-            self._is_right = (tenant := read_tenant(self._store)) is not None and tenant.fleet == fleet
+            self._is_right = (owner := read_owner(self._store)) is not None and owner.fleet == fleet
 
     def watch(self, stopping: threading.Event) -> None:
         """For a host that has started before its controller. It stops the host if the store is wrong."""

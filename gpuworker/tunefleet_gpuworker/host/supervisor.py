@@ -164,7 +164,7 @@ def main() -> None:
     beat = partial(_report_alive, redis, membership.host, settings.lease_seconds / 6, stopping)
     _keep_doing("host's heartbeat", beat, stopping)
     if isinstance(store, RemoteStore):
-        _keep_doing("courier", partial(LogUploader(redis, store).wait_and_deliver, stopping), stopping)
+        _keep_doing("log uploads", partial(LogUploader(redis, store).wait_and_deliver, stopping), stopping)
     threading.Thread(target=check.watch, args=[stopping], daemon=True).start()
     supervise(children, until=stopping)
     try:

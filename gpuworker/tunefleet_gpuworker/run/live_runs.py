@@ -65,12 +65,14 @@ class LiveRuns:
     def adopt(self, task: ChunkTask, pins: Pins) -> None:
         """Readies the process for a trainer with these pins. Call `make_room_for` first."""
         hub_kernels.use(pins.kernels)
-        if task.alone and self.builder.keep_only_views_of(task.config, pins):
+        if task.needs_whole_gpu and self.builder.keep_only_views_of(task.config, pins):
             self._collect_garbage()
 
     def make_room_for(self, task: ChunkTask, hurry: bool = False) -> None:
         self._models = [model.key for model in task.config.models]
-        self._make_room(set(self._parked) if task.alone else {task.run, *task.evict}, hurry and not task.alone)
+        self._make_room(
+            set(self._parked) if task.needs_whole_gpu else {task.run, *task.evict}, hurry and not task.needs_whole_gpu
+        )
 
     def put_back(self, task: ChunkTask, training: Training, state_id: str | None) -> None:
         """Parks the run at `state_id`, or closes it if it has none to go on from.

@@ -95,7 +95,7 @@ class Executor:
         if (patches := self._note_patches(task)) and isinstance(report, ChunkDone):
             report = report.model_copy(update={"warnings": [setup_checks.on_patching(patches)]})
         holdings = self._live.holdings()
-        if write and not (task.saves_first or write.saved.done()):
+        if write and not (task.must_write_alone or write.saved.done()):
             lease.report(StepsDone(lease=lease.id, step=write.step, state_id=write.id, holdings=holdings))
         self._reporter.send_later(partial(self._last_report, task, lease, report, write, holdings))
         if isinstance(report, ChunkFailed) and report.cause in ("device", "memory"):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import tarfile
+from collections import Counter
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from support.stored import SPECS, hub_variables
 from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import formats, layout
+from tunefleet_controller.persistence.registry import RUN
 from tunefleet_gpuworker.state.snapshot_files import read_values
 from tunefleet_gpuworker.tasks.failures import cause_of
 
@@ -45,6 +47,7 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
             assert all(holds(fleet.sweep(name), view) for name, view in stored.items())
             client = fleet.start().client()
             assert holds(fleet.sweep("finished"), stored["finished"])
+            assert (fleet.home / "store" / layout.FORMAT).read_text() == f"{formats.STORE}\n"
             client.sweep("dpo").resume()
             assert len(fleet.submit(SPECS["finished"]).runs) == 2
             for name in SPECS:
@@ -57,6 +60,26 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
                 plain = expected(SPECS[name] | rewards | {"model": str(tmp_path / "model")})
                 # The first steps were taken on whatever processor stored the home, so the last bits may differ.
                 torch.testing.assert_close(read_weights(run["model"]), plain.weights, rtol=0, atol=1e-5)
+
+
+def leaves(record):
+    groups = ("saves", "failures", "progress", "pruning")
+    values = [value for name, value in record.items() if name not in groups]
+    return Counter(map(json.dumps, values + [value for group in groups for value in record.get(group, {}).values()]))
+
+
+def test_each_field_of_a_format_1_run_is_carried_over():
+    with tarfile.open(HOMES[0]) as tar:
+        name = next(name for name in tar.getnames() if name.endswith("/records.json"))
+        record = json.load(tar.extractfile(name))["runs"][0]
+    counts = [field for field, value in record.items() if type(value) is int]
+    record |= {field: 1000 + number for number, field in enumerate(counts)}
+    record |= {"alone": True, "spared": True, "outgrown": 7, "strikes": {"crash": 2}, "rungs": {"0.25": 1.5}}
+    record |= {field: True for field, value in record.items() if value is False}
+    migrated = json.loads(RUN.dump_json(run := RUN.validate_json(json.dumps(record))))
+    assert leaves(record) - leaves(migrated) == Counter()
+    assert (run.failures.since_commit, run.pruning.rung_scores) == ({"crash": 2}, {0.25: 1.5})
+    assert RUN.validate_json(json.dumps(migrated)) == run
 
 
 def contents(folder):

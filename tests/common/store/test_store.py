@@ -11,7 +11,7 @@ from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.store import FolderStore, StoreError, store_of
 from tunefleet_common.store.archive import read_log
 from tunefleet_common.system.settings import Settings
-from tunefleet_controller.persistence.store_ownership import Tenancy
+from tunefleet_controller.persistence.store_ownership import StoreOwnership
 
 
 def open_store(url, folder):
@@ -99,14 +99,14 @@ def test_a_url_that_cannot_be_opened_says_why(url, message, tmp_path, monkeypatc
 def test_a_store_passes_to_a_new_fleet_only_when_the_last_has_ended_and_never_back(tmp_path):
     store = FolderStore(tmp_path)
     with pytest.raises(InputError, match="holds nothing of this fleet's"):
-        Tenancy(store, 60).take("first", has_sweeps=True)
-    (first := Tenancy(store, 60)).take("first", has_sweeps=False)
+        StoreOwnership(store, 60).take("first", has_sweeps=True)
+    (first := StoreOwnership(store, 60)).take("first", has_sweeps=False)
     with pytest.raises(FleetError, match="did not stop in order"):
-        (second := Tenancy(store, 60)).take("second", has_sweeps=False)
-    Tenancy(store, 60).take("first", has_sweeps=True)
+        (second := StoreOwnership(store, 60)).take("second", has_sweeps=False)
+    StoreOwnership(store, 60).take("first", has_sweeps=True)
     with pytest.raises(InputError, match="Another fleet is using"):
         second.take("second", has_sweeps=False)
     first.leave()
-    Tenancy(store, 60).take("second", has_sweeps=False)
+    StoreOwnership(store, 60).take("second", has_sweeps=False)
     with pytest.raises(InputError, match="belongs to another fleet"):
-        Tenancy(store, 60).take("first", has_sweeps=True)
+        StoreOwnership(store, 60).take("first", has_sweeps=True)

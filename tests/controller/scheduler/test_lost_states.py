@@ -76,8 +76,13 @@ def test_a_stopped_run_that_falls_back_shows_the_score_of_that_step():
     sim.finish_chunk("a0")
     sim.finish_chunk("a0")
     assert (run.step, run.score("eval_loss"), run.has_work) == (4, 1 / 4, False)
-    sim.apply(SnapshotLost(run=run.key, id=run.snapshot.id))
-    assert (run.step, run.score("eval_loss"), run.evaluated_step, sim.tasks["a0"].only_model) == (2, 1 / 2, 2, True)
+    sim.apply(SnapshotLost(run=run.key, id=run.saves.snapshot.id))
+    assert (run.step, run.score("eval_loss"), run.progress.evaluated_step, sim.tasks["a0"].only_model) == (
+        2,
+        1 / 2,
+        2,
+        True,
+    )
 
 
 def test_a_checkpoint_that_is_missing_for_a_moment_is_gone_on_from(fleet, spec, expected, tmp_path):

@@ -14,7 +14,7 @@ def begun_on_a(runs):
 
 
 def wanted(sim):
-    return [run.key.run for run in sim.fleet.in_shm.values() if run.checkpoint_wanted]
+    return [run.key.run for run in sim.fleet.in_shm.values() if run.saves.checkpoint_wanted]
 
 
 def test_a_run_moves_through_a_checkpoint_for_each_worker_that_would_idle():
@@ -65,7 +65,7 @@ def test_a_full_host_hands_its_runs_to_the_others_and_does_not_pause_them():
         sim.run_janitors()
         sim.finish_chunk("b0")
         sim.run_janitors()
-    assert [(run.state, run.retries) for run in sim.fleet.runs["s"].values()] == [("completed", 0)] * 4
+    assert [(run.state, run.failures.retries) for run in sim.fleet.runs["s"].values()] == [("completed", 0)] * 4
     assert list(sim.fleet.sweeps["s"].pauses) == ["a"]
 
 

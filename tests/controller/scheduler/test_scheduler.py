@@ -10,7 +10,7 @@ from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
 from tunefleet_common.protocol.messages import ChunkDone, Leaving, Platform, Progress, SnapshotLost
 from tunefleet_common.spec import chunking
 from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Restart, Stop
-from tunefleet_controller.scheduler.failures import MAX_SETBACKS
+from tunefleet_controller.scheduler.failures import MAX_FAILURES_WITHOUT_PROGRESS
 
 
 @given(total=st.integers(1, 5000), chunks=st.integers(1, 64))
@@ -86,11 +86,11 @@ def test_a_run_that_keeps_killing_its_worker_fails_alone_and_can_be_submitted_ag
         sim.replace_child("a0")
     order(sim)
     first, second = sim.fleet.runs["s"].values()
-    assert (first.state, first.retries, second.state) == ("failed", 7, "completed")
-    assert "training process died" in first.error
+    assert (first.state, first.failures.retries, second.state) == ("failed", 7, "completed")
+    assert "training process died" in first.failures.error
     sim.resubmit("s")
     order(sim)
-    assert (first.state, first.error) == ("completed", None)
+    assert (first.state, first.failures.error) == ("completed", None)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_each_kind_of_failure_has_its_number_of_retries(cause, retries):
     while sim.tasks:
         sim.fail("a0", cause)
     run = sim.fleet.runs["s"][1]
-    assert (run.state, run.retries, run.alone) == ("failed", retries, cause == "memory")
+    assert (run.state, run.failures.retries, run.failures.needs_whole_gpu) == ("failed", retries, cause == "memory")
 
 
 def test_failures_between_chunks_that_succeed_do_not_add_up():
@@ -117,7 +117,7 @@ def test_a_run_that_always_loses_its_state_fails_in_the_end():
     while sim.tasks:
         sim.finish_chunk("a0")
         sim.fail("a0", "state")
-    assert sim.fleet.runs["s"][1].error.startswith(f"Gave up after {MAX_SETBACKS} tries")
+    assert sim.fleet.runs["s"][1].error.startswith(f"Gave up after {MAX_FAILURES_WITHOUT_PROGRESS} tries")
 
 
 def test_a_full_disk_pauses_its_sweep_for_longer_and_longer_and_spends_no_retries():
@@ -130,7 +130,7 @@ def test_a_full_disk_pauses_its_sweep_for_longer_and_longer_and_spends_no_retrie
         pauses.append(sim.now - began)
     assert (pauses, sim.fleet.sweeps["s"].pauses["a"].reason) == ([1, 2, 4, 8, 16, 32, 60, 60], "it broke")
     order(sim)
-    assert [(run.state, run.retries) for run in sim.fleet.runs["s"].values()] == [("completed", 0)] * 2
+    assert [(run.state, run.failures.retries) for run in sim.fleet.runs["s"].values()] == [("completed", 0)] * 2
     assert sim.fleet.sweeps["s"].pauses == {}
 
 
@@ -211,7 +211,7 @@ def test_a_completed_run_whose_last_snapshot_is_lost_keeps_its_model_and_no_earl
     sim.finish_chunk("a0")
     run = sim.fleet.runs["s"][1]
     assert len(sim.store_files) == 1
-    sim.apply(SnapshotLost(run=run.key, id=run.snapshot.id))
+    sim.apply(SnapshotLost(run=run.key, id=run.saves.snapshot.id))
     assert (run.state, run.step, bool(run.model), sim.store_files) == ("completed", 8, True, set())
 
 

@@ -42,7 +42,11 @@ def pick(options, number):
 def fits(fleet, run, worker):
     usable = [each for each in fleet.workers.values() if each.usable]
     largest = max(each.memory for each in usable)
-    large = [each for each in usable if run.outgrown is None or each.memory > run.outgrown or each.memory == largest]
+    large = [
+        each
+        for each in usable
+        if run.failures.outgrown_memory is None or each.memory > run.failures.outgrown_memory or each.memory == largest
+    ]
     awaits_sound_worker = run.needs_sound_worker and worker.failures and not all(each.failures for each in large)
     return (
         worker in large and not awaits_sound_worker and not fleet.sweeps[run.key.sweep].is_paused_on(worker.info.host)
@@ -50,19 +54,21 @@ def fits(fleet, run, worker):
 
 
 def reachable(fleet, run, worker):
-    return fits(fleet, run, worker) and (not run.snapshot or run.stranded or run.snapshot.host == worker.info.host)
+    return fits(fleet, run, worker) and (
+        not run.saves.snapshot or run.saves.is_stranded or run.saves.snapshot.host == worker.info.host
+    )
 
 
 def in_line(run):
-    return run.state == "waiting" and not (run.held or run.awaits_parent)
+    return run.state == "waiting" and not (run.pruning.is_held or run.awaits_parent)
 
 
 class Checked(Simulation):
     def apply(self, event):
         known = set(self.leases_seen)
-        moving = {key for key, run in self.fleet.in_shm.items() if run.moving}
+        moving = {key for key, run in self.fleet.in_shm.items() if run.saves.is_moving}
         commands = super().apply(event)
-        moving |= {key for key, run in self.fleet.in_shm.items() if run.moving}
+        moving |= {key for key, run in self.fleet.in_shm.items() if run.saves.is_moving}
         for task in commands:
             if isinstance(task, Dispatch) and task.lease not in known:
                 self.check_least_progress(task, moving)
@@ -78,11 +84,17 @@ class Checked(Simulation):
         assert bool(task.unsaved_state) == (worker.saving is not None and worker.saving.run == task.run)
         assert not run.awaits_parent
         assert task.state is None or task.state.host in (None, worker.info.host)
-        assert task.only_model or run.spared or all(rung <= run.cleared for rung in run.rungs.keys() & sweep.rungs)
+        assert (
+            task.only_model
+            or run.pruning.is_exempt
+            or all(rung <= run.pruning.cleared_rung for rung in run.pruning.rung_scores.keys() & sweep.rungs)
+        )
         assert task.only_model == (run.state in ("stopped", "pruned"))
         for other in () if task.only_model else self.fleet.admitted[sweep.id].values():
             if in_line(other) and other.key not in moving and reachable(self.fleet, other, worker):
-                assert chunking.progress(run.reported_step, run.total_steps or 1, sweep.chunks) <= sweep.progress(other)
+                assert chunking.progress(
+                    run.progress.reported_step, run.progress.total_steps or 1, sweep.chunks
+                ) <= sweep.progress(other)
 
 
 class Anything(RuleBasedStateMachine):
@@ -130,9 +142,9 @@ class Anything(RuleBasedStateMachine):
         parent = pick(self.runs(), number)
         self.sim.apply(Secure(parent.key))
         (run,) = self.sim.new_runs(parent.key.sweep, [self.sim.total_steps[parent.key] + 1])
-        run.parent, run.spared = parent.key.run, True
-        if parent.checkpoint and begins != "fresh":
-            run.begins, run.origin = begins, parent.checkpoint.model_copy(update={"location": "its own"})
+        run.parent, run.pruning.is_exempt = parent.key.run, True
+        if parent.saves.checkpoint and begins != "fresh":
+            run.begins, run.origin = begins, parent.saves.checkpoint.model_copy(update={"location": "its own"})
         self.sim.apply(RunsAdded(parent.key.sweep, [run]))
 
     @rule(worker=st.sampled_from(list(WORKERS)))
@@ -201,7 +213,7 @@ class Anything(RuleBasedStateMachine):
     @rule(number=PICK)
     def begin_a_copy(self, number):
         run = pick(self.sim.fleet.in_shm.values(), number)
-        if not run.checkpointed and all(copy.checkpoint.id != run.snapshot.id for copy in self.copies):
+        if not run.checkpointed and all(copy.saves.checkpoint.id != run.saves.snapshot.id for copy in self.copies):
             self.copies.append(self.sim.copy(run))
 
     @precondition(lambda self: self.sim.fleet.in_shm)
@@ -209,7 +221,7 @@ class Anything(RuleBasedStateMachine):
     def fail_to_copy(self, number, lost):
         run = pick(self.sim.fleet.in_shm.values(), number)
         failed = CheckpointFailed(run=run.key, message="no room")
-        self.sim.apply(SnapshotLost(run=run.key, id=run.snapshot.id) if lost else failed)
+        self.sim.apply(SnapshotLost(run=run.key, id=run.saves.snapshot.id) if lost else failed)
 
     @precondition(lambda self: self.copies)
     @rule(number=PICK)
@@ -257,7 +269,7 @@ class Anything(RuleBasedStateMachine):
         on_devices = sorted(worker.lease.run for worker in workers if worker.lease)
         assert on_devices == sorted(task.run for task in self.sim.tasks.values())
         assert {worker.info.id for worker in workers if worker.saving} == self.sim.writing.keys()
-        assert all(run.leased and run.key not in on_devices for run in self.runs() if run.saving)
+        assert all(run.leased and run.key not in on_devices for run in self.runs() if run.saves.writing)
 
     @invariant()
     def a_run_that_has_ended_is_told_to_leave_its_worker(self):
@@ -266,7 +278,7 @@ class Anything(RuleBasedStateMachine):
 
     @invariant()
     def a_pruned_run_says_why_and_was_not_asked_for_by_name(self):
-        assert all(run.reason and not run.spared for run in self.runs() if run.state == "pruned")
+        assert all(run.reason and not run.pruning.is_exempt for run in self.runs() if run.state == "pruned")
 
     @invariant()
     def no_worker_idles_beside_work_that_it_could_do(self):
@@ -276,7 +288,7 @@ class Anything(RuleBasedStateMachine):
         for worker in fleet.free.values():
             assert not any(reachable(fleet, run, worker) for run in (*waiting, *unwritten))
             if any(fits(fleet, run, worker) for run in waiting):
-                assert any(run.checkpoint_wanted for run in waiting)
+                assert any(run.saves.checkpoint_wanted for run in waiting)
 
     @invariant()
     def as_many_runs_are_in_progress_as_may_be(self):
@@ -286,7 +298,7 @@ class Anything(RuleBasedStateMachine):
             assert min(active, sweep.concurrent) <= len(admitted) <= active
             # More get in only by name, or past runs that wait at a rung, or under an earlier, higher limit.
             if id not in self.exceptions and not sweep.rungs:
-                assert sum(not run.spared for run in admitted.values()) <= sweep.concurrent
+                assert sum(not run.pruning.is_exempt for run in admitted.values()) <= sweep.concurrent
 
     @invariant()
     def a_model_is_needed_while_an_active_run_loads_it(self):
@@ -302,13 +314,13 @@ class Anything(RuleBasedStateMachine):
     @invariant()
     def a_stopped_run_with_a_model_shows_its_score(self):
         for run in self.runs():
-            if run.state in ("stopped", "pruned") and run.model and not (run.has_work or run.error):
+            if run.state in ("stopped", "pruned") and run.model and not (run.has_work or run.failures.error):
                 assert run.score("eval_loss") == self.sim.loss(run.key.run, run.step)
 
     @invariant()
     def the_store_holds_the_checkpoints_that_count_and_no_others(self):
-        counted = {run.checkpoint.location for run in self.runs() if run.checkpoint}
-        assert counted <= self.sim.store_files <= counted | {copy.checkpoint.id for copy in self.copies}
+        counted = {run.saves.checkpoint.location for run in self.runs() if run.saves.checkpoint}
+        assert counted <= self.sim.store_files <= counted | {copy.saves.checkpoint.id for copy in self.copies}
 
     @invariant()
     def every_change_is_stored(self):

@@ -21,7 +21,7 @@ from tunefleet_gpuworker.process import device_check
 def train_with_broken(sim, broken, cause):
     """The broken workers fail at once, as often as they get a task, before any other has finished a chunk."""
     failures = 0
-    while sim.tasks or any(run.checkpoint_wanted for run in sim.fleet.in_shm.values()):
+    while sim.tasks or any(run.saves.checkpoint_wanted for run in sim.fleet.in_shm.values()):
         while failing := sorted(sim.tasks.keys() & broken):
             sim.fail(failing[0], cause)
             failures += 1

@@ -115,7 +115,7 @@ def test_a_run_that_has_lacked_memory_shares_its_device_with_no_base_that_it_doe
     """Both runs name the same model, but only the other stands on the shared copy. On a GPU it runs there."""
     bench = Bench(tmp_path, spec, catalog)
     live = LiveRuns(bench.builder, bench.files, 1 << 40)
-    hungry = Bench(tmp_path, spec | own_copy, catalog).task(run=RunKey("sweep", 2), alone=True)
+    hungry = Bench(tmp_path, spec | own_copy, catalog).task(run=RunKey("sweep", 2), needs_whole_gpu=True)
     if is_parked:
         live.put_back(hungry, live.take(hungry), "its state")
         hungry = hungry.model_copy(update={"unsaved_state": "its state"})
@@ -130,6 +130,6 @@ def test_a_run_that_has_lacked_memory_shares_its_device_with_no_base_that_it_doe
 def test_a_run_that_has_lacked_memory_keeps_the_base_that_it_uses(tmp_path, spec, catalog):
     bench = Bench(tmp_path, spec, catalog)
     live = LiveRuns(bench.builder, bench.files, 1 << 40)
-    first, second = live.take(bench.task()), live.take(bench.task(run=RunKey("sweep", 2), alone=True))
+    first, second = live.take(bench.task()), live.take(bench.task(run=RunKey("sweep", 2), needs_whole_gpu=True))
     weights = [each.trainer.model.get_input_embeddings().weight for each in (first, second)]
     assert weights[0].data_ptr() == weights[1].data_ptr()

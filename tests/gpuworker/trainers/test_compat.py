@@ -69,7 +69,7 @@ def test_a_carried_attribute_that_is_missing_fails_the_snapshot(tmp_path, spec, 
 def test_a_worker_whose_libraries_have_changed_says_so_and_takes_no_task(tmp_path, fields):
     code = "from tunefleet_gpuworker.trainers import compat; del compat.Trainer._finalize_training"
     with closing(Fleet(tmp_path / "home", fields, **patching_workers(tmp_path, code))) as fleet:
-        fleet.start(wait=False)
+        fleet.start()
         wait_until(lambda: "Trainer._finalize_training" in fleet.cli("status").stdout)
 
 

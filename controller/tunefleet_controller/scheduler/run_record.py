@@ -1,0 +1,198 @@
+"""All that the scheduler knows about one run. The record is stored as it is."""
+
+from dataclasses import dataclass, field
+
+from tunefleet_common.protocol.messages import FailureCause, Platform, RunKey, Saved, Values
+from tunefleet_common.protocol.results import StoppedBy
+from tunefleet_common.spec.config import Start
+from tunefleet_controller.scheduler import lifecycle
+
+
+@dataclass(slots=True)
+class SnapshotWrite:
+    """A state that a worker is still writing, while its device is free or trains another run."""
+
+    worker: str
+    state_id: str
+    step: int
+    is_live: bool
+    """Whether the worker holds the run in memory, and so could go on with the run at once."""
+
+
+@dataclass(slots=True)
+class Saves:
+    """Where the run's state and models are."""
+
+    writing: SnapshotWrite | None = None
+    must_write_alone: bool = False
+    """Set when a snapshot was lost during its write. No other task runs beside the next write."""
+    snapshot: Saved | None = None
+    is_stranded: bool = False
+    """The snapshot's host is silent. A worker of another host may take the run from its checkpoint."""
+    is_moving: bool = False
+    """The run leaves its host once the snapshot has been copied to the store."""
+    checkpoint: Saved | None = None
+    checkpoint_due_at: int = 0
+    """A checkpoint is wanted until the store has one of this step or later."""
+    checkpoint_wanted: bool = False
+    checkpoint_problem: str | None = None
+    missing_since: float | None = None
+    """When a worker first found the checkpoint gone from the store."""
+    unsaved_since: float | None = None
+    """When the oldest work that no checkpoint holds began."""
+    model_locations: dict[int, str] = field(default_factory=dict)
+    """By step."""
+    rotating_steps: list[int] = field(default_factory=list)
+    """The steps of the models that only TRL's saves asked for. `save_total_limit` applies to these models."""
+    unwritable_step: int | None = None
+    """A step whose model could not be written or evaluated, and is not tried again."""
+
+
+@dataclass(slots=True)
+class Failures:
+    error: str | None = None
+    is_bad_input: bool = False
+    retries: int = 0
+    since_commit: dict[FailureCause, int] = field(default_factory=dict)
+    """How often each cause has struck since the run last committed a state."""
+    since_furthest_step: int = 0
+    """How many failures the run has had since it last got further than ever."""
+    needs_whole_gpu: bool = False
+    """Set after an out-of-memory error: the worker evicts all other runs first."""
+    outgrown_memory: int | None = None
+    """The memory of the largest GPU that the run did not fit."""
+
+
+@dataclass(slots=True)
+class Progress:
+    total_steps: int | None = None
+    furthest_step: int = 0
+    settled_step: int = 0
+    """`Run.step` when the scheduler last looked. A lower step now means that a state was lost."""
+    reported_step: int = 0
+    """How far the run is on its worker, which may be past the committed step."""
+    seconds_per_step: float | None = None
+    metrics: Values = field(default_factory=dict)
+    """The latest value of each metric."""
+    evaluated_step: int | None = None
+    throughput: Values = field(default_factory=dict)
+    means: Values = field(default_factory=dict)
+    """Each training value's mean over the last chunk."""
+    curve: dict[int, float] = field(default_factory=dict)
+    """A few points of the loss, for the sparkline."""
+    platforms: list[Platform] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Pruning:
+    is_exempt: bool = False
+    """Set for a clone, and for a run that a person has revived. The run is neither pruned nor held at a rung."""
+    cohort: int = 0
+    rung_scores: dict[float, float | None] = field(default_factory=dict)
+    """The score at each of halving's rungs that the run has reached."""
+    cleared_rung: float = 0
+    """The last rung that the run has passed."""
+    is_held: bool = False
+    """The run waits at a rung for the rest of its cohort."""
+    best_score: float | None = None
+    scores_since_best: int = 0
+    scored_step: int = -1
+
+
+@dataclass(slots=True)
+class Run:
+    key: RunKey
+    models: list[str]
+    """The keys of the models that the run loads, its own base first."""
+    start: str
+    """Equal for runs whose evaluation at step 0 is the same."""
+    state: lifecycle.State = "waiting"
+    stopped_by: StoppedBy | None = None
+    reason: str | None = None
+    leased: bool = False
+    """Whether a worker has the run. An ended run stays leased while it finishes a step or writes its model."""
+    turns: int = 0
+    awaits_parent: bool = False
+    """The run starts from a model that another sweep has not finished yet."""
+
+    parent: int | None = None
+    begins: Start = "fresh"
+    origin: Saved | None = None
+    """A warm clone's own copy of its parent's state."""
+    model_to_score: str | None = None
+    """For `tunefleet evaluate`: the location of the parent's model."""
+
+    saves: Saves = field(default_factory=Saves)
+    failures: Failures = field(default_factory=Failures)
+    progress: Progress = field(default_factory=Progress)
+    pruning: Pruning = field(default_factory=Pruning)
+
+    @property
+    def stored(self) -> Saved | None:
+        """The latest state of the run that the store holds."""
+        return self.saves.checkpoint or (self.origin if self.begins == "state" else None)
+
+    @property
+    def saved(self) -> Saved | None:
+        """The committed state, from which the run goes on."""
+        return self.saves.snapshot or self.stored
+
+    @property
+    def step(self) -> int:
+        """A completed run stays at its end, even if the state from there is lost before it is in the store."""
+        if self.state == "completed":
+            return self.progress.reported_step
+        return self.saved.step if self.saved else 0
+
+    @property
+    def latest_step(self) -> int:
+        """The step from which the run's next task would go on."""
+        return self.saves.writing.step if self.saves.writing else self.step
+
+    @property
+    def checkpointed(self) -> bool:
+        """Whether the store holds the committed state."""
+        snapshot, checkpoint = self.saves.snapshot, self.saves.checkpoint
+        return snapshot is None or (checkpoint is not None and checkpoint.id == snapshot.id)
+
+    @property
+    def active(self) -> bool:
+        return self.state in lifecycle.ACTIVE
+
+    @property
+    def model(self) -> str | None:
+        return None if self.active or self.state == "diverged" else self.saves.model_locations.get(self.step)
+
+    @property
+    def is_evaluated_elsewhere(self) -> bool:
+        """Whether the latest evaluation is of another step than the step at which the run stands."""
+        return self.progress.evaluated_step not in (None, self.step)
+
+    @property
+    def needs_model(self) -> bool:
+        """Stopped and pruned runs export too, so a worker writes and scores the model at which they stand."""
+        if self.state not in ("stopped", "pruned") or self.step in (0, self.saves.unwritable_step):
+            return False
+        return self.step not in self.saves.model_locations or self.is_evaluated_elsewhere
+
+    @property
+    def has_work(self) -> bool:
+        return self.active or self.leased or self.needs_model
+
+    @property
+    def needs_sound_worker(self) -> bool:
+        """After a stall, or two other faults in a row, the run tries a worker that has not been failing."""
+        counts = self.failures.since_commit
+        return "stall" in counts or sum(counts.get(cause, 0) for cause in ("memory", "crash", "device")) > 1
+
+    @property
+    def locations(self) -> set[str]:
+        """The run's own files in the store that are still in use."""
+        return {
+            *self.saves.model_locations.values(),
+            *(each.location for each in (self.saves.checkpoint, self.origin) if each),
+        }
+
+    def score(self, metric: str) -> float | None:
+        """A training value counts with its mean over the last chunk."""
+        return self.progress.means[metric] if metric in self.progress.means else self.progress.metrics.get(metric)
