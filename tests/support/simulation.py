@@ -160,7 +160,7 @@ class Simulation:
         if task.only_model:
             self.apply(m.ModelWritten(lease=task.lease, step=task.state.step, location=f"model of {task.run}"))
             step, total = task.state.step, self.total_steps[task.run]
-            if self.fleet.run(task.run).evaluated_step != step:
+            if self.fleet.run(task.run).progress.evaluated_step != step:
                 rows = [m.Row(step=step, at=self.now, values={"eval_loss": self.loss(task.run.run, step)})]
                 self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows))
             self.apply(done := m.ChunkDone(lease=task.lease))

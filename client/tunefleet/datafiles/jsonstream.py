@@ -1,4 +1,8 @@
-"""Reads the values of a JSON text in turn, holding little more than one of them."""
+"""Reads the values of a JSON text in turn, holding little more than one value in memory.
+
+`ijson` would do most of this, but it tells the line neither of an error nor of a row, and it refuses the `NaN` that
+Python writes.
+"""
 
 import json
 import re

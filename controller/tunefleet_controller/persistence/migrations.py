@@ -34,7 +34,6 @@ _FORMAT_1_FIELDS = {
         "reported_step": "reported_step",
         "seconds_per_step": "seconds_per_step",
         "metrics": "metrics",
-        "evaluated_step": "evaluated_step",
         "throughput": "throughput",
         "means": "means",
         "curve": "curve",

@@ -229,10 +229,8 @@ class Scheduler:
     def _grant(self, worker: Worker, run: Run) -> None:
         self.fleet.leases_issued += 1
         lease = Lease(f"{self.fleet.id}-{self.fleet.leases_issued}", run.key, self._now, self._now)
-        lease.only_model, lease.unsaved_state = (
-            not run.active,
-            run.saves.writing.state_id if run.saves.writing else None,
-        )
+        lease.only_model = not run.active
+        lease.unsaved_state = run.saves.writing.state_id if run.saves.writing else None
         worker.lease, self.fleet.holders[lease.id] = lease, worker
         self.fleet.touch_worker(worker)
         if run.saves.snapshot and run.saves.snapshot.host != worker.info.host:

@@ -74,13 +74,8 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) ->
     if (report.model or (sweep.purpose != "train" and run.progress.metrics)) and lifecycle.allows(
         run.state, "completed"
     ):
-        run.state, run.stopped_by, run.reason, run.failures.error, run.failures.is_bad_input = (
-            "completed",
-            None,
-            None,
-            None,
-            False,
-        )
+        run.state, run.stopped_by, run.reason = "completed", None, None
+        run.failures.error, run.failures.is_bad_input = None, False
     if report.state:
         pruning.note_rungs(sweep, run)
     return commands

@@ -113,12 +113,8 @@ def _revive(fleet: Fleet, run: Run) -> None:
     fleet.sweeps[run.key.sweep].misnamed_objective = False
     run.pruning.is_exempt |= run.state == "pruned"
     run.state, run.stopped_by, run.reason = "waiting", None, None
-    run.failures.error, run.failures.is_bad_input, run.failures.since_commit, run.failures.since_furthest_step = (
-        None,
-        False,
-        {},
-        0,
-    )
+    run.failures.error, run.failures.is_bad_input = None, False
+    run.failures.since_commit, run.failures.since_furthest_step = {}, 0
     run.saves.missing_since = run.saves.unwritable_step = None
     fleet.touch(run)
 

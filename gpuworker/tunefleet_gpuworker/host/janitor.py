@@ -3,9 +3,9 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
+from redis import Redis
 
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import Checkpointed, CheckpointFailed, SnapshotEntry, SnapshotLost
@@ -20,7 +20,7 @@ _RETRY_SECONDS = 2
 class Janitor:
     """Works from the registry alone, so any pass may be repeated, and a new janitor takes over at any point."""
 
-    def __init__(self, redis: Any, membership: Membership, settings: Settings) -> None:
+    def __init__(self, redis: Redis, membership: Membership, settings: Settings) -> None:
         self._redis, self._membership, self._folder = redis, membership, membership.folder
         self._store, self._data_cache = store_of(settings), settings.cache_dir / "data"
         self._copied: set[str] = set()

@@ -4,7 +4,8 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+from redis import Redis
 
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import RemoteStore, formats, layout
@@ -16,7 +17,7 @@ _BYTES_PER_SECOND = 1 << 20
 
 
 class LogUploader:
-    def __init__(self, redis: Any, store: RemoteStore) -> None:
+    def __init__(self, redis: Redis, store: RemoteStore) -> None:
         self._redis, self._store = redis, store
         self._sent: dict[Path, tuple[int, float]] = {}
         """The size of each log that is still being written, and when that much was sent."""

@@ -2,9 +2,8 @@
 
 import threading
 from contextlib import suppress
-from typing import Any
 
-from redis import RedisError
+from redis import Redis, RedisError
 
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol import broker
@@ -13,7 +12,7 @@ from tunefleet_common.store.ownership import read_owner
 
 
 class StoreCheck:
-    def __init__(self, redis: Any, store: Store) -> None:
+    def __init__(self, redis: Redis, store: Store) -> None:
         self._redis, self._store = redis, store
         self._is_right: bool | None = None
 

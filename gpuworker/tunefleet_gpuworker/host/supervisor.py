@@ -10,9 +10,8 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from redis import RedisError
+from redis import Redis, RedisError
 
 from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.protocol import broker, lookup
@@ -36,7 +35,7 @@ _CONTROLLER_SECONDS = 5
 """How long it waits for a controller, if none is running."""
 
 
-def _host_name(redis: Any, host: str) -> str:
+def _host_name(redis: Redis, host: str) -> str:
     """The machine's, with the host's id if another host has had that name."""
     name = socket.gethostname()
     redis.hsetnx(broker.HOST_NAMES, name, host)
@@ -73,7 +72,7 @@ def _keep_doing(name: str, work: Callable[[], None], until: threading.Event) -> 
     return thread
 
 
-def _restart_next(redis: Any, workers: list[WorkerInfo], children: list[Child]) -> None:
+def _restart_next(redis: Redis, workers: list[WorkerInfo], children: list[Child]) -> None:
     """Kills a worker that the controller finds silent or deaf, if it names one within the blocking time."""
     by_key = {broker.restart_key(worker.session): child for worker, child in zip(workers, children, strict=True)}
     if asked := redis.blpop(list(by_key), broker.BLOCK_SECONDS):
@@ -81,12 +80,12 @@ def _restart_next(redis: Any, workers: list[WorkerInfo], children: list[Child]) 
         by_key[asked[0]].kill()
 
 
-def _report_alive(redis: Any, host: str, pause: float, stopping: threading.Event) -> None:
+def _report_alive(redis: Redis, host: str, pause: float, stopping: threading.Event) -> None:
     broker.send(redis, HostAlive(host=host))
     stopping.wait(pause)
 
 
-def _hand_back(redis: Any, workers: list[WorkerInfo]) -> bool:
+def _hand_back(redis: Redis, workers: list[WorkerInfo]) -> bool:
     """Asks for the workers' runs to be taken back. True once the controller has committed their last reports."""
     for worker in workers:
         broker.send(redis, Leaving(worker=worker))

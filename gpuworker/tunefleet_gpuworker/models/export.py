@@ -9,6 +9,7 @@ from typing import Any
 
 from peft import PeftModel
 from safetensors import safe_open
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.system.files import link_or_copy, replacing
@@ -17,7 +18,7 @@ from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.state.schedule_free import averaged_weights
 
 
-def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
+def _adapter_options(model: PreTrainedModel, config: RunConfig) -> dict[str, Any]:
     """Left to decide whether the embeddings belong to the adapter, PEFT asks the Hub if they have been resized."""
     spec, ends = config.model, (model.get_input_embeddings(), model.get_output_embeddings())
     may_resize = spec.factory or spec.tokenizer or spec.tokenizer_kwargs or spec.adapter or config.may_change_anything
@@ -26,7 +27,7 @@ def _adapter_options(model: Any, config: RunConfig) -> dict[str, Any]:
     return {"selected_adapters": ["default"], "save_embedding_layers": False if untouched else "auto"}
 
 
-def write_model(trainer: Any, config: RunConfig, pins: Pins, folder: Path) -> None:
+def write_model(trainer: Trainer, config: RunConfig, pins: Pins, folder: Path) -> None:
     model = trainer.model
     with averaged_weights(trainer):
         model.save_pretrained(folder, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
@@ -45,12 +46,12 @@ def open_up_weights(folder: Path) -> None:
         shutil.copymode(next(folder.glob("*config.json")), weights)
 
 
-def warnings(trainer: Any, folder: Path) -> Iterator[str]:
+def warnings(trainer: Trainer, folder: Path) -> Iterator[str]:
     """For a model that has been written to `folder`. An adapter leaves out what users' code has done to its base."""
     model = trainer.model
     if not isinstance(model, PeftModel):
         return
-    own = {id(weight) for weight in (*trainer.trained_weights.weights().values(), *trainer.rewritten)}
+    own = {id(weight) for weight in (*trainer.trained_weights.weights().values(), *trainer.inputs.rewritten_weights)}
     names = [name for name, weight in model.named_parameters() if id(weight) in own and ".default" not in name]
     with safe_open(folder / "adapter_model.safetensors", "pt") as file:
         left_out = sorted(set(names) - set(file.keys()))
@@ -69,7 +70,7 @@ def include_base(base: Path, folder: Path, url: str) -> None:
     path.write_text(json.dumps(json.loads(path.read_bytes()) | place, indent=2))
 
 
-def write_base(make: Callable[[], tuple[Any, Any]], folder: Path) -> None:
+def write_base(make: Callable[[], tuple[PreTrainedModel, PreTrainedTokenizerBase]], folder: Path) -> None:
     with progress_signal.locked(folder.with_suffix(".lock")):
         if not folder.exists():
             with replacing(folder) as partial:

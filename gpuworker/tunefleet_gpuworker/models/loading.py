@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig, set_seed
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    set_seed,
+)
 from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import cached_file
 from trl.trainer.utils import create_model_from_path
@@ -54,7 +62,7 @@ class Recipe:
     def _trust(self) -> dict[str, Any]:
         return {"trust_remote_code": self.spec.kwargs.get("trust_remote_code", self.trust_remote_code)}
 
-    def make(self, code: UserCode, seed: int = _SEED) -> tuple[Any, Any]:
+    def make(self, code: UserCode, seed: int = _SEED) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """`seed` is for weights that the checkpoint lacks."""
         spec = self.spec
         if spec.factory:
@@ -77,13 +85,13 @@ class Recipe:
             _grow_embeddings(model, len(tokenizer))
         return model, tokenizer
 
-    def _may_add_tokens(self, model: Any) -> bool:
+    def _may_add_tokens(self, model: PreTrainedModel) -> bool:
         """An adapter that is yet to be put on top would no longer fit, if it holds embeddings."""
         if self.spec.adapter and not self.merges and _holds_embeddings(self.spec, model):
             return False
         return self.adds_dropped_tokens
 
-    def _embeddings(self, tokenizer: Any) -> int:
+    def _embeddings(self, tokenizer: PreTrainedTokenizerBase) -> int:
         """How many the model needs. Some stock tokenizers have a token more than their model, and TRL leaves those."""
         spec = self.spec
         if spec.tokenizer or spec.tokenizer_kwargs:
@@ -92,7 +100,7 @@ class Recipe:
             return json.loads(exported.read_bytes())["embeddings"]
         return len(tokenizer) if spec.adapter else 0
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """The one that is named, or else the adapter's if it has one, or else the model's."""
         spec = self.spec
         name, options = spec.tokenizer, self._trust()
@@ -103,7 +111,7 @@ class Recipe:
             options["revision"] = revision
         return AutoTokenizer.from_pretrained(name, **options | spec.model_dump()["tokenizer_kwargs"])
 
-    def _from_pretrained(self) -> Any:
+    def _from_pretrained(self) -> PreTrainedModel:
         options = self._trust() | self.spec.model_dump()["kwargs"] | {"revision": self.spec.revision}
         options |= {"dtype": self.dtype, "device_map": {"": 0} if torch.cuda.is_available() else None}
         if self.spec.is_quantized:
@@ -125,7 +133,7 @@ class Recipe:
         )
 
 
-def _grow_embeddings(model: Any, rows: int) -> None:
+def _grow_embeddings(model: PreTrainedModel, rows: int) -> None:
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if rows <= embeddings.num_embeddings:
         return
@@ -135,7 +143,7 @@ def _grow_embeddings(model: Any, rows: int) -> None:
     model.resize_token_embeddings(rows)
 
 
-def _holds_embeddings(spec: ModelSpec, model: Any) -> bool:
+def _holds_embeddings(spec: ModelSpec, model: PreTrainedModel) -> bool:
     """Whether a weight of the adapter has a row or a column for each of the model's tokens."""
     weights = load_peft_weights(spec.adapter, device="cpu", revision=spec.adapter_revision)
     return any(model.get_input_embeddings().num_embeddings in weight.shape for weight in weights.values())
@@ -150,7 +158,7 @@ def _has_tokenizer(spec: ModelSpec) -> bool:
     return False
 
 
-def with_adapter(model: Any, spec: ModelSpec, trainable: bool) -> Any:
+def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool) -> PeftModel:
     try:
         return PeftModel.from_pretrained(model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable)
     except (RuntimeError, ValueError) as error:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from peft.utils.error import NoMatchingPeftModuleError
+from transformers import PreTrainedModel
 
 from tunefleet_common.errors import shortened
 from tunefleet_common.spec.config import RunConfig
@@ -40,14 +41,14 @@ def _unmatched(wanted: Iterable[Any], names: list[str], matches: _Matches = _is_
     return [each for each in map(str, wanted) if not any(matches(each, name) for name in names)]
 
 
-def _module_names(base: Any) -> list[str]:
+def _module_names(base: PreTrainedModel) -> list[str]:
     """As they were before PEFT wrapped any."""
     names = (_ADDED_BY_PEFT.sub("", name) for name, _ in base.named_modules(remove_duplicate=False))
     return list(dict.fromkeys(names))
 
 
 @contextmanager
-def explaining_no_target(config: RunConfig, base: Any) -> Iterator[None]:
+def explaining_no_target(config: RunConfig, base: PreTrainedModel) -> Iterator[None]:
     try:
         yield
     except NoMatchingPeftModuleError as error:
@@ -60,7 +61,7 @@ def explaining_no_target(config: RunConfig, base: Any) -> Iterator[None]:
         raise
 
 
-def unmatched_names(config: RunConfig, model: Any) -> Iterator[str]:
+def unmatched_names(config: RunConfig, model: PreTrainedModel) -> Iterator[str]:
     """Warnings about a model to which PEFT has applied the run's `lora`."""
     if config.lora is None:
         return

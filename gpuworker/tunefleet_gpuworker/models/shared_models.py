@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from operator import length_hint
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 import torch
 from tokenizers import Tokenizer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tunefleet_common.spec.config import digest
 from tunefleet_common.system.files import replacing, write_atomically
@@ -32,15 +32,15 @@ def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
 class _Base:
     key: str
     template: ModelTemplate
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
 
-    def build(self) -> tuple[Any, Any]:
+    def build(self) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """Each tokenizer has settings of its own. The vocabulary, which is large and slow to copy, is shared."""
         parts = getattr(self.tokenizer, "__dict__", {}).values()
         shared = {id(part): part for part in parts if isinstance(part, Tokenizer) or length_hint(part) > 1000}
         return self.build_model(), copy.deepcopy(self.tokenizer, shared)
 
-    def build_model(self) -> Any:
+    def build_model(self) -> PreTrainedModel:
         model = self.template.build()
         hub_kernels.attach(model)
         return model
@@ -53,7 +53,7 @@ class Models:
         self._code, self._shared = code, shared
         self._bases: dict[str, _Base] = {}
 
-    def view(self, recipe: Recipe) -> tuple[Any, Any]:
+    def view(self, recipe: Recipe) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """A model on the shared weights, and a tokenizer. Call `unshare` before training it."""
         name = _name(recipe)
         self._import_factory(recipe)
@@ -61,7 +61,7 @@ class Models:
             self._bases[name] = self._from_host(recipe) if self._is_shared(recipe) else self._made(recipe)
         return self._bases[name].build()
 
-    def private(self, recipe: Recipe, seed: int) -> tuple[Any, Any]:
+    def private(self, recipe: Recipe, seed: int) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """A model whose weights may be written to."""
         if not (recipe.is_made and self._shared):
             return recipe.make(self._code, seed)
@@ -69,7 +69,9 @@ class Models:
         base = self._from_host(recipe)
         return base.build_model(), copy.deepcopy(base.tokenizer)
 
-    def in_full(self, recipe: Recipe, seed: int, restored: Collection[str]) -> tuple[Any, Any]:
+    def in_full(
+        self, recipe: Recipe, seed: int, restored: Collection[str]
+    ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """A private model. If its `restored` weights are all that it has, they are not loaded first."""
         if recipe.is_made:
             return self.private(recipe, seed)

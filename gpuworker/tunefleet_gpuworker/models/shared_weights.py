@@ -67,7 +67,7 @@ class _Pickler(cloudpickle.Pickler):
         self.tensors: list[torch.Tensor] = []
         self._own = {id(buffer) for buffer in model.buffers() if may_change(buffer)}
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: object) -> int | None:
         return value.index if type(value) is _Slot else None
 
     def reducer_override(self, value: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from tunefleet_common.errors import shortened, suggest
 from tunefleet_common.spec.config import ModelSpec
@@ -16,17 +17,17 @@ _READ_FROM_KWARGS = {
 """Options that are in no signature, and need not become an attribute."""
 
 
-def missing_tokens(spec: ModelSpec, tokenizer: Any) -> list[str]:
+def missing_tokens(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Transformers drops `additional_special_tokens` if the tokenizer was saved with `extra_special_tokens`."""
     wanted = spec.tokenizer_kwargs.get("additional_special_tokens") or []
     return [token for token in wanted if isinstance(token, str) and token not in tokenizer.all_special_tokens]
 
 
-def add_tokens(tokenizer: Any, tokens: list[str]) -> None:
+def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
     tokenizer.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
 
 
-def ignored_options(spec: ModelSpec, tokenizer: Any) -> Iterator[str]:
+def ignored_options(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
     """Warnings about a tokenizer that has been loaded as `spec` says."""
     if not spec.tokenizer_kwargs:
         return

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from celery import signals
 from celery.exceptions import SecurityWarning
@@ -66,7 +66,7 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
     executor: Executor
 
     @signals.worker_process_init.connect(weak=False)
-    def load_training_stack(**_: Any) -> None:
+    def load_training_stack(**_: object) -> None:
         nonlocal executor
         _allow_children()
         restore_threads()

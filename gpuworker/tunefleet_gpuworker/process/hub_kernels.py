@@ -7,13 +7,12 @@ with torch's own layers, without a word, if a download breaks off.
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import httpx2
 import torch
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
-from kernels._internals.resolver import HubCacheResolver, HubResolver
+from kernels._internals.resolver import HubCacheResolver, HubResolver, LocalKernel
 from kernels._internals.validate import DigestValidator
 from kernels._rust import KernelDependency, KernelVersion
 from transformers import PreTrainedModel
@@ -34,7 +33,7 @@ Commits = dict[str, str | None]
 """By a kernel's repository and version. None stands for a kernel that has no build for the run's first device."""
 
 _wanted: Commits = {}
-_loaded: dict[str, Any] = {}
+_loaded: dict[str, LocalKernel | None] = {}
 """Each kernel's files, or None, under the same keys. It never changes, since the libraries cache what they load."""
 
 
@@ -80,7 +79,7 @@ class _Resolver:
 
     trust_remote_code: bool | list[str]
 
-    def resolve(self, *, api: Any, backend: str | None, kernel: Any) -> Any:
+    def resolve(self, *, api: HfApi, backend: str | None, kernel: KernelDependency) -> LocalKernel:
         version = kernel.version
         ref = f"v{version.version}" if isinstance(version, KernelVersion.Version) else version.revision
         name = f"{kernel.repo_id}@{ref}"
@@ -95,16 +94,16 @@ class _Resolver:
             raise FileNotFoundError(f"Cannot find a build of the kernel {name} for this run's device and torch.")
         return _loaded[name]
 
-    def _download(self, api: Any, backend: str | None, kernel: Any) -> Any:
+    def _download(self, api: HfApi, backend: str | None, kernel: KernelDependency) -> LocalKernel:
         return HubResolver(self.trust_remote_code).resolve(api=api, backend=backend, kernel=kernel).install(api=api)
 
-    def _find_offline(self, api: Any, backend: str | None, kernel: Any) -> Any:
+    def _find_offline(self, api: HfApi, backend: str | None, kernel: KernelDependency) -> LocalKernel:
         files = HubCacheResolver(self.trust_remote_code).resolve(api=api, backend=backend, kernel=kernel)
         if not _cached(api, backend, kernel):
             raise OSError("HF_HUB_OFFLINE is set, and an earlier download has left only some of its files")
         return files
 
-    def _latest(self, name: str, api: Any, backend: str | None, kernel: Any) -> Any:
+    def _latest(self, name: str, api: HfApi, backend: str | None, kernel: KernelDependency) -> LocalKernel | None:
         """What a plain script would get. While the Hub is down, that is what this host got last."""
         try:
             get_files = self._find_offline if constants.HF_HUB_OFFLINE else self._download
@@ -121,7 +120,7 @@ class _Resolver:
                 f"goes on by itself once it can. To train without such kernels, start the workers with {_SWITCH}=0."
             ) from error
 
-    def _pinned(self, name: str, api: Any, backend: str | None, repository: str, commit: str) -> Any:
+    def _pinned(self, name: str, api: HfApi, backend: str | None, repository: str, commit: str) -> LocalKernel:
         kernel = KernelDependency(repository, KernelVersion.Revision(commit))
         try:
             return _cached(api, backend, kernel) or self._download(api, backend, kernel)
@@ -133,7 +132,7 @@ class _Resolver:
             ) from error
 
 
-def _cached(api: Any, backend: str | None, kernel: Any) -> Any:
+def _cached(api: HfApi, backend: str | None, kernel: KernelDependency) -> LocalKernel | None:
     """None unless all of the kernel is there. A download that has broken off leaves some of its files."""
     try:
         files = HubCacheResolver(trust_remote_code=True).resolve(api=api, backend=backend, kernel=kernel)
@@ -151,7 +150,7 @@ def _brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line:.200}"
 
 
-def _models_in(model: torch.nn.Module) -> Iterator[Any]:
+def _models_in(model: torch.nn.Module) -> Iterator[PreTrainedModel]:
     return (module for module in model.modules() if isinstance(module, PreTrainedModel))
 
 

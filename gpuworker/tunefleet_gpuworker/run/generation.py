@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from datasets import Dataset
 
 from tunefleet_common.data.conversations import as_text
 from tunefleet_common.errors import InputError
@@ -13,6 +14,7 @@ from tunefleet_common.protocol.messages import Sample
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.inputs.function_signatures import column_for, named_parameters
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, render
+from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import CANNOT_SAMPLE, Diverged, guarded_sampling
 
 SAMPLES = 4
@@ -21,7 +23,7 @@ _DEFAULTS = {"max_new_tokens": 128, "do_sample": False, "use_cache": True}
 
 
 class GenerationMetrics:
-    def __init__(self, config: RunConfig, function: Callable[..., Any], rows: Any) -> None:
+    def __init__(self, config: RunConfig, function: Callable[..., Any], rows: Dataset) -> None:
         assert config.metrics is not None
         self._function, self._rows, self._name = function, rows, config.metrics.function.call
         self._options = _DEFAULTS | config.metrics.generation
@@ -31,7 +33,7 @@ class GenerationMetrics:
         self._columns = {name: column for name, column in columns.items() if column}
         prompt_and_reference(rows[0])
 
-    def __call__(self, trainer: Any) -> tuple[dict[str, float], list[Sample]]:
+    def __call__(self, trainer: FleetTrainer) -> tuple[dict[str, float], list[Sample]]:
         prompts, references = map(list, zip(*map(prompt_and_reference, self._rows), strict=True))
         size, step = trainer.args.per_device_eval_batch_size, trainer.state.global_step
         predictions = [
@@ -55,7 +57,7 @@ class GenerationMetrics:
     def keep_first(self, count: int) -> None:
         self._rows = self._rows.take(min(count, len(self._rows)))
 
-    def try_first(self, trainer: Any) -> tuple[str, str | None]:
+    def try_first(self, trainer: FleetTrainer) -> tuple[str, str | None]:
         """A short answer to the first prompt, and its reference."""
         prompt, reference = prompt_and_reference(self._rows[0])
         return self._generate(trainer, [prompt], max_new_tokens=8, min_new_tokens=None)[0], reference
@@ -72,7 +74,7 @@ class GenerationMetrics:
             raise InputError(f"{self._name} returned a 'loss', which would hide TRL's eval_loss. Rename it.")
         return {f"eval_{str(key).removeprefix('eval_')}": float(value) for key, value in values.items()}
 
-    def _generate(self, trainer: Any, prompts: list[Any], **options: Any) -> list[str]:
+    def _generate(self, trainer: FleetTrainer, prompts: list[Any], **options: Any) -> list[str]:
         model, tokenizer = trainer.model.eval(), trainer.processing_class
         texts = [render(prompt, tokenizer, **self._template_options) for prompt in prompts]
         # A chat template writes the special tokens itself.

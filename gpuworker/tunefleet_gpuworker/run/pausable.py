@@ -16,7 +16,7 @@ def _call_deep(function: Callable[[], Any], depth: int) -> Any:
     return partial(_call_deep, function, depth - 1)() if depth else function()
 
 
-def pausable(function: Callable[[], Any]) -> Any:
+def pausable(function: Callable[[], Any]) -> greenlet:
     """A greenlet that runs `function`, and in which torch can raise.
 
     Each of torch's errors, even one that a library catches, records the innermost 64 frames of the native stack.

@@ -2,10 +2,9 @@
 
 import importlib.util
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError, shortened, suggest
@@ -35,7 +34,9 @@ def require_optimizer(config: RunConfig) -> None:
         )
 
 
-def before_training(config: RunConfig, data: Data, model: Any, tokenizer: Any) -> Iterator[str]:
+def before_training(
+    config: RunConfig, data: Data, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> Iterator[str]:
     """Yields warnings, and raises an InputError for what cannot work."""
     row, name = data.train[0], config.model.label
     read = Shape.of(config).columns_read(row)
@@ -61,7 +62,9 @@ def before_training(config: RunConfig, data: Data, model: Any, tokenizer: Any) -
     yield from _ignored_args(config, read, model, tokenizer)
 
 
-def _ignored_args(config: RunConfig, columns: Sequence[str], model: Any, tokenizer: Any) -> Iterator[str]:
+def _ignored_args(
+    config: RunConfig, columns: Sequence[str], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> Iterator[str]:
     args = config.args
     if args.get("completion_only_loss") and not {"completion", "input_ids"} & set(columns):
         yield (

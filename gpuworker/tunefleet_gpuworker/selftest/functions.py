@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from tunefleet_common.protocol.selftest import FAULT_STEP, print_note
 
@@ -18,7 +18,7 @@ _HEADROOM_BYTES = 64 << 20
 """What a capped process may still allocate."""
 
 
-def distinct_letters(completions: list[str], **_: Any) -> list[float]:
+def distinct_letters(completions: list[str], **_: object) -> list[float]:
     return [float(len(set(completion))) for completion in completions]
 
 
@@ -26,10 +26,10 @@ class Stopwatch(TrainerCallback):
     def __init__(self) -> None:
         self.step_starts: list[float] = []
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         self.step_starts.append(time.perf_counter())
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         print_note(step_starts=self.step_starts)
 
 
@@ -39,7 +39,7 @@ class _FaultOnce(TrainerCallback):
     def __init__(self, provoke: Callable[[torch.device], None]) -> None:
         self._provoke = provoke
 
-    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if state.global_step != FAULT_STEP:
             return
         print_note(pid=os.getpid(), at=time.time())
@@ -79,17 +79,17 @@ def _trip_an_assert(device: torch.device) -> None:
 # For a spec's `trainer_kwargs`
 
 
-def stopwatch(*_: Any) -> dict[str, Any]:
+def stopwatch(*_: object) -> dict[str, Any]:
     return {"callbacks": [Stopwatch()]}
 
 
-def kill(*_: Any) -> dict[str, Any]:
+def kill(*_: object) -> dict[str, Any]:
     return {"callbacks": [_FaultOnce(_kill)]}
 
 
-def out_of_memory(*_: Any) -> dict[str, Any]:
+def out_of_memory(*_: object) -> dict[str, Any]:
     return {"callbacks": [_FaultOnce(_exceed_a_memory_cap)]}
 
 
-def device_assert(*_: Any) -> dict[str, Any]:
+def device_assert(*_: object) -> dict[str, Any]:
     return {"callbacks": [_FaultOnce(_trip_an_assert)]}

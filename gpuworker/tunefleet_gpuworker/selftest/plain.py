@@ -13,7 +13,14 @@ from accelerate.state import GradientState
 from bitsandbytes.optim import GlobalOptimManager
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    set_seed,
+)
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 TRAINERS = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer), "grpo": (GRPOConfig, GRPOTrainer)}
@@ -21,7 +28,7 @@ TRAINERS = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer), "grp
 Log = dict[str, Any]
 
 
-def load_model(spec: Any, training: bool, device: str) -> tuple[Any, Any]:
+def load_model(spec: Any, training: bool, device: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model and tokenizer, or only the model's name if TRL can load it itself."""
     if isinstance(spec, str):
         return spec, None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
 from tunefleet_gpuworker.selftest import plain, tiny
@@ -94,15 +94,17 @@ class _OneStep(TrainerCallback):
 
     began = ended = 0.0
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         self.began = time.perf_counter()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_save = control.should_training_stop = True
         self.ended = time.perf_counter()
 
 
-def _train_with(callback: Any, spec: dict[str, Any], output: str, device: str, resume: bool = False) -> None:
+def _train_with(
+    callback: TrainerCallback, spec: dict[str, Any], output: str, device: str, resume: bool = False
+) -> None:
     plain.reset_libraries()
     trainer = plain.make_trainer(spec, output, device)
     trainer.add_callback(callback)

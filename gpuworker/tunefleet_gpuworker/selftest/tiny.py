@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
 TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>"
@@ -32,7 +38,7 @@ def pairs(count: int, seed: int = 0) -> list[dict[str, str]]:
     ]
 
 
-def make_tokenizer() -> Any:
+def make_tokenizer() -> PreTrainedTokenizerBase:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -47,7 +53,7 @@ def make_tokenizer() -> Any:
 
 
 def make_model(
-    folder: Path, seed: int = 0, model_class: Any = LlamaForCausalLM, width: int = 64, **settings: Any
+    folder: Path, seed: int = 0, model_class: type[PreTrainedModel] = LlamaForCausalLM, width: int = 64, **settings: Any
 ) -> str:
     tokenizer = make_tokenizer()
     config = LlamaConfig(

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from transformers import Trainer
 
 
 @contextmanager
-def averaged_weights(trainer: Any) -> Iterator[None]:
+def averaged_weights(trainer: Trainer) -> Iterator[None]:
     """Within the block the model has the weights that TRL evaluates. Under other optimizers this does nothing.
 
     The optimizer's own way back, `train()`, rounds differently, so the weights are restored from a copy.

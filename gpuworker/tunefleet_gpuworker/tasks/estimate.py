@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from tunefleet_common.protocol.messages import ChunkTask, Progress, Row
 from tunefleet_common.protocol.timings import Timings
@@ -16,11 +16,13 @@ from tunefleet_gpuworker.state.snapshot_files import StateFiles
 from tunefleet_gpuworker.tasks import failures
 from tunefleet_gpuworker.tasks.lease import Lease
 
+T = TypeVar("T")
+
 _EVAL_BATCHES = 4
 _FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 50, 5
 
 
-def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
+def _timed(action: Callable[[], T]) -> tuple[T, float]:
     began = time.monotonic()
     return action(), time.monotonic() - began
 

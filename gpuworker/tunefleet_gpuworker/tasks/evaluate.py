@@ -4,10 +4,10 @@ import json
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
+from transformers import PreTrainedModel
 
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.messages import ChunkTask, Progress, Row
@@ -30,7 +30,7 @@ def _pins_of(folder: Path, config: RunConfig) -> Pins:
     return replace(Pins.of(config), dtype=exported["model"]["dtype"], adds_dropped_tokens=False)
 
 
-def _load_weights(model: Any, folder: Path, models: Models) -> None:
+def _load_weights(model: PreTrainedModel, folder: Path, models: Models) -> None:
     weights = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
     if not weights:
         raise InputError("The run's model has no weights in the store. Put its folder back.")

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
@@ -20,6 +19,7 @@ from tunefleet_common.system.capacity import disk_room, is_disk_full, memory_lim
 from tunefleet_gpuworker.inputs.user_code import comes_from_users_code, describe
 from tunefleet_gpuworker.process.hub_kernels import KernelUnavailable
 from tunefleet_gpuworker.state.snapshot_files import StateLost, StateMissing
+from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import Diverged
 
 # Only CUDA's own allocator has an error class for it. The others, and CUDA's libraries, raise a RuntimeError.
@@ -100,7 +100,7 @@ def _memory_at_hand() -> str:
 
 
 @contextmanager
-def noting_sizes(trainer: Any) -> Iterator[None]:
+def noting_sizes(trainer: FleetTrainer) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -109,7 +109,7 @@ def noting_sizes(trainer: Any) -> Iterator[None]:
         raise
 
 
-def _sizes(trainer: Any) -> str:
+def _sizes(trainer: FleetTrainer) -> str:
     parameters, args = list(trainer.model.parameters()), trainer.args
     weights, trained = (sum(p.nbytes for p in parameters if p.requires_grad or frozen) for frozen in (True, False))
     length = getattr(args, "max_completion_length", None) or getattr(args, "max_length", None)

@@ -4,9 +4,8 @@ import secrets
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
-from redis import RedisError
+from redis import Redis, RedisError
 
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import Report, Saved, Started
@@ -26,7 +25,7 @@ class LeaseLost(BaseException):
 
 
 class Lease:
-    def __init__(self, redis: Any, reporter: Reporter, id: str) -> None:
+    def __init__(self, redis: Redis, reporter: Reporter, id: str) -> None:
         self.id, self.reporter = id, reporter
         self._redis, self._key = redis, broker.lease_key(id)
         self._is_lost = self._stop_is_asked = False

@@ -4,14 +4,15 @@ import os
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+
+from redis import Redis
 
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import Report
 
 
 class Reporter:
-    def __init__(self, redis: Any) -> None:
+    def __init__(self, redis: Redis) -> None:
         self._redis = redis
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="reporter")
 

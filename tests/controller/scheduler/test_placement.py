@@ -91,7 +91,7 @@ def test_a_run_that_does_not_fit_alone_goes_to_a_larger_gpu_and_stays_off_the_sm
         assert list(sim.tasks) == ["b0"]
         sim.finish_chunk("b0")
         sim.run_janitors()
-    assert (sim.fleet.runs["s"][1].state, sim.fleet.runs["s"][1].retries) == ("completed", 2)
+    assert (sim.fleet.runs["s"][1].state, sim.fleet.runs["s"][1].failures.retries) == ("completed", 2)
 
 
 def test_it_fails_on_the_largest_gpu_that_is_left():

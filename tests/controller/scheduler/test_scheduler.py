@@ -109,7 +109,7 @@ def test_failures_between_chunks_that_succeed_do_not_add_up():
     while sim.tasks:
         sim.fail("a0", "device")
         sim.finish_chunk("a0")
-    assert (sim.fleet.runs["s"][1].state, sim.fleet.runs["s"][1].retries) == ("completed", 40)
+    assert (sim.fleet.runs["s"][1].state, sim.fleet.runs["s"][1].failures.retries) == ("completed", 40)
 
 
 def test_a_run_that_always_loses_its_state_fails_in_the_end():
@@ -117,7 +117,7 @@ def test_a_run_that_always_loses_its_state_fails_in_the_end():
     while sim.tasks:
         sim.finish_chunk("a0")
         sim.fail("a0", "state")
-    assert sim.fleet.runs["s"][1].error.startswith(f"Gave up after {MAX_FAILURES_WITHOUT_PROGRESS} tries")
+    assert sim.fleet.runs["s"][1].failures.error.startswith(f"Gave up after {MAX_FAILURES_WITHOUT_PROGRESS} tries")
 
 
 def test_a_full_disk_pauses_its_sweep_for_longer_and_longer_and_spends_no_retries():
@@ -156,7 +156,7 @@ def test_a_task_that_never_starts_is_sent_again_without_blame():
     lost = sim.tasks["a0"].lease
     sim.pass_time(LEASE_SECONDS + 1)
     assert sim.tasks["a0"].lease != lost
-    assert sim.fleet.runs["s"][1].retries == 0
+    assert sim.fleet.runs["s"][1].failures.retries == 0
 
 
 def test_an_unreadable_state_sends_the_run_back_to_its_checkpoint_and_then_its_start():
@@ -225,5 +225,5 @@ def test_a_run_records_its_torch_and_its_device_and_warns_when_either_changes():
         sim.apply(Progress(lease=sim.tasks["a0"].lease, step=step, total_steps=8, platform=platform))
         sim.finish_chunk("a0")
         assert len(sim.fleet.sweeps["s"].warnings) == warnings
-    assert sim.fleet.runs["s"][1].platforms == platforms
+    assert sim.fleet.runs["s"][1].progress.platforms == platforms
     assert "began with torch 2.11 on A goes on with torch 2.14 on B" in sim.fleet.sweeps["s"].warnings[-1]

@@ -165,8 +165,8 @@ def test_under_wsl_paged_moments_are_copied_before_the_device_goes_on(tmp_path, 
     monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
     bench = Bench(tmp_path, spec, catalog)
     training = bench.build()
-    training.advance()
-    moments = training.trainer.learned.optimizer.moments()
+    training.step()
+    moments = training.trainer.trained_weights.optimizer.moments()
     for moment in moments:
         moment.is_paged = True
     before, write = tensors_of(training.capture()), training.begin_write(bench.files, bench.task())

@@ -94,7 +94,7 @@ def test_optimizers_of_other_packages_take_turns_on_a_worker_and_count_as_no_pat
 def test_a_layerwise_optimizer_ignores_the_schedule_and_the_sweep_is_told(tmp_path, spec, catalog):
     bench = Bench(tmp_path, spec | CASES["galore_adamw_layerwise"], catalog)
     training = bench.build()
-    training.advance()
+    training.step()
     layers = training.trainer.optimizer.optimizer.optimizer_dict.values()
     assert {layer.param_groups[0]["lr"] for layer in layers} == {bench.config.args["learning_rate"]}
     assert any("keeps its learning rate" in warning for warning in ineffective_settings([bench.config]))

@@ -77,9 +77,16 @@ def test_each_trainer_of_the_table_has_an_adapter():
     assert ADAPTERS.keys() == TRAINERS.keys()
 
 
-def modules_but(*left_out):
-    paths = [path for path in WORKER.rglob("*.py") if not {*path.relative_to(WORKER).parts} & {*left_out}]
-    return {path.name: ast.parse(path.read_text()) for path in paths}
+def names_on_a_trainer(path):
+    """Only in `trainers/` can `self` be a trainer, or a method override one of a trainer's."""
+    is_adapter = path.parent.name == "trainers"
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and (is_adapter or ast.unparse(node.value) != "self"):
+            yield node.attr
+        elif isinstance(node, ast.FunctionDef) and is_adapter:
+            yield node.name
+        elif isinstance(node, ast.Constant):
+            yield node.value
 
 
 def test_only_compat_names_a_private_member_of_a_trainer():
@@ -91,14 +98,8 @@ def test_only_compat_names_a_private_member_of_a_trainer():
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
     }
     assert "_run_epoch" in private
-    used = {
-        f"{file}: {name}"
-        for file, tree in modules_but("compat.py", "selftest").items()
-        for node in ast.walk(tree)
-        for name in [getattr(node, "attr", None), getattr(node, "name", None), getattr(node, "value", None)]
-        if isinstance(name, str) and name in private
-    }
-    assert used == set()
+    paths = [path for path in WORKER.rglob("*.py") if path.name != "compat.py" and path.parent.name != "selftest"]
+    assert {f"{path.name}: {name}" for path in paths for name in private & {*names_on_a_trainer(path)}} == set()
 
 
 def test_outside_the_adapters_the_table_and_the_row_shapes_no_code_asks_which_trainer_it_has():
