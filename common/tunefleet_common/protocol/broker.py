@@ -116,7 +116,7 @@ def send(redis: Any, report: Report) -> None:
 
 def _for_celery(url: str) -> dict[str, Any]:
     """The settings with which Celery connects as redis-py does. Left to itself, it would verify no certificate."""
-    parts = parse_url(url)  # type: ignore[no-untyped-call]
+    parts = parse_url(url)
     login = f"{quote(parts.get('username', ''), '')}:{quote(parts['password'], '')}@" if "password" in parts else ""
     if "path" in parts:
         return {"broker_url": f"redis+socket://{login}{parts['path']}?virtual_host={parts.get('db', 0)}"}
