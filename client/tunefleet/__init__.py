@@ -24,7 +24,7 @@ __all__ = [
     "uniform",
 ]
 
-# Loaded on first use, so that `tunefleet --help` does not wait for them.
+# These classes are imported on first use, so that `tunefleet --help` does not wait for their modules.
 _LAZY = {"Client": "tunefleet.client", "Run": "tunefleet.sweep", "Sweep": "tunefleet.sweep"}
 
 

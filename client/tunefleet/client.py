@@ -1,4 +1,4 @@
-"""The way into a fleet from Python."""
+"""The `Client` class, which submits sweeps to a fleet and looks them up from Python."""
 
 import os
 from collections.abc import Mapping
@@ -17,8 +17,8 @@ from tunefleet_common.system.settings import load_settings
 class Client:
     """Talks to the controller at `url` or TUNEFLEET_URL, or else to the local fleet.
 
-    The local fleet is started at the first submit if it is not up, with `workers` and `gpus` as for `tunefleet up`.
-    Results can be read without it.
+    The first submit starts the local fleet if none is up, with `workers` and `gpus` as for `tunefleet up`. Results can
+    be read while the local fleet is down.
     """
 
     def __init__(
@@ -30,9 +30,9 @@ class Client:
         self._connection = Connection(settings, workers, gpus)
 
     def submit(self, spec: Mapping[str, Any] | str | os.PathLike[str], *, replace: bool = False) -> Sweep:
-        """Submits a spec, or the file that holds one. Once this returns, the sweep outlives this process.
+        """Submits a spec, or the path of a spec file. Once this call returns, the sweep outlives this process.
 
-        A sweep of the same name is continued, or with `replace` set aside as `NAME.1`.
+        An existing sweep of the same name is continued. With `replace`, the existing sweep is kept as `NAME.1` instead.
         """
         (sweep,) = submit_all(self._connection, [load_spec(spec)], replace)
         return Sweep(self._connection, sweep.name, sweep.id)
@@ -45,7 +45,7 @@ class Client:
         return [Sweep(self._connection, sweep.name, sweep.id) for sweep in self._connection.reader().status().sweeps]
 
     def close(self) -> None:
-        """Ends a fleet that this client started, unless a sweep is still active on it."""
+        """Stops the fleet if this client started it, unless a sweep is still active."""
         self._connection.end_own_fleet()
         self._connection.close()
 

@@ -1,4 +1,4 @@
-"""Handles on a sweep and its runs. They hold no results: each call asks the fleet."""
+"""The `Sweep` and `Run` classes of the Python API. They cache no results: each call asks the fleet."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Sweep:
-    """It stays with its sweep when that is replaced, and then has the sweep's new name, such as `NAME.1`."""
+    """A handle on a sweep. If the sweep is replaced, the handle follows it to its new name, such as `NAME.1`."""
 
     def __init__(self, connection: Connection, name: str, id: str | None = None) -> None:
         self._connection, self._id = connection, id
@@ -54,7 +54,7 @@ class Sweep:
         return _Runs(self, self._view())
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Shows progress until every run has ended. Interrupting it leaves the sweep running.
+        """Shows progress until every run has ended. Interrupting the wait leaves the sweep running.
 
         Raises TimeoutError after `timeout` seconds.
         """
@@ -63,7 +63,7 @@ class Sweep:
         return self
 
     def results(self) -> "pandas.DataFrame":
-        """A row per run, best first: its id, state, step, the values that set it apart, and its latest metrics."""
+        """Returns a row per run, best first: id, state, step, the values in which runs differ, and latest metrics."""
         import pandas
 
         sweep = self._view()
@@ -80,14 +80,17 @@ class Sweep:
         return pandas.DataFrame(rows)
 
     def history(self) -> "pandas.DataFrame":
-        """A row per run and step at which it logged something."""
+        """Returns a row for each run and each step at which the run logged something."""
         import pandas
 
         rows = [{"run": run.id, **row} for run in self._view(history=True).runs for row in run.history or []]
         return pandas.DataFrame(rows, columns=None if rows else ["run", "step"])
 
     def evaluate(self, data: Any, runs: Sequence["int | Run"] | None = None) -> "pandas.DataFrame":
-        """Scores the completed runs, or those named, on data in any form of `data.train`. A row per run, best first."""
+        """Scores the completed runs, or `runs`, on `data`, which takes any form of `data.train`.
+
+        Returns a row per run, best first.
+        """
         import pandas
 
         numbers = None if runs is None else [self._id_of(run) for run in runs]
@@ -100,7 +103,7 @@ class Sweep:
         return run.id if isinstance(run, Run) else run
 
     def best(self) -> "Run":
-        """The run that ranks first. It warns if an unfinished run is ahead, or the model is worse than its start."""
+        """Returns the top-ranked run. Warns if an unfinished run leads, or if training made the best model worse."""
         sweep = self._view()
         if sweep.best is None:
             raise NotFoundError(f"No run of '{self.name}' has a value of {sweep.metric}. Name a run by its id.")
@@ -113,7 +116,7 @@ class Sweep:
         steering.order(self._connection, "stop", self._reference, None)
 
     def resume(self) -> None:
-        """Goes on with the stopped and failed runs. Pruned ones are resumed one by one."""
+        """Resumes the stopped and failed runs. To resume a pruned run, call `Run.resume`."""
         steering.order(self._connection, "resume", self._reference, None)
 
     def delete(self) -> None:
@@ -125,7 +128,7 @@ class Sweep:
         return write_report(self._connection.reader(), self._reference, resolve(Path(), to))
 
     def logs(self) -> str:
-        """Every run's log, under a heading each."""
+        """Returns the logs of all runs, each under a heading."""
         return "\n".join(f"==> run {run.id} <==\n{run.logs()}" for run in self.runs.values())
 
 
@@ -167,7 +170,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        """The latest of each logged value."""
+        """The latest value of each logged metric."""
         return dict(self._view().metrics)
 
     @property
@@ -176,12 +179,12 @@ class Run:
 
     @property
     def reason(self) -> str | None:
-        """Why it was stopped or pruned, or how it diverged."""
+        """Why the run was stopped or pruned, or how it diverged."""
         return self._view().reason
 
     @property
     def parent(self) -> int | None:
-        """The id of the run that it was cloned from."""
+        """The id of the run that this run was cloned from."""
         return self._view().parent
 
     def stop(self) -> None:
@@ -189,17 +192,17 @@ class Run:
         steering.order(self.sweep._connection, "stop", self.sweep._reference, [self.id])
 
     def resume(self) -> None:
-        """Goes on with a stopped, pruned or failed run. A pruned one is not pruned again."""
+        """Resumes a stopped, pruned or failed run. A pruned run is not pruned again."""
         steering.order(self.sweep._connection, "resume", self.sweep._reference, [self.id])
 
     def delete(self) -> None:
-        """Removes the run, with its models, checkpoints and log. Its clones stay whole."""
+        """Removes the run, with its models, checkpoints and log. Its clones are not affected."""
         steering.order(self.sweep._connection, "delete", self.sweep._reference, [self.id])
 
     def clone(self, changes: Mapping[str, Any] | None = None, *, start: Start = "fresh") -> "Run":
-        """A new run with this one's configuration and `changes`, such as `{"args.learning_rate": 3e-4}`.
+        """Adds a run with this run's configuration and `changes`, such as `{"args.learning_rate": 3e-4}`.
 
-        It starts `fresh`, from this run's `weights` with a new optimizer and schedule, or from its whole `state`.
+        The clone starts `fresh`, from this run's `weights` with a new optimizer and schedule, or from its full `state`.
         """
         return Run(
             self.sweep, steering.clone(self.sweep._connection, self.sweep._reference, self.id, changes or {}, start).id

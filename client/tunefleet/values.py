@@ -1,4 +1,4 @@
-"""Searched values, for specs that are written in Python."""
+"""Helpers that declare a search space, for specs that are written in Python."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ def choice(*options: Any) -> dict[str, list[Any]]:
 
 
 def uniform(low: float, high: float) -> dict[str, list[float]]:
-    """Any number between the two, for a `random` or `tpe` search."""
+    """Any number between `low` and `high`, for a `random` or `tpe` search."""
     return {"uniform": [low, high]}
 
 

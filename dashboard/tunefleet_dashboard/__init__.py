@@ -1,1 +1,1 @@
-"""The page of the dashboard and the report. Private to tunefleet."""
+"""Builds the HTML page of the dashboard and the report. Private to tunefleet."""

@@ -1,4 +1,4 @@
-"""The dashboard and the report. They are one page, which reads the API or the data that it holds."""
+"""Assembles one HTML page from `static/`. As the dashboard it reads the API; as a report it embeds its data."""
 
 import base64
 import functools
@@ -27,7 +27,7 @@ def report(data: Any) -> str:
 
 
 def _page(data: str, connections: str) -> str:
-    """The policy lets the browser run our script and no other, and load nothing from anywhere else."""
+    """Fills in the template. The Content Security Policy allows only our script, and loads nothing from elsewhere."""
     script = "\n".join((_FOLDER / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     checksum = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = (

@@ -1,4 +1,4 @@
-"""A sweep as one HTML file: the dashboard's page, with all that it would ask the controller for."""
+"""Builds a sweep's report: the dashboard's page, with the data that it would fetch from the controller embedded."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -9,7 +9,7 @@ from tunefleet_common.protocol.results import RunChunk, RunHistory, SweepView
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_dashboard import page
 
-# What all the runs share, so that the file stays small enough to send.
+# Budgets that are divided among the runs, so that the file stays small enough to send.
 _POINTS_PER_METRIC = 20_000
 _LOG_BYTES = 4 << 20
 _SAMPLES = 2000
@@ -21,7 +21,7 @@ def report_page(
     history_of: Callable[[RunKey], RunHistory],
     log_of: Callable[[RunKey, int], str],
 ) -> bytes:
-    """`log_of` takes a run and how many bytes of its log's end to give."""
+    """`log_of(run, size)` returns the last `size` bytes of the run's log."""
     count = max(1, len(sweep.runs))
     lines: dict[str, list[curves.Curve]] = {}
     chunks, runs = [], {}

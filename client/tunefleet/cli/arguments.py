@@ -1,4 +1,8 @@
-"""The command line's grammar. What the commands do is imported only when one runs, which keeps `--help` quick."""
+"""Declares the CLI's commands, arguments and options.
+
+Each command imports its implementation only when it runs, which keeps `--help` quick. The commands' docstrings are
+their help text.
+"""
 
 import sys
 from functools import partial

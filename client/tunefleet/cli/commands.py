@@ -1,4 +1,4 @@
-"""What each command does. Results go to stdout, and all else to stderr."""
+"""Implements the commands that `arguments.py` declares. Results go to stdout, and everything else to stderr."""
 
 import os
 import shlex
@@ -34,7 +34,7 @@ _ORDERS = {
     "resume": ("Resumed", {"stopped", "pruned", "failed"}),
     "delete": ("Deleted", {*get_args(RunState), *get_args(SweepState)}),
 }
-"""For each, the states that it changes."""
+"""For each verb: its past tense, and the states of a run or a sweep on which the verb has an effect."""
 
 
 def _connect(workers: int | None = None, gpus: str | None = None) -> Connection:
@@ -57,7 +57,7 @@ def run(
             names.append(sweep.name)
             references.append(sweep.reference)
         notify(f"Dashboard: {connection.dashboard(names[0])}")
-        return _conclude(connection, follow(connection, references), json, history)
+        return _print_outcome(connection, follow(connection, references), json, history)
     except KeyboardInterrupt:
         if connection.started_fleet:
             notify("Checkpointing and stopping. The same command goes on from here.")
@@ -81,7 +81,7 @@ def submit(specs: Sequence[Path], overrides: Sequence[str], replace: bool) -> No
 def wait(name: str, json: bool, history: bool) -> int:
     _check_format(json, history)
     connection = _connect()
-    return _conclude(connection, follow(connection, [name]), json, history)
+    return _print_outcome(connection, follow(connection, [name]), json, history)
 
 
 def _check_format(json: bool, history: bool) -> None:
@@ -98,7 +98,7 @@ def _print_sweep(connection: Connection, sweep: SweepView, json: bool, history: 
         notify(f"That folder is the fleet's. Download it with: tunefleet export {shlex.quote(sweep.name)} --to DIR")
 
 
-def _conclude(connection: Connection, sweeps: list[SweepView], json: bool, history: bool) -> int:
+def _print_outcome(connection: Connection, sweeps: list[SweepView], json: bool, history: bool) -> int:
     """Prints finished sweeps, and returns the exit status."""
     failed = False
     for sweep in sweeps:
@@ -108,7 +108,7 @@ def _conclude(connection: Connection, sweeps: list[SweepView], json: bool, histo
             notify(f"See the traceback with: tunefleet logs {shlex.quote(sweep.name)} {first.id}")
         failed |= any(run.state == "failed" for run in sweep.runs)
     for sweep in sweeps:
-        if sweep.runs and all(run.bad_input for run in sweep.runs):  # A fault that only a worker could find.
+        if sweep.runs and all(run.bad_input for run in sweep.runs):  # Bad input that only a worker could detect.
             raise InputError(f"{sweep.name}: {sweep.runs[0].error}")
     return int(failed)
 
@@ -193,7 +193,7 @@ def order(verb: Literal["stop", "resume", "delete"], name: str, runs: list[int] 
     moved = [run for run in named if run.state in states]
     for run in [run for run in named if run.state not in states]:
         notify(f"Run {run.id} of {name} is {run.state}, so there is nothing to {verb}.")
-    present = {sweep.state, *(run.state for run in sweep.runs)} - {"pruned"}  # Those must be named.
+    present = {sweep.state, *(run.state for run in sweep.runs)} - {"pruned"}  # A pruned run resumes only by its id.
     if not named and present.isdisjoint(states):
         notify(f"The sweep {name} is {sweep.state}, so there is nothing to {verb}.")
     elif moved or not named:
@@ -247,13 +247,13 @@ def down() -> None:
 
 
 def controller(host: str, port: int) -> None:
-    _become("tunefleet_controller", host, str(port))
+    _exec_module("tunefleet_controller", host, str(port))
 
 
 def worker(workers: int | None, gpus: str | None) -> None:
-    _become("tunefleet_gpuworker", *local_control.worker_options(workers, gpus))
+    _exec_module("tunefleet_gpuworker", *local_control.worker_options(workers, gpus))
 
 
-def _become(module: str, *arguments: str) -> None:
+def _exec_module(module: str, *arguments: str) -> None:
     command = python_module(module, *arguments)
     os.execve(command[0], command, load_settings().environment())

@@ -1,4 +1,4 @@
-"""The commands that show what would be trained, and train nothing."""
+"""Implements `tunefleet data` and `tunefleet check`, which show what would be trained and train nothing."""
 
 import os
 import re
@@ -99,7 +99,10 @@ def _show(report: CheckReport) -> None:
 
 
 def _try_out(runs: list[RunConfig], store: Store) -> CheckReport:
-    """Only the worker package runs users' code. It does so on the CPU here, so it takes no GPU from anyone."""
+    """Runs the check in a subprocess, because only the worker package runs users' code.
+
+    The subprocess uses the CPU, so that it takes no GPU from anyone.
+    """
     notify("Loading the model and calling the functions...")
     (store.workspace / "runs.jsonl").write_text("".join(f"{run.model_dump_json()}\n" for run in runs))
     command = worker_program("tasks.check", str(store.workspace))

@@ -1,4 +1,4 @@
-"""Prints what `evaluate` and `estimate` have found."""
+"""Prints the results of `tunefleet evaluate` and `tunefleet estimate`, as tables or as JSON."""
 
 import re
 
@@ -16,7 +16,7 @@ _DIAGNOSTIC = re.compile(
     r"eval_(entropy|num_tokens|runtime|.*_(per_second|time)|(logits|logps|completions|clip_ratio)/.*|.*[_/]std"
     r"|rewards/(chosen|rejected))"
 )
-"""TRL's values that say little of a model's quality. Only the JSON has them."""
+"""Matches TRL's metrics that say little of a model's quality. Only the JSON output includes them."""
 _MOST_METRICS = 6
 
 

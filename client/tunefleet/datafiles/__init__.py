@@ -1,4 +1,4 @@
-"""Reads rows from users' files. Each row comes with where it is, for error messages."""
+"""Reads rows from users' data files. Each row comes with its location, for error messages."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +31,7 @@ def _reader(path: Path) -> Callable[[Path, Reading], Located] | None:
 
 
 def matching(folder: Path, name: str | Path) -> list[Path]:
-    """The file `name` or, if there is none, the files that it matches as a pattern."""
+    """Returns the file `name`. If no such file exists, returns the files that match `name` as a glob pattern."""
     path = resolve(folder, name)
     if is_file(path) or not set("*?[") & set(path.name):
         return [path]

@@ -1,4 +1,4 @@
-"""Refuses a packed file that unpacks to far more than any real data does, before its rows are read."""
+"""Refuses a compressed file that unpacks to far more than real data does, before any row is read."""
 
 import gzip
 from pathlib import Path
@@ -18,7 +18,7 @@ def require_plausible(path: Path, packed: int, unpacked: int, fix: str) -> None:
 
 
 def check_gzip(path: Path) -> None:
-    """Only unpacking tells the size, since the one that the file states wraps around at 4 GiB."""
+    """Unpacks the file to measure it, because the size that a gzip file records wraps around at 4 GiB."""
     with path.open("rb") as packed, gzip.open(packed) as file:
         while file.read(1 << 20):
             require_plausible(path, packed.tell(), file.tell(), "If that is what it should hold, unpack it first.")

@@ -1,4 +1,4 @@
-"""What all the readers share."""
+"""Types, errors and helpers that the readers of all file formats share."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,10 +17,12 @@ Located = Iterator[tuple[str, DataRow]]
 
 @dataclass
 class Reading:
+    """The options and the warnings of one pass over a data source."""
+
     expected: frozenset[str] = KNOWN_COLUMNS
-    """Column names by which a header can be told from a title."""
+    """Column names that distinguish a header row from a title."""
     notes: list[str] = field(default_factory=list)
-    """What a reader had to decide, for the user to check."""
+    """The guesses that a reader had to make, for the user to check."""
 
     def note_encoding(self, path: Path, file: TextIOWrapper) -> None:
         if not file.encoding.lower().startswith(("utf", "ascii")):
@@ -36,7 +38,7 @@ def too_deep(where: str) -> InputError:
 
 
 def lines_of(file: TextIOWrapper, path: Path) -> Iterator[str]:
-    """Refuses a line that is too long for a row, without reading the rest of it."""
+    """Yields the file's lines. Refuses a line that is too long for a row, without reading the rest of the line."""
     for number, line in enumerate(iter(partial(file.readline, MAX_ROW_BYTES + 1), ""), 1):
         if len(line) > MAX_ROW_BYTES:
             raise too_large(f"{path}, line {number}")

@@ -1,4 +1,4 @@
-"""CSV, TSV and plain text. Cells stay text."""
+"""Reads CSV, TSV and plain text files. Cells stay text."""
 
 import csv
 import itertools
@@ -34,7 +34,7 @@ class _Dialect:
     separator: str
     spaced: bool = False
     stray_quote: int | None = None
-    """A line whose quotes cannot be quoting. If there is one, all quotes are text."""
+    """The number of a line whose quotes cannot be CSV quoting. If set, all quotes in the file are read as text."""
 
     def records(self, lines: Iterable[str], path: Path, strict: bool) -> Iterator[Record]:
         line, size = 1, 0
@@ -71,7 +71,7 @@ class _Dialect:
 
 
 def _content(file: Iterable[str]) -> Iterator[str]:
-    """The lines, with Excel's `sep=` line made an empty one, so that the numbers stay."""
+    """Yields the lines. Excel's `sep=` line becomes an empty line, so that the line numbers stay right."""
     for number, line in enumerate(file):
         yield "\n" if number == 0 and _SEP_LINE.fullmatch(line) else line
 
@@ -98,7 +98,7 @@ def _sniff(path: Path, reading: Reading) -> tuple[Layout, _Dialect]:
             spaced = _Dialect(separator, spaced=True)
             options.append((find_layout(spaced.sample(lines, path), reading), spaced, line))
         else:
-            # Under a header of one name, every separator in a row is part of its text.
+            # If the header has a single name, every separator in a row is part of the row's text.
             options.append((layout, _Dialect(separator if later else _NO_SEPARATOR), line))
     layout, dialect, header_line = max(
         options,
@@ -110,9 +110,10 @@ def _sniff(path: Path, reading: Reading) -> tuple[Layout, _Dialect]:
 
 
 def _stray_quote(path: Path, dialect: _Dialect, table: list[str]) -> int | None:
-    """Programs that join cells with tabs leave quotes as they are. Read as quoting, those break or swallow rows.
+    """Returns the number of a line with a stray quote in a tab-separated file, or None.
 
-    `table` is the first lines, from the header on. Where they show quoting, a broken quote is just that.
+    Programs that join cells with tabs do not escape quotes. Read as CSV quoting, such quotes break or swallow rows.
+    `table` is the file's first lines, from the header on. If these lines show real quoting, a broken quote is an error.
     """
     if _shows_quoting(table):
         return None
@@ -121,7 +122,7 @@ def _stray_quote(path: Path, dialect: _Dialect, table: list[str]) -> int | None:
         try:
             for line, cells in records:
                 if len(cells) > 1 and any("\t" in cell.partition("\n")[2] for cell in cells):
-                    return line if _is_even(path) else None
+                    return line if _has_equal_tabs_per_line(path) else None
         except _BrokenQuote as error:
             return error.line
     return None
@@ -135,7 +136,7 @@ def _shows_quoting(table: list[str]) -> bool:
     )
 
 
-def _is_even(path: Path) -> bool:
+def _has_equal_tabs_per_line(path: Path) -> bool:
     with open_text(path) as file:
         return len({line.count("\t") for line in lines_of(file, path) if line.strip()}) == 1
 
@@ -154,7 +155,7 @@ def read_delimited(path: Path, reading: Reading) -> Located:
 
 
 def read_lines(path: Path, reading: Reading) -> Located:
-    """A row for each line that has text, unless the file is a table, as Excel's "Unicode text" is."""
+    """Yields a row for each line that has text, unless the file is a table, such as Excel's "Unicode text" format."""
     layout, dialect = _sniff(path, reading)
     if layout.recognized and layout.regular and (dialect.separator == "\t" or layout.recognized > 1):
         yield from read_delimited(path, reading)

@@ -1,4 +1,4 @@
-"""Finds the table in a grid of text cells, as a spreadsheet holds it: under a title, and among empty rows."""
+"""Finds the header and the rows in a grid of text cells. A spreadsheet may also hold a title and empty rows."""
 
 import itertools
 import statistics
@@ -28,18 +28,21 @@ def not_empty(records: Iterable[Record]) -> Iterator[Record]:
 
 @dataclass(frozen=True, order=True)
 class Layout:
-    """One way to read a grid. The greater is the likelier."""
+    """One way to read a grid. Layouts are ordered, and the greater layout is the more likely."""
 
     recognized: int
-    """How many of the header's names are expected ones."""
+    """How many of the header's names are in `Reading.expected`."""
     regular: bool
-    """Whether there are several columns, and most rows have a cell for each."""
+    """Whether there are several columns, and most rows have a cell for each column."""
     share_fitting: float
     header: int
 
 
 def find_layout(sample: list[Record], reading: Reading) -> Layout:
-    """The header is the row with the most expected names or, with none, the first that is as full as the data."""
+    """Picks as the header the row with the most expected column names.
+
+    If no row has an expected name, the header is the first row with as many filled cells as the data rows.
+    """
     if not sample:
         return Layout(0, False, 0, 0)
     expected = set(map(fold, reading.expected))
@@ -47,10 +50,10 @@ def find_layout(sample: list[Record], reading: Reading) -> Layout:
     # pandas writes its index under an empty name.
     full = [index for index, (_, cells) in enumerate(sample) if _filled(cells) + (not cells[0] and usual > 2) >= usual]
     if _filled(sample[0][1]) >= max(2, usual - 1) and len(sample[0][1]) == len(sample[-1][1]):
-        full.insert(0, 0)  # A header that leaves one column unnamed is still no title.
+        full.insert(0, 0)  # A first row that leaves one column unnamed is still a header, not a title.
     counts = [len(expected & set(map(fold, cells))) for _, cells in sample[:_TITLE_RECORDS]]
     header = counts.index(max(counts))
-    # One such word in a row of data, below a header that has none, does not make that row the header.
+    # A single expected name in a data row does not make it the header, if a full row stands above it.
     if not counts[header] or (counts[header] == 1 and usual > 1 and full[0] < header):
         header = full[0]
     width, rows = len(sample[header][1]), sample[header:]
@@ -69,7 +72,7 @@ def _within_limit(records: Iterable[Record], name: str, unit: str) -> Iterator[R
 
 
 def read_grid(records: Iterable[Record], reading: Reading, name: str, unit: str) -> Located:
-    """`unit` is what the records' numbers count: lines or rows."""
+    """Yields the rows below the header. For messages, `unit` says what the records' numbers count: "line" or "row"."""
     records = not_empty(_within_limit(records, name, unit))
     sample = list(itertools.islice(records, SAMPLE_RECORDS))
     if not sample:

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, whichever the file's name says. Lines and an array's items are read one at a time."""
+"""Reads JSON and JSON Lines, under either file extension. Lines and array items are read one at a time."""
 
 import itertools
 import json
@@ -53,7 +53,10 @@ def _read_document(stream: JsonStream, path: Path, reading: Reading) -> Located:
 
 
 def _unwrap(document: dict[str, Any], path: Path, reading: Reading) -> list[Any] | None:
-    """The rows of a document that is no row itself: one that holds them under a key, or by column as pandas does."""
+    """Returns the rows that a JSON object holds under a key, or by column as pandas writes them.
+
+    Returns None if the object is itself a row.
+    """
     columns = list(document.values())
     if columns and all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
         if all(key.isdigit() for key in columns[0]):

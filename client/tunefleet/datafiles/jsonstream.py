@@ -1,7 +1,7 @@
 """Reads the values of a JSON text in turn, holding little more than one value in memory.
 
-`ijson` would do most of this, but it tells the line neither of an error nor of a row, and it refuses the `NaN` that
-Python writes.
+`ijson` would do most of this, but it gives no line number for an error or a row, and it refuses the `NaN` that Python
+writes.
 """
 
 import json
@@ -17,7 +17,7 @@ from tunefleet_common.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 
 _BLOCK = 1 << 20
 _LONGEST_TOKEN = 16
-"""A cut through `-Infinity` or an escaped pair of surrogates is reported at that token's start."""
+"""If a block ends inside `-Infinity` or an escaped surrogate pair, `json` reports the error at the token's start."""
 _DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"\S")
 
@@ -32,7 +32,7 @@ class JsonStream:
         self._text, self._position, self._line = "", 0, 1
 
     def values(self) -> Iterator[tuple[int, Any]]:
-        """The items of an array, or values that follow one another, each with its line."""
+        """Yields an array's items, or else the consecutive top-level values, each with its line number."""
         in_array = self._skip("[")
         may_hold_rows = not in_array and not {".jsonl", ".ndjson"} & set(map(str.lower, self._path.suffixes))
         while self.peek() or in_array:
@@ -46,7 +46,7 @@ class JsonStream:
                 raise invalid(self._where(), "Expecting ',' or ']'")
 
     def peek(self) -> str:
-        """Passes over white space, and returns the next character, or nothing at the end."""
+        """Skips white space and returns the next character, or an empty string at the end of the file."""
         while not (found := _NOT_SPACE.search(self._text, self._position)):
             self._advance(len(self._text))
             if not self._read(_BLOCK):
@@ -90,7 +90,7 @@ class JsonStream:
             return value
 
     def _read_on(self, may_hold_rows: bool) -> bool:
-        """Reads more of a value that is cut short, unless it is too large already. False at the file's end."""
+        """Reads more of an incomplete value, unless the value is already too large. Returns False at end of file."""
         held = len(self._text) - self._position
         if held <= MAX_ROW_BYTES:
             return self._read(min(max(_BLOCK, 3 * held), MAX_ROW_BYTES + _BLOCK - held))

@@ -1,4 +1,4 @@
-"""Rows that have types already: Parquet files, and Python objects."""
+"""Reads rows whose values already have types: from Parquet files, and from Python objects."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,7 @@ def read_parquet(path: Path, reading: Reading) -> Located:
 
 
 def _check_sizes(metadata: Any, path: Path) -> None:
-    """Refuses what the file's footer shows to be too large, before any of it is unpacked."""
+    """Checks the sizes in the Parquet footer against the limits, before any data is unpacked."""
     first, groups = 1, [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     require_uploadable(sum(group.total_byte_size for group in groups))
     for group in groups:
@@ -51,9 +51,9 @@ def read_objects(rows: Any, name: str) -> Located:
 
 
 def _plain(row: Any, where: str) -> Any:
-    """`row` with arrays, tuples and the like as lists and Python's own scalars, and NaN as None.
+    """Converts `row` to plain Python: arrays, tuples and the like to lists and built-in scalars, and NaN to None.
 
-    It is measured on the way, because a value may contain itself, or have no end.
+    Size and depth are checked during the conversion, because a value may contain itself or be endless.
     """
     size = 0
 

@@ -1,4 +1,7 @@
-"""Paths that users give. pathlib raises for one that is too long or names no user, where these find nothing."""
+"""Helpers for paths that users give.
+
+pathlib raises for a path that is too long, or whose `~user` does not exist. These helpers just find no file there.
+"""
 
 import os
 from pathlib import Path
@@ -24,7 +27,7 @@ def is_folder(path: Path) -> bool:
 
 
 def neighbours(path: Path, pattern: str) -> list[Path]:
-    """What matches `pattern` in the folder that holds `path`."""
+    """Returns the paths that match `pattern` in the folder that holds `path`."""
     try:
         return sorted(path.parent.glob(pattern))
     except (OSError, ValueError):

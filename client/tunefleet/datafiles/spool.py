@@ -1,4 +1,7 @@
-"""Holds uploads until they are sent. Its file has no name, so nothing is left behind, however the process ends."""
+"""Buffers uploads in a temporary file until they are sent.
+
+The file has no name, so nothing is left behind, however the process ends.
+"""
 
 import contextlib
 import hashlib
@@ -38,7 +41,7 @@ def _needing_room() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Spooled:
-    """One upload. Each pass over it yields its blocks from the start, so a request can be sent again."""
+    """One upload in the spool. Each iteration yields its blocks from the start, so a request can be retried."""
 
     sha256: str
     size: int
@@ -57,7 +60,7 @@ class Spooled:
 
 
 class Spool:
-    """One file for all the uploads, since a spec may have more of them than a process may have open files."""
+    """Holds all uploads in one file, because a spec may have more uploads than a process may have open files."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="tunefleet-")  # noqa: SIM115
@@ -73,5 +76,5 @@ class Spool:
         return Spooled(checksum.hexdigest(), size, self._file, start)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # It tries once more to write what a full disk refused.
+        with contextlib.suppress(OSError):  # Closing flushes again the bytes that a full disk refused.
             self._file.close()

@@ -28,8 +28,8 @@ def _open_bytes(path: Path) -> IO[bytes]:
     return gzip.open(path) if _is_packed(path) else path.open("rb")  # type: ignore[return-value]
 
 
-def _telling_lines(file: IO[bytes], limit: int) -> bytes:
-    """The first lines that are not ASCII. The search ends at a stretch that is too long for a row to hold."""
+def _non_ascii_lines(file: IO[bytes], limit: int) -> bytes:
+    """Returns the first lines that are not ASCII. Stops searching at a stretch of bytes too long to be a row."""
     found: list[bytes] = []
     size = unbroken = 0
     while len(found) < _SAMPLE_LINES and size < 4 * _BLOCK_BYTES and unbroken <= MAX_ROW_BYTES and file.tell() <= limit:
@@ -41,12 +41,12 @@ def _telling_lines(file: IO[bytes], limit: int) -> bytes:
             found += (line for line in block.splitlines(keepends=True) if not line.isascii())
             size = sum(map(len, found))
             if not block[-1:].isascii():
-                break  # It may end within a character, which only the sample's end may.
+                break  # The block may end inside a character, which is allowed only at the sample's end.
     return _whole_characters(b"".join(found[:_SAMPLE_LINES]))
 
 
 def _whole_characters(sample: bytes) -> bytes:
-    """A sample that was cut within a character of UTF-8 would be taken for another encoding."""
+    """Drops a cut-off UTF-8 character from the sample's end, since it would make chardet detect another encoding."""
     try:
         sample.decode()
     except UnicodeDecodeError as error:
@@ -59,12 +59,12 @@ def _whole_characters(sample: bytes) -> bytes:
 def _encoding(path: Path, limit: int, _version: tuple[int, int]) -> str:
     if _is_packed(path):
         check_gzip(path)
-    # The detector needs twice the memory of its input and judges by its start, so it gets the parts that tell.
+    # chardet needs twice its input's memory and judges by the input's start, so it gets only an informative sample.
     with _open_bytes(path) as file:
         sample = file.read(_SAMPLE_BYTES)
         if sample.isascii() and b"\0" not in sample:
             file.seek(0)
-            sample = _telling_lines(file, limit) or sample
+            sample = _non_ascii_lines(file, limit) or sample
         elif b"\0" not in sample:
             sample = _whole_characters(sample + file.readline(_SAMPLE_BYTES))
     found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(sample) or 1)
@@ -73,9 +73,9 @@ def _encoding(path: Path, limit: int, _version: tuple[int, int]) -> str:
 
 @contextmanager
 def open_text(path: Path, limit: int = MAX_UPLOAD_BYTES) -> Iterator[io.TextIOWrapper]:
-    """The file, unpacked if its name ends in `.gz`, with every kind of line end as `\\n`.
+    """Opens a file as text, with every kind of line end read as `\\n`. A `.gz` file is unpacked.
 
-    `limit` is the most that the caller will read, and so the most that bears on the encoding.
+    `limit` is the most bytes that the caller will read. Later bytes need not count in detecting the encoding.
     """
     try:
         status = path.stat()

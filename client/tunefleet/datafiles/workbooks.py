@@ -1,4 +1,4 @@
-"""Excel workbooks. Cells become the text that they show."""
+"""Reads Excel workbooks. Each cell becomes the text that Excel shows for it."""
 
 import datetime
 import itertools
@@ -22,10 +22,10 @@ def read_workbook(path: Path, reading: Reading) -> Located:
 
     try:
         with path.open("rb") as file:
-            with zipfile.ZipFile(file) as archive:  # A part is never read past the size that it declares.
+            with zipfile.ZipFile(file) as archive:  # zipfile never reads a part past its declared size.
                 unpacked = sum(part.file_size for part in archive.infolist())
             require_plausible(path, path.stat().st_size, unpacked, "Save its rows as CSV.")
-            with warnings.catch_warnings(action="ignore"):  # They are about styles.
+            with warnings.catch_warnings(action="ignore"):  # openpyxl's warnings are about styles.
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             with closing(book):
                 if sheet := _choose_sheet(book, path, reading):
@@ -35,7 +35,7 @@ def read_workbook(path: Path, reading: Reading) -> Located:
 
 
 def _choose_sheet(book: Any, path: Path, reading: Reading) -> Any:
-    """The first visible sheet among those whose header is the likeliest."""
+    """Returns the visible sheet with the most likely header. In a tie, the first sheet wins."""
     sheets = []
     for sheet in book.worksheets:
         sample = list(itertools.islice(not_empty(_records(sheet)), SAMPLE_RECORDS))

@@ -1,4 +1,4 @@
-"""Sweeps as HTML tables, for notebooks."""
+"""Renders sweeps as HTML tables, for notebooks."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ def in_notebook() -> bool:
 
 
 def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
-    """The ranking, or just `runs`. Users' text is escaped."""
+    """Renders the sweep's ranking, or only `runs` if given. Users' text is escaped."""
     header = [
         "run",
         "configuration",
@@ -41,7 +41,7 @@ def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
 
 
 def live_output() -> Callable[[list[SweepView]], None]:
-    """A function that redraws one output of the running cell."""
+    """Returns a function that redraws one output of the running notebook cell."""
     from IPython.display import HTML, display
 
     handle, shown = display(HTML(""), display_id=True), ""

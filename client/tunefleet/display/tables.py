@@ -1,4 +1,4 @@
-"""Sweeps and the fleet as tables. Users' text always goes in as `Text`, so it is never read as markup."""
+"""Renders sweeps and the fleet as terminal tables. Users' text goes in as `Text`, so it is never read as markup."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ _STYLES = {
 
 
 def console(stderr: bool = False) -> Console:
-    """Off a terminal, rows are never wrapped, so that each stays one line of a log."""
+    """Returns a console. If the output is not a terminal, rows never wrap, so each row stays one line of a log."""
     result = Console(stderr=stderr, highlight=False)
     if not result.is_terminal:
         result.width = 1000
@@ -32,7 +32,9 @@ def console(stderr: bool = False) -> Console:
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
+    if value is None:
+        return "-"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
 
 
 def duration(seconds: float | None) -> str:
@@ -66,7 +68,7 @@ def savings(sweep: SweepView) -> str | None:
 
 
 def throughput(run: RunView) -> dict[str, str]:
-    """Of its latest chunk, by the columns' headings."""
+    """Formats the throughput of the run's latest chunk, keyed by column heading."""
     if not run.throughput:
         return dict.fromkeys(THROUGHPUT, "")
     speed, tflops, memory = (
@@ -75,8 +77,8 @@ def throughput(run: RunView) -> dict[str, str]:
     return dict(zip(THROUGHPUT, (f"{speed:,.0f}", f"{tflops:.3g}", shown(memory)), strict=True))
 
 
-def _fitting(width: int) -> list[str]:
-    """The columns of throughput for which a terminal has room beside the rest."""
+def _throughput_columns(width: int) -> list[str]:
+    """Returns the throughput columns that fit beside the other columns in a terminal of this width."""
     return THROUGHPUT[: 1 if width < 110 else None]
 
 
@@ -100,7 +102,7 @@ def heading(sweep: SweepView) -> Text:
 
 
 def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableType:
-    """If the runs do not fit, it shows those that are running and then the best."""
+    """Builds a sweep's live table. If not all runs fit, running runs are chosen first, and then the best-ranked."""
     listed = sorted(sweep.ranking(), key=lambda run: run.state != "running")[:most_rows]
     table = plain_table(
         fixed("run"),
@@ -110,7 +112,7 @@ def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableTy
         fixed("step"),
         fixed("loss", right=False),
         fixed(sweep.metric if sweep.metric != "loss" else "chunk loss"),
-        *map(fixed, [*_fitting(width), "left"]),
+        *map(fixed, [*_throughput_columns(width), "left"]),
     )
     for run in sorted(listed, key=lambda run: run.id):
         table.add_row(
@@ -121,7 +123,7 @@ def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableTy
             steps(run),
             f"{number(run.metrics.get('loss'))} {sparkline(run.curve, 8)}",
             Text(number(run.score), style="bold" if run.id == sweep.best else ""),
-            *map(throughput(run).get, _fitting(width)),
+            *map(throughput(run).get, _throughput_columns(width)),
             duration(run.seconds_left),
         )
     title = heading(sweep)
@@ -137,7 +139,7 @@ def _parent(run: RunView) -> str | None:
 
 
 def _grouped(sweep: SweepView, remark: Callable[[RunView], str | None]) -> list[tuple[str, str]]:
-    """Each remark, with the runs that it is about."""
+    """Groups the runs by their remark. Returns each remark with a label for its runs, such as "Runs 1, 2"."""
     groups: dict[str, list[str]] = {}
     for run in sweep.runs:
         if text := remark(run):
@@ -147,7 +149,7 @@ def _grouped(sweep: SweepView, remark: Callable[[RunView], str | None]) -> list[
 
 def print_ranking(sweep: SweepView) -> None:
     fronts = ["Pareto"] * (len(sweep.objective) > 1)
-    speeds, left = _fitting(console().width), ["left"] * sweep.active
+    speeds, left = _throughput_columns(console().width), ["left"] * sweep.active
     table = plain_table(
         fixed("rank"),
         fixed("run"),

@@ -1,4 +1,4 @@
-"""Messages for the person at the terminal. They go to stderr, so that stdout holds only results."""
+"""Prints messages for the user. They go to stderr, so that stdout holds only results."""
 
 import sys
 

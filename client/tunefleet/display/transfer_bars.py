@@ -1,4 +1,4 @@
-"""Progress bars for uploads and downloads. Off a terminal, a large transfer gets one line."""
+"""Progress bars for uploads and downloads. Without a terminal, a large transfer prints one line instead."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,12 +11,12 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from tunefleet.display.terminal import notify
 from tunefleet_common.system.capacity import shown
 
-_WORTH_A_LINE = 16 << 20
+_LARGE_TRANSFER_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class _Counted:
-    """It can be read as often as `blocks` can, so a request can be sent again."""
+    """Reports each block's size to `advance`. Can be iterated as often as `blocks`, so a request can be retried."""
 
     advance: Callable[[int], None]
     blocks: Iterable[bytes]
@@ -29,10 +29,10 @@ class _Counted:
 
 @contextmanager
 def transfer(verb: str, size: int) -> Iterator[Callable[[Iterable[bytes]], Iterable[bytes]]]:
-    """Yields a function that has blocks counted as they pass."""
+    """Shows a progress bar. Yields a function that wraps an iterable of blocks, so that reading them moves the bar."""
     console = Console(stderr=True)
-    has_bar = console.is_terminal and not console.is_jupyter  # There, rich would ask for ipywidgets.
-    if size >= _WORTH_A_LINE and not has_bar:
+    has_bar = console.is_terminal and not console.is_jupyter  # In Jupyter, rich would ask for ipywidgets.
+    if size >= _LARGE_TRANSFER_BYTES and not has_bar:
         notify(f"{verb} {shown(size)}...")
     columns = (verb, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not (has_bar and size)) as bar:

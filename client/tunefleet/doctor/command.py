@@ -23,11 +23,11 @@ CHECKS: dict[str, Check] = {
 
 
 def _findings(check: Check, settings: Settings) -> Iterator[Finding]:
-    """A check that cannot go on does not keep the others from running."""
+    """Runs one check and turns its error into a finding, so that the other checks still run."""
     try:
         yield from check(settings)
     except TunefleetError as error:
-        yield Finding("problem", str(error))  # Its message holds the fix.
+        yield Finding("problem", str(error))  # The error's message includes the fix.
     except OSError as error:
         yield problem(f"The check failed: {error}.", "See that this user may read that path.")
 

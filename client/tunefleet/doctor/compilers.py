@@ -1,4 +1,4 @@
-"""Whether the compilers and headers are there that torch and Triton call while a run trains."""
+"""Checks for the compilers and headers that torch and Triton need while a run trains."""
 
 import shutil
 import sys
@@ -32,6 +32,6 @@ def check_triton(environment: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def _python_header() -> Path:
-    """Where Triton looks for the header. Debian's own scheme names a folder under /usr/local, which Triton avoids."""
+    """Returns where Triton looks for `Python.h`. Triton avoids Debian's own scheme, which points under /usr/local."""
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     return Path(sysconfig.get_path("include", scheme), "Python.h")

@@ -1,4 +1,4 @@
-"""What a check reports. A problem keeps a fleet from working, and a warning makes it slower or less safe."""
+"""The result of a doctor's check. A problem keeps a fleet from working; a warning makes it slower or less safe."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Which GPUs a fleet would take, and whether the installed torch can compute on them."""
+"""Checks which GPUs a fleet would take, and whether the installed torch can compute on them."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ from tunefleet_common.system.settings import Settings
 _TORCH_SECONDS = 300
 _ON_THE_CPU = "so a fleet here trains on the CPU"
 
-# Only a kernel shows whether this build has code for the card. It takes memory, so it is not run on a busy one.
+# Only running a kernel shows whether torch has code for the card. That takes GPU memory, so a busy GPU runs none.
 _PROBE = """
 import json, sys, torch
 if torch.version.cuda and not torch.cuda.is_available():
@@ -66,7 +66,7 @@ def _listed(gpus: list[Gpu]) -> str:
 
 
 def _one_of_each_kind(gpus: list[Gpu]) -> list[Gpu]:
-    """A build of torch has code for some compute capabilities. For each, this is a free GPU if there is one."""
+    """Returns a GPU of each compute capability, a free GPU if possible. A torch build covers only some capabilities."""
     by_capability: dict[str, Gpu] = {}
     for gpu in sorted(gpus, key=lambda gpu: gpu.busy):
         by_capability.setdefault(gpu.capability, gpu)

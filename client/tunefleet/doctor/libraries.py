@@ -1,4 +1,4 @@
-"""Whether the installed libraries are those that this release asks for."""
+"""Checks that the installed libraries meet this release's requirements."""
 
 from collections.abc import Iterator
 from importlib import metadata

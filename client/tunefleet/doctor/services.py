@@ -1,4 +1,4 @@
-"""Whether Redis and the controller answer, and whether Redis keeps what it is given. No password is ever shown."""
+"""Checks that Redis and the controller answer, and that Redis persists its data. No password is ever shown."""
 
 import contextlib
 import re
@@ -21,16 +21,16 @@ from tunefleet_common.store import formats
 from tunefleet_common.system.settings import Settings
 
 _OLDEST_REDIS = (6, 2)
-"""The first with XTRIM MINID."""
+"""The first version with XTRIM MINID."""
 _ANSWER_SECONDS = 20
 _WANTED = "appendonly yes, appendfsync always and maxmemory-policy noeviction"
 
 
 def _address(url: str) -> str | None:
-    """The URL without its login and query. None if it is malformed, since any part may then be of a password."""
+    """Returns the URL without its login and query, or None if it is malformed: any part might then be a password."""
     try:
         parts = urlsplit(url)
-        _ = parts.port  # This raises unless it is a number.
+        _ = parts.port  # Raises unless the port is a number.
     except ValueError:
         return None
     if not parts.scheme or "://" not in url or "@" in parts.path + parts.query + parts.fragment:
@@ -53,7 +53,7 @@ def check_redis(settings: Settings) -> Iterator[Finding]:
 
 
 def _local_redis_url(settings: Settings) -> str | None:
-    """The daemon tells only its children where their Redis is."""
+    """Reads the local fleet's Redis URL from the environment of the daemon's children, the only place that has it."""
     if record := running_fleet(settings.home):
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(record.pid).children():
@@ -149,7 +149,7 @@ def check_controller(settings: Settings) -> Iterator[Finding]:
 
 
 def _token(settings: Settings) -> str | None:
-    """Unlike the settings' own, this makes none."""
+    """Returns the API token, or None. Unlike `Settings.api_token`, this function never creates a token."""
     if settings.token:
         return settings.token.get_secret_value()
     path = settings.home / "token"

@@ -1,4 +1,4 @@
-"""Whether shared memory and the disks have room, and can be written."""
+"""Checks that shared memory, the disks and the store have room and can be written."""
 
 import os
 import re
@@ -21,18 +21,18 @@ _LAST_SYSTEM_UID = 999
 _SLOWER = "What does not fit goes through the store, which is slower."
 
 
-def _nearest(folder: Path) -> Path:
-    """The folder, or else the one in which it would be made."""
+def _nearest_existing(folder: Path) -> Path:
+    """Returns the folder if it exists, or else its nearest existing ancestor."""
     return next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110
 
 
 def _is_writable(folder: Path) -> bool:
-    return _nearest(folder).is_dir() and os.access(_nearest(folder), os.W_OK | os.X_OK)
+    return _nearest_existing(folder).is_dir() and os.access(_nearest_existing(folder), os.W_OK | os.X_OK)
 
 
 def _file_system(folder: Path) -> str:
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    place = _nearest(folder).resolve()
+    place = _nearest_existing(folder).resolve()
     return next((kinds[each] for each in (place, *place.parents) if each in kinds), "an unknown file system")
 
 
@@ -55,7 +55,7 @@ def check_shared_memory(settings: Settings) -> Iterator[Finding]:
 
 
 def _shared_room(folder: Path, wanted: int | None) -> Iterator[Finding]:
-    usage, budget = shutil.disk_usage(_nearest(folder)), shm_budget(folder, wanted)
+    usage, budget = shutil.disk_usage(_nearest_existing(folder)), shm_budget(folder, wanted)
     text = f"{folder} has {shown(usage.total)}, with {shown(usage.free)} free, and the budget is {shown(budget)}."
     if usage.total == _DOCKER_SHM:
         yield warning(f"{text} That is Docker's default. {_SLOWER}", "Start the container with --shm-size=16g or more.")
@@ -79,7 +79,7 @@ def _login() -> str:
 
 
 def removes_at_logout(root: Path, uid: int, login: str) -> bool:
-    """Whether logind's RemoveIPC applies to this user. `root` is the file system's."""
+    """Whether logind's RemoveIPC applies to this user. `root` is the root of the file system."""
     lingers = (root / "var/lib/systemd/linger" / login).exists()
     if uid <= _LAST_SYSTEM_UID or lingers or not (root / "run/systemd/system").is_dir():
         return False

@@ -16,7 +16,7 @@ class Build:
     backend: str
     """The build's name in uv's `--torch-backend`."""
     least_cuda: str
-    """A build runs on any driver for the same major version of CUDA, or for a later one."""
+    """What the driver must support. A build runs on any driver for the same major version of CUDA, or a later one."""
     least_driver: int
     least_capability: str
     first_capability_beyond: str
@@ -38,7 +38,7 @@ BUILDS = (
 
 
 def advise(driver_cuda: str, gpus: list[Gpu]) -> str:
-    """What to do if the installed torch cannot use the GPUs."""
+    """Returns advice for a user whose installed torch cannot use the GPUs."""
     capabilities = sorted({gpu.capability for gpu in gpus if gpu.capability}, key=Version)
     if not (driver_cuda and capabilities):
         return "Install a CUDA build of torch that suits the card and the CUDA version that nvidia-smi shows."

@@ -1,4 +1,4 @@
-"""The controller's HTTP API, with its errors as tunefleet's own."""
+"""A client for the controller's HTTP API. HTTP errors are raised as tunefleet's own exceptions."""
 
 import json
 import secrets
@@ -45,7 +45,7 @@ class Api:
         coming_back: Callable[[], object] | None = None,
         timeout: float = 600,
     ) -> None:
-        """While `coming_back` says that the controller is being restarted, a call waits for it."""
+        """A request waits for an unreachable controller while `coming_back()` is true, which means a restart."""
         self._coming_back = coming_back
         if not url.startswith(("http://", "https://")):
             raise InputError(f"'{url}' is not the controller's URL. Write it as http://HOST:PORT.")
@@ -73,7 +73,10 @@ class Api:
             raise Unreachable(message, maybe_done=not isinstance(error, httpx2.ConnectError)) from None
 
     def _call(self, method: str, path: str, **options: Any) -> bytes:
-        """Any request may be repeated. A change that may have been made is sent until the controller says so."""
+        """Sends a request, and retries while the controller may come back. Every request is safe to repeat.
+
+        A POST that may have taken effect is sent again until the controller confirms it, or until the deadline.
+        """
         deadline, is_in_doubt = time.monotonic() + _RESTART_SECONDS, False
         while True:
             try:
@@ -91,7 +94,7 @@ class Api:
             time.sleep(0.1)
 
     def _post(self, path: str, body: Tree) -> bytes:
-        # A login that is not Unicode can only be sent as escapes. The controller says what is wrong with it.
+        # A user name that is not valid Unicode can only be sent escaped. The controller then explains the problem.
         content = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
         headers = {"Content-Type": "application/json", "Idempotency-Key": secrets.token_hex(16)}
         return self._call("POST", path, content=content, headers=headers)
@@ -113,7 +116,7 @@ class Api:
         return TypeAdapter(Catalog).validate_json(self._call("GET", "/fields"))
 
     def upload(self, contents: Iterable[Spooled]) -> None:
-        """Sends those that the fleet does not have."""
+        """Uploads the contents that the fleet does not have yet."""
         missing = [content for content in contents if not self._has(content)]
         with transfer("Uploading", sum(content.size for content in missing)) as counted:
             for content in missing:

@@ -1,4 +1,4 @@
-"""Finds what answers for the fleet: a remote controller, the local fleet, or with that down, its store."""
+"""Connects to a remote controller or the local fleet. While the local fleet is down, reads come from its store."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -33,19 +33,19 @@ class Connection:
             local = not self.settings.url
             if not (local or self.settings.token or (self.settings.home / "token").exists()):
                 raise InputError(f"There is no token for {url}. Set TUNEFLEET_TOKEN to the controller's token.")
-            coming_back = partial(running_fleet, self.settings.home) if local else None  # Its daemon sees to that.
+            coming_back = partial(running_fleet, self.settings.home) if local else None  # The local daemon restarts it.
             self._api = Api(url, self.settings.api_token(), local=local, coming_back=coming_back)
         return self._api
 
     def reader(self) -> Api | Archive:
-        """Starts nothing. It is looked up anew each time, since the local fleet comes and goes."""
+        """Returns the source of results, and starts nothing. Each call looks again, as a local fleet comes and goes."""
         if self.settings.url:
             return self._api_at(self.settings.url)
         record = running_fleet(self.settings.home)
         return self._api_at(record.url) if record else Archive(store_of(self.settings))
 
     def controller(self) -> Api:
-        """Starts the local fleet if there is none."""
+        """Returns the controller's API. Starts the local fleet if no URL is set and no fleet is up."""
         url, started = self.settings.url, False
         if not url:
             record, started = local_control.start(self.settings, self._workers, self._gpus, pages=False)
@@ -58,16 +58,16 @@ class Connection:
         return self._api_at(url)
 
     def catalog(self) -> Catalog:
-        """A remote fleet's own libraries are the ones that count."""
+        """Returns the catalog of TRL's and PEFT's fields. For a remote fleet, the fleet's own libraries count."""
         return self._api_at(self.settings.url).catalog() if self.settings.url else load_catalog(self.settings.cache_dir)
 
     def dashboard(self, sweep: str) -> str:
-        """A link that logs in, and shows a sweep that this connection has submitted."""
+        """Returns a dashboard link that logs in and shows `sweep`, which this connection must have submitted."""
         assert self._api is not None
         return f"{login_tickets.login_link(self._api.url, self.settings.api_token())}&{urlencode({'sweep': sweep})}"
 
     def warn(self, sweep: SweepView) -> None:
-        """Prints those of the sweep's warnings that this client has not printed yet."""
+        """Prints the sweep's warnings that this client has not printed yet."""
         waits = [f"{sweep.name} waits for {parent} to end." for parent in sweep.waits_for]
         for line in [*(f"warning: {warning}" for warning in sweep.warnings), *waits]:
             if (sweep.id, line) not in self._warned:
@@ -78,7 +78,7 @@ class Connection:
         self._pauses[sweep.id] = sweep.paused
 
     def end_own_fleet(self, despite: Collection[str] = ()) -> bool:
-        """Stops the fleet if this connection started it and no sweep is active, other than those named."""
+        """Stops the fleet if this connection started it and no sweep is active, apart from the sweeps in `despite`."""
         if not self.started_fleet:
             return False
         sweeps = self.reader().status().sweeps if running_fleet(self.settings.home) else []

@@ -1,4 +1,4 @@
-"""Starts and stops the local fleet of a home."""
+"""Starts and stops the local fleet. Each home (TUNEFLEET_HOME) has at most one."""
 
 import contextlib
 import importlib.util
@@ -50,11 +50,14 @@ def daemon_command(devices: list[Device], pages: bool) -> list[str]:
 
 
 def start(settings: Settings, workers: int | None, gpus: str | None, pages: bool) -> tuple[FleetRecord, bool]:
-    """The home's fleet once it accepts sweeps, and whether this call started it. `pages` adds the web pages."""
+    """Starts the local fleet if it is down, and waits until it accepts sweeps.
+
+    Returns the fleet's record, and whether this call started the fleet. `pages` adds MLflow's UI and Flower.
+    """
     store_of(settings).check_format()
     (settings.home / "logs").mkdir(parents=True, exist_ok=True)
     with FileLock(settings.home / "start.lock"):
-        while daemon_lives(settings.home):  # It is up, or on its way down.
+        while daemon_lives(settings.home):  # The daemon is up, or is shutting down.
             if record := running_fleet(settings.home):
                 return record, False
             time.sleep(0.05)
@@ -87,12 +90,12 @@ def _launch(settings: Settings, command: list[str], environment: dict[str, str])
         daemon.terminate()
         daemon.wait()
         raise
-    threading.Thread(target=daemon.wait, daemon=True).start()  # So that it leaves no zombie.
+    threading.Thread(target=daemon.wait, daemon=True).start()  # Reaps the daemon, so that it leaves no zombie.
     return record
 
 
 def ready_workers(api: Api, settings: Settings) -> list[WorkerView]:
-    """The workers, once each has loaded the training stack or has been set aside."""
+    """Returns the workers, once each has loaded the training stack or has been set aside."""
     deadline = time.monotonic() + _READY_SECONDS
     while not all(worker.pid or worker.set_aside for worker in api.status().workers):
         if time.monotonic() > deadline:
@@ -102,7 +105,7 @@ def ready_workers(api: Api, settings: Settings) -> list[WorkerView]:
 
 
 def stop(settings: Settings) -> bool:
-    """Returns once the runs are checkpointed and the processes have ended. False if no fleet was up."""
+    """Returns once the runs are checkpointed and the processes have ended. Returns False if no fleet was up."""
     was_up = False
     while daemon_lives(settings.home):
         was_up = True

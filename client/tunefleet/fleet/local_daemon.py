@@ -1,4 +1,4 @@
-"""The daemon: starts the fleet's processes, restarts those that die, and stops them in order."""
+"""The local fleet's daemon: starts the fleet's processes, restarts any that die, and stops them in order."""
 
 import argparse
 import fcntl
@@ -29,7 +29,7 @@ _RESERVE_BYTES = 32 << 20
 
 
 def _free_port(home: Path, service: str) -> str:
-    """The one that the service had last time if that is free, so that pages which are still open come back."""
+    """Picks a port. Prefers the service's previous port, so that open browser tabs reconnect after a restart."""
     path = home / "ports" / service
     try:
         probe = socket.create_server(("127.0.0.1", int(path.read_text())))
@@ -44,7 +44,7 @@ def _free_port(home: Path, service: str) -> str:
 @contextmanager
 def _socket_folder(home: Path) -> Iterator[Path]:
     folder = socket_folder(home)
-    shutil.rmtree(folder, ignore_errors=True)  # What a crash left.
+    shutil.rmtree(folder, ignore_errors=True)  # A crash may have left the folder behind.
     folder.mkdir(mode=0o700)
     try:
         yield folder
@@ -66,7 +66,7 @@ class _Daemon:
         self.children.append(child)
 
     def _stop(self, child: Child, seconds: float) -> None:
-        """A service that cannot end cleanly says why in its last line, which `down` passes on."""
+        """Stops a child. If it fails to end cleanly, repeats the error in its log's last line for `tunefleet down`."""
         if child.stop(seconds) == 1 and child.log_file:
             last = child.log_file.read_text(errors="replace").strip().rpartition("\n")[2]
             if last.startswith("error: "):
@@ -97,7 +97,7 @@ class _Daemon:
             self._stack.callback(self._reserve.unlink, missing_ok=True)
             self.keep_reserve()
             options = ["--port", "0", "--unixsocket", str(path), "--dir", str(data), "--save", ""]
-            # Plain commands, unlike a dump, can be read by an older Redis or by Valkey, if that is on PATH next time.
+            # Older Redis or Valkey may be on PATH next time. Both can read plain commands, but not an RDB dump.
             options += ["--appendonly", "yes", "--appendfsync", "always", "--aof-use-rdb-preamble", "no"]
             self._start("redis", [redis_server(), *options], 30)
             url = self._environment["TUNEFLEET_REDIS_URL"] = f"unix://{path}"
@@ -106,7 +106,7 @@ class _Daemon:
         formats.check_records(redis)
 
     def keep_reserve(self) -> None:
-        """Holds some of the disk for Redis, which exits when it cannot write, and hands it over when none is left."""
+        """Reserves disk space in a file, and frees it when the disk is full, because Redis exits if it cannot write."""
         if self._reserve is None:
             return
         with suppress(OSError):
@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--pages", action="store_true")
     options, worker_options = parser.parse_known_args()
     settings, stopping = load_settings(), termination_event()
-    # The lock is left for the process's exit to release, so that whoever waits for it outlasts all the rest.
+    # Only the process's exit releases the lock, so a client that waits for the lock waits for the whole shutdown.
     lock = os.open(lock_path(settings.home), os.O_RDWR | os.O_CREAT, 0o600)
     record_path(settings.home).unlink(missing_ok=True)
     fcntl.flock(lock, fcntl.LOCK_EX)

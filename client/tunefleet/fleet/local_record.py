@@ -1,4 +1,4 @@
-"""How clients find the daemon of a home."""
+"""The record and the lock file through which clients find the local fleet's daemon."""
 
 import fcntl
 import os
@@ -22,12 +22,12 @@ def record_path(home: Path) -> Path:
 
 
 def lock_path(home: Path) -> Path:
-    """The daemon holds this lock for as long as it lives, so a record that a crash left behind misleads nobody."""
+    """The daemon holds this lock while it lives, so a record that a crash left behind is recognized as stale."""
     return home / "fleet.lock"
 
 
 def socket_folder(home: Path) -> Path:
-    """For Redis's socket, whose path must stay under 108 bytes and so cannot be in the home, which may be anywhere."""
+    """The folder for Redis's socket. A socket's path must stay under 108 bytes, and the home's path may be longer."""
     return Path("/tmp", f"tunefleet-{os.getuid()}-{digest(str(home))[:10]}")
 
 
@@ -43,7 +43,7 @@ def daemon_lives(home: Path) -> bool:
 
 
 def running_fleet(home: Path) -> FleetRecord | None:
-    """None while the daemon is starting or stopping, too."""
+    """Returns the fleet's record, or None if the daemon is down, starting or stopping."""
     try:
         record = FleetRecord.model_validate_json(record_path(home).read_bytes())
     except FileNotFoundError:

@@ -1,4 +1,7 @@
-"""Works out how long a sweep would take, from a few timed steps of each of its shapes."""
+"""Estimates how long a sweep would take, by timing a few steps of each shape.
+
+Runs have the same shape if they differ only in values that affect neither time nor memory, such as the learning rate.
+"""
 
 import itertools
 import math
@@ -24,19 +27,19 @@ from tunefleet_common.spec.config import RunConfig, digest, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
 from tunefleet_common.spec.policies import Halving, Prune
 
-_WEIGHTLESS = {
+_COST_NEUTRAL_KEYS = {
     "adam_beta1", "adam_beta2", "adam_epsilon", "data_seed", "epsilon", "epsilon_high", "label_smoothing",
     "learning_rate", "lora_alpha", "lr_scheduler_kwargs", "lr_scheduler_type", "reward_weights", "run_name", "seed",
     "temperature", "use_rslora", "warmup_steps", "weight_decay",
 }  # fmt: skip
-"""The keys of `args` and `lora` that bear on neither time nor memory."""
+"""The keys of `args` and `lora` that affect neither time nor memory."""
 
 
 @dataclass(frozen=True)
 class Shape:
     params: dict[str, Any]
     runs: float
-    """For a search, how many of its trials are expected to be like this."""
+    """How many runs have this shape. For a search, the expected number of trials."""
     timings: Timings | None
     error: str | None
 
@@ -47,26 +50,26 @@ class Estimate:
     workers: int
     shapes: list[Shape]
     share: float
-    """Of all the steps, those that halving leaves."""
+    """The share of all steps that is still trained under halving."""
     training_seconds: float
     fleet_seconds: float
-    """For starting and ending a fleet, if there was none."""
+    """The time to start and stop a fleet, if none was up."""
 
 
 def _shape_of(config: RunConfig) -> RunConfig:
-    def weighty(values: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in values.items() if key not in _WEIGHTLESS}
-        if "beta" in kept:  # It counts only by whether GRPO needs a reference.
+    def cost_relevant(values: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in values.items() if key not in _COST_NEUTRAL_KEYS}
+        if "beta" in kept:  # beta affects the cost only by whether GRPO needs a reference model.
             kept["beta"] = bool(kept["beta"])
         return kept
 
     model = config.model.model_copy(update={"rank": None})
-    lora = None if config.lora is None else weighty(config.lora)
-    return config.model_copy(update={"args": weighty(config.args), "lora": lora, "model": model})
+    lora = None if config.lora is None else cost_relevant(config.lora)
+    return config.model_copy(update={"args": cost_relevant(config.args), "lora": lora, "model": model})
 
 
 def estimate(connection: Connection, source: SpecSource) -> Estimate:
-    """It ends a fleet that it has started, and counts the time for both."""
+    """Times the spec's shapes. If this call starts a fleet, it also stops the fleet, and counts the time for both."""
     catalog = connection.catalog()
     with explaining(source), stage(source, catalog) as staged:
         plan = make_plan(staged.spec, catalog)
@@ -81,13 +84,15 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
         firsts = {key: keys.index(key) for key in dict.fromkeys(keys)}
         count = plan.settings.search.trials or len(keys)
         workers = max(1, min(len(api.status().workers), count, plan.settings.search.concurrent or count))
-        probes = _probes(plan, [plan.values[index] for index in firsts.values()], workers)
-        errand = api.submit(probes, connection.settings.user, estimate=True)
+        timing_spec = _timing_spec(plan, [plan.values[index] for index in firsts.values()], workers)
+        timing_sweep = api.submit(timing_spec, connection.settings.user, estimate=True)
     notify(f"Timing a few steps of {len(firsts)} shape{'s' * (len(firsts) > 1)}...")
-    errand, starting = _outcome_and_start(connection, errand)
-    ending_at, has_ended = time.time(), connection.end_own_fleet()
+    timing_sweep, starting = _outcome_and_start(connection, timing_sweep)
+    ending_at = time.time()
+    has_ended = connection.end_own_fleet()
     fleet_seconds = starting + time.time() - ending_at if has_ended else 0
-    counts, params = Counter(keys), params_of([_shape_of(plan.runs[index]) for index in firsts.values()])
+    counts = Counter(keys)
+    params = params_of([_shape_of(plan.runs[index]) for index in firsts.values()])
     shapes = [
         Shape(
             each,
@@ -95,31 +100,35 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
             Timings.model_validate(run.metrics) if run.metrics else None,
             run.error or run.reason,
         )
-        for key, each, run in zip(firsts, params, errand.runs, strict=False)
+        for key, each, run in zip(firsts, params, timing_sweep.runs, strict=False)
     ]
-    share, starts = share_left(plan.settings.prune, count), len({config.start_key for config in plan.runs})
+    share = share_left(plan.settings.prune, count)
+    starts = len({config.start_key for config in plan.runs})
     return Estimate(
         plan.settings.name, workers, shapes, share, sweep_seconds(shapes, workers, starts, share), fleet_seconds
     )
 
 
-def _probes(plan: Plan, shapes: list[space.Tree], workers: int) -> space.Tree:
-    """Workers slow each other down, so shapes are repeated until each round of them keeps all the workers busy."""
+def _timing_spec(plan: Plan, shapes: list[space.Tree], workers: int) -> space.Tree:
+    """Builds the spec of the temporary sweep that times the shapes.
+
+    Workers slow each other down, so shapes are repeated until the number of runs is a multiple of `workers`.
+    """
     repeats = itertools.islice(itertools.cycle(shapes), -len(shapes) % workers)
     more = [space.overlay(values, {"args": {"seed": 1000 + index}}) for index, values in enumerate(repeats)]
     settings = plan.settings.model_dump(include={"trainer", "chunks", "cadence"})
     return settings | {"name": f"estimate-{secrets.token_hex(4)}", "configs": [*shapes, *more], "trackers": []}
 
 
-def _outcome_and_start(connection: Connection, errand: SweepView) -> tuple[SweepView, float]:
-    """And the time from this process's start until a worker had taken the first task."""
+def _outcome_and_start(connection: Connection, timing_sweep: SweepView) -> tuple[SweepView, float]:
+    """Returns the finished sweep, and the seconds from this process's start until a worker took the first task."""
     taken_at: list[float] = []
 
     def note(sweeps: list[SweepView]) -> None:
         if not taken_at and sweeps[0].state != "waiting":
             taken_at.append(time.time())
 
-    return temporary_sweeps.outcome(connection, errand, note), taken_at[0] - psutil.Process().create_time()
+    return temporary_sweeps.outcome(connection, timing_sweep, note), taken_at[0] - psutil.Process().create_time()
 
 
 def share_left(prune: Prune | None, runs: int) -> float:
@@ -127,12 +136,14 @@ def share_left(prune: Prune | None, runs: int) -> float:
         return 1
     left, before, work = runs, 0.0, 0.0
     for rung in sorted({*prune.at, 1}):
-        work, before, left = work + left * (rung - before), rung, math.ceil(left * prune.keep - 1e-9)
+        work += left * (rung - before)
+        before = rung
+        left = math.ceil(left * prune.keep - 1e-9)
     return work / runs
 
 
 def sweep_seconds(shapes: list[Shape], workers: int, starts: int, share: float) -> float:
-    """The workers share all the work evenly, but no run takes less than its own time."""
+    """Assumes that the workers share the work evenly, but that the sweep takes at least as long as its longest run."""
     timed = [(shape.runs, shape.timings) for shape in shapes if shape.timings]
     at_step_0 = max(starts, workers) * sum(each.evaluation for _, each in timed) / len(timed)
     work = at_step_0 + sum(runs * each.of_run(share) for runs, each in timed)

@@ -26,11 +26,11 @@ class Evaluation:
     name: str
     objective: Mapping[str, str]
     runs: list[Scored]
-    """The best first."""
+    """The best run comes first."""
 
 
 def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data: Any) -> Evaluation:
-    """The data goes through each run's own `format`, `columns` and `chat`."""
+    """Scores the runs on `data`, which goes through each run's own `format`, `columns` and `chat`."""
     sweep = connection.reader().sweep(name)
     numbers = _chosen(sweep, runs)
     staged = stage_changes(connection, sweep.reference, numbers[0], {"data.eval": data})["data"]["eval"]
@@ -39,11 +39,11 @@ def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data
     notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {sweep.name}...")
     if not runs and sweep.leader not in (None, *numbers):
         notify(f"warning: run {sweep.leader} leads, but is left out because it has not completed. Name it by its id.")
-    errand = temporary_sweeps.outcome(connection, connection.controller().evaluate(sweep.reference, numbers, staged))
-    parents = [(sweep.run(run.parent or 0), run) for run in errand.ranking()]
-    return Evaluation(
-        sweep.name, errand.objective, [Scored(each.id, each.params, run.metrics, run.error) for each, run in parents]
-    )
+    submitted = connection.controller().evaluate(sweep.reference, numbers, staged)
+    scoring_sweep = temporary_sweeps.outcome(connection, submitted)
+    parents = [(sweep.run(run.parent or 0), run) for run in scoring_sweep.ranking()]
+    scored = [Scored(parent.id, parent.params, run.metrics, run.error) for parent, run in parents]
+    return Evaluation(sweep.name, scoring_sweep.objective, scored)
 
 
 def _chosen(sweep: SweepView, runs: Sequence[int] | None) -> list[int]:

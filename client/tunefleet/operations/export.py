@@ -21,7 +21,10 @@ from tunefleet_common.system.processes import worker_program
 def download_model(
     connection: Connection, sweep: str, run: int, folder: Path, merge: bool, at: int | str | None
 ) -> Path:
-    """The files appear in `folder` only once all are ready. `at` is a step, "best", or None for the run's last."""
+    """Downloads a run's model. The files appear in `folder` only once all of them are ready.
+
+    `at` is a step, "best", or None for the run's last model.
+    """
     reader = connection.reader()
     if isinstance(reader, Api) and reader.sweep(sweep).run(run).saving:
         notify("Waiting for a worker to write the model...")
@@ -92,7 +95,7 @@ def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _check_base(model: Path, cache_dir: Path, merge: bool) -> None:
-    """An adapter names its base's folder, whose files may have changed since the adapter was trained."""
+    """Warns if the files of the adapter's base model have changed since training. With `merge`, raises instead."""
     if not (model / "adapter_config.json").exists() or (model / "base").is_dir():
         return
     trained_on = json.loads((model / "tunefleet.json").read_bytes())["model"]
@@ -106,7 +109,7 @@ def _check_base(model: Path, cache_dir: Path, merge: bool) -> None:
 
 
 def _point_at_base(folder: Path, destination: Path) -> None:
-    """An adapter that comes with its base names that by its path, which changes with the download."""
+    """If the adapter comes with its base model, rewrites the base's path in the adapter's config for `destination`."""
     if (folder / "base").is_dir():
         path = folder / "adapter_config.json"
         config = json.loads(path.read_bytes()) | {"base_model_name_or_path": str(destination / "base")}

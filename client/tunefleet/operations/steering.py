@@ -1,4 +1,4 @@
-"""Stops, resumes, deletes and clones. Each needs the controller, so each starts the local fleet if that is down."""
+"""Stops, resumes, deletes and clones runs. These need the controller, so they start the local fleet if it is down."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from tunefleet_common.spec.space import Tree
 def order(
     connection: Connection, verb: Literal["stop", "resume", "delete"], name: str, runs: Sequence[int] | None
 ) -> None:
-    """For the given runs or, with None, the whole sweep. A stop returns once the runs have left their workers."""
+    """Applies `verb` to `runs`, or with None to the sweep. A stop returns once the runs have left their workers."""
     sweep = connection.reader().sweep(name)  # A wrong name is refused before a fleet is started for it.
     numbers = None if runs is None else [sweep.run(number).id for number in runs]
     api = connection.controller()
@@ -48,7 +48,7 @@ def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any
 
 
 def stage_changes(connection: Connection, name: str, run: int, changes: Mapping[str, Any]) -> Tree:
-    """Checks changes to a run and uploads what they name. Returns the changed spec."""
+    """Checks changes to a run, and uploads the data and functions that they name. Returns the changed spec."""
     api = connection.controller()
     parent = api.config(name, run)
     spec = clone_values(parent, dict(changes)) | {"trainer": parent.trainer}

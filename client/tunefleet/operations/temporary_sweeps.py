@@ -1,4 +1,4 @@
-"""Sweeps that exist only to answer a question."""
+"""Waits for the temporary sweeps that `estimate` and `evaluate` submit, and deletes them afterwards."""
 
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations.waiting import Show, follow
@@ -7,7 +7,7 @@ from tunefleet_common.protocol.results import SweepView
 
 
 def outcome(connection: Connection, errand: SweepView, show: Show = lambda _: None) -> SweepView:
-    """Waits for the sweep, and deletes it whatever happens. Raises if none of its runs has an answer."""
+    """Waits for the sweep, and deletes it whatever happens. Raises if none of its runs has completed."""
     try:
         (errand,) = follow(connection, [errand.reference], show=show)
     finally:

@@ -15,8 +15,8 @@ from tunefleet_common.errors import FleetError
 from tunefleet_common.protocol.results import SweepView, WorkerView
 
 POLL_SECONDS = 0.25
-_PATIENCE_SECONDS = 120
-"""How long a controller that has answered before may stay away."""
+_UNREACHABLE_SECONDS = 120
+"""How long a controller that has answered before may be unreachable."""
 _NO_WORKER_SECONDS = 10
 
 Show = Callable[[list[SweepView]], None]
@@ -25,22 +25,26 @@ Show = Callable[[list[SweepView]], None]
 def follow(
     connection: Connection, names: Sequence[str], timeout: float | None = None, show: Show | None = None
 ) -> list[SweepView]:
-    """`show` takes the place of the display."""
-    began, answered_at, told, active = time.monotonic(), None, False, list(names)
+    """Polls the sweeps until none is active, and returns them. `show`, if given, replaces the progress display."""
+    began = time.monotonic()
+    answered_at = None
+    warned_of_no_workers = False
+    active = list(names)
     with nullcontext(show) if show else _display() as show:
         while True:
             reader = connection.reader()
             try:
                 sweeps = [reader.sweep(name) for name in names]
                 names, answered_at = [sweep.reference for sweep in sweeps], time.monotonic()
-                if not told and answered_at - began > _NO_WORKER_SECONDS and sweeps[0].state == "waiting":
-                    told = not reader.status().workers
-                    if told:
+                is_late = answered_at - began > _NO_WORKER_SECONDS
+                if not warned_of_no_workers and is_late and sweeps[0].state == "waiting":
+                    warned_of_no_workers = not reader.status().workers
+                    if warned_of_no_workers:
                         notify("No worker has joined this fleet. Start one with `tunefleet worker`.")
                 if connection.started_fleet and any(sweep.paused for sweep in sweeps):
                     _require_a_device(reader.status().workers)
             except Unreachable:
-                if answered_at is None or time.monotonic() - answered_at > _PATIENCE_SECONDS:
+                if answered_at is None or time.monotonic() - answered_at > _UNREACHABLE_SECONDS:
                     raise
             else:
                 show(sweeps)
@@ -56,7 +60,7 @@ def follow(
 
 
 def _require_a_device(workers: list[WorkerView]) -> None:
-    """A fleet that was started for this command would wait for ever if none of its GPUs computes."""
+    """Raises if no worker's GPU computes. A fleet that was started for this command would otherwise wait forever."""
     if workers and all(worker.set_aside and not worker.pid for worker in workers):
         raise FleetError(f"No worker can train. {workers[0].set_aside}")
 
@@ -79,7 +83,7 @@ def _display() -> Iterator[Show]:
 
 
 class _PlainLines:
-    """A line when a run has a new score or has ended, and one a minute while neither happens."""
+    """Prints a line when a run has a new score or has ended, and otherwise a line a minute while it is running."""
 
     def __init__(self) -> None:
         self._last: dict[tuple[str, int], tuple[object, float]] = {}

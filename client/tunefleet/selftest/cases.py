@@ -9,7 +9,7 @@ from tunefleet_common.spec.trainers import TRAINERS
 
 METHODS = ("lora", "qlora", "full")
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-"""With the dtype of a frozen base. Trained weights stay in float32, as mixed precision needs."""
+"""Maps each precision to the dtype of a frozen base. Trained weights stay in float32, as mixed precision needs."""
 STEPS = 10
 
 _LORA = {"r": 4, "lora_alpha": 8, "lora_dropout": 0.2, "target_modules": "all-linear"}
@@ -17,7 +17,7 @@ _ARGS = {"learning_rate": 5e-3, "per_device_train_batch_size": 4, "per_device_ev
 _TRAINER_ARGS: dict[str, dict[str, Any]] = {
     "sft": {"gradient_accumulation_steps": 2},
     "dpo": {"disable_dropout": False},
-    # A generation batch lasts three steps, so that chunks end within one.
+    # A generation batch lasts three steps, so that chunks end in the middle of a generation batch.
     "grpo": {"num_generations": 2, "max_completion_length": 4, "beta": 0.1, "steps_per_generation": 3},
 }
 
@@ -80,7 +80,7 @@ def timing_spec(folder: PlainFolder, steps: int) -> Spec:
 
 
 def sweep_of(name: str, specs: list[Spec], chunks: int) -> Spec:
-    """A sweep with a run for each spec, in this order. The specs have the same trainer."""
+    """Returns a sweep with a run for each spec, in order. The specs must have the same trainer."""
     configs = [{key: value for key, value in spec.items() if key != "trainer"} for spec in specs]
     return {
         "name": name,

@@ -1,4 +1,4 @@
-"""The checks that train on a fleet. Each yields its results, and turns its own failures into failed checks."""
+"""The selftest's checks that train on a fleet. Each check yields its results, and reports an error as a failure."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -17,12 +17,12 @@ from tunefleet_common.protocol.selftest import PlainFolder
 from tunefleet_common.spec.trainers import TRAINERS
 
 _CHUNKS = 5
-"""Of two steps each, so that a fault comes within the third chunk, when all runs have begun and none has ended."""
+"""Each chunk has two steps, so a fault comes within the third chunk, when all runs have begun and none has ended."""
 _REBUILT_CHUNKS = 3
 _EQUAL = "equals plain TRL"
 
 Judge = Callable[[RunView, TrainedSweep], str]
-"""Says what a run has shown, or raises CheckFailed."""
+"""Returns the report's text for a run that passes, or raises CheckFailed."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Checks:
     folder: PlainFolder
 
     def plain_trl(self) -> Iterator[Check]:
-        """The cases that plain TRL did not train, and that the other checks therefore leave out."""
+        """Reports the cases that plain TRL did not train. The other checks leave these cases out."""
         lacking = {}
         for case in all_cases():
             outcome = outcome_of(case, self.folder)
@@ -46,7 +46,10 @@ class Checks:
             yield Check(device=self.label, name=precision, status="skipped", detail=reason)
 
     def switches_and_a_kill(self) -> Iterator[Check]:
-        """On one worker. The last run of each sweep takes turns with the others, and kills the process of them all."""
+        """Checks live switches and a kill, on one worker.
+
+        The last run of each sweep takes turns with the other runs, and then kills the process that trains them all.
+        """
         for cases in self._cases_by_trainer():
             specs = [case.spec(self.folder) for case in cases]
             killer = specs[0] | {"trainer_kwargs": function("kill")}
@@ -56,7 +59,7 @@ class Checks:
             yield from self._train_and_judge(spec, judges)
 
     def rebuilds(self) -> Iterator[Check]:
-        """On a fleet that parks no runs."""
+        """Checks rebuilds from snapshots. Needs a fleet that parks no runs."""
         for cases in self._cases_by_trainer():
             specs = [case.spec(self.folder) for case in cases]
             spec = sweep_of(f"{cases[0].trainer} rebuilt", specs, _REBUILT_CHUNKS)
@@ -111,13 +114,13 @@ class Checks:
         return f"{_EQUAL} after {rebuilds} rebuild{'s' * (rebuilds > 1)}, on {workers} worker{'s' * (workers > 1)}"
 
     def _cases_by_trainer(self) -> list[list[Case]]:
-        """The cases that plain TRL has trained."""
+        """Returns the cases that plain TRL has trained, grouped by trainer."""
         trained = [case for case in all_cases() if outcome_of(case, self.folder).history]
         groups = [[case for case in trained if case.trainer == trainer] for trainer in TRAINERS]
         return [cases for cases in groups if cases]
 
     def _train_and_judge(self, spec: Spec, judges: Mapping[str, Judge]) -> Iterator[Check]:
-        """`judges` has a check's name and its judge for each run, in the order of the runs."""
+        """Trains the sweep and judges its runs. `judges` maps each check's name to its judge, in the runs' order."""
         try:
             sweep = self.fleet.train(spec)
         except Exception as error:  # noqa: BLE001 - The other sweeps go on.

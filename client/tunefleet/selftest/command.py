@@ -1,4 +1,4 @@
-"""The command: chooses the devices, plans their jobs, and prints the report."""
+"""Implements `tunefleet selftest`: chooses the devices, plans their jobs, and prints the report."""
 
 import os
 import sys
@@ -42,7 +42,7 @@ def _test(workers: int | None, gpus: str | None, text_output: TextIO) -> Report:
     report.devices = [device.description for device in devices]
     print(report.heading(), file=text_output, flush=True)
 
-    interrupted = termination_event()  # From here on, a signal must not cut the tidying short.
+    interrupted = termination_event()  # From here on, a signal must not interrupt the cleanup.
     with temporary_sandbox() as sandbox:
 
         def record(result: Check | Timing) -> None:
@@ -69,7 +69,7 @@ def _test(workers: int | None, gpus: str | None, text_output: TextIO) -> Report:
 def _choose(
     report: Report, environment: Mapping[str, str], workers: int | None, gpus: str | None
 ) -> tuple[list[Device], list[str]]:
-    """The devices that a fleet would take, and the faults of those that it could not. Notes the driver in `report`."""
+    """Returns the devices that a fleet would take, and the faults of unusable GPUs. Records the driver in `report`."""
     try:
         driver = None if hides_all_gpus(environment) else read_driver(environment)
         if driver:
@@ -98,7 +98,7 @@ def _jobs_alone(devices: list[Device], sandbox: Sandbox) -> list[Job]:
 
 
 def _jobs_together(devices: list[Device], alone: list[Job], sandbox: Sandbox) -> list[Job]:
-    """A job for each model of device, since only devices of one model give the same bits."""
+    """Returns a job for each device model, since only devices of the same model give the same bits."""
     by_model = defaultdict[str, list[Job]](list)
     for job in alone:
         if (description := PlainFolder(job.plain_root).device_description).exists():

@@ -8,7 +8,7 @@ from safetensors import deserialize
 
 _TIMINGS = ("runtime", "per_second", "step_time", "preparation_time")
 _POSITION = ("epoch", "num_input_tokens_seen")
-"""Every log says where in the run it was made, an evaluation's too."""
+"""The keys that give a log's position in the run. An evaluation's log has them too."""
 
 Log = dict[str, Any]
 
@@ -43,7 +43,10 @@ def by_step(history: Sequence[Mapping[str, Any]]) -> dict[int, Log]:
 def log_difference(
     history: Sequence[Mapping[str, Any]], plain_logs: Mapping[int, Log], final_evaluation: Log | None
 ) -> str | None:
-    """A run may have evaluations beside TRL's own, and its last must be that of the final model."""
+    """Describes the first difference from plain TRL's logs, or returns None.
+
+    A run may have more evaluations than plain TRL, but the run's last evaluation must be of the final model.
+    """
     logs = by_step(history)
     if len(logs) != len(history):
         return "a step is in the history twice"

@@ -1,6 +1,6 @@
-"""Judges a trained run: whether it equals plain TRL's, and whether it met what it was meant to survive.
+"""Judges a trained run: whether it equals plain TRL's, and whether the switch or fault under test really happened.
 
-Each `require_` function raises CheckFailed if the evidence is not there.
+Each `require_` function raises CheckFailed if the evidence is missing.
 """
 
 from itertools import pairwise
@@ -15,7 +15,7 @@ from tunefleet_common.protocol.results import RunView
 from tunefleet_common.protocol.selftest import PlainFolder, read_notes
 
 _BUILD_MARK = "***** Running training *****"
-"""Transformers logs this line when a trainer's loop begins. A parked loop goes on without it."""
+"""Transformers logs this line when a training loop begins. A parked loop continues without logging it."""
 
 
 def require_completed(run: RunView) -> None:
@@ -46,7 +46,7 @@ def require_rebuilds(run: RunView, sweep: TrainedSweep) -> int:
 
 
 def require_live_switches(run: RunView, sweep: TrainedSweep) -> int:
-    """Returns how often the run went on as a parked loop, after another run had trained on the one worker."""
+    """Returns how often the run's parked loop continued after another run had trained on the same worker."""
     others = [chunk.first_step_at for other in sweep.runs if other.id != run.id for chunk in other.chunks or []]
     switches = 0
     for before, after in pairwise(run.chunks or []):
@@ -58,7 +58,7 @@ def require_live_switches(run: RunView, sweep: TrainedSweep) -> int:
 
 
 def require_new_process(faulty: RunView, sweep: TrainedSweep) -> float:
-    """The run that provoked a fault was tried again in another process. Returns the fault's time."""
+    """Requires that the run that provoked a fault was retried in another process. Returns the fault's time."""
     notes = read_notes(sweep.logs[faulty.id])
     if not notes:
         raise CheckFailed(f"the run that was to provoke the fault did not get there: {faulty.error}")

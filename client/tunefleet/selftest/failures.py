@@ -15,7 +15,7 @@ class CheckFailed(TunefleetError):
 
 
 def wait_until(condition: Callable[[], object], progress: Callable[[], object] = lambda: None) -> bool:
-    """False if the value of `progress` stays the same for LIMIT_SECONDS first."""
+    """Waits for `condition`. Returns False if the value of `progress` first stays the same for LIMIT_SECONDS."""
     seen, seen_at = progress(), time.monotonic()
     while not condition():
         if (latest := progress()) != seen:
@@ -27,7 +27,7 @@ def wait_until(condition: Callable[[], object], progress: Callable[[], object] =
 
 
 def last_words(log_file: Path) -> str:
-    """The last error in a log, or else its last lines."""
+    """Returns the last error in a log, or else the log's last lines."""
     lines = log_file.read_text(errors="replace").strip().splitlines() if log_file.exists() else []
     errors = [line for line in lines if "Error: " in line]
     return " ".join(errors[-1:] or lines[-6:]) or "nothing in its log"

@@ -25,13 +25,13 @@ _REQUEST_SECONDS = 60
 class TrainedSweep:
     runs: list[RunView]
     logs: dict[int, str]
-    """By the run's id."""
+    """Each run's log, by the run's id."""
     failure_causes: list[str]
-    """How the fleet classified each task that reported a failure meanwhile."""
+    """The cause that the fleet assigned to each task that reported a failure during the sweep."""
 
 
 class TemporaryFleet:
-    """Starts with the first sweep, and anew after a sweep that it could not finish."""
+    """A fleet that starts with its first sweep, and restarts after a sweep that it could not finish."""
 
     def __init__(self, devices: list[Device], homes: Path, parks_runs: bool) -> None:
         self.devices, self._homes, self._parks_runs = devices, homes, parks_runs
@@ -48,7 +48,7 @@ class TemporaryFleet:
             raise
 
     def close(self) -> None:
-        """Kills the fleet, which has nothing worth a checkpoint."""
+        """Kills the fleet, since its runs are not worth a checkpoint."""
         if self._api:
             self._api.close()
         if self._daemon:
@@ -56,7 +56,7 @@ class TemporaryFleet:
         self._api = self._daemon = None
 
     def _start(self) -> Api:
-        if self._start_failure:  # Another try would only take as long again.
+        if self._start_failure:  # Another try would only take as long to fail.
             raise self._start_failure
         try:
             api = self._api = self._start_daemon()

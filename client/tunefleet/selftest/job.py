@@ -1,6 +1,6 @@
 """A program that tests some devices, and appends each result to a file as a line of JSON.
 
-Jobs are processes so that several devices are tested at once, and so that ending a job ends all that it started.
+Each job is a process, so that several devices are tested at once, and so that ending a job ends all its subprocesses.
 """
 
 import os
@@ -23,7 +23,7 @@ from tunefleet_common.system.devices import Device
 
 class Job(BaseModel):
     kind: Literal["alone", "together"]
-    """A job tests one device alone, or else devices of one model together, after each has been tested alone."""
+    """A job tests one device alone, or the devices of one model together. The "alone" jobs run first."""
     devices: list[Device]
     plain_root: Path
     homes: Path
@@ -63,7 +63,7 @@ def _test_together(job: Job) -> Iterator[Check | Timing]:
 
 
 def main(job: Job) -> None:
-    os.chdir(job.homes)  # Away from the user's `.env`.
+    os.chdir(job.homes)  # Keeps the user's `.env` from being read.
     for result in _test_alone(job) if job.kind == "alone" else _test_together(job):
         with job.results_file.open("a") as file:
             print(result.model_dump_json(), file=file)

@@ -1,4 +1,4 @@
-"""Has a process of the worker's package train and time the selftest's specs under plain TRL."""
+"""Trains and times the selftest's specs under plain TRL, in a subprocess that runs the worker package."""
 
 import json
 import os
@@ -21,14 +21,14 @@ class PlainProcess:
         self._child = Child("plain TRL", command, device.environment(os.environ), self._log_file)
 
     def wait(self, is_done: Callable[[], bool] = lambda: False) -> None:
-        """Until `is_done`, or until the process ends. Raises CheckFailed if the process fails or hangs."""
+        """Waits for `is_done`, or for the process to end. Raises CheckFailed if the process fails or hangs."""
         if not wait_until(lambda: is_done() or not self._child.alive, progress=lambda: _untrained(self._folder)):
             raise CheckFailed(f"plain TRL made no progress for {LIMIT_SECONDS} s")
         if not is_done() and (status := self._child.stop(seconds=0)):
             raise CheckFailed(f"plain TRL ended with status {status}: {last_words(self._log_file)}")
 
     def time(self, spec: Spec, turn: int) -> PlainTimes:
-        """For a process with the task `time`."""
+        """Times `spec` under plain TRL. The process must have been started with the task `time`."""
         write_atomically(self._folder.timing_spec(turn), json.dumps(spec).encode())
         self.wait(self._folder.times(turn).exists)
         return PlainTimes.model_validate_json(self._folder.times(turn).read_bytes())
@@ -38,7 +38,7 @@ class PlainProcess:
 
 
 def train_cases(folder: PlainFolder, device: Device) -> None:
-    """Writes each case's outcome. A case that crashes or hangs ends the process, and a new process goes on."""
+    """Writes each case's outcome. A case that crashes or hangs ends the process, and a new process trains the rest."""
     for case in all_cases():
         write_atomically(folder.spec(case.name), json.dumps(case.spec(folder)).encode())
     while untrained := _untrained(folder):

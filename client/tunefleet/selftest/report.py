@@ -24,7 +24,7 @@ class Check(BaseModel):
 
 
 class Timing(BaseModel):
-    """A figure that is reported, and never judged."""
+    """A measured time. It is reported, but cannot fail the selftest."""
 
     device: str
     name: str
@@ -41,7 +41,7 @@ def _line(status: str, device: str, name: str, detail: str) -> str:
 
 
 class GpuFacts(BaseModel):
-    """Without the UUID, which identifies the card."""
+    """What the report says about a GPU. The UUID is left out, because it identifies the card."""
 
     index: str
     name: str

@@ -31,7 +31,7 @@ class _RunningJob:
             yield _RESULT.validate_json(line)
 
     def failure(self) -> Check | None:
-        """Why the job did not get to all its checks, if it did not."""
+        """Returns a failed check if the job did not get through all its checks, and otherwise None."""
         if self.child.alive:
             detail = f"the remaining checks did not end in {JOB_SECONDS} s"
         elif status := self.child.stop(seconds=0):
@@ -41,7 +41,7 @@ class _RunningJob:
         return Check(device=self._job.label, name="selftest", status="failed", detail=detail)
 
     def kill(self) -> None:
-        """Waits only so long, since a process that is stuck in a GPU's driver outlives SIGKILL."""
+        """Kills the job. The wait is limited, since a process that is stuck in a GPU's driver outlives SIGKILL."""
         killing = threading.Thread(target=self.child.stop, args=[0], daemon=True)
         killing.start()
         killing.join(_KILL_SECONDS)

@@ -1,4 +1,4 @@
-"""Times a step and a switch on a fleet, beside plain TRL. The figures are reported, and never judged."""
+"""Times a step and a switch on a fleet and under plain TRL. The figures are reported, but cannot fail the selftest."""
 
 from contextlib import closing
 from itertools import pairwise
@@ -19,7 +19,7 @@ _SWITCH_CHUNKS = 4
 
 
 def time_step(label: str, fleet: TemporaryFleet, folder: PlainFolder) -> Timing:
-    """From the start of one step to the start of the next, within a chunk. The middle pair of the turns counts."""
+    """Times the start of one step to the start of the next, within a chunk. The turn with the median ratio counts."""
     try:
         pairs = _time_steps_in_turns(fleet, folder)
     except Exception as error:  # noqa: BLE001 - The checks go on, and show what is wrong.
@@ -30,7 +30,7 @@ def time_step(label: str, fleet: TemporaryFleet, folder: PlainFolder) -> Timing:
 
 
 def time_switch(label: str, name: str, fleet: TemporaryFleet, folder: PlainFolder) -> Timing:
-    """From one run's last step to the next run's first, on the same worker."""
+    """Times the gap from one run's last step to the next run's first step, on the same worker."""
     try:
         ours = median(_time_switches(name, fleet, folder))
     except Exception as error:  # noqa: BLE001 - The checks go on, and show what is wrong.
@@ -43,9 +43,9 @@ def time_switch(label: str, name: str, fleet: TemporaryFleet, folder: PlainFolde
 
 
 def _time_steps_in_turns(fleet: TemporaryFleet, folder: PlainFolder) -> list[tuple[float, float]]:
-    """The fleet's seconds and plain TRL's, in pairs, so that a change in the machine's load hits both sides."""
+    """Times the fleet and plain TRL in turns, so that a change in load hits both. Returns (fleet, plain) pairs."""
     spec, pairs = timing_spec(folder, _TIMED_STEPS), []
-    # The worker goes first. On a GPU that admits only one process, plain TRL then fails, and not the worker.
+    # The worker goes first, so that on a GPU that admits only one process, plain TRL fails and not the worker.
     _time_fleet_steps("warm-up", timing_spec(folder, _WARM_UP_STEPS + 2), fleet)
     with closing(PlainProcess("time", folder, fleet.devices[0])) as process:
         for turn in range(TIMING_TURNS):
@@ -76,7 +76,7 @@ def _step_seconds(step_starts: list[float]) -> float:
 
 
 def _switch_seconds(runs: list[RunView]) -> list[float]:
-    """Leaves out a switch to a run's first chunk, and a switch from a run's last chunk, which writes a model."""
+    """Returns each switch's time, except to a run's first chunk, or from a last chunk, which writes a model."""
     turns = [(chunk, run) for run in runs for chunk in run.chunks or []]
     turns.sort(key=lambda turn: (turn[0].worker, turn[0].first_step_at))
     gaps = []

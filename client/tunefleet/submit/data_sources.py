@@ -1,4 +1,4 @@
-"""Data that the client reads: checked row by row, and written as JSON Lines."""
+"""Reads a spec's local data, checks it row by row, and converts it to JSON Lines."""
 
 import itertools
 import os
@@ -20,18 +20,18 @@ from tunefleet_common.limits import MAX_ROW_BYTES
 
 @dataclass
 class Source:
-    """Files, or else a Python object."""
+    """A source of rows: a list of files, or else a Python object."""
 
     key: KeyPath
     files: list[Path]
     rows: Any = None
     shapes: list[Shape] = field(default_factory=list)
-    """Those that runs give its rows. A run with a format function has none here, since only workers call that."""
+    """The row shapes that the runs need. A run with a `format` function adds none, since only workers call it."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, key: KeyPath, value: Any, folder: Path) -> "Source | None":
-        """None if `value` is something else, such as a share or a Hub name."""
+        """Returns None if `value` is neither files nor rows, as with an eval share or a Hub name."""
         if isinstance(value, Mapping):
             if any(hasattr(split, "features") for split in value.values()):
                 raise InputError(f"this has the splits {', '.join(value)}. Give one, as in dataset['train'].")
@@ -60,7 +60,7 @@ class Source:
 
     def check_first_rows(self) -> None:
         rows = self.rows
-        if isinstance(rows, Iterator):  # It can be read only once, and may be too long to hold.
+        if isinstance(rows, Iterator):  # An iterator can be read only once, and may be too long to hold.
             head = list(itertools.islice(rows, 1))
             rows, self.rows = head, itertools.chain(head, rows)
         for part in self._parts(rows):
@@ -69,7 +69,7 @@ class Source:
                 shape.checker()(*first)
 
     def read(self) -> Iterator[tuple[bytes, list[DataRow]]]:
-        """Each row as a line of JSON, and in each of the shapes."""
+        """Yields each row as a line of JSON, together with the row converted to each of `shapes`."""
         checkers = [shape.checker() for shape in self.shapes]
         oddities: dict[str, tuple[str, int]] = {}
         for part in self._parts(self.rows):

@@ -1,4 +1,4 @@
-"""A digest of what a callable does, which stays the same when its cell is run again or in another kernel."""
+"""Hashes what a callable does. The hash stays the same when a notebook cell is run again, or in another kernel."""
 
 import functools
 import hashlib
@@ -35,7 +35,7 @@ def _describe(value: Any, within: tuple[int, ...]) -> Any:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """What decides the value's behaviour, without file names, line numbers and addresses."""
+    """Returns the parts that decide the value's behaviour, without file names, line numbers and addresses."""
     if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, types.ModuleType):

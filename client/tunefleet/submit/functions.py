@@ -1,4 +1,4 @@
-"""Packs users' functions for the workers, with the modules of theirs that those need. Nothing here runs them."""
+"""Packs users' functions for the workers, with the users' own modules that they import. Nothing here runs them."""
 
 import ast
 import base64
@@ -61,7 +61,7 @@ def _require_name(path: Path, name: str) -> None:
 
 
 def _is_in_package(path: Path, root: Path) -> bool:
-    """Whether the file imports as part of its package does, and not as a script among its neighbours."""
+    """Whether the file imports its own package by name, unlike a script that imports the files beside it."""
     top = path.relative_to(root).parts[0]
     return root != path.parent and any(name.partition(".")[0] == top for name in imports_of(path, root))
 
@@ -70,7 +70,7 @@ def _texts(files: dict[str, Path]) -> dict[str, str]:
     texts = {}
     for name, path in files.items():
         with tokenize.open(path) as file:
-            # The workers write it as UTF-8, whatever its first lines declare.
+            # The workers write the file as UTF-8, whatever encoding its first lines declare.
             texts[name] = re.sub(r"\A((?:.*\n)?#.*coding[:=]\s*)[-\w.]+", r"\1utf-8", file.read())
     return texts
 
@@ -80,7 +80,7 @@ def _texts(files: dict[str, Path]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class _Cached:
-    """Is loaded as the decorator `functools.lru_cache(maxsize, typed)`."""
+    """Unpickles as the decorator `functools.lru_cache(maxsize, typed)`."""
 
     parameters: Mapping[str, Any]
 
@@ -96,9 +96,8 @@ class _Pickler(cloudpickle.Pickler):
         self.modules: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        if (
-            isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__"
-        ):  # It would be pickled by name.
+        # A cached function would be pickled by name, which the workers cannot look up in `__main__`.
+        if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
             return operator.call, (_Cached(value.cache_parameters()), value.__wrapped__)
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
@@ -110,7 +109,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _own_root(module: str) -> Path | None:
-    """The folder from which a module is imported, if it is the user's own and not installed."""
+    """Returns the folder from which a module is imported, if the module is the user's own and not installed."""
     if not module or module == "__main__" or module.startswith("tunefleet"):
         return None
     for entry in sys.path:

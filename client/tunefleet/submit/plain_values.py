@@ -1,4 +1,4 @@
-"""A spec's values as the workers can take them: plain JSON, with absolute paths."""
+"""Converts a spec's values to the form that workers take: plain JSON, with absolute paths."""
 
 import dataclasses
 import enum
@@ -21,16 +21,16 @@ def make_plain(spec: space.Tree, folder: Path) -> space.Tree:
 
 
 def _absolute(name: Any, folder: Path) -> Any:
-    """A path is made absolute. Anything else, such as a Hub name, stays."""
+    """Makes a path absolute. Any other value, such as a Hub name, is returned unchanged."""
     if not isinstance(name, str | os.PathLike) or not name:
         return name
     path = resolve(folder, name)
     is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or os.path.exists(path)  # noqa: PTH110
-    return os.path.abspath(path) if is_path else name  # noqa: PTH100 - A link may not resolve alike for the workers.
+    return os.path.abspath(path) if is_path else name  # noqa: PTH100 - Workers may resolve a symlink differently.
 
 
 def _lora_fields(lora: Any) -> Any:
-    """A `peft.LoraConfig` as the fields that it sets."""
+    """Converts a `peft.LoraConfig` to a dict of the fields that differ from their defaults."""
     if not dataclasses.is_dataclass(lora) or isinstance(lora, type):
         return lora
     values, defaults = dataclasses.asdict(lora), dataclasses.asdict(type(lora)())

@@ -1,4 +1,4 @@
-"""Reads a spec from a file, and says where in the file a fault is."""
+"""Reads a spec from a file, applies `--set` overrides, and finds the line of each error in the spec."""
 
 import json
 import os
@@ -38,7 +38,10 @@ def _parts(_: KeyPath, node: Node | None) -> Iterable[tuple[str | int, Node]]:
 
 
 def _read_yaml(text: str) -> tuple[Any, Node | None]:
-    """Raises a YAMLError or a SpecError. The nodes are measured first, as building values writes merges out."""
+    """Returns the values and the YAML nodes. Raises a YAMLError or a SpecError.
+
+    The nodes' size is checked first, because building the values expands YAML merges.
+    """
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
@@ -71,7 +74,7 @@ class SpecSource:
         if self.path is None:
             return ""
         found = [(0, 0), *_matches(self.nodes, fault.path)]
-        if fault.config is not None:  # An entry of `configs` wins over the rest, where it sets the same key.
+        if fault.config is not None:  # An entry of `configs` overrides the same key in the rest of the spec.
             in_entry = _matches(self.nodes, ("configs", fault.config, *fault.path))
             found = [(depth - 2, line) for depth, line in in_entry if depth > 2] + found
         _, line = max(found, key=lambda match: match[0])
@@ -79,7 +82,7 @@ class SpecSource:
 
 
 def _matches(node: Node | None, path: KeyPath, depth: int = 0) -> Iterator[tuple[int, int]]:
-    """For each place that spells the start of `path`: how many of its keys are there, and the last one's line."""
+    """Yields, for each place in the YAML that matches a prefix of `path`, the prefix's length and its last line."""
     if not path:
         return
     if isinstance(node, SequenceNode) and isinstance(path[0], int) and path[0] < len(node.value):
@@ -101,7 +104,8 @@ def load_spec(spec: Mapping[str, Any] | str | os.PathLike[str], overrides: Seque
         raise InputError(f"--set can be given at most {MAX_CHANGES:,} times. Put the values in the spec.")
     path = resolve(Path(), spec)
     values, nodes = _parse(path)
-    values, keys = normalize({"name": path.stem} | values), []
+    values = normalize({"name": path.stem} | values)
+    keys = []
     for override in overrides:
         key, value = parse_override(override)
         change = normalize(space.nest(key, value))
@@ -113,7 +117,7 @@ def load_spec(spec: Mapping[str, Any] | str | os.PathLike[str], overrides: Seque
 
 
 def _without(entry: Any, path: list[str]) -> Any:
-    """An entry of `configs` would win over the rest of the spec, but must not win over the command line."""
+    """Removes the key at `path` from an entry of `configs`, so that the entry cannot override a `--set` value."""
     if space.is_choice(entry) and isinstance(entry["choice"], list):
         return entry | {"choice": [_without(option, path) for option in entry["choice"]]}
     if not isinstance(entry, dict) or path[0] not in entry:

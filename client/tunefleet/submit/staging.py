@@ -1,4 +1,4 @@
-"""Makes a user's spec fit to send: checked, and with its data and functions in files to upload."""
+"""Stages a spec for submission: checks the spec, and writes its data and functions to files for upload."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -25,15 +25,15 @@ from tunefleet_common.spec.size_limits import require_bounded
 class Staged:
     spec: space.Tree
     uploads: dict[str, Spooled]
-    """By their SHA-256. They can be read until the staging ends."""
+    """The uploads, by their SHA-256. They can be read until the `stage` block ends."""
     notes: list[str]
     parents: list[str]
-    """The sweeps that it starts from."""
+    """The names of the sweeps that this sweep starts from."""
 
 
 @contextmanager
 def stage(source: SpecSource, catalog: Catalog) -> Iterator[Staged]:
-    """Raises a SpecError with all the faults in the spec and in each file's first row, before it reads the rest."""
+    """Checks the spec and each file's first row before reading the other rows. One SpecError holds all their faults."""
     require_bounded(source.values, with_rows=True)
     with closing(Spool()) as spool:
         yield _Stager(source.folder, spool).stage(source.values, catalog)
@@ -43,7 +43,7 @@ class _Stager:
     def __init__(self, folder: Path, spool: Spool) -> None:
         self._folder, self._spool = folder, spool
         self._sources: dict[str, Source] = {}
-        """By a number that stands in for the hash until the source has been read."""
+        """Keyed by a placeholder number, which stands in for the hash until the source has been read."""
         self._uploads: dict[str, Spooled] = {}
         self._faults: list[Fault] = []
 

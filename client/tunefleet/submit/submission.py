@@ -1,4 +1,4 @@
-"""Submits specs: all are checked before a fleet is started for any of them."""
+"""Submits specs to a fleet. All the specs are checked before a fleet is started."""
 
 import graphlib
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from tunefleet_common.spec.catalog import Catalog
 
 @contextmanager
 def explaining(source: SpecSource) -> Iterator[None]:
-    """Adds the file and line to each fault."""
+    """Adds the spec's file and line to each fault of a SpecError that the block raises."""
     try:
         yield
     except SpecError as error:
@@ -24,7 +24,7 @@ def explaining(source: SpecSource) -> Iterator[None]:
 
 @contextmanager
 def stage_all(sources: Sequence[SpecSource], catalog: Catalog) -> Iterator[list[tuple[SpecSource, Staged]]]:
-    """Each sweep comes after those that it starts from."""
+    """Stages all the specs, and orders them so that each sweep comes after the sweeps that it starts from."""
     with ExitStack() as stack:
         staged = []
         for source in sources:
