@@ -1,1 +1,1 @@
-"""Trains: the only package that imports torch or runs users' code. Private to tunefleet."""
+"""The worker: trains runs. No other package imports torch or runs users' code. Private to tunefleet."""

@@ -1,4 +1,4 @@
-"""Looks after a host's files: copies snapshots to the store as checkpoints, and removes what does not count."""
+"""Cleans up a host's files: copies snapshots to the store as checkpoints, and removes the files that nothing needs."""
 
 import time
 from contextlib import suppress
@@ -18,7 +18,7 @@ _RETRY_SECONDS = 2
 
 
 class Janitor:
-    """Works from the registry alone, so any pass may be repeated, and a new janitor takes over at any point."""
+    """Works from the snapshot registry alone, so any pass may be repeated, and a new janitor can take over any time."""
 
     def __init__(self, redis: Redis, membership: Membership, settings: Settings) -> None:
         self._redis, self._membership, self._folder = redis, membership, membership.folder
@@ -33,9 +33,10 @@ class Janitor:
         self.tidy()
 
     def tidy(self, leaving: bool = False) -> None:
-        """When `leaving`, it copies every snapshot, and raises an OSError if one cannot be."""
+        """Makes one pass. With `leaving`, checkpoints every snapshot, and raises an OSError if a copy fails."""
         self._membership.renew()
-        if not self._redis.exists(formats.RECORDS_KEY):  # Until a controller has filled it, nothing seems to count.
+        # Until a controller has filled Redis, every file would look like garbage.
+        if not self._redis.exists(formats.RECORDS_KEY):
             return
         # One janitor works on a host at a time, so no file is removed while it is being copied.
         with FileLock(self._folder.root / "janitor.lock"):
@@ -51,7 +52,7 @@ class Janitor:
 
     def _remove_garbage(self) -> list[SnapshotEntry]:
         """Removes the files with neither a registry entry nor a live lease, and returns this host's entries."""
-        # The files are listed first. One that is written later may belong to a lease that is granted later.
+        # List the files before reading Redis: a later file may belong to a lease that is granted after the read.
         files = {folder: list(folder.iterdir()) for folder in self._folder.snapshots.iterdir()}
         pipe = self._redis.pipeline().hvals(broker.SNAPSHOTS)
         for folder in files:
@@ -63,8 +64,11 @@ class Janitor:
             step = registered.get(folder)
             for file in files[folder]:
                 if (step is not None and int(file.stem) < step) or (int(file.stem) != step and not is_leased):
-                    # A file that was never committed may still have a writer, who has lost its lease.
-                    self._folder.make_spare(file) if file in self._committed else free(file)
+                    # A file that was never committed is not reused: a worker that lost its lease may still write to it.
+                    if file in self._committed:
+                        self._folder.make_spare(file)
+                    else:
+                        free(file)
             if step is None and not is_leased:
                 remove(folder)
         self._committed = set(map(self._path, entries))
@@ -102,7 +106,8 @@ class Janitor:
         snapshot, path = entry.snapshot, self._path(entry)
         location = layout.checkpoint(entry.run, snapshot.id)
         try:
-            if path.exists() and checksum(path) != snapshot.checksum:  # It must not replace a sound checkpoint.
+            # A damaged snapshot must not replace a sound checkpoint.
+            if path.exists() and checksum(path) != snapshot.checksum:
                 free(path)
             self._store.require_reachable()
             self._store.put(path, location)

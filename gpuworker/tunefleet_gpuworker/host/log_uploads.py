@@ -1,4 +1,4 @@
-"""Looks after a host's workspace for a remote store: uploads the tasks' logs, and frees what deleted sweeps had."""
+"""With a remote store, uploads the tasks' logs from the host's workspace, and removes deleted sweeps' folders there."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ class LogUploader:
     def __init__(self, redis: Redis, store: RemoteStore) -> None:
         self._redis, self._store = redis, store
         self._sent: dict[Path, tuple[int, float]] = {}
-        """The size of each log that is still being written, and when that much was sent."""
+        """For each log that is still being written: the size that was last uploaded, and the time of that upload."""
 
     def wait_and_deliver(self, until: threading.Event) -> None:
         if not until.wait(_SECONDS):
@@ -28,7 +28,8 @@ class LogUploader:
 
     def deliver(self, leaving: bool = False) -> None:
         remove_abandoned(self._store.workspace)
-        folders = list(self._store.workspace.glob(f"{layout.SWEEPS}/*"))  # First: a later one may be of a new sweep.
+        # List the folders before reading Redis: a later folder may belong to a sweep that the read missed.
+        folders = list(self._store.workspace.glob(f"{layout.SWEEPS}/*"))
         has_records, kept = self._redis.pipeline().exists(formats.RECORDS_KEY).smembers(broker.KEPT_SWEEPS).execute()
         for folder in folders if has_records else ():
             if folder.name not in kept:

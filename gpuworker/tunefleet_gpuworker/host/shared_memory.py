@@ -1,4 +1,4 @@
-"""A host's folder in shared memory. All the workers that see the same one are one host."""
+"""Manages a host's folder in shared memory. Workers that see the same folder count as one host."""
 
 import contextlib
 import errno
@@ -28,19 +28,22 @@ def _sizes(folder: str | Path) -> Iterator[tuple[int, int]]:
     """Each file's inode and size."""
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # The janitor may be at work.
+            with contextlib.suppress(FileNotFoundError):  # The janitor may have just removed the file.
                 yield from _sizes(entry.path) if entry.is_dir() else [(entry.inode(), entry.stat().st_size)]
 
 
 def free(path: Path) -> None:
-    """Removes a snapshot or a spare, and gives its memory back even if a worker has it mapped."""
+    """Removes a snapshot or a spare file, and frees its memory even if a worker has the file mapped."""
     with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
-        path.unlink()  # First, so that it is not one that a worker has just taken.
+        path.unlink()  # Unlink first, so as not to truncate a spare that a worker has just taken.
         file.truncate(0)
 
 
 class HostFolder:
-    """It may be wiped at any time: systemd does that when its user logs out."""
+    """Holds the host's snapshots and shared models.
+
+    May be wiped at any time: systemd does so when the user logs out.
+    """
 
     def __init__(self, root: Path, wanted_budget: int | None) -> None:
         self.root, self.budget = root, capacity.shm_budget(root, wanted_budget)
@@ -56,7 +59,7 @@ class HostFolder:
 
     def make(self) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if self.root.lstat().st_uid != os.getuid():  # Workers load pickles from it.
+        if self.root.lstat().st_uid != os.getuid():  # Workers load pickles from this folder.
             raise PermissionError(errno.EPERM, f"{self.root} belongs to another user")
         self.root.chmod(0o700)
         for folder in (self.snapshots, self.models, self.spares):
@@ -68,14 +71,14 @@ class HostFolder:
     def reserve(self, path: Path, size: int, mapped: Container[int] | None = None) -> None:
         """Makes a file of `size` bytes, or raises an OSError if the budget or the memory has no room.
 
-        Given the inodes that the caller has `mapped`, it takes a spare if there is one, and one of those if it can.
+        If `mapped` is given, an existing spare file is reused. Spares whose inodes are in `mapped` are preferred.
         """
         self.make()
         name = f"Shared memory on {socket.gethostname()}"
         try:
             with FileLock(self.root / "budget.lock", poll_interval=0.001):
                 used, had, surplus = self._claim(path, size, mapped)
-            # Getting and freeing pages takes seconds for a large state, so the other workers do not wait for that.
+            # Allocating and freeing pages takes seconds for a large state, so both happen outside the lock.
             for spare in surplus:
                 free(spare)
             with path.open("r+b") as file:
@@ -91,7 +94,7 @@ class HostFolder:
             self.warnings.append(f"{name} is past {_WARN_AT:.0%} of its {capacity.shown(self.budget)}. {_ADVICE}")
 
     def _claim(self, path: Path, size: int, mapped: Container[int] | None) -> tuple[int, int, list[Path]]:
-        """Gives the file at least its size, by which it counts towards the budget, but no new pages.
+        """Extends the file to at least `size` bytes, so that it counts towards the budget, but allocates no pages.
 
         Returns the bytes in use without the spares, the bytes that the file has pages for, and the spares to free.
         """
@@ -111,7 +114,7 @@ class HostFolder:
         return used, had, [] if spares_fit else [self.spares / str(inode) for inode in spares]
 
     def make_spare(self, snapshot: Path) -> None:
-        """Keeps a file that no longer counts for the next snapshot, which then needs no new pages."""
+        """Keeps an obsolete snapshot's file for reuse, so that the next snapshot needs no new pages."""
         with contextlib.suppress(FileNotFoundError):
             snapshot.rename(self.spares / str(snapshot.stat().st_ino))
 
@@ -121,10 +124,11 @@ class HostFolder:
 
 
 class Membership:
-    """A supervisor's hold on its host's folder. The last one to leave removes the folder."""
+    """A supervisor's shared lock on its host's folder. The last supervisor to leave removes the folder."""
 
     def __init__(self, settings: Settings) -> None:
-        # A store has one fleet at a time, and outlives its Redis, so the next fleet clears up after the last.
+        # The folder is named after the store, which has one fleet at a time and outlives Redis. So the next fleet finds
+        # the folder and cleans it up.
         self.folder = HostFolder(settings.shm_dir / f"tunefleet-{digest(settings.store_url)[:8]}", settings.shm_budget)
         self._slots: dict[str, Any] = {}
         self._name = ""
@@ -141,7 +145,7 @@ class Membership:
         return descriptor
 
     def _identify(self, home: Path) -> str:
-        """The home remembers the id, so that after a reboot the controller need not wait for the old host."""
+        """Returns the host's id. The home keeps a copy, so after a reboot the controller awaits no vanished host."""
         path = self.folder.root / "id"
         remembered = home / "hosts" / digest(socket.gethostname(), str(self.folder.root))
         with FileLock(self.folder.root / "id.lock"):
@@ -157,7 +161,7 @@ class Membership:
         write_atomically(self.folder.root / "name", name.encode())
 
     def renew(self) -> None:
-        """Puts the folder back if it has been wiped."""
+        """Recreates the folder if it has been wiped."""
         if not (self.folder.root / "id").exists():
             os.close(self._descriptor)
             self._descriptor = self._hold()
@@ -179,11 +183,11 @@ class Membership:
 
     @property
     def workers(self) -> int:
-        """How many the host has, with those of other supervisors."""
+        """The number of workers on this host, including the workers of other supervisors."""
         return len(list(self.folder.root.glob("[cg]pu*.lock")))
 
     def is_last(self) -> bool:
-        """Lets go of the folder, and says whether nobody else holds it."""
+        """Releases the lock on the folder, and returns whether no other supervisor holds it."""
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

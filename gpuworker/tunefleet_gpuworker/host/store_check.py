@@ -1,4 +1,4 @@
-"""Sees that a host has its controller's store. With another, each run that it took would fail."""
+"""Checks that a host uses the same store as its controller. With another store, every run on the host would fail."""
 
 import threading
 from contextlib import suppress
@@ -17,13 +17,13 @@ class StoreCheck:
         self._is_right: bool | None = None
 
     def look(self) -> None:
-        """It has no verdict until a controller has marked its store."""
+        """Compares the store's owner with the fleet's id. Decides nothing until a controller has marked its store."""
         lock, taken_by, fleet = self._redis.mget(broker.CONTROLLER_LOCK, broker.STORE_TAKEN, broker.FLEET_ID)
         if lock is not None and lock == taken_by:
             self._is_right = (owner := read_owner(self._store)) is not None and owner.fleet == fleet
 
     def watch(self, stopping: threading.Event) -> None:
-        """For a host that has started before its controller. It stops the host if the store is wrong."""
+        """Waits for a controller that starts after this host, and stops the host if the store is wrong."""
         while self._is_right is None and not stopping.wait(0.5):
             with suppress(RedisError, OSError):
                 self.look()

@@ -1,4 +1,4 @@
-"""A host's supervisor: one Celery worker per device, the janitor, and the answers to the controller's lookups."""
+"""A host's supervisor: runs one Celery worker per device and the janitor, and answers the controller's lookups."""
 
 import argparse
 import itertools
@@ -30,13 +30,13 @@ log = logging.getLogger(__name__)
 _STEP_SECONDS = 120
 """How long a worker that is told to leave may take to finish its step."""
 _WRITE_SECONDS = 900
-"""How long it may take with its snapshot. A 7B model's state, if it must go to the store, takes minutes."""
+"""How long a leaving worker may take to write its snapshot. A 7B model's state takes minutes to reach the store."""
 _CONTROLLER_SECONDS = 5
-"""How long it waits for a controller, if none is running."""
+"""How long a leaving supervisor waits for a controller, if none is running."""
 
 
 def _host_name(redis: Redis, host: str) -> str:
-    """The machine's, with the host's id if another host has had that name."""
+    """The machine's hostname, with part of the host's id appended if another host has had that name."""
     name = socket.gethostname()
     redis.hsetnx(broker.HOST_NAMES, name, host)
     return name if redis.hget(broker.HOST_NAMES, name) == host else f"{name}-{host[:4]}"
@@ -73,7 +73,7 @@ def _keep_doing(name: str, work: Callable[[], None], until: threading.Event) -> 
 
 
 def _restart_next(redis: Redis, workers: list[WorkerInfo], children: list[Child]) -> None:
-    """Kills a worker that the controller finds silent or deaf, if it names one within the blocking time."""
+    """Blocks briefly for a restart request, and kills the worker that the controller has found unresponsive."""
     by_key = {broker.restart_key(worker.session): child for worker, child in zip(workers, children, strict=True)}
     if asked := redis.blpop(list(by_key), broker.BLOCK_SECONDS):
         log.warning("%s does not answer, so it is killed", by_key[asked[0]].name)
@@ -86,7 +86,7 @@ def _report_alive(redis: Redis, host: str, pause: float, stopping: threading.Eve
 
 
 def _hand_back(redis: Redis, workers: list[WorkerInfo]) -> bool:
-    """Asks for the workers' runs to be taken back. True once the controller has committed their last reports."""
+    """Asks the controller to take the workers' runs back. True once it has committed the workers' last reports."""
     for worker in workers:
         broker.send(redis, Leaving(worker=worker))
     started = time.monotonic()
@@ -109,7 +109,7 @@ def _leave(
     children: list[Child],
     janitor: threading.Thread,
 ) -> None:
-    """Checkpoints, then frees the shared memory. If the work cannot be secured, the snapshots stay."""
+    """Checkpoints the runs, then frees the shared memory. If checkpointing fails, the snapshots stay."""
     redis = broker.connect(settings.require_redis_url())
     try:
         handed_back = _hand_back(redis, workers)
@@ -117,7 +117,7 @@ def _leave(
         for child in children:
             child.stop(seconds=0)
     redis.lpush(broker.janitor_key(membership.host), 1)
-    janitor.join()  # It would make the folder again.
+    janitor.join()  # A running janitor would recreate the folder.
     Janitor(redis, membership, settings).tidy(leaving=True)
     if isinstance(store := store_of(settings), RemoteStore):
         LogUploader(redis, store).deliver(leaving=True)

@@ -1,4 +1,4 @@
-"""Writes rows of any JSON values to an Arrow file, from which they come back as they went in."""
+"""Writes rows of arbitrary JSON values to an Arrow file, so that they read back unchanged."""
 
 import itertools
 import json
@@ -52,7 +52,7 @@ def _feature(kind: Kind) -> Any:
 
 
 def _stored(value: Any, kind: Kind) -> Any:
-    """A Json feature takes text to be JSON already, so that "42" would come back as 42."""
+    """Encodes each value of a Json feature. The feature takes a string to be JSON already, so "42" would become 42."""
     if value is None or (isinstance(kind, str) and kind != _ANY):
         return value
     if isinstance(kind, dict):
@@ -61,7 +61,7 @@ def _stored(value: Any, kind: Kind) -> Any:
 
 
 class TableWriter:
-    """Holds one batch in memory. A column's type is known only at the end, so rows wait in a file until then."""
+    """Holds only one batch in memory. Column types are known only at the end, so rows are spooled to a file."""
 
     def __init__(self, path: Path) -> None:
         self.count = 0

@@ -29,7 +29,7 @@ class Data:
     eval: Dataset | None
     folder: Path
     lock: Path
-    """Held while tokenizing. `datasets` keeps the result beside the rows, keyed by all that went into it."""
+    """Held while tokenizing. `datasets` caches the result beside the rows, keyed by all of its inputs."""
 
 
 def load_data(config: RunConfig, store: Store, cache_dir: Path, code: UserCode) -> Data:
@@ -74,7 +74,7 @@ def _write(data: DataSpec, shape: Shape, store: Store, folder: Path, format: Cal
 
 
 class _AnyCase(dict[str, Any]):
-    """A row whose columns a function finds whatever their letter case."""
+    """A row whose column names match in any letter case."""
 
     def __missing__(self, name: str) -> Any:
         for key, value in self.items():
@@ -103,7 +103,10 @@ def _place(prompt: str) -> float:
 
 
 def _split(prompts: Callable[[], Iterator[str]], share: float, name: str) -> Callable[[str], bool]:
-    """Says which prompts are for evaluation. In small data the line moves so that each side gets a prompt."""
+    """Returns a test for whether a prompt is held out.
+
+    In small data the threshold moves so each split gets a prompt.
+    """
     lowest, highest = 1.0, 0.0
     for place in map(_place, prompts()):
         lowest, highest = min(lowest, place), max(highest, place)

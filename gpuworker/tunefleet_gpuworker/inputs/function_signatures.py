@@ -28,7 +28,7 @@ def column_for(name: str, parameter: inspect.Parameter, columns: list[str], func
 
 
 def with_columns_for(reward: Callable[..., Any], call: str, data: Data) -> Data:
-    """`data`, with its columns spelt as the reward's parameters are."""
+    """Returns `data` with a copy of each column that the reward's parameters spell in another letter case."""
     if all(each.kind != each.VAR_KEYWORD for each in inspect.signature(reward).parameters.values()):
         raise InputError(f"TRL passes a reward every column and more, so {call} needs `**kwargs` in its signature.")
     for name, parameter in named_parameters(reward).items():

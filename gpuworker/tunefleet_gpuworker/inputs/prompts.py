@@ -1,4 +1,4 @@
-"""Takes a row's prompt and its reference answer, for generating text."""
+"""Extracts a row's prompt and its reference answer, for generating text."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def _answer_in(row: DataRow) -> str | None:
 
 
 def render(prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, **options: Any) -> str:
-    """The text that the model goes on from."""
+    """The prompt as text for the model to continue."""
     if isinstance(prompt, str):
         return prompt
     return tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **options)

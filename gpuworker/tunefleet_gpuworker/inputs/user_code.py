@@ -36,7 +36,7 @@ def describe(error: BaseException) -> str:
 
 
 def comes_from_users_code(error: BaseException, config: RunConfig) -> bool:
-    """A function that came as a pickle has globals of its own, which are no module's."""
+    """Whether the traceback passes through users' code. A pickled function's globals belong to no module."""
     packages = {each.module.partition(".")[0] for each in config.functions if each.module}
     for frame, _ in traceback.walk_tb(error.__traceback__):
         name = str(frame.f_globals.get("__name__"))
@@ -47,7 +47,7 @@ def comes_from_users_code(error: BaseException, config: RunConfig) -> bool:
 
 
 def is_edited(function: Function) -> bool:
-    """Whether a package's function has other source now than when it was submitted."""
+    """Whether the source of an installed package's function has changed since the sweep was submitted."""
     return bool(function.module and function.source) and module_pin(str(function.module)) not in (function.source, None)
 
 
@@ -56,7 +56,7 @@ class UserCode:
         self._store, self._folder = store, cache_dir / user_modules.FOLDER
 
     def load(self, function: Function) -> Callable[..., Any]:
-        """Leaves the function's modules imported and their folder on the path, as part of the run's process state."""
+        """Imports the function. Its modules stay imported, and their folder on the path, as the run's process state."""
         if function.python and (problem := python_mismatch(function.python)):
             raise InputError(problem)
         place, _, name = function.call.rpartition(":")
@@ -82,7 +82,7 @@ class UserCode:
         return found
 
     def load_unedited(self, function: Function) -> Callable[..., Any]:
-        """For a function whose results are cached under the source that it was pinned to."""
+        """Like `load`, but refuses an edited function, because its results are cached under the submitted source."""
         if is_edited(function):
             raise InputError(
                 f"The module {function.module} has changed since the sweep was submitted. Undo that, or submit the "
@@ -109,7 +109,7 @@ class UserCode:
             other = getattr(loaded.get(_module_name(file)), "__file__", None)
             if other and Path(other).read_text(encoding="utf-8") != text:
                 del sys.modules[_module_name(file)]
-            # Or the same package, with only those of its modules that it needs.
+            # Another function may also have brought the same package, but with only the modules that it needs.
             for length in range(1, len(parts)):
                 if (package := loaded.get(".".join(parts[:length]))) and isinstance(package.__path__, list):
                     package.__path__.insert(0, str(root.joinpath(*parts[:length])))

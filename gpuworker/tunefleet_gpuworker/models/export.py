@@ -19,11 +19,11 @@ from tunefleet_gpuworker.state.schedule_free import averaged_weights
 
 
 def _adapter_options(model: PreTrainedModel, config: RunConfig) -> dict[str, Any]:
-    """Left to decide whether the embeddings belong to the adapter, PEFT asks the Hub if they have been resized."""
+    """The options for saving an adapter. On "auto", PEFT asks the Hub whether the embeddings have been resized."""
     spec, ends = config.model, (model.get_input_embeddings(), model.get_output_embeddings())
     may_resize = spec.factory or spec.tokenizer or spec.tokenizer_kwargs or spec.adapter or config.may_change_anything
     untouched = not may_resize and all(type(layer).__module__.startswith("torch.") for layer in ends)
-    # DPO and GRPO keep a copy of a starting adapter beside it, as their reference.
+    # DPO and GRPO keep a copy of a starting adapter as their reference. That copy is not saved.
     return {"selected_adapters": ["default"], "save_embedding_layers": False if untouched else "auto"}
 
 
@@ -41,13 +41,13 @@ def write_model(trainer: Trainer, config: RunConfig, pins: Pins, folder: Path) -
 
 
 def open_up_weights(folder: Path) -> None:
-    """safetensors writes its files with the mode 0600. They get the one that the umask gave their configuration."""
+    """Gives the weight files their config file's mode, which follows the umask. safetensors writes with mode 0600."""
     for weights in folder.glob("*.safetensors"):
         shutil.copymode(next(folder.glob("*config.json")), weights)
 
 
 def warnings(trainer: Trainer, folder: Path) -> Iterator[str]:
-    """For a model that has been written to `folder`. An adapter leaves out what users' code has done to its base."""
+    """Warns if users' code has changed weights of the base that the adapter exported to `folder` leaves out."""
     model = trainer.model
     if not isinstance(model, PeftModel):
         return
@@ -64,7 +64,7 @@ def warnings(trainer: Trainer, folder: Path) -> Iterator[str]:
 
 
 def include_base(base: Path, folder: Path, url: str) -> None:
-    """Puts `base` in an adapter's folder, which will be at `url`, and has the adapter name it."""
+    """Copies `base` into an adapter's folder, which will be at `url`, and points the adapter's config at the copy."""
     shutil.copytree(base, folder / "base", copy_function=link_or_copy)
     path, place = folder / "adapter_config.json", {"base_model_name_or_path": f"{url}/base", "revision": None}
     path.write_text(json.dumps(json.loads(path.read_bytes()) | place, indent=2))

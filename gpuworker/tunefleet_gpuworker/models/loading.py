@@ -1,4 +1,4 @@
-"""Makes a model and its tokenizer from their description, as a plain script would."""
+"""Loads a model and its tokenizer from their spec, as a plain script would."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ from tunefleet_gpuworker.inputs.user_code import UserCode
 from tunefleet_gpuworker.models import tokenizer_options
 
 _SEED = 42
-"""For a factory's random weights and for added tokens' embeddings. Runs share these, so it is not the run's seed."""
+"""Seeds a factory's random weights and added tokens' embeddings. Runs share these weights, so no run's seed is used."""
 HARMLESS_INITS = (True, False, "gaussian", "orthogonal")
 """The ways to initialize an adapter that leave the base's weights alone."""
 
@@ -39,8 +39,9 @@ class Recipe:
     spec: ModelSpec
     dtype: str
     merged: bool = True
-    """Whether the spec's adapter is folded in. If not, the caller puts it on top."""
+    """Whether the spec's adapter is merged into the base. If not, the caller applies the adapter."""
     scorer: bool = False
+    """Whether this is a reward model, which is loaded with a sequence classification head."""
     trust_remote_code: bool = False
     swaps_layers: bool = True
     """Whether Transformers may swap layers for kernels from the Hub, as the run's process state has it."""
@@ -48,7 +49,7 @@ class Recipe:
 
     @property
     def is_made(self) -> bool:
-        """Whether the weights are other than a checkpoint's, in some dtype."""
+        """Whether the weights are computed (by a factory, quantization or a merge), not just loaded in some dtype."""
         return bool(self.spec.factory or self.spec.is_quantized or self.merges)
 
     @property
@@ -86,13 +87,13 @@ class Recipe:
         return model, tokenizer
 
     def _may_add_tokens(self, model: PreTrainedModel) -> bool:
-        """An adapter that is yet to be put on top would no longer fit, if it holds embeddings."""
+        """False if an adapter with its own embeddings is still to be applied, since it would no longer fit."""
         if self.spec.adapter and not self.merges and _holds_embeddings(self.spec, model):
             return False
         return self.adds_dropped_tokens
 
     def _embeddings(self, tokenizer: PreTrainedTokenizerBase) -> int:
-        """How many the model needs. Some stock tokenizers have a token more than their model, and TRL leaves those."""
+        """How many embeddings the model needs. Some stock tokenizers have a token too many, which TRL leaves alone."""
         spec = self.spec
         if spec.tokenizer or spec.tokenizer_kwargs:
             return len(tokenizer)
@@ -101,7 +102,7 @@ class Recipe:
         return len(tokenizer) if spec.adapter else 0
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """The one that is named, or else the adapter's if it has one, or else the model's."""
+        """Loads the tokenizer that the spec names, or else the adapter's, or else the model's."""
         spec = self.spec
         name, options = spec.tokenizer, self._trust()
         if name is None:
@@ -138,7 +139,8 @@ def _grow_embeddings(model: PreTrainedModel, rows: int) -> None:
     if rows <= embeddings.num_embeddings:
         return
     if head is not None and head.weight is not embeddings.weight:
-        model.config.tie_word_embeddings = False  # A merged adapter may have parted them, and resizing would tie them.
+        # A merged adapter may have untied the embeddings and the head, and resizing would tie them again.
+        model.config.tie_word_embeddings = False
     set_seed(_SEED)
     model.resize_token_embeddings(rows)
 
@@ -170,7 +172,7 @@ def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool) -> Pe
 
 
 def adapter_writes_into_base(spec: ModelSpec) -> bool:
-    """Whether loading it would: it may hold biases or embeddings, or have been initialized from the base."""
+    """Whether loading the adapter changes the base: it may hold biases or embeddings, or be initialized from it."""
     config = PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
     names = load_peft_weights(spec.adapter, device="cpu", revision=spec.adapter_revision)
     return getattr(config, "init_lora_weights", True) not in HARMLESS_INITS or not all(

@@ -28,7 +28,7 @@ def _is_ending_pattern(pattern: str, name: str) -> object:
 
 
 def _hint(wanted: str, names: Iterable[str]) -> str:
-    """Offers endings that have as many parts as `wanted`."""
+    """Suggests name suffixes that have as many dotted parts as `wanted`."""
     parts = wanted.count(".") + 1
     endings = dict.fromkeys(".".join(name.split(".")[-parts:]) for name in names if name)
     known = [ending for ending in endings if not ending.isdigit()]
@@ -42,7 +42,7 @@ def _unmatched(wanted: Iterable[Any], names: list[str], matches: _Matches = _is_
 
 
 def _module_names(base: PreTrainedModel) -> list[str]:
-    """As they were before PEFT wrapped any."""
+    """The modules' names as they were before PEFT wrapped any module."""
     names = (_ADDED_BY_PEFT.sub("", name) for name, _ in base.named_modules(remove_duplicate=False))
     return list(dict.fromkeys(names))
 
@@ -74,7 +74,7 @@ def unmatched_names(config: RunConfig, model: PreTrainedModel) -> Iterator[str]:
             yield f"'{shortened(each)}' in lora.{key} {problem}. {_hint(each, names)}"
 
     targets = _unmatched(_listed_targets(lora, model.active_peft_config), adapted)
-    if targets or lora.get("modules_to_save") or lora.get("exclude_modules"):  # Most builds are spared the walk.
+    if targets or lora.get("modules_to_save") or lora.get("exclude_modules"):  # Most builds skip the module walk.
         modules = _module_names(base)
         yield from warnings("target_modules", _unmatched(targets, modules), "module", modules)
         yield from warnings(
@@ -96,7 +96,7 @@ def unmatched_names(config: RunConfig, model: PreTrainedModel) -> Iterator[str]:
 
 
 def _listed_targets(lora: dict[str, Any], resolved: Any) -> list[str]:
-    """Without the experts of a mixture, which PEFT has turned into `target_parameters` under their fused names."""
+    """The listed `target_modules`, without the MoE experts that PEFT has turned into fused `target_parameters`."""
     targets = lora.get("target_modules")
     if not isinstance(targets, list):
         return []

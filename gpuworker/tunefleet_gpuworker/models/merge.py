@@ -1,4 +1,4 @@
-"""Folds the exported adapter in the first argument's folder into its base, and writes the result to the second."""
+"""Merges the exported adapter in the folder `source` into its base, and writes the result to `destination`."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ def main(source: str, destination: str) -> None:
     options = {} if "factory" in spec else spec.get("kwargs", {})
     options = {"trust_remote_code": run.get("args", {}).get("trust_remote_code", False)} | options
     options.pop("quantization_config", None)
-    options.pop("attn_implementation", None)  # It may need a GPU, and does not change the weights.
+    options.pop("attn_implementation", None)  # This option may need a GPU, and does not change the weights.
     name, revision = (
         (str(adapter / "base"), None) if (adapter / "base").is_dir() else (spec.get("name"), spec.get("revision"))
     )

@@ -24,7 +24,7 @@ _HOLLOW = "hollow "
 
 
 def storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
-    """Bytes by address, so that memory which is shared is counted once."""
+    """Maps each tensor's address to its size in bytes, so that shared memory is counted once."""
     return {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
 
 
@@ -35,7 +35,7 @@ class _Base:
     tokenizer: PreTrainedTokenizerBase
 
     def build(self) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-        """Each tokenizer has settings of its own. The vocabulary, which is large and slow to copy, is shared."""
+        """Builds a model, and a tokenizer with its own settings. The vocabulary is slow to copy, so it is shared."""
         parts = getattr(self.tokenizer, "__dict__", {}).values()
         shared = {id(part): part for part in parts if isinstance(part, Tokenizer) or length_hint(part) > 1000}
         return self.build_model(), copy.deepcopy(self.tokenizer, shared)
@@ -47,14 +47,14 @@ class _Base:
 
 
 class Models:
-    """`shared` holds the models that were made on this host. Without one, each process makes its own."""
+    """Hands out models. `shared` holds the models made on this host; if it is None, each process makes its own."""
 
     def __init__(self, code: UserCode, shared: HostFolder | None) -> None:
         self._code, self._shared = code, shared
         self._bases: dict[str, _Base] = {}
 
     def view(self, recipe: Recipe) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-        """A model on the shared weights, and a tokenizer. Call `unshare` before training it."""
+        """A model on the shared weights, and a tokenizer. Call `unshare` before training the model."""
         name = _name(recipe)
         self._import_factory(recipe)
         if name not in self._bases:
@@ -72,7 +72,7 @@ class Models:
     def in_full(
         self, recipe: Recipe, seed: int, restored: Collection[str]
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-        """A private model. If its `restored` weights are all that it has, they are not loaded first."""
+        """A private model for a full fine-tune. Skips loading the weights if `restored` names all of them."""
         if recipe.is_made:
             return self.private(recipe, seed)
         key = _HOLLOW + _name(recipe)
@@ -91,7 +91,10 @@ class Models:
             self._code.load(recipe.spec.factory)
 
     def _is_shared(self, recipe: Recipe) -> bool:
-        """Transformers maps a checkpoint's files, so those are shared already, unless the dtype is converted."""
+        """Whether the model needs a copy in shared memory.
+
+        Transformers maps a checkpoint's files, so workers share those pages already, unless the dtype is converted.
+        """
         if self._shared is None or recipe.is_made:
             return self._shared is not None
         on_cpu = not torch.cuda.is_available()
@@ -103,7 +106,7 @@ class Models:
         return _Base(recipe.spec.key, ModelTemplate.of(model), tokenizer)
 
     def _from_host(self, recipe: Recipe) -> _Base:
-        """A new mapping of the host's copy, which the first worker to ask makes."""
+        """Maps the host's shared copy of the model. The first worker to ask writes that copy."""
         assert self._shared is not None
         weights = self._shared.models / recipe.spec.key / f"{_name(recipe)}.weights"
         tokenizer = weights.with_suffix(".tokenizer")
@@ -122,11 +125,11 @@ class Models:
                 raise
             print(f"Shared memory cannot hold {recipe.spec.label}, so this worker keeps its own copy: {error}")
             return made
-        if made and torch.cuda.is_available():  # Reading it back would put a second copy on the GPU.
+        if made and torch.cuda.is_available():  # Reading the file back would put a second copy on the GPU.
             return made
         if made is None and not recipe.spec.factory:
             recipe.checkpoint_dtype()  # Reading the configuration imports any code that came with the model.
-        # Without the lock, so that the host's workers fill their GPUs side by side.
+        # Read without the lock, so that the host's workers fill their GPUs in parallel.
         return _read_base(recipe, weights, tokenizer) or made or self._made(recipe)
 
     def unshare(self, model: torch.nn.Module, overwritten: Collection[str]) -> None:
@@ -141,12 +144,12 @@ class Models:
         return storages(filter(torch.is_tensor, held))
 
     def keep_only(self, keys: Collection[str]) -> bool:
-        """True if that let go of anything."""
+        """Drops the models whose keys are not in `keys`. Returns whether any was dropped."""
         before, self._bases = self._bases, {name: base for name, base in self._bases.items() if base.key in keys}
         return len(before) > len(self._bases)
 
     def keep_only_views(self, recipes: Collection[Recipe]) -> bool:
-        """Unlike `keep_only`, it tells the dtypes and merges of one model apart. True if it let go of anything."""
+        """Like `keep_only`, but tells the dtypes and merges of one model apart. Returns whether any was dropped."""
         names, before = set(map(_name, recipes)), self._bases
         self._bases = {name: base for name, base in before.items() if name in names or name.startswith(_HOLLOW)}
         return len(before) > len(self._bases)
@@ -155,7 +158,7 @@ class Models:
 def _read_base(recipe: Recipe, weights: Path, tokenizer: Path) -> _Base | None:
     try:
         base = _Base(recipe.spec.key, ModelTemplate.read(weights), pickle.loads(tokenizer.read_bytes()))
-        base.template.build()  # It may need classes that exist only in a process which has made the model.
+        base.template.build()  # A trial: the pickle may need classes that exist only in a process that made the model.
     except (OSError, ModuleNotFoundError) as error:
         print(f"The host's copy of {recipe.spec.label} cannot be used, so this worker keeps its own: {error}")
         return None

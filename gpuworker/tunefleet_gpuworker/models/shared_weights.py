@@ -1,4 +1,4 @@
-"""A model taken apart into its structure and its tensors, so that many models can stand on the same memory."""
+"""Splits a model into its structure and its tensors, so that many model objects can share the same weights."""
 
 import io
 import mmap
@@ -16,11 +16,11 @@ from tunefleet_gpuworker.state.trained_weights import may_change
 
 _ALIGNMENT = 64
 _MAP_NORESERVE = 0x4000
-"""Python has a name for it only from 3.13 on."""
+"""The `mmap` module has this constant only from Python 3.13 on."""
 
 
 def _map_privately(path: Path) -> mmap.mmap:
-    """Few pages are ever written to, so the kernel is told not to set memory aside for them all."""
+    """Maps the file copy-on-write. Few pages are ever written to, so the kernel is told to reserve no memory."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
@@ -32,7 +32,7 @@ class _Slot:
 
 @dataclass(frozen=True)
 class _Room:
-    """Stands for a tensor's memory without its values. It keeps the alignment, as `ModelTemplate.write` does."""
+    """A placeholder for a tensor, without its values. Keeps the alignment, as `ModelTemplate.write` does."""
 
     like: torch.Tensor
     device: torch.device
@@ -60,7 +60,7 @@ def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Leaves the tensors' data out. Their classes and attributes stay, since quantized weights live in those."""
+    """Pickles a model without its tensors' data. Their classes and attributes stay, since quantization needs both."""
 
     def __init__(self, file: io.BytesIO, model: torch.nn.Module) -> None:
         super().__init__(file)
@@ -92,17 +92,21 @@ class ModelTemplate:
 
     @classmethod
     def hollow(cls, model: torch.nn.Module) -> "ModelTemplate":
-        """It holds none of the trainable weights. Each model that it builds has new memory for them, to be filled."""
+        """A template without the trainable weights. Each model built from it gets uninitialized memory for them."""
         whole, trained = cls.of(model), {each.data_ptr() for each in model.parameters() if each.requires_grad}
         changing = {each.data_ptr() for each in model.buffers() if may_change(each)}
-        tensors = [
-            _Room.of(each) if each.data_ptr() in trained else each.clone() if each.data_ptr() in changing else each
-            for each in whole.tensors
-        ]
+        tensors: list[Any] = []
+        for tensor in whole.tensors:
+            if tensor.data_ptr() in trained:
+                tensors.append(_Room.of(tensor))
+            elif tensor.data_ptr() in changing:
+                tensors.append(tensor.clone())
+            else:
+                tensors.append(tensor)
         return cls(whole.structure, tensors)
 
     def build(self) -> Any:
-        """A model of its own, which PEFT and TRL may patch, whose weights are the template's very tensors."""
+        """A new model object, which PEFT and TRL may patch. Its weights are the template's tensors, not copies."""
         tensors = self.tensors
 
         class Unpickler(pickle.Unpickler):
@@ -131,7 +135,7 @@ class ModelTemplate:
 
     @classmethod
     def read(cls, path: Path) -> "ModelTemplate":
-        """A GPU worker copies the tensors. A CPU worker shares their pages with the others until it writes to them."""
+        """Loads a template. A GPU worker copies the tensors; CPU workers share their pages, copy-on-write."""
         copies = torch.cuda.is_available()
         memory = tensor_file.map_for_reading(path) if copies else _map_privately(path)
         structure, layout = pickle.loads(memory[int.from_bytes(memory[-8:]) : -8])

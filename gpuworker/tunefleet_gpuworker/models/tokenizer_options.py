@@ -1,4 +1,4 @@
-"""A tokenizer accepts any `tokenizer_kwargs`. This sees to it that they take effect, or finds those that do not."""
+"""Makes `tokenizer_kwargs` take effect, or warns about options that cannot. A tokenizer itself accepts any option."""
 
 import inspect
 from collections.abc import Iterator
