@@ -31,22 +31,22 @@ _EXECUTOR = "tunefleet_gpuworker.tasks.executor"
 
 
 class ChunkError(Exception):
-    """Makes Celery, and so Flower, count the task as failed. The controller has had its own report."""
+    """Makes Celery, and so Flower, count the task as failed. The controller gets a separate report."""
 
 
 def _allow_children() -> None:
-    """Celery's child is a daemon, which may not start processes, and data loaders need to."""
+    """Lets this process start data loaders' processes. Celery's child is a daemon, which may not have children."""
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     config["daemon"] = False
     config["authkey"] = multiprocessing.process.AuthenticationString(config["authkey"])  # type: ignore[attr-defined]
-    os.setpgid(0, 0)  # So that they can be killed together if this process is lost.
+    os.setpgid(0, 0)  # A process group, so that the loaders can be killed together if this process is lost.
 
 
 def _preload() -> Callable[[], None]:
-    """Imports what a child can inherit, so that a new one starts at once. Returns what the child must call first.
+    """Imports what a child can inherit, so that a new child starts at once. Returns what the child must call first.
 
-    CUDA does not survive a fork, and the libraries above torch start it when they are imported. Nor does a pool of
-    OpenMP threads.
+    CUDA does not survive a fork, and the libraries above torch start CUDA when they are imported. A pool of OpenMP
+    threads does not survive a fork either.
     """
     fast_imports.load("torch")
     import torch
@@ -83,7 +83,7 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
             heartbeats.announce_problem(problem)
             threading.Event().wait()  # Only another installation can help.
         if os.environ.get("CUDA_VISIBLE_DEVICES") and not gpu_memory():
-            os._exit(1)  # The GPU has gone since its proof, and this process would train on the CPU.
+            os._exit(1)  # The GPU has gone since the device check, and this process would train on the CPU.
         executor = Executor(settings, worker, HostFolder(shm_root, settings.shm_budget), neighbours)
         heartbeats.announce_child(gpu_memory())
 

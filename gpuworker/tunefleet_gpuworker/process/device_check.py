@@ -1,4 +1,4 @@
-"""Proves that this worker's GPU computes, before the worker takes any task."""
+"""Checks that this worker's GPU computes, before the worker takes any task."""
 
 import multiprocessing
 import os
@@ -33,9 +33,10 @@ def _answer(connection: Connection) -> None:
 
 
 def device_problem() -> str | None:
-    """Computes in a process of its own. CUDA remembers a failed start, and a context would hold an idle GPU's memory.
+    """Tests the GPU in a subprocess, and returns what is wrong, if anything.
 
-    The caller must not have started CUDA, which does not survive a fork.
+    A subprocess is needed because CUDA remembers a failed start, and a context would hold an idle GPU's memory. The
+    caller must not have started CUDA, which does not survive a fork.
     """
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -53,7 +54,7 @@ def device_problem() -> str | None:
 
 
 def wait_for_device(on_problem: Callable[[str], None]) -> None:
-    """Returns once the GPU computes. A CPU worker has nothing to prove."""
+    """Returns once the GPU computes, or at once on a CPU worker."""
     gpu, pause = os.environ.get("CUDA_VISIBLE_DEVICES"), 1
     while gpu and (problem := device_problem()):
         on_problem(

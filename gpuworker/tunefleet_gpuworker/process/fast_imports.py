@@ -1,4 +1,4 @@
-"""Imports the training stack. As a program, it does that for the module that it is given, and calls its `main`."""
+"""Imports the training stack quickly. As a program, imports the module that is named and calls its `main`."""
 
 import gc
 import importlib
@@ -12,16 +12,16 @@ _TRACKERS = ("mlflow", "wandb")
 def load(module: str) -> None:
     """Imports `module`, which imports TRL, without the trackers that TRL would import if it saw them.
 
-    They take a quarter of the time, and TRL uses them only under `report_to`, which the fleet turns off. Users'
-    functions can still import them.
+    The trackers take a quarter of the import time, and TRL uses them only under `report_to`, which the fleet turns
+    off. Users' functions can still import them.
     """
     hidden = [name for name in _TRACKERS if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    gc.disable()  # It would walk all that has been imported again and again, and find next to nothing.
+    gc.disable()  # The collector would walk all imported objects again and again, and free next to nothing.
     try:
         with_room(importlib.import_module, module)
     finally:
-        gc.freeze()  # Building a trainer collects garbage too.
+        gc.freeze()  # Later collections skip the imported objects too. Building a trainer runs a collection.
         gc.enable()
         for name in hidden:
             del sys.modules[name]

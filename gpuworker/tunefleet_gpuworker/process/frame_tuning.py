@@ -1,4 +1,4 @@
-"""Gives deep Python code room for its frames.
+"""Gives deep Python call stacks one large block for their frames, which avoids a slow path in CPython.
 
 CPython keeps frames in blocks of 16 KiB, and unmaps a block as soon as it is empty. A loop whose calls happen to cross
 a block's end maps and unmaps memory at each call, which made hashing a tokenizer ten times as slow.
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def with_room(function: Callable[..., T], *arguments: Any) -> T:
-    """This frame takes just over half of a block of 1 MiB, and never touches it. The rest is for the calls within."""
+    """Calls `function`. This frame takes just over half of a 1 MiB block, untouched; nested calls use the rest."""
     return function(*arguments)
 
 

@@ -1,4 +1,4 @@
-"""Heartbeats, from the Celery parent: they go on while the child is busy, and say when it has hung or been replaced."""
+"""Sends heartbeats from the Celery parent, even while the child is busy, and reports a hung or replaced child."""
 
 import contextlib
 import multiprocessing
@@ -29,7 +29,7 @@ class HeartbeatSender:
         self._problem: str | None = None
         self._sending = threading.Lock()
         self._leases: list[str] = []
-        """Those that the child works on, the oldest first."""
+        """The leases that the child works on, oldest first."""
         self._watchdog: Watchdog | None = None
 
     def start(self) -> None:
@@ -38,11 +38,11 @@ class HeartbeatSender:
     # In the child
 
     def announce_problem(self, problem: str) -> None:
-        """Says why the device cannot be used. That stands until a child is announced."""
+        """Reports why the device cannot be used. The problem stands until `announce_child` is called."""
         self._tell_parent(problem)
 
     def announce_child(self, memory: int) -> None:
-        """Returns once the parent has reported this process, so that the controller hears of it before its work."""
+        """Returns once the parent has reported this process, so the controller learns of it before any of its work."""
         self._tell_parent((os.getpid(), memory))
         while self._childs_end.recv() != os.getpid():
             pass
@@ -65,19 +65,21 @@ class HeartbeatSender:
         while True:
             self._watch()
             pid = self._child.pid if self._child else None
-            lease, saving = (self._leases[index] if self._leases else None for index in (-1, 0))
+            lease = self._leases[-1] if self._leases else None
+            saving = self._leases[0] if self._leases else None
             beat = Heartbeat(
                 worker=self._worker, pid=pid, lease=lease, saving=saving, memory=self._memory, problem=self._problem
             )
-            if (pid != reported_pid or self._problem != reported_problem or time.monotonic() >= due) and self._send(
-                beat
-            ):
+            has_news = pid != reported_pid or self._problem != reported_problem
+            if (has_news or time.monotonic() >= due) and self._send(beat):
                 if pid and pid != reported_pid:
                     self._parents_end.send(pid)
                 reported_pid, reported_problem = pid, self._problem
                 due = time.monotonic() + self._settings.lease_seconds / 6
-            # Waking at each of the child's messages would take time from it between two chunks.
-            time.sleep(_LOOK_SECONDS) if self._child else self._parents_end.poll(_LOOK_SECONDS)
+            if self._child:  # Waking at each of the child's messages would slow the child between two chunks.
+                time.sleep(_LOOK_SECONDS)
+            else:
+                self._parents_end.poll(_LOOK_SECONDS)
 
     def _send(self, report: Report) -> bool:
         try:
@@ -92,11 +94,11 @@ class HeartbeatSender:
         while self._parents_end.poll():
             match self._parents_end.recv():
                 case str(problem):
-                    self._bury_child()
+                    self._clean_up_child()
                     self._problem = problem
                 case (int(pid), int(memory)):
                     self._memory, self._problem = memory, None
-                    self._bury_child()
+                    self._clean_up_child()
                     with contextlib.suppress(psutil.NoSuchProcess):
                         self._child = psutil.Process(pid)
                 case (lease, log) if self._child:
@@ -106,11 +108,11 @@ class HeartbeatSender:
                     self._leases = self._leases[1:]
         if self._leases and self._watchdog and self._watchdog.is_stalled():
             self._send(ChunkFailed(lease=self._leases[-1], cause="stall", message=self._watchdog.kill()))
-            self._bury_child()
+            self._clean_up_child()
         elif self._child and not is_running(self._child):
-            self._bury_child()
+            self._clean_up_child()
 
-    def _bury_child(self) -> None:
+    def _clean_up_child(self) -> None:
         if self._child:
             kill_group(self._child.pid)
         self._child, self._watchdog, self._leases = None, None, []

@@ -1,7 +1,7 @@
 """Pins the kernels that Transformers takes from the Hub, and keeps them out of models that processes share.
 
-Left to itself, each process asks the Hub for each kernel's latest commit. It fails if the Hub is down, and computes
-with torch's own layers, without a word, if a download breaks off.
+Without pins, each process asks the Hub for each kernel's latest commit. Loading then fails if the Hub is down, and
+silently falls back to torch's own layers if a download breaks off.
 """
 
 import os
@@ -30,15 +30,15 @@ _NO_BUILD = ("Cannot find a build variant", "Cannot find a local snapshot")
 _MODE = "tunefleet_kernels_mode"
 
 Commits = dict[str, str | None]
-"""By a kernel's repository and version. None stands for a kernel that has no build for the run's first device."""
+"""Commits by a kernel's repository and version. None means that the kernel has no build for the run's first device."""
 
 _wanted: Commits = {}
 _loaded: dict[str, LocalKernel | None] = {}
-"""Each kernel's files, or None, under the same keys. It never changes, since the libraries cache what they load."""
+"""Each kernel's files, or None, keyed like `Commits`. An entry never changes, since the libraries cache kernels."""
 
 
 class KernelUnavailable(BaseException):
-    """A kernel cannot be had for now. It is no Exception, since Transformers would catch that and do without."""
+    """A kernel is unavailable for now. Not an `Exception`, which Transformers would catch to do without the kernel."""
 
 
 class OtherKernelLoaded(BaseException):
@@ -50,7 +50,7 @@ def loaded() -> Commits:
 
 
 def use(commits: Commits) -> None:
-    """From now on the process gives these commits to whoever asks for their kernels."""
+    """Pins the commits that this process loads from now on. Raises if it has loaded another commit of a kernel."""
     global _wanted
     if any(commits.get(name, commit) != commit for name, commit in loaded().items()):
         raise OtherKernelLoaded
@@ -63,7 +63,7 @@ def switch(swaps_layers: bool) -> None:
 
 
 def _is_outage(error: BaseException | None) -> bool:
-    """Whether the Hub or the cache has failed, as against the Hub saying that there is no such thing."""
+    """Whether the Hub or the cache has failed. False if the Hub has answered that the kernel does not exist."""
     while error is not None:
         if isinstance(error, HfHubHTTPError) and error.response is not None:
             return error.response.status_code != 404 and not isinstance(error, RepositoryNotFoundError)
@@ -75,7 +75,7 @@ def _is_outage(error: BaseException | None) -> bool:
 
 @dataclass(frozen=True)
 class _Resolver:
-    """Takes the place of the `kernels` library's own way from a kernel's name to its files."""
+    """Replaces the `kernels` library's resolver, which finds a kernel's files by its name."""
 
     trust_remote_code: bool | list[str]
 
@@ -104,7 +104,7 @@ class _Resolver:
         return files
 
     def _latest(self, name: str, api: HfApi, backend: str | None, kernel: KernelDependency) -> LocalKernel | None:
-        """What a plain script would get. While the Hub is down, that is what this host got last."""
+        """The latest commit, as a plain script would get. While the Hub is down, the commit that this host got last."""
         try:
             get_files = self._find_offline if constants.HF_HUB_OFFLINE else self._download
             return get_files(api, backend, kernel)
@@ -133,7 +133,7 @@ class _Resolver:
 
 
 def _cached(api: HfApi, backend: str | None, kernel: KernelDependency) -> LocalKernel | None:
-    """None unless all of the kernel is there. A download that has broken off leaves some of its files."""
+    """The kernel's cached files, or None if any is missing. A broken download leaves only some files."""
     try:
         files = HubCacheResolver(trust_remote_code=True).resolve(api=api, backend=backend, kernel=kernel)
         DigestValidator().validate_kernel(kernel=files)
@@ -155,7 +155,7 @@ def _models_in(model: torch.nn.Module) -> Iterator[PreTrainedModel]:
 
 
 def detach(model: torch.nn.Module) -> None:
-    """Takes the kernels out. Their code is in modules that exist only in a process which has loaded them."""
+    """Removes the kernels before pickling. Their modules exist only in a process that has loaded them."""
     for each in _models_in(model):
         if each.use_kernels:
             setattr(each, _MODE, each.kernels_mode)
@@ -163,7 +163,7 @@ def detach(model: torch.nn.Module) -> None:
 
 
 def attach(model: torch.nn.Module) -> None:
-    """Gives a model that was pickled after `detach` the kernels that loading it would have."""
+    """Undoes `detach` on an unpickled model: gives it the kernels that loading it normally would."""
     for each in _models_in(model):
         if is_kernel(attention := compat.attention_implementation(each.config)):
             # The process that made the model has checked the publisher.

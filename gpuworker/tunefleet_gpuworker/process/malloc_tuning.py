@@ -1,4 +1,4 @@
-"""Has glibc keep freed memory while there is work. Getting a page anew costs several times as much as filling it."""
+"""Has glibc keep freed memory while there is work. Getting a new page costs several times as much as filling it."""
 
 import ctypes
 

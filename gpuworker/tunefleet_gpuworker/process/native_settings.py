@@ -1,4 +1,4 @@
-"""Reads the process-wide settings that no Python namespace shows: those in torch's C++ core, and the streams."""
+"""Reads the process-wide settings that no Python namespace shows: torch's C++ flags and the standard streams."""
 
 import re
 import sys
@@ -29,7 +29,7 @@ def read() -> dict[str, object]:
         "torch.set_flush_denormal": sys.float_info.min / 2 == 0,
     }
     for name, reader in _READERS.items():
-        with suppress(TypeError, RuntimeError):  # It takes an argument, or does not apply to this build.
+        with suppress(TypeError, RuntimeError):  # The reader needs an argument, or is not for this build.
             if type(value := reader()) in (bool, int, str, tuple) and name != "torch.thread_name":
                 values[name] = value
     for name in ("stdout", "stderr"):

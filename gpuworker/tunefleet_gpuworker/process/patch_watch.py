@@ -1,7 +1,7 @@
 """Notices when users' code has patched the training libraries, which all the runs in a process share.
 
-It keeps a copy of every namespace in those libraries: each module, each class, and each table that either holds, such
-as that of the activation functions. A difference is a patch, unless it is of a kind that the libraries make themselves.
+The watch keeps a copy of every namespace in those libraries: each module, each class, and each dict in either, such as
+the table of activation functions. A difference is a patch, unless it is of a kind that the libraries make themselves.
 """
 
 import functools
@@ -28,7 +28,7 @@ _PACKAGES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), HF_HO
 _PYTHONS_OWN = (sysconfig.get_path("stdlib"), "<frozen")
 _PRIVATE = re.compile(r"\._(?!_\w+__$)")
 _COUNTERS = frozenset({"torch.utils.hooks.RemovableHandle.next_id"})
-"""They look like settings, but the libraries count with them: torch at each hook that is registered."""
+"""Names that look like settings, but are counters: torch increments `next_id` for each hook that is registered."""
 _ABSENT = object()
 
 Patches = dict[str, object]
@@ -36,7 +36,7 @@ Patches = dict[str, object]
 
 
 def start() -> None:
-    """Call it before any of users' code is loaded. Only the first call takes time."""
+    """Starts the watch. Call this before any users' code is loaded. Only the first call takes time."""
     _watch()
 
 
@@ -50,7 +50,7 @@ def differing(before: Patches, after: Patches) -> list[str]:
 
 
 class _Namespace:
-    """`owner` is the module or class, and None for a table."""
+    """A watched namespace, with a copy of its entries. `owner` is the module or class, or None for a table."""
 
     def __init__(self, name: str, owner: object, entries: Mapping[Any, Any]) -> None:
         self._name, self._owner, self._entries = name, owner, entries
@@ -59,8 +59,8 @@ class _Namespace:
         self._before = dict(self._items)
 
     def patches(self) -> Iterator[tuple[str, object]]:
-        with suppress(Exception):  # A new value may not be comparable, as a tensor is not.
-            if self._before == self._entries:  # This is nearly all of the work, and C does it, by identity.
+        with suppress(Exception):  # A new value may not be comparable: a tensor, for example.
+            if self._before == self._entries:  # The fast path, and nearly all of the work: C compares by identity.
                 return
         present = dict(self._items)
         for key in present.keys() | self._before.keys():
@@ -98,7 +98,7 @@ class _Namespace:
 
 
 def _code_of(value: Any) -> CodeType | None:
-    """It goes by types, since some objects import a module when they are asked for any attribute."""
+    """The code behind a callable. Goes by type, since some objects import a module on any attribute access."""
     kind = type(value)
     if kind is FunctionType:
         return value.__code__
@@ -124,11 +124,11 @@ def _table_in(value: Any) -> dict[Any, Any] | None:
 
 
 class _Watch:
-    """It is also an import hook, so that a module which is imported later is seen before anyone can patch it."""
+    """Watches the libraries' namespaces. Also an import hook, so a later import is copied before it can be patched."""
 
     def __init__(self) -> None:
         self._namespaces: dict[int, _Namespace] = {}
-        self._switches = native_settings.read()
+        self._native_settings = native_settings.read()
         for name, module in list(sys.modules.items()):
             if _is_watched(name) and issubclass(type(module), ModuleType):
                 self.add(name, module)
@@ -153,7 +153,7 @@ class _Watch:
 
     def patches(self) -> Patches:
         present = native_settings.read()
-        found = {name: present.get(name) for name in differing(self._switches, present)}
+        found = {name: present.get(name) for name in differing(self._native_settings, present)}
         for namespace in list(self._namespaces.values()):
             found.update(namespace.patches())
         return found

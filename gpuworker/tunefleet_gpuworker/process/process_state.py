@@ -1,4 +1,4 @@
-"""What a run keeps in process-wide variables, which must be swapped when runs take turns in one process."""
+"""Captures and restores the process-wide state of a run, so that runs can take turns in one process."""
 
 import copy
 import os
@@ -65,7 +65,7 @@ class ProcessState:
         torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self.cudnn
         for backend, precision in zip(_BACKENDS, self.fp32_precisions, strict=True):
-            if backend.fp32_precision != precision:  # One that only follows its parent is left to do so.
+            if backend.fp32_precision != precision:  # A backend that inherits its parent's precision keeps inheriting.
                 backend.fp32_precision = precision
         torch.set_default_dtype(self.default_dtype)
         vars(_OVERRIDES).update({name: copy.copy(value) for name, value in self.optimizer_overrides.items()})

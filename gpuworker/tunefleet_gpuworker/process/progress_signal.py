@@ -1,4 +1,4 @@
-"""Signs of progress, which the training process gives and its parent watches for."""
+"""A timestamp in shared memory: the training process updates it to show progress, and the watchdog reads it."""
 
 import mmap
 import time
@@ -22,7 +22,7 @@ def last_beat() -> bytes:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Holds a lock that the host's workers share. Waiting is no stall, since the holder is watched itself."""
+    """Holds a lock that the host's workers share. Waiting counts as progress, since the holder has a watchdog too."""
     lock = FileLock(path)
     while not lock.is_locked:
         with suppress(Timeout):

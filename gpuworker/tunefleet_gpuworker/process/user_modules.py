@@ -1,4 +1,4 @@
-"""Which of this process's modules are users' own, and whether an imported file has been edited."""
+"""Tracks which of this process's modules are users' own, and whether an imported file has been edited."""
 
 import sys
 import time
@@ -29,7 +29,7 @@ def _location(module: ModuleType) -> str:
 
 
 class Imports:
-    """Python imports a module once, so a process would go on with a package's old code after that is edited."""
+    """Detects edited modules. Python imports a module once, so a process would keep running the old code."""
 
     def __init__(self) -> None:
         self._since, self._inherited = time.time(), set(sys.modules)

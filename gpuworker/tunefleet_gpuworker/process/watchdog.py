@@ -18,7 +18,7 @@ _BYTES_OF_PROGRESS = 1 << 20
 
 
 def shorten(log: Path) -> None:
-    """Keeps the start and the end. The file stays the same one, since its writer has it open for appending."""
+    """Cuts out the middle of the log. Works in place, since the writer has the file open for appending."""
     keep = MAX_LOG_BYTES // 16
     with log.open("r+b") as file:
         file.seek(-keep, os.SEEK_END)
@@ -29,25 +29,29 @@ def shorten(log: Path) -> None:
 
 
 def _last_download() -> float:
-    """When the Hugging Face cache last got data. Workers that need the same file wait for the one that loads it."""
+    """When the Hugging Face cache last got data. Workers that need a file wait for the worker that downloads it."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return max((path.stat().st_mtime for path in Path(HF_HUB_CACHE).glob("*/blobs/*.incomplete")), default=0)
 
 
 class Watchdog:
-    """Progress is a pulse, which each pass through the model gives, or data read, or written other than to the log."""
+    """Detects a stalled task.
+
+    Progress is any of: a `progress_signal` beat, which each pass through the model gives; data read; or data written
+    other than to the log.
+    """
 
     def __init__(self, process: psutil.Process, log: Path, stall_seconds: float) -> None:
         self._process, self._log, self._stall_seconds = process, log, stall_seconds
-        self._pulse, self._written, self._log_size = b"", 0, 0
+        self._last_beat, self._written, self._log_size = b"", 0, 0
         self._checked_at, self._quiet_seconds = time.monotonic(), 0.0
 
     def forgive(self) -> None:
         self._quiet_seconds = 0
 
     def is_stalled(self) -> bool:
-        """To be called several times a second. Time in which this process did not run is not counted."""
+        """Call this several times a second. Time in which the watching process did not run is not counted."""
         now = time.monotonic()
         self._quiet_seconds += min(now - self._checked_at, 1)
         self._checked_at = now
@@ -56,13 +60,13 @@ class Watchdog:
         return self._quiet_seconds > self._stall_seconds
 
     def _bytes_moved(self) -> int:
-        """Reads count only if they reach a disk, as when a large model is loaded."""
+        """The bytes written and read. Reads count only if they reach a disk, as when a large model is loaded."""
         counters = self._process.io_counters()
         return counters.write_chars + counters.read_bytes
 
     def _look(self) -> None:
-        if self._pulse != (beat := progress_signal.last_beat()):
-            self._pulse = beat
+        if self._last_beat != (beat := progress_signal.last_beat()):
+            self._last_beat = beat
             self.forgive()
         written, size = self._bytes_moved(), self._log.stat().st_size
         self._written += size - self._log_size
@@ -77,7 +81,7 @@ class Watchdog:
             self.forgive()
 
     def kill(self) -> str:
-        """Ends the process, with its stack in the log, and returns what the user is told."""
+        """Kills the process after dumping its stack to the log, and returns the message for the user."""
         message = (
             f"It made no progress for {self._stall_seconds:g} s, and was killed. Its log shows where it hung. "
             "If it needs that long, raise TUNEFLEET_STALL_SECONDS."

@@ -1,4 +1,7 @@
-"""Builds a spec's trainers and calls its functions, without training. The argument is a folder that serves as store."""
+"""The program behind `tunefleet check`: builds a spec's trainers and calls its functions, without training.
+
+The argument is a folder that serves as the store.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +22,7 @@ _ROWS = 1000
 
 
 def _light(config: RunConfig) -> RunConfig:
-    """The run without what is slow or needs a GPU, none of which changes its rows."""
+    """The config with few rows, and without the options that are slow or need a GPU. No row's content changes."""
     data = config.data.model_copy(
         update={
             "limit": min(config.data.limit or _ROWS, _ROWS),
@@ -41,14 +44,16 @@ def _light(config: RunConfig) -> RunConfig:
     return config.model_copy(update={"data": data, "args": args, "model": model})
 
 
-def _metrics(scorer: GenerationMetrics, trainer: FleetTrainer) -> str:
-    prediction, reference = scorer.try_first(trainer)
-    return f"The metrics for the prediction {prediction!r:.80} are {scorer.score([prediction], [reference])}."
+def _describe_metrics(generation_metrics: GenerationMetrics, trainer: FleetTrainer) -> str:
+    prediction, reference = generation_metrics.try_first(trainer)
+    return (
+        f"The metrics for the prediction {prediction!r:.80} are {generation_metrics.score([prediction], [reference])}."
+    )
 
 
 def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:
     setup_checks.require_optimizers_package(config)
-    trainer, scorer = builder.trainer(_light(config), replace(Pins.of(config), dtype="auto"))
+    trainer, generation_metrics = builder.trainer(_light(config), replace(Pins.of(config), dtype="auto"))
     trainer.get_train_dataloader()
     warnings += trainer.warnings
     data = trainer.inputs.data
@@ -66,12 +71,12 @@ def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[s
         if function:
             yield f"{name} ({function.call}) works."
     yield from trainer.preview()
-    if scorer:
-        yield _metrics(scorer, trainer)
+    if generation_metrics:
+        yield _describe_metrics(generation_metrics, trainer)
 
 
 def _trial_key(config: RunConfig) -> str:
-    """Equal for runs of which it is enough to try one."""
+    """Equal for runs that are so alike that checking one of them is enough."""
     lora = {key: value for key, value in (config.lora or {}).items() if key not in ("r", "lora_alpha", "lora_dropout")}
     package = optimizer_of(config.args).package
     return digest(config.start_key, lora, package and package.module)

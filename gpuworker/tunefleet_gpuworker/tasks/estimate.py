@@ -31,7 +31,8 @@ def estimate_run(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFile
     timings, warnings = _try_out(task, lease, live, files)
     again, building = _timed(lambda: live.take(task))
     live.discard(again)
-    timings.warming_up, timings.building = timings.warming_up + max(0, timings.building - building), building
+    timings.warming_up += max(0, timings.building - building)
+    timings.building = building
     row = Row(step=1, at=time.time(), values=timings.model_dump())
     return Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings)
 
@@ -49,12 +50,15 @@ def _try_out(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -
 
 
 def _measure(task: ChunkTask, lease: Lease, training: Training, files: StateFiles) -> Timings:
-    args, evaluations, scale = training.trainer.args, _evaluations(task, training), 0.0
+    args = training.trainer.args
+    evaluations = _evaluations(task, training)
+    scale = 0.0
     if training.trainer.eval_dataset is not None:
         scale = training.shorten_evaluation(_EVAL_BATCHES * args.per_device_eval_batch_size)
     meter = ThroughputMeter(training, "", files)
     _, first_step = _timed(training.step)
-    round_steps, times = training.trainer.steps_per_round, list[float]()  # Only whole rounds are timed.
+    round_steps = training.trainer.steps_per_round  # Only whole rounds are timed.
+    times: list[float] = []
     while not (training.is_over or lease.should_stop() or (_enough(times) and len(times) % round_steps == 0)):
         times.append(_timed(training.step)[1])
     step = sum(times) / len(times) if times else first_step
@@ -78,7 +82,7 @@ def _enough(times: list[float]) -> bool:
 
 
 def _evaluations(task: ChunkTask, training: Training) -> Callable[[float], float]:
-    """How many the run makes at a given time per step, by the rule that asks for the most."""
+    """Returns a function from seconds per step to the run's number of evaluations, by the rule that asks for most."""
     state, total, every = training.trainer.state, training.total_steps, evaluations_of(training, task.cadence)
     strategy = training.trainer.args.eval_strategy
     by_trl = total / state.eval_steps if strategy == "steps" else state.num_train_epochs * (strategy == "epoch")

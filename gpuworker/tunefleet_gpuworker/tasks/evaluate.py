@@ -48,19 +48,19 @@ def _load_weights(model: PreTrainedModel, folder: Path, models: Models) -> None:
 
 
 def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
-    """The trainer is built as the run's own was, so DPO and GRPO have the reference that they trained against."""
+    """Builds the trainer as for training, so DPO and GRPO have the reference that they trained against."""
     if not (task.model and store.files(task.model)):
         raise InputError("The run's model is gone from the store.")
     folder = store.local_folder(task.model)
     live.make_room_for(task)
     live.adopt(task, pins := _pins_of(folder, task.config))
-    trainer, scorer = live.builder.trainer(task.config, pins, run=task.run)
+    trainer, generation_metrics = live.builder.trainer(task.config, pins, run=task.run)
     try:
         with failures.noting_sizes(trainer):
             _load_weights(trainer.model, folder, live.builder.models)
             values = evaluate_in_isolation(trainer)
             with isolated(trainer):
-                scores, samples = scorer(trainer) if scorer else ({}, [])
+                scores, samples = generation_metrics(trainer) if generation_metrics else ({}, [])
     finally:
         trainer.end_helpers()
         live.note_garbage()

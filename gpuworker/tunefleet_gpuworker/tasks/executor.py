@@ -1,4 +1,4 @@
-"""The edge of the training process: takes a task, and turns whatever happens into one report."""
+"""Executes tasks in the training process, and turns any outcome of a task into one final report."""
 
 import contextlib
 import os
@@ -44,7 +44,7 @@ from tunefleet_gpuworker.tasks.train import Chunk
 
 _Outcome = ChunkDone | ChunkFailed
 
-_PASSING = ("disk", "kernel", "missing")
+_TEMPORARY_CAUSES = ("disk", "kernel", "missing")
 """The causes of failure for which the sweep only pauses."""
 _TIDY_SECONDS = 2
 _IDLE_SECONDS = 300
@@ -56,7 +56,8 @@ class Executor:
         self._redis = broker.connect(settings.require_redis_url(), patient=True)
         self._reporter = Reporter(self._redis)
         self._worker, self._store = worker, store_of(settings)
-        if not torch.cuda.is_available():  # A GPU worker would keep all that loading a large model has passed through.
+        # A GPU worker would keep all the host memory that loading a large model has used.
+        if not torch.cuda.is_available():
             malloc_tuning.keep_freed_memory()
         self._store.on_progress = progress_signal.beat
         self._files = StateFiles(folder, worker.host, self._store)
@@ -99,11 +100,11 @@ class Executor:
             lease.report(StepsDone(lease=lease.id, step=write.step, state_id=write.id, holdings=holdings))
         self._reporter.send_later(partial(self._last_report, task, lease, report, write, holdings))
         if isinstance(report, ChunkFailed) and report.cause in ("device", "memory"):
-            self._make_way()
+            self._exit_process()
         return report if isinstance(report, ChunkFailed) else None
 
     def _note_patches(self, task: ChunkTask) -> list[str]:
-        """The task's changes to the libraries that would reach other runs."""
+        """Returns the task's patches to the libraries that would affect other runs, and notes which run made them."""
         if not task.config.runs_foreign_code:
             return []
         patches = sorted(name for name in patch_watch.patches() if not native_settings.is_swapped(name))
@@ -112,11 +113,13 @@ class Executor:
         return patches
 
     def _needs_fresh_process(self, task: ChunkTask) -> bool:
-        """Once the libraries are patched, only the run that did it may go on here, and only as it stands."""
+        """Once the libraries are patched, only the run that patched them may go on here, and only if it is parked."""
         goes_on = self._live.is_parked(task)
         if self._patched_by and not (goes_on and task.run == self._patched_by):
             return True
-        return self._collides(task) or (task.config.runs_foreign_code and not goes_on and self._imports.are_stale())
+        if self._changes_determinism(task):
+            return True
+        return task.config.runs_foreign_code and not goes_on and self._imports.are_stale()
 
     def _last_report(
         self, task: ChunkTask, lease: Lease, report: _Outcome, write: StateWrite | None, holdings: Holdings
@@ -135,24 +138,24 @@ class Executor:
 
     def _hand_to_fresh_process(self, lease: Lease) -> NoReturn:
         lease.report(ChunkDone(lease=lease.id))
-        self._make_way()
+        self._exit_process()
 
-    def _make_way(self) -> NoReturn:
+    def _exit_process(self) -> NoReturn:
         """Ends this process. Celery starts a fresh one."""
         self._reporter.flush()
         os._exit(0)
 
     def _on_idle(self, *_: object) -> None:
-        """Runs between tasks. It is a signal's handler because only the main thread can end a parked loop."""
+        """Frees memory between tasks. This is a signal handler because only the main thread can end a parked loop."""
         if time.monotonic() - self._idle_since > _IDLE_SECONDS:
-            self._make_way()
+            self._exit_process()
         self._live.keep_only(self._redis.smembers(broker.NEEDED_MODELS))
         self._files.unmap_removed()
         malloc_tuning.give_back()
         signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
 
-    def _collides(self, task: ChunkTask) -> bool:
-        """`full_determinism` sizes cuBLAS's workspace, which is fixed once a process has used it."""
+    def _changes_determinism(self, task: ChunkTask) -> bool:
+        """Whether `full_determinism` has changed. That option sizes cuBLAS's workspace, which is fixed at first use."""
         wanted = bool(task.config.args.get("full_determinism"))
         previous, self._deterministic = self._deterministic, wanted
         return torch.cuda.is_initialized() and previous not in (None, wanted)
@@ -162,7 +165,7 @@ class Executor:
             patch_watch.start()
         with contextlib.ExitStack() as stack:
             try:
-                if isinstance(self._store, FolderStore):  # Or all that follows could go to an empty mount point.
+                if isinstance(self._store, FolderStore):  # Otherwise the task could write to an empty mount point.
                     self._store.require_reachable()
                 for folder in self._folders:
                     require_room(folder)
@@ -172,7 +175,7 @@ class Executor:
                 raise
             except BaseException as error:  # noqa: BLE001 - Users' code runs in here, and may raise anything.
                 failure = self._failure(task, error)
-                if failure.cause not in _PASSING:
+                if failure.cause not in _TEMPORARY_CAUSES:
                     with contextlib.suppress(OSError):  # Users' code may have closed or replaced `sys.stderr`.
                         os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
                 return failure, None
@@ -196,7 +199,7 @@ class Executor:
         return ChunkDone(lease=lease.id), None
 
     def _publish_log(self, task: ChunkTask) -> None:
-        """Whoever hears that the run has ended may read its log at once, before the next upload of logs."""
+        """Uploads the log now: a client that hears of the run's end may read it before the next regular upload."""
         for piece in self._store.log_path(task.run, task.log_piece).parent.glob("*.txt"):
             with contextlib.suppress(OSError):
                 self._store.publish(piece)
@@ -204,7 +207,7 @@ class Executor:
 
 def _may_end_its_run(report: _Outcome) -> bool:
     if isinstance(report, ChunkFailed):
-        return report.cause not in _PASSING
+        return report.cause not in _TEMPORARY_CAUSES
     return report.model is not None or report.state is None
 
 
@@ -220,7 +223,7 @@ def _output_to(path: Path) -> Iterator[None]:
         yield
     finally:
         for output in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):  # Users' code may have closed it, or put anything in its place.
+            with contextlib.suppress(Exception):  # Users' code may have closed or replaced the stream.
                 output.flush()
         for stream, original in originals.items():
             os.dup2(original, stream)

@@ -1,4 +1,4 @@
-"""Says of which kind an error in a task is, and what its user can do about it."""
+"""Classifies a task's error, and words a message that says what the user can do about it."""
 
 import re
 import socket
@@ -22,7 +22,7 @@ from tunefleet_gpuworker.state.snapshot_files import StateLost, StateMissing
 from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import Diverged
 
-# Only CUDA's own allocator has an error class for it. The others, and CUDA's libraries, raise a RuntimeError.
+# Only CUDA's own allocator raises OutOfMemoryError. Other allocators, and CUDA's libraries, raise a RuntimeError.
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|_ALLOC_FAILED|bad_alloc")
 _DEVICE_FAULT = re.compile(
     r"CUDA (driver |unknown )?error|CU(BLAS|DNN|SPARSE)_STATUS|cuDNN error|Triton Error \[CUDA\]"
@@ -31,7 +31,7 @@ _DEVICE_FAULT = re.compile(
 
 
 def behind(error: BaseException, store: Store) -> BaseException:
-    """The loss of the store, if that is why a file could not be had. Otherwise the error itself."""
+    """Returns a StoreError if an unreachable store is what caused `error`, and otherwise `error` itself."""
     if isinstance(error, OSError | StateLost) and not isinstance(error, StoreError):
         try:
             store.require_reachable()
@@ -42,7 +42,7 @@ def behind(error: BaseException, store: Store) -> BaseException:
 
 def cause_of(error: BaseException) -> FailureCause:
     native = str(error) if isinstance(error, RuntimeError | OSError) else ""
-    # Users' own code may sample too.
+    # torch raises this message on sampling from NaN, which users' own code may do outside `guarded_sampling`.
     if isinstance(error, Diverged) or "probability tensor contains" in native:
         return "diverged"
     if isinstance(error, StateLost):
@@ -59,7 +59,7 @@ def cause_of(error: BaseException) -> FailureCause:
 
 
 def _full_folder(error: BaseException, folders: list[Path]) -> Path | None:
-    """Which of the task's folders, or of those that the libraries write to, the lack of space is in."""
+    """The folder whose disk is full, among the task's folders and the folders that the libraries write to."""
     file = Path(str(getattr(error, "filename", None) or ""))
     candidates = [*folders, Path(HF_HUB_CACHE), Path(tempfile.gettempdir())]
     full = (folder for folder in candidates if disk_room(folder) <= 0)
@@ -67,12 +67,12 @@ def _full_folder(error: BaseException, folders: list[Path]) -> Path | None:
 
 
 def is_users_own_disk(error: BaseException, config: RunConfig, folders: list[Path]) -> bool:
-    """Whether users' code has met a full disk that is none of the fleet's, so that waiting would not help."""
+    """Whether users' code has hit a full disk that the fleet does not use, so that waiting would not help."""
     return comes_from_users_code(error, config) and _full_folder(error, folders) not in folders
 
 
 def explain(error: BaseException, cause: FailureCause, config: RunConfig, folders: list[Path]) -> str:
-    """`folders` are those to which a task writes."""
+    """The message for the user. `folders` are the folders to which a task writes."""
     match cause:
         case "disk" if isinstance(error, StoreError):
             return f"On {socket.gethostname()}: {error} The sweep goes on by itself once it can be used."
@@ -111,7 +111,8 @@ def noting_sizes(trainer: FleetTrainer) -> Iterator[None]:
 
 def _sizes(trainer: FleetTrainer) -> str:
     parameters, args = list(trainer.model.parameters()), trainer.args
-    weights, trained = (sum(p.nbytes for p in parameters if p.requires_grad or frozen) for frozen in (True, False))
+    weights = sum(parameter.nbytes for parameter in parameters)
+    trained = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
     length = getattr(args, "max_completion_length", None) or getattr(args, "max_length", None)
     return (
         f"The weights take {shown(weights)}, and gradients and Adam's moments {shown(3 * trained)} more. "
@@ -121,7 +122,7 @@ def _sizes(trainer: FleetTrainer) -> str:
 
 
 def _savings(config: RunConfig) -> Iterator[str]:
-    """The changes that this run has not made yet, from the least to the most drastic."""
+    """The ways to save memory that this run does not use yet, from the least to the most drastic."""
     args = config.args
     if args.get("per_device_train_batch_size") != 1:
         yield "lower args.per_device_train_batch_size and raise args.gradient_accumulation_steps to match"

@@ -48,7 +48,7 @@ class Lease:
                 time.sleep(broker.BLOCK_SECONDS)
 
     def holds(self) -> bool:
-        """Asks Redis."""
+        """Asks Redis whether the lease still holds, and notes any request to stop."""
         claim, stop = self._redis.hmget(self._key, "claim", "stop")
         if claim is None:
             self._is_lost = True
@@ -65,12 +65,12 @@ class Lease:
         self.reporter.send(report)
 
     def keeps(self, store: Store, location: str) -> bool:
-        """False if the lease has ended. What was written at `location` is then removed, since nobody else would."""
+        """Whether the lease still holds. If not, removes what was written at `location`, since nobody else would."""
         if not self.holds():
             with suppress(OSError):
                 store.remove(location)
         return not self._is_lost
 
     def keeps_state(self, store: Store, saved: Saved) -> bool:
-        """The janitor removes a snapshot in shared memory."""
+        """Like `keeps`, for a saved state. A snapshot in shared memory is left for the janitor to remove."""
         return saved.host is not None or self.keeps(store, saved.location)

@@ -20,7 +20,7 @@ class Reporter:
         self.send_later(lambda: report)
 
     def send_later(self, make_report: Callable[[], Report | None]) -> None:
-        """`make_report` is called in its turn, and may wait. The reports behind it wait too."""
+        """Queues `make_report`, which runs on the reporter's thread. If it blocks, later reports wait too."""
         self._thread.submit(self._deliver, make_report)
 
     def flush(self) -> None:

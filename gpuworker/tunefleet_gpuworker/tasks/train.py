@@ -1,4 +1,4 @@
-"""One chunk: train up to its last step, doing at each step what the cadence asks for, and say how it went."""
+"""The training task: trains one chunk, does at each step what the cadence asks for, and reports the outcome."""
 
 import time
 from functools import partial
@@ -20,7 +20,7 @@ from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
 from tunefleet_gpuworker.trainers.divergence import Diverged
 
 _REPORT_SECONDS = 1
-"""Within a chunk. Each report makes Redis sync its file."""
+"""The time between progress reports within a chunk. Each report makes Redis sync its file."""
 
 
 class Chunk:
@@ -34,10 +34,11 @@ class Chunk:
         self._write: StateWrite | None = None
 
     def run(self) -> tuple[ChunkDone, StateWrite | None]:
-        """The report, which lacks its state, and the write that will give that. There is none if no step was taken."""
+        """Returns the report, still without its state, and the snapshot's write, which is None if no step was taken."""
         task = self._task
         if task.unsaved_state and not self._live.is_parked(task):
-            return ChunkDone(lease=task.lease), None  # It has been evicted, so it goes on once that state is committed.
+            # The run has been evicted, so it goes on only once its unsaved state is committed.
+            return ChunkDone(lease=task.lease), None
         training = self._live.take(task)
         try:
             with failures.noting_sizes(training.trainer):
@@ -49,13 +50,13 @@ class Chunk:
         return done, self._write
 
     def _state_id(self) -> str | None:
-        """That of the state at which the run stands."""
+        """The id of the run's latest state."""
         if self._write:
             return self._write.id
         return self._task.unsaved_state or (self._task.state.id if self._task.state else None)
 
     def _wind_up(self, training: Training) -> ChunkDone:
-        """Writes and scores the model of a run that was stopped. It is kept even if the evaluation fails."""
+        """Writes and scores the model of a run that was stopped. The model is kept even if the evaluation fails."""
         self._write_model(training)
         if not self._task.is_evaluated:
             training.evaluate_late()
@@ -90,7 +91,7 @@ class Chunk:
             training.evaluate()
         elif training.global_step == 0:
             training.record(task.baseline or {})
-        if training.is_new:  # Building it has taken a while, and may have turned up warnings.
+        if training.is_new:  # The build has taken a while, and may have turned up warnings.
             self._report(training)
             if self._lease.should_stop():
                 return ChunkDone(lease=task.lease)
@@ -107,7 +108,7 @@ class Chunk:
         return ChunkDone(lease=task.lease, span=meter.span(), means=means, checkpoint_due=checkpoint_due, model=model)
 
     def _train(self, training: Training, meter: ThroughputMeter, end: int, rungs: set[int]) -> bool:
-        """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last one is due."""
+        """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last step is due."""
         cadence, clock = self._task.cadence, Clock(training, self._task.chunks)
         evaluate = evaluations_of(training, cadence)
         while True:
@@ -116,7 +117,7 @@ class Chunk:
             meter.note_step()
             training.require_finite_losses()
             if self._write and self._write.saved.done():
-                self._write.saved.result()  # It raises if that snapshot could not be written.
+                self._write.saved.result()  # Raises if the previous snapshot could not be written.
             if training.is_over:
                 return True
             if clock.is_due("evaluate", evaluate) or training.global_step in rungs:
@@ -128,17 +129,16 @@ class Chunk:
             awaits_verdict = self._task.judged_at_evaluations and training.evaluated_at == training.global_step
             if training.global_step >= end or awaits_verdict or self._lease.should_stop():
                 return checkpoint_due
-            # History must never be behind the state that a run goes on from, so it is reported first.
+            # History must never lag the state that a run resumes from, so rows are reported before the snapshot.
             if checkpoint_due or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
                 self._report(training)
             if checkpoint_due:
                 self._lease.reporter.send_later(partial(self._state_saved, self._save(training)))
 
     def _trl_saves(self, training: Training) -> bool:
-        """TRL's default of a save each 500 steps counts only if the spec asks for saves."""
-        return training.trl_saved_at == training.global_step and not {"save_strategy", "save_steps"}.isdisjoint(
-            self._task.config.args
-        )
+        """Whether TRL would save at this step. Its default of every 500 steps counts only if the spec asks to save."""
+        asks_for_saves = not {"save_strategy", "save_steps"}.isdisjoint(self._task.config.args)
+        return training.trl_saved_at == training.global_step and asks_for_saves
 
     def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
         task = self._task
@@ -170,7 +170,9 @@ class Chunk:
         return StateSaved(lease=self._task.lease, state=saved)
 
     def _report(self, training: Training) -> None:
-        self._reported_at, meter, rows = time.monotonic(), self._meter, training.take_rows()
+        self._reported_at = time.monotonic()
+        meter = self._meter
+        rows = training.take_rows()
         throughput = meter.throughput() if meter else {}
         progress = Progress(
             lease=self._task.lease,
