@@ -21,7 +21,7 @@ _MOST_ENTRIES = 16
 class CachedBuild:
     model_key: str = ""
     tokenized_rows: dict[str, Dataset] = field(default_factory=dict)
-    """By "train" or "eval". `datasets` would find these rows on disk only by hashing the tokenizer."""
+    """By "train" or "eval". `datasets` has these rows on disk too, but must hash the tokenizer to find them."""
     peft_models: dict[str, ModelTemplate] = field(default_factory=dict)
     """For each `lora`, the model as PEFT leaves it, on the shared base and with no values in its adapter."""
 
@@ -29,7 +29,7 @@ class CachedBuild:
     def reusing_peft_model(
         self, config: RunConfig, restored: Collection[str], base_addresses: Collection[int]
     ) -> Iterator[None]:
-        """Spares TRL its call to PEFT, if the `restored` weights replace all the weights that PEFT would make."""
+        """Skips TRL's call to PEFT, if the `restored` weights replace all the weights that PEFT would make."""
 
         def get_peft_model(*arguments: Any, **keywords: Any) -> peft.PeftModel:
             if template := self.peft_models.get(key := digest(config.lora)):
@@ -64,6 +64,6 @@ class BuildCache:
         self._entries = {key: entry for key, entry in self._entries.items() if entry.model_key in models}
 
     def forget_models(self) -> None:
-        """A cached PEFT model holds on to its base's weights."""
+        """Drops the cached PEFT models, which keep their bases' weights in memory."""
         for entry in self._entries.values():
             entry.peft_models.clear()

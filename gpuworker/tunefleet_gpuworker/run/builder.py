@@ -53,7 +53,7 @@ class Builder:
     def build(
         self, config: RunConfig, saved: RunState | None, weights_from: RunState | None = None, run: RunKey | None = None
     ) -> Training:
-        """The run at `saved`, or at its start. A clone may start with the weights of the state `weights_from`.
+        """Builds the run at the state `saved`, or at its start. A clone may start with the weights of `weights_from`.
 
         A run is always built with its starting weights and restored afterwards, because a trainer may take its
         reference model from the weights that it is built with.
@@ -63,14 +63,14 @@ class Builder:
         pins = source.pins if source else Pins.of(config)
         if saved:
             _drop_what_a_clone_changes(saved, config)
-        trainer, scorer = self.trainer(config, pins, saved, run)
+        trainer, generation_metrics = self.trainer(config, pins, saved, run)
         self.models.unshare(trainer.model, source.weights if source else ())
         trainer.trained_weights = TrainedWeights(trainer, has_users_code=config.trainer_kwargs is not None)
         if not isinstance(trainer.model, PeftModel):  # A clone with other functions must still get these weights.
             trainer.trained_weights.adopt(trainer.inputs.rewritten_weights)
         if weights_from:
             trainer.trained_weights.load(weights_from.weights)
-        return Training(trainer, saved, pins, scorer, _config_keys(config), _only_updates_write(config))
+        return Training(trainer, saved, pins, generation_metrics, _config_keys(config), _only_updates_write(config))
 
     def trainer(
         self, config: RunConfig, pins: Pins, saved: RunState | None = None, run: RunKey | None = None
@@ -113,10 +113,10 @@ class Builder:
         with self._reusing_peft_model(cached, config, restored), lora_names.explaining_no_target(config, model):
             trainer = adapter(inputs, **arguments)
         trainer.warnings += lora_names.unmatched_names(config, trainer.model)
-        scorer = (
+        generation_metrics = (
             GenerationMetrics(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
         )
-        return trainer, scorer
+        return trainer, generation_metrics
 
     def _reset_process(self, config: RunConfig, pins: Pins) -> None:
         """Undoes what earlier runs left in process-wide settings, and applies this run's pins."""
@@ -129,7 +129,7 @@ class Builder:
         torch.set_num_threads(pins.threads)
 
     def require_pinned_files(self, config: RunConfig) -> None:
-        """A model maps its folder's files, so a change to those reaches even a run that has been built."""
+        """Raises if a model's folder has changed. Models map their files, so a change reaches even a built run."""
         for model in config.models:
             for folder in self._folder_pins.changed(model):
                 raise InputError(f"The run cannot go on: {folder_has_changed(folder)}")
@@ -142,12 +142,12 @@ class Builder:
         return nullcontext()
 
     def keep_only(self, models: Collection[str]) -> bool:
-        """True if that let go of a model."""
+        """Drops the shared models and cached builds that are not for `models`. Returns whether a model was dropped."""
         self._cache.keep_only(models)
         return self.models.keep_only(models)
 
     def keep_only_views_of(self, config: RunConfig, pins: Pins) -> bool:
-        """Lets go of every shared model that this run does not stand on. True if there was one."""
+        """Drops every shared model that this run does not use. Returns whether any was dropped."""
         config = self._localized(config)
         own = [self._own_recipe(config, pins)] if _shares_its_base(config) else []
         reference = self._reference_recipe(config, pins)
@@ -180,7 +180,7 @@ class Builder:
         return replace(self._recipe(config, spec, pins), dtype=spec.dtype or "auto", scorer=True)
 
     def _own_recipe(self, config: RunConfig, pins: Pins) -> Recipe:
-        """A starting adapter goes on training, unless the run has a `lora` of its own."""
+        """The recipe of the trained model. A starting adapter is merged if the run has a `lora`, and else trains on."""
         return replace(self._recipe(config, config.model, pins), merged=config.lora is not None)
 
     def _model(
@@ -200,7 +200,7 @@ class Builder:
         return model, tokenizer
 
     def _reference_recipe(self, config: RunConfig, pins: Pins) -> Recipe | None:
-        """None where TRL needs no second model: it can turn an adapter off, or reads the weights before training."""
+        """None if TRL needs no reference model: it can turn an adapter off, or reads the weights before training."""
         if config.reference:
             return self._recipe(config, config.reference, pins)
         is_full_fine_tune = config.lora is None and not config.model.adapter
@@ -227,7 +227,7 @@ class Builder:
         return data, {"reward_funcs": rewards, "reward_processing_classes": tokenizers}
 
     def write_model(self, training: Training, config: RunConfig, sweep: str, location: str) -> None:
-        """An adapter whose base cannot be loaded by name gets a copy of that base."""
+        """Exports the model to the store. An adapter whose base cannot be loaded by name gets a copy of that base."""
         recipe = self._own_recipe(self._localized(config), training.pins)
         is_nameless = recipe.merges or config.model.factory or str(config.model.name).startswith(layout.STORED)
         with self._store.writing(location) as folder:
@@ -241,10 +241,11 @@ class Builder:
                 export.include_base(base, folder, self._store.url_of(location))
 
     def _localized(self, config: RunConfig) -> RunConfig:
-        """With this host's folders for the models that are in the store."""
+        """The config with this host's local folders in place of the models that are in the store."""
 
         def local(model: ModelSpec | None) -> ModelSpec | None:
-            names = {key: getattr(model, key, None) or "" for key in ("adapter", "name")}  # It holds its base.
+            # Adapter first: its folder holds its base.
+            names = {key: getattr(model, key, None) or "" for key in ("adapter", "name")}
             folders = {
                 key: str(self._store.local_folder(name.removeprefix(layout.STORED)))
                 for key, name in names.items()
@@ -277,7 +278,7 @@ def _on_edit(function: Function) -> str:
 
 
 def _only_updates_write(config: RunConfig) -> bool:
-    """Users' code may change the weights at any time. So may optimizers that work within the passes, or between."""
+    """Whether only `optimizer.step` changes weights. Users' code and some optimizers write at other times."""
     is_unusual = optimizer_of(config.args).writes_outside_step
     return not (config.trainer_kwargs or config.model.factory or config.trusts_remote_code or is_unusual)
 
@@ -287,7 +288,7 @@ def _shares_its_base(config: RunConfig) -> bool:
 
 
 def _writes_into_base(config: RunConfig) -> bool:
-    """Whether building the trainer may change weights in place. Those that only training changes are copied later."""
+    """Whether building the trainer may change base weights in place. `Models.unshare` copies what training changes."""
     if config.may_change_anything:
         return True
     if config.lora is None:
@@ -305,7 +306,7 @@ def _checked(block: str, make: Callable[..., Any], values: dict[str, Any]) -> An
 def _lora(config: RunConfig) -> LoraConfig | None:
     if config.lora is None:
         return None
-    # With these two, `AutoPeftModelForCausalLM` loads the exported adapter onto the base that it was trained on.
+    # `task_type` and `revision` let `AutoPeftModelForCausalLM` load the exported adapter onto the right base.
     revision = None if is_content_pin(config.model.revision) else config.model.revision
     values = {"task_type": "CAUSAL_LM", "revision": revision} | config.model_dump()["lora"]
     if values["task_type"] is not None:  # Whatever the spec says, the trainer trains a causal language model.

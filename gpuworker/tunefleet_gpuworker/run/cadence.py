@@ -8,7 +8,7 @@ from tunefleet_gpuworker.run.training import Training
 
 
 def evaluations_of(training: Training, cadence: Cadence) -> Every | None:
-    """When the fleet evaluates the run."""
+    """How often the fleet evaluates the run: by default after each chunk, unless TRL's own evaluation is on."""
     if cadence.evaluate == Every():
         return None if training.evaluates_itself else Every(chunks=1)
     return cadence.evaluate
@@ -28,7 +28,7 @@ class Clock:
         self._before, self._now = self._now, self._counts()
 
     def is_due(self, what: str, every: Every | None) -> bool:
-        """Whether the last step came to or past a multiple, or ended enough seconds of training after the last time."""
+        """Whether the last step reached or passed a multiple of `every`, or its seconds of training have elapsed."""
         if every is None:
             return False
         seconds, last_times = self._training.trainer.seconds_trained, self._training.last_times

@@ -10,11 +10,11 @@ from tunefleet_gpuworker.trainers.base import FleetTrainer
 
 @contextmanager
 def isolated(trainer: FleetTrainer) -> Iterator[None]:
-    """Nothing in the block reaches the run's generators, logs or callbacks."""
+    """Keeps the block from affecting the run's random number generators, logs and callbacks."""
     rng, callbacks, in_train = get_rng(), trainer.callback_handler.callbacks, trainer.is_in_train
     modes = {module: module.training for module in trainer.model.modules()}
     logs, completions = len(trainer.state.log_history), trainer.logged_completions()
-    # On some processors bitsandbytes repacks 4-bit weights for inference, for good, at their first use in it.
+    # On some processors bitsandbytes permanently repacks 4-bit weights the first time that inference uses them.
     repacking = [module for module in modes if getattr(module, "support_avx512bf16_for_cpu", False)]
     for module in repacking:
         module.support_avx512bf16_for_cpu = False

@@ -58,12 +58,12 @@ class GenerationMetrics:
         self._rows = self._rows.take(min(count, len(self._rows)))
 
     def try_first(self, trainer: FleetTrainer) -> tuple[str, str | None]:
-        """A short answer to the first prompt, and its reference."""
+        """Generates a short answer to the first prompt, and returns it with the reference answer."""
         prompt, reference = prompt_and_reference(self._rows[0])
         return self._generate(trainer, [prompt], max_new_tokens=8, min_new_tokens=None)[0], reference
 
     def score(self, predictions: list[str], references: list[Any]) -> dict[str, float]:
-        """Scores answers to the first rows."""
+        """Scores the predictions, which belong to the first `len(predictions)` rows."""
         columns = {name: list(self._rows[column][: len(predictions)]) for name, column in self._columns.items()}
         result = self._function(predictions, references, **columns)
         values = dict(result) if isinstance(result, Mapping) else {}

@@ -1,4 +1,4 @@
-"""The live tier: runs parked in this process. It is only a cache, so results are the same without it."""
+"""Keeps runs parked in this process between their chunks. This is only a cache: results are the same without it."""
 
 import gc
 from collections.abc import Collection
@@ -37,18 +37,18 @@ class LiveRuns:
         self.builder, self._files, self._budget = builder, files, budget
         self._parked: dict[RunKey, _Parked] = {}
         self._models: list[str] = []
-        """Those of the run that is training, or that trained last."""
+        """The keys of the models of the run that is training, or that trained last."""
         self._own_bytes: dict[Training, int] = {}
-        """What each run holds beside the shared models."""
+        """The memory that each run holds apart from the shared models."""
         self._garbage_bytes = 0
 
     def is_parked(self, task: ChunkTask) -> bool:
-        """Whether the task's run is here, at the state that the task goes on from."""
+        """Whether the task's run is parked here, at the state that the task resumes from."""
         state_id = task.unsaved_state or (task.state and task.state.id)
         return task.run in self._parked and self._parked[task.run].state_id == state_id
 
     def take(self, task: ChunkTask) -> Training:
-        """The task's run, ready for its next step: the parked loop if that stands at the task's state."""
+        """Returns the task's run, ready for its next step: unparked if possible, and otherwise built."""
         if self.is_parked(task):
             training = self._parked.pop(task.run).training
             self.make_room_for(task, hurry=True)
@@ -70,12 +70,11 @@ class LiveRuns:
 
     def make_room_for(self, task: ChunkTask, hurry: bool = False) -> None:
         self._models = [model.key for model in task.config.models]
-        self._make_room(
-            set(self._parked) if task.needs_whole_gpu else {task.run, *task.evict}, hurry and not task.needs_whole_gpu
-        )
+        stale = set(self._parked) if task.needs_whole_gpu else {task.run, *task.evict}
+        self._make_room(stale, hurry and not task.needs_whole_gpu)
 
     def put_back(self, task: ChunkTask, training: Training, state_id: str | None) -> None:
-        """Parks the run at `state_id`, or closes it if it has none to go on from.
+        """Parks the run at `state_id`, or closes the run if `state_id` is None.
 
         The budget is applied at the next task, so a run that comes straight back is never rebuilt.
         """
@@ -97,7 +96,7 @@ class LiveRuns:
         training.close()
 
     def note_garbage(self) -> None:
-        """A trainer that was never a live run has been let go of."""
+        """Notes that a trainer which was never a live run has been dropped, so that the next task collects garbage."""
         self._garbage_bytes += self._budget + 1
 
     def holdings(self) -> Holdings:
@@ -105,14 +104,14 @@ class LiveRuns:
         return Holdings(live=live, base=next(iter(self._models), None))
 
     def keep_only(self, needed: Collection[str]) -> None:
-        """Lets go of the models that no active run needs, and of what is parked on them."""
+        """Drops the models that no active run needs, and evicts the parked runs that use those models."""
         self._models = [model for model in self._models if model in needed]
         self._make_room({run for run, parked in self._parked.items() if not set(parked.models) <= set(needed)})
 
     def _make_room(self, stale: set[RunKey], hurry: bool = False) -> None:
-        """Evicts stale runs, then those that the scheduler will need last, until the rest fit the budget.
+        """Evicts the stale runs, then the runs that the scheduler will need last, until the rest fit the budget.
 
-        In a `hurry`, closed runs stay in memory if they fit too. Collecting them takes longer than a switch.
+        With `hurry`, closed runs stay in memory if they fit too, because collecting them takes longer than a switch.
         """
         for run in stale & self._parked.keys():
             self.discard(self._parked.pop(run).training)
@@ -125,7 +124,7 @@ class LiveRuns:
 
     def _collect_garbage(self) -> None:
         self._garbage_bytes = 0
-        gc.collect()  # A trainer is full of cycles.
+        gc.collect()  # A trainer is full of reference cycles.
         torch.cuda.empty_cache()
 
     def _parked_models(self) -> set[str]:

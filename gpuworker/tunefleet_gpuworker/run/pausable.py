@@ -1,4 +1,4 @@
-"""A function that can be paused anywhere, on the main thread, where users' functions may rely on signals."""
+"""Makes a function pausable with a greenlet. It stays on the main thread, as users' code may rely on signals."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ _DEPTH = 80
 
 
 def _call_deep(function: Callable[[], Any], depth: int) -> Any:
-    # Going through `partial` makes each level a native call, which one Python function calling another is not.
+    # Going through `partial` adds a native stack frame at each level. A direct Python call would add none.
     return partial(_call_deep, function, depth - 1)() if depth else function()
 
 

@@ -1,4 +1,4 @@
-"""Mistakes that show only once the data, the model and the functions are together."""
+"""Checks for mistakes that show only once the data, the model and the functions are loaded together."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence

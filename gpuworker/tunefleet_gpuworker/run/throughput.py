@@ -16,7 +16,8 @@ def _reset_peak() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     else:
-        with contextlib.suppress(OSError):  # Some sandboxes forbid it. The peak is then that of the process's life.
+        # Some sandboxes forbid the reset. The peak then covers the process's whole life.
+        with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
 
 
@@ -40,7 +41,7 @@ class ThroughputMeter:
         self._stepped_at = time.time()
 
     def seconds_per_step(self) -> float:
-        """With its share of all else that the chunk does."""
+        """The wall time per step, including all else that the chunk does."""
         return (time.time() - self._began) / max(1, self._training.global_step - self._step)
 
     def throughput(self) -> Values:

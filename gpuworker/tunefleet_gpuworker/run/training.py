@@ -1,4 +1,4 @@
-"""A run in this process: TRL's own `train()`, on a greenlet, moved on one step at a time."""
+"""Drives a run in this process: TRL's own `train()` runs on a greenlet, one step at a time."""
 
 import math
 import time
@@ -37,8 +37,8 @@ class _BeforeUpdate(TrainerCallback):
 class Training:
     """Between calls, the loop stands at a step boundary. A parked run must be unparked before any other call.
 
-    With `only_updates_write`, nothing but the optimizer's step changes the weights and the moments. The next step's
-    passes then run while a snapshot is still being copied. Otherwise all of the run waits for the copy.
+    With `only_updates_write`, nothing but the optimizer's step changes the weights and the moments. The next forward
+    and backward passes then run while a snapshot is still being copied. Otherwise the whole step waits for the copy.
     """
 
     def __init__(
@@ -46,15 +46,16 @@ class Training:
         trainer: FleetTrainer,
         saved: RunState | None,
         pins: Pins,
-        scorer: GenerationMetrics | None,
+        generation_metrics: GenerationMetrics | None,
         config_keys: ConfigKeys,
         only_updates_write: bool,
     ) -> None:
         self._config_keys, self._only_updates_write = config_keys, only_updates_write
-        self.is_new, self.seconds_evaluated = True, 0.0
+        self.is_new = True
+        self.seconds_evaluated = 0.0
         self.evaluated_at: int | None = None
         self.last_times: dict[str, float] = saved.last_times if saved else {}
-        self.trainer, self.pins, self._scorer = trainer, pins, scorer
+        self.trainer, self.pins, self._generation_metrics = trainer, pins, generation_metrics
         self._samples: dict[int, list[Sample]] = {}
         self._process_state: ProcessState | None = None
         self._pending: dict[int, dict[str, Any]] = {}
@@ -80,7 +81,7 @@ class Training:
 
     @property
     def is_over(self) -> bool:
-        """Whether the last step has been taken. A callback may make that one come early."""
+        """Whether the last step has been taken. A callback may end training early."""
         return self.trainer.is_over
 
     @property
@@ -102,7 +103,7 @@ class Training:
 
     @property
     def model_bytes(self) -> int:
-        """About the size of its exported model."""
+        """The approximate size of the exported model."""
         return sum(parameter.nbytes for parameter in self.trainer.trained_weights.parameters.values())
 
     @cached_property
@@ -110,13 +111,13 @@ class Training:
         return trained_weights.flops_per_token(self.trainer.model)
 
     def require_finite_losses(self) -> None:
-        """Raises Diverged. It waits for nothing, so on a GPU it may know of a step's losses only a step later."""
+        """Raises Diverged if a loss was not finite. Does not wait for the GPU, so it may notice a step late."""
         self.trainer.tally_losses(wait=False)
         if problem := self.trainer.loss_watch.problem:
             raise Diverged(problem)
 
     def require_finite(self) -> None:
-        """Waits for the device, and looks at the weights too. It comes before anything is scored or written."""
+        """Waits for the device, and checks the losses and the weights. Call this before scoring or writing anything."""
         self._wait_unless_only_updates_write()  # To write a model, a schedule-free optimizer swaps the weights.
         self.trainer.tally_losses(wait=True)
         self.require_finite_losses()
@@ -146,7 +147,10 @@ class Training:
             self._score()
 
     def evaluate_late(self) -> None:
-        """For a step that has been reported. Its new row replaces the old one, so it repeats what was logged."""
+        """Evaluates at a step that has been reported.
+
+        The new row replaces the old row, so it repeats the step's logs.
+        """
         if self.trainer.eval_dataset is None:
             return
         for log in [log for log in self.trainer.state.log_history if log["step"] == self.global_step]:
@@ -154,27 +158,27 @@ class Training:
         self.evaluate()
 
     def void_filtered_losses(self) -> None:
-        """Transformers logs a loss that is not finite as the mean so far, which is often 0."""
+        """Blanks the losses since the divergence. Transformers logs a non-finite loss as the mean so far, often 0."""
         first = self.trainer.loss_watch.diverged_at
         for step, values in self._pending.items():
             if first is not None and step >= first and "loss" in values:
                 values["loss"] = None
 
     def shorten_evaluation(self, most: int) -> float:
-        """From now on only the fleet evaluates, on the first rows. Returns how many times more rows there were."""
+        """Turns TRL's evaluation off, and keeps only the first `most` eval rows. Returns the old size over the new."""
         trainer, rows = self.trainer, self.trainer.eval_dataset
         trainer.args.eval_strategy, trainer.eval_dataset = "no", rows.take(min(most, len(rows)))
-        if self._scorer:
-            self._scorer.keep_first(len(trainer.eval_dataset))
+        if self._generation_metrics:
+            self._generation_metrics.keep_first(len(trainer.eval_dataset))
         return len(rows) / len(trainer.eval_dataset)
 
     def _score(self) -> None:
-        """Follows each evaluation, TRL's or the fleet's."""
+        """Computes the generation metrics. Called after each evaluation, whether TRL's or the fleet's."""
         self.evaluated_at = self.global_step
-        if self._scorer:
+        if self._generation_metrics:
             began = time.monotonic()
             with isolated(self.trainer):
-                values, self._samples[self.global_step] = self._scorer(self.trainer)
+                values, self._samples[self.global_step] = self._generation_metrics(self.trainer)
             self.seconds_evaluated += time.monotonic() - began
             self.record(values)
 
@@ -257,7 +261,7 @@ class Training:
         self._process_state.install()
 
     def close(self) -> None:
-        """Unwinds the loop, which ends its loader's processes. Callbacks hear nothing of it."""
+        """Unwinds the loop, which ends its loader's processes. Callbacks get no event."""
         self._wait_for_copy()
         self._loop.throw()
         self.trainer.end_helpers()

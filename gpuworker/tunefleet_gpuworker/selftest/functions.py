@@ -34,7 +34,7 @@ class Stopwatch(TrainerCallback):
 
 
 class _FaultOnce(TrainerCallback):
-    """Provokes a fault when its run first gets to FAULT_STEP, and notes each process that gets there."""
+    """Provokes a fault when its run first gets to FAULT_STEP, and logs each process that gets to that step."""
 
     def __init__(self, provoke: Callable[[torch.device], None]) -> None:
         self._provoke = provoke
@@ -43,7 +43,7 @@ class _FaultOnce(TrainerCallback):
         if state.global_step != FAULT_STEP:
             return
         print_note(pid=os.getpid(), at=time.time())
-        marker = Path(args.output_dir, "provoked")  # A file, since the run goes back to a snapshot from before.
+        marker = Path(args.output_dir, "provoked")  # A file, since the run goes back to an earlier snapshot.
         if not marker.exists():
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
@@ -53,7 +53,7 @@ class _FaultOnce(TrainerCallback):
 
 def _kill(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.synchronize()  # Under MPS, a process that dies within a kernel can take others along.
+        torch.cuda.synchronize()  # Under MPS, a process that dies within a kernel can crash other processes.
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -69,7 +69,7 @@ def _exceed_a_memory_cap(device: torch.device) -> None:
 
 
 def _trip_an_assert(device: torch.device) -> None:
-    """A failed assert ruins the CUDA context of this process alone. A CPU has none, so there the error is staged."""
+    """A failed assert ruins the CUDA context of this process alone. On a CPU the error is simulated."""
     if device.type != "cuda":
         raise torch.AcceleratorError("CUDA error: device-side assert triggered")
     torch._assert_async(torch.zeros(1, device=device))

@@ -1,4 +1,4 @@
-"""A run's configuration under plain, uninterrupted TRL. Nothing here imports the rest of tunefleet.
+"""Trains a run's configuration under plain, uninterrupted TRL. Nothing here imports the rest of tunefleet.
 
 A spec here has no choices, its data are lists of rows in TRL's own shapes, and its functions are callables.
 """
@@ -87,14 +87,14 @@ def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
 
 
 def reset_libraries() -> None:
-    """As they are in a new process."""
+    """Resets the libraries' global state to that of a new process."""
     GradientState._reset_state()
     GlobalOptimManager.get_instance().initialize()
     torch.use_deterministic_algorithms(False)
 
 
 def train(spec: dict[str, Any], device: str, model_folder: Path) -> tuple[list[Log], Log | None]:
-    """Saves the trained model. Returns the trainer's logs and, unless those end with one, a last evaluation."""
+    """Trains and saves the model. Returns the logs, and a final evaluation unless the logs end with an evaluation."""
     reset_libraries()
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(copy.deepcopy(spec), folder, device)

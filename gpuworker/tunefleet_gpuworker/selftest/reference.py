@@ -21,7 +21,7 @@ from tunefleet_gpuworker.selftest.functions import Stopwatch
 _ROWS = {"sft": tiny.rows, "dpo": tiny.pairs, "grpo": tiny.rows}
 _ROW_COUNTS = {"train": 14, "eval": 2}
 _SWITCHES = 2
-"""In each turn of the timing."""
+"""How many checkpoint-and-resume switches each turn of the timing measures."""
 
 
 def _describe(device: str) -> str:
@@ -47,7 +47,7 @@ def _prepare(folder: PlainFolder, device: str) -> None:
 
 
 def _read_spec(path: Path) -> dict[str, Any]:
-    """With rows in place of the files' names, and functions in place of theirs."""
+    """Reads a spec, with rows in place of file names and functions in place of function names."""
     spec = json.loads(path.read_text())
     for split, file in spec["data"].items():
         spec["data"][split] = [json.loads(line) for line in Path(file).read_text().splitlines()]
@@ -77,7 +77,7 @@ def _train_case(folder: PlainFolder, case: str, device: str) -> PlainOutcome:
 
 
 def _train_cases(folder: PlainFolder, device: str) -> None:
-    """Goes on after the cases that have an outcome, so that a new process can get past a crash."""
+    """Trains the cases that have no outcome yet, so that a new process can get past a crash."""
     if not folder.device_description.exists():
         _prepare(folder, device)
     for case in folder.cases():
@@ -123,7 +123,7 @@ def _time(spec: dict[str, Any], device: str) -> PlainTimes:
 
 
 def _time_in_turns(folder: PlainFolder, device: str) -> None:
-    """Idles while the fleet has its turn."""
+    """Times plain TRL in turns with the fleet, and idles during the fleet's turn."""
     for turn in range(TIMING_TURNS):
         while not folder.timing_spec(turn).exists():
             time.sleep(0.1)
@@ -133,8 +133,11 @@ def _time_in_turns(folder: PlainFolder, device: str) -> None:
 
 
 def main(task: str, root: str) -> None:
-    """The tasks are `train` and `time`. They need a process each, since `full_determinism` slows a process for good."""
-    # `worker_program` hides W&B while TRL is imported. TRL's model card would fail if it saw W&B afterwards.
+    """Runs the task `train` or `time`.
+
+    Each needs its own process, since `full_determinism` slows a process for good.
+    """
+    # `fast_imports.load` hides W&B while TRL is imported. TRL's model card would fail if it saw W&B afterwards.
     sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]
     device = "cuda" if os.environ["CUDA_VISIBLE_DEVICES"] else "cpu"
     {"train": _train_cases, "time": _time_in_turns}[task](PlainFolder(Path(root)), device)

@@ -1,4 +1,4 @@
-"""A one-layer model with a tokenizer of its own, and rows to train it on."""
+"""Makes a tiny one-layer model, its tokenizer, and rows to train it on."""
 
 import random
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Brings a snapshot's tensors to the host, without holding up the kernels that the device runs meanwhile."""
+"""Copies a snapshot's tensors to host memory, without holding up the kernels that the device runs meanwhile."""
 
 import functools
 import platform
@@ -13,11 +13,11 @@ Write = Callable[[int, int], None]
 BUFFER_BYTES = 64 << 20
 
 _BUFFERS_IN_USE = threading.Lock()
-"""The main thread may write a file while the snapshots' thread copies another run's state."""
+"""The main thread may write a file while the snapshot thread copies another run's state."""
 
 
 def mark_ready() -> torch.cuda.Event:
-    """An event after all the work that is queued so far. Waiting for it leaves the processor to other threads."""
+    """Records an event after all the work that is queued so far. Waiting for the event blocks and does not spin."""
     event = torch.cuda.Event(blocking=True)
     event.record()
     return event
@@ -46,7 +46,7 @@ def copy_from_host(tensors: list[torch.Tensor], write: Write) -> None:
 
 
 def copy_from_device(tensors: list[torch.Tensor], ready: torch.cuda.Event, write: Write) -> None:
-    """One buffer is filled on a side stream while the other is written."""
+    """Copies with two buffers: one is filled on a side stream while the other is written out."""
     ready.synchronize()
     with _BUFFERS_IN_USE, torch.cuda.stream(_side_stream()):
         arriving = None

@@ -43,7 +43,7 @@ def encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
 
 
 class _LazyMap(Mapping[str, Any]):
-    """Decodes a value each time that it is asked for."""
+    """Decodes a value on each access."""
 
     def __init__(self, trees: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
         self._trees, self._tensors = trees, tensors
@@ -61,7 +61,7 @@ class _LazyMap(Mapping[str, Any]):
 def decode(tree: Any, tensors: dict[str, torch.Tensor], lazy_at: tuple[str, ...] | None = None) -> Any:
     """The value that `tree` stands for. Its tensors are copies, so that no mapped file is kept open.
 
-    The mapping that the keys in `lazy_at` lead to makes its copies only when it is read.
+    `lazy_at` is a path of keys. The mapping at that path copies its tensors only when it is read.
     """
     if isinstance(tree, list):
         return [decode(item, tensors) for item in tree]

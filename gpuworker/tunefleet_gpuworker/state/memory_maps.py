@@ -1,16 +1,16 @@
-"""The snapshot files that this process has mapped. A used mapping is several times quicker to write to."""
+"""Caches this process's mappings of snapshot files. A used mapping is several times quicker to write to."""
 
 import mmap
 import os
 import threading
 from pathlib import Path
 
-_MOST = 128
-"""Each holds a file open."""
+_MOST_MAPPINGS = 128
+"""The most mappings that are kept. Each mapping holds a file open."""
 
 
 class Mappings:
-    """They hold no memory of their own: the janitor empties a file before it removes it."""
+    """Mappings by inode. A removed file's mapping holds no memory, because the janitor truncates the file."""
 
     def __init__(self) -> None:
         self._by_inode: dict[int, mmap.mmap] = {}
@@ -26,7 +26,7 @@ class Mappings:
             return sum(min(len(memory), memory.size()) for memory in self._by_inode.values())
 
     def open(self, path: Path) -> mmap.mmap:
-        """The whole file. Its room must be reserved, or writing could end the process."""
+        """Maps the whole file. Its pages must be reserved already, or a write could kill the process."""
         with path.open("r+b") as file:
             status = os.fstat(file.fileno())
             with self._lock:
@@ -37,7 +37,7 @@ class Mappings:
             memory.resize(status.st_size)
         with self._lock:
             self._by_inode[status.st_ino] = memory
-            if len(self._by_inode) > _MOST:
+            if len(self._by_inode) > _MOST_MAPPINGS:
                 del self._by_inode[next(iter(self._by_inode))]
         return memory
 

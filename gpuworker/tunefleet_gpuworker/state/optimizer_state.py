@@ -1,4 +1,4 @@
-"""A run's optimizer, schedule and loss scaler, as a snapshot holds them."""
+"""Captures and restores a run's optimizer, learning-rate schedule and loss scaler."""
 
 import copy
 import ctypes
@@ -21,7 +21,7 @@ _ADALOMO_STATE = ("step_num", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col")
 
 
 def _merged(own: StateDict, parents_first: StateDict, parents_now: StateDict) -> StateDict:
-    """A clone takes each value where its parent has brought it, unless the clone was given another to start with."""
+    """A clone's settings: each is the parent's current value, unless the clone starts with another than the parent."""
     return own | {key: now for key, now in parents_now.items() if repr(own.get(key)) == repr(parents_first.get(key))}
 
 
@@ -42,7 +42,7 @@ class RunOptimizer:
         return self._trainer.optimizer.optimizer  # Inside Accelerate's wrapper.
 
     def _updaters(self) -> list[torch.optim.Optimizer]:
-        """The optimizers that update the weights. A layerwise optimizer only stands in for one for each weight."""
+        """The optimizers that update the weights. A layerwise optimizer is a stand-in for one optimizer per weight."""
         optimizer = self._optimizer
         return (
             list(optimizer.optimizer_dict.values()) if isinstance(optimizer, LayerWiseDummyOptimizer) else [optimizer]
@@ -61,7 +61,7 @@ class RunOptimizer:
         return [{key: group[key] for key in group if key != "params"} for group in self._optimizer.param_groups]
 
     def note_as_built(self) -> None:
-        """Call this before any step or callback has changed the settings."""
+        """Records the initial settings. Call this before any step or callback has changed them."""
         self._as_built = OptimizerAsBuilt(
             optimizer=type(self._optimizer).__name__,
             scheduler=type(self._trainer.lr_scheduler).__name__,
@@ -84,7 +84,7 @@ class RunOptimizer:
         )
 
     def members(self, parameters: Named) -> list[list[str]]:
-        """The names in each group, which a callback may change."""
+        """The parameters' names in each group. A callback may change the groups."""
         names = {id(parameter): name for name, parameter in parameters.items()}
         return [[names.get(id(each), "") for each in group["params"]] for group in self._optimizer.param_groups]
 
@@ -108,7 +108,7 @@ class RunOptimizer:
             group.update(values)
         scheduler.load_state_dict(schedule)
         if saved.is_changed and isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-            # The clone's own function of the step gives the learning rate. Under fp16, a skipped step is not counted.
+            # Recompute the learning rate with the clone's own schedule. Under fp16, a skipped step is not counted.
             scheduler.last_epoch = (scheduler.last_epoch or self._trainer.state.global_step) - 1
             with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has not stepped yet.
                 scheduler.step()
@@ -131,19 +131,19 @@ class RunOptimizer:
         return merged_groups, _merged(schedule, parents["schedule"], saved.schedule)
 
     def _restore_moments(self, saved: Mapping[str, StateDict], parameters: Named) -> None:
-        """`load_state_dict` would cast the moments to their parameter's dtype, and some optimizers keep more bits."""
+        """Avoids `load_state_dict`, which casts moments to their parameter's dtype. Some optimizers keep more bits."""
         updater_of = {id(weight): each for each in self._updaters() for weight in _weights_of(each)}
         for name in [name for name in saved if id(parameters[name]) in updater_of]:  # A clone may train fewer weights.
             optimizer = updater_of[id(parameters[name])]
             moments = optimizer.state[parameters[name]] = projectors.from_values(saved[name], parameters[name].device)
             for key in moments.keys() & {"state1", "state2"} if getattr(optimizer, "is_paged", False) else ():
-                # A paged optimizer's moments are in memory that CUDA moves on demand, which only it can allocate.
-                is_double = moments[key].shape != parameters[name].shape  # AdEMAMix keeps two averages in one.
+                # A paged optimizer's moments are in CUDA managed memory, which only the optimizer can allocate.
+                is_double = moments[key].shape != parameters[name].shape  # AdEMAMix keeps two averages in one tensor.
                 allocate = optimizer._get_state_double_buffer if is_double else optimizer.get_state_buffer
                 moments[key] = allocate(parameters[name], moments[key].dtype).copy_(moments[key])
 
     def move_to_gpu(self) -> None:
-        """For moments that were restored from a CPU's snapshot. Only a fused optimizer counts its steps on the GPU."""
+        """Moves moments that came from a CPU's snapshot. Only a fused optimizer keeps its step count on the GPU."""
         states = self._states()
         for group in [group for each in self._updaters() for group in each.param_groups]:
             for parameter in group["params"]:
@@ -154,7 +154,7 @@ class RunOptimizer:
                         moments[key] = value.to(parameter.device)
 
     def free_paged_moments(self) -> None:
-        """bitsandbytes takes a paged optimizer's memory from CUDA itself, and never gives it back."""
+        """Frees a paged optimizer's memory, which bitsandbytes allocates directly from CUDA and never frees."""
         paged = {tensor.data_ptr() for tensor in self.moments() if getattr(tensor, "is_paged", False)}
         if not paged:
             return

@@ -1,4 +1,4 @@
-"""What a run takes from its first worker and keeps on every other, because it changes the results."""
+"""The settings that a run takes from its first worker and keeps on every other, because they affect the results."""
 
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +18,7 @@ class Pins:
     """Whether Transformers may swap layers for kernels from the Hub."""
     kernels: hub_kernels.Commits = field(default_factory=dict)
     adds_dropped_tokens: bool = False
-    """Whether it has the `additional_special_tokens` that Transformers drops. Older snapshots' runs began without."""
+    """Whether the run adds the `additional_special_tokens` that Transformers drops. False in older snapshots."""
 
     @classmethod
     def of(cls, config: RunConfig) -> "Pins":
@@ -32,11 +32,11 @@ class Pins:
         )
 
     def with_loaded_kernels(self) -> "Pins":
-        """The libraries cache kernels for the whole process, so any that it has loaded may be this run's."""
+        """Adds the commits of all loaded kernels. The libraries cache kernels per process, so any may be this run's."""
         return replace(self, kernels=hub_kernels.loaded() | self.kernels)
 
 
 def platform() -> Platform:
-    """What cannot be pinned, and so is only recorded."""
+    """The torch version and the device, which cannot be pinned and so are only recorded."""
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     return Platform(torch=str(torch.__version__), device=device)

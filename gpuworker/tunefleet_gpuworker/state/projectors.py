@@ -1,4 +1,4 @@
-"""GaLore and APOLLO keep an object that projects a weight's gradient among its moments. A snapshot holds its values."""
+"""Converts the gradient projector that GaLore and APOLLO keep among their moments to snapshot values, and back."""
 
 import importlib
 from typing import Any
@@ -10,13 +10,13 @@ _CLASSES = {
     "apollo_torch.random_projector.GradientProjector",
     "apollo_torch.svd_projector.GaLoreProjector",
 }
-"""All that a snapshot can make a worker import."""
+"""The only classes that a snapshot can make a worker import."""
 
 Moments = dict[str, Any]
 
 
 def _matrices(values: dict[str, Any]) -> list[torch.Tensor]:
-    """A projection from both sides has two."""
+    """The projector's matrices. A two-sided projection has two."""
     matrix = values["ortho_matrix"]
     return matrix if isinstance(matrix, list) else [matrix]
 
@@ -33,7 +33,10 @@ def to_values(moments: Moments) -> Moments:
 
 
 def from_values(moments: Moments, device: torch.device) -> Moments:
-    """A matrix is a slice of an SVD's result. It gets its layout back, on which a product's last bits depend."""
+    """Rebuilds the projector.
+
+    Each matrix is a slice of an SVD's result. Its strides are restored, because a product's last bits depend on them.
+    """
     saved = moments.get("projector")
     if not isinstance(saved, dict) or saved.get("class") not in _CLASSES:
         return moments

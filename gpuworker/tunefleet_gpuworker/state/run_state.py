@@ -1,4 +1,4 @@
-"""Everything that a run needs to go on from a step. `to_values` gives the names under which a snapshot stores it."""
+"""Everything that a run needs to resume at a step. `RunState.to_values` gives the names that a snapshot stores."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -21,7 +21,7 @@ MOMENTS_PATH = ("learned", "moments")
 
 
 class OptimizerAsBuilt(TypedDict):
-    """The settings before the first step. A clone compares them with its own, to see which it has changed."""
+    """The settings before the first step. A clone compares them with its own, to see which settings it has changed."""
 
     optimizer: str
     scheduler: str
@@ -39,20 +39,20 @@ class OptimizerState:
     attributes: StateDict = field(default_factory=dict)
     """What the optimizer keeps outside its `state`."""
     as_built: OptimizerAsBuilt | None = None
-    """None in format 1."""
+    """None in snapshot format 1."""
     trainable: list[str] | None = None
     """The parameters that require a gradient. None if no user's code can have changed them."""
     members: list[list[str]] = field(default_factory=list)
-    """The parameters in each group. It is read only with `trainable`."""
+    """The parameters in each group. Read only if `trainable` is set."""
     frozen: list[str] = field(default_factory=list)
-    """Format 1 has this field in place of `trainable`."""
+    """Snapshot format 1 has this field in place of `trainable`."""
     is_changed: bool = False
     """Set after reading, for a clone whose optimizer or schedule may differ from its parent's."""
 
 
 @dataclass
 class TrainerProgress:
-    """These fields of Transformers' `TrainerState`."""
+    """The fields of Transformers' `TrainerState` that a snapshot holds."""
 
     epoch: float
     global_step: int
@@ -69,7 +69,7 @@ class DataPosition:
     batches: int = 0
     """How many of the epoch's batches have been trained."""
     epoch_rng: RandomState = field(default_factory=lambda: RandomState())
-    """The global generators as the epoch began. They decide its order, unless the sampler has a generator."""
+    """The global generators as the epoch began. They decide the shuffle, unless the sampler has its own generator."""
     sampler: torch.Tensor | None = None
     """The sampler's generator as the epoch began."""
     fetch_rng: RandomState = field(default_factory=lambda: RandomState())
@@ -87,7 +87,7 @@ class CallbackState:
 
 @dataclass
 class LoopState:
-    """The part that belongs to TRL's trainer."""
+    """The part of a run's state that belongs to TRL's trainer."""
 
     optimizer: OptimizerState
     attributes: dict[str, Any]
@@ -114,7 +114,7 @@ class ConfigKeys:
 @dataclass
 class RunState:
     weights: Weights
-    """They may be mapped from a file, so copy them before use. All other tensors are copies already."""
+    """The weights may be mapped from a file, so copy them before use. All other tensors are copies already."""
     loop: LoopState
     pins: Pins
     config_keys: ConfigKeys

@@ -1,4 +1,4 @@
-"""A schedule-free optimizer trains at one set of weights, and its result is another: their running average."""
+"""Swaps in a schedule-free optimizer's result: the running average of the weights that it trains."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from transformers import Trainer
 def averaged_weights(trainer: Trainer) -> Iterator[None]:
     """Within the block the model has the weights that TRL evaluates. Under other optimizers this does nothing.
 
-    The optimizer's own way back, `train()`, rounds differently, so the weights are restored from a copy.
+    The optimizer's own `train()` would swap back with rounding errors, so the weights are restored from a copy.
     """
     groups = trainer.optimizer.param_groups if trainer.optimizer else []
     in_training = [group for group in groups if group.get("train_mode")]

@@ -1,4 +1,4 @@
-"""A run's state as one safetensors file, with the JSON that describes it in the file's header."""
+"""Writes and reads a run's state as one safetensors file, whose header holds the JSON that describes the state."""
 
 import errno
 import json
@@ -33,7 +33,7 @@ class StateLost(TunefleetError):
 
 
 class StateMissing(StateLost):
-    """The store does not show a checkpoint, which on a network mount may pass."""
+    """The store does not show a checkpoint. On a network mount that may be temporary."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class StateWrite:
     id: str
     step: int
     copied: threading.Event
-    """Set once the run's tensors may change again, also if the write has failed."""
+    """Set once the run's tensors may change again, even if the write has failed."""
     saved: Future[Saved]
 
 
 def _as_file(weights: Weights, values: Mapping[str, object], stays: Callable[[torch.Tensor], bool]) -> TensorFile:
-    """A tensor is cloned unless it `stays` unchanged until the file has been written."""
+    """Clones each tensor, unless `stays` says that the tensor does not change until the file has been written."""
     tensors: dict[str, torch.Tensor] = {}
     header = {
         "tunefleet": str(formats.SNAPSHOT),
@@ -62,7 +62,7 @@ def _contents_of(memory: mmap.mmap, name: object) -> tuple[Weights, dict[str, An
     header, tensors = tensor_file.read(memory)
     formats.require_known(name, header["tunefleet"], formats.SNAPSHOT)
     weights = {name.removeprefix(_WEIGHTS): tensors[name] for name in tensors if name.startswith(_WEIGHTS)}
-    # The optimizer's moments are most of a state, and a `weights` clone does not read them.
+    # The optimizer's moments are most of a state, and a clone that starts from 'weights' does not read them.
     return weights, encoding.decode(json.loads(header["state"]), tensors, lazy_at=MOMENTS_PATH)
 
 
@@ -76,7 +76,7 @@ def read_values(path: Path) -> tuple[Weights, dict[str, Any]]:
 
 
 class StateFiles:
-    """Where this host's workers write states, and find them."""
+    """Writes and reads runs' states, in this host's shared memory or in the store."""
 
     def __init__(self, folder: HostFolder, host: str, store: Store) -> None:
         self.folder, self._host, self._store = folder, host, store

@@ -1,4 +1,4 @@
-"""Writes and reads the safetensors format in memory that is mapped already, which the library itself cannot."""
+"""Writes and reads the safetensors format in memory that is already mapped, which the safetensors library cannot do."""
 
 import ctypes
 import functools
@@ -14,7 +14,7 @@ from safetensors.torch import _TYPES
 from tunefleet_gpuworker.process import progress_signal
 from tunefleet_gpuworker.state import device_copy
 
-# Views of a mapping for reading are only copied from.
+# Tensors that view a read-only mapping are only copied from, never written to.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
@@ -34,7 +34,7 @@ def _layout(tensors: tuple[tuple[str, torch.dtype, torch.Size], ...]) -> tuple[l
 
 
 class TensorFile:
-    """Holds the tensors themselves, which must not change until the file has been written."""
+    """A file that is yet to be written. Its tensors are not copied, so they must not change until the write."""
 
     def __init__(self, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
         order, entries, size = _layout(tuple((name, each.dtype, each.shape) for name, each in tensors.items()))
@@ -59,7 +59,7 @@ class TensorFile:
             device_copy.copy_from_host(self._tensors, in_pieces)
 
     def copy_to(self, memory: mmap.mmap) -> None:
-        """`memmove` lets other threads run meanwhile, which a mapping's own `write` does not."""
+        """Writes into a mapping with `memmove`, which releases the GIL. A mapping's own `write` does not."""
         assert len(memory) == self.size
         position = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
@@ -79,12 +79,12 @@ class TensorFile:
             self._write(write)
 
     def release(self) -> None:
-        """Lets go of the tensors, so that the memory of a run that is evicted is free at once."""
+        """Drops the tensors, so that an evicted run's memory is freed at once."""
         self._tensors = []
 
 
 def map_for_reading(path: Path) -> mmap.mmap:
-    """A mapping that may be written to counts against the kernel's limit, and fails if it is larger than the memory."""
+    """Maps read-only. A writable mapping counts against the kernel's limit, and fails if it exceeds the memory."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -94,7 +94,7 @@ def view_of(memory: mmap.mmap, dtype: torch.dtype, count: int, offset: int) -> t
 
 
 def read(memory: mmap.mmap) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
-    """The file's metadata and its tensors, which are views: they hold only while the memory stays as it is."""
+    """The file's metadata and tensors. The tensors are views, valid only while `memory` is unchanged."""
     start = 8 + int.from_bytes(memory[:8], "little")
     entries, tensors = from_json(memory[8:start]), {}
     metadata = entries.pop("__metadata__")

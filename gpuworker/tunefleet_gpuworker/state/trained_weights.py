@@ -1,4 +1,4 @@
-"""Which of a model's weights belong to the run, and so go into its snapshots."""
+"""Tracks which of a model's weights belong to the run, and so go into its snapshots."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _Buffers = list[tuple[str, torch.nn.Module]]
 
 
 def may_change(buffer: torch.Tensor) -> bool:
-    """Statistics and counters may. The packed integer weights of a quantized layer do not."""
+    """Whether training may change the buffer. Statistics and counters may change; packed quantized weights do not."""
     return buffer.is_floating_point() or buffer.numel() == 1
 
 
@@ -46,7 +46,7 @@ def _copy_weights(model: torch.nn.Module, saved_weights: Weights) -> None:
 
 
 def flops_per_token(model: PreTrainedModel) -> int:
-    """Each weight costs 2 forwards, 2 backwards, and 2 more if it is trained. Looking up an embedding costs nothing."""
+    """Each weight costs 2 FLOPs forward, 2 backward, and 2 more if it is trained. An embedding lookup is free."""
     looked_up = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
     free = set(map(id, looked_up)) - {id(getattr(model.get_output_embeddings(), "weight", None))}
     return sum(
@@ -98,7 +98,7 @@ class TrainedWeights:
 
     @torch.no_grad()
     def is_finite(self) -> bool:
-        """A norm is much quicker than a look at each value, but it can also overflow."""
+        """Whether all weights are finite. A norm is the quick test, but it can overflow, so a failure is rechecked."""
         weights = list(self.parameters.values())
         return bool(torch.stack(torch._foreach_norm(weights)).isfinite().all()) or all(
             weight.isfinite().all() for weight in weights

@@ -9,7 +9,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _checksum(weight: torch.Tensor) -> torch.Tensor:
-    """The sum of its bits, made on its own device. A write through `.data` leaves no other trace."""
+    """Sums the weight's bits, on the weight's device. A write through `.data` leaves no other trace."""
     flat = weight.detach().reshape(-1)
     fills_words = flat.nbytes % 4 == 0 and flat.storage_offset() * flat.element_size() % 4 == 0
     words = flat.view(torch.int32 if fills_words else _INTEGERS[flat.element_size()])
@@ -17,7 +17,7 @@ def _checksum(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _plain_weights(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """Quantized weights are left out: bitsandbytes repacks those itself."""
+    """The unquantized weights. bitsandbytes itself repacks quantized weights."""
     return {name: weight for name, weight in model.named_parameters() if type(weight) is torch.nn.Parameter}
 
 
@@ -29,7 +29,7 @@ class _Seen:
 
 
 class WeightWatch:
-    """It goes by the weights themselves, since PEFT changes their names."""
+    """Tracks weights by identity and not by name, since PEFT changes their names."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         weights = _plain_weights(model).values()
@@ -42,5 +42,5 @@ class WeightWatch:
             for key, each in self._seen.items()
             if key not in but and each.form == (each.weight.shape, each.weight.dtype)
         ]
-        sums = [(each.checksum, _checksum(each.weight)) for each in seen]  # All are under way before any is awaited.
+        sums = [(each.checksum, _checksum(each.weight)) for each in seen]  # Queue all sums before awaiting any.
         return [each.weight for each, (then, now) in zip(seen, sums, strict=True) if then.item() != now.item()]

@@ -1,4 +1,4 @@
-"""The base class of the adapters: what the fleet adds to any TRL trainer, and what an adapter must say."""
+"""The base class of the adapters: what the fleet adds to any TRL trainer, and what each adapter must define."""
 
 import copy
 import math
@@ -42,7 +42,7 @@ class FleetInputs:
 
 
 def _is_conversational(columns: tuple[str, ...], row: DataRow) -> bool:
-    """TRL judges a row by any one column that it knows, even a column that this trainer does not read.
+    """Replaces TRL's test for a chat, which judges a row by any one known column, even a column that is not read.
 
     The process's hash seed picks the column, so a chat beside a plain `rejected` would fail now and then.
     """

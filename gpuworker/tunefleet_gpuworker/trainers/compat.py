@@ -33,7 +33,7 @@ RUNNING_LOSS = "_tr_loss"
 LOGGING_WINDOW = (
     RUNNING_LOSS, "_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_total_train_tokens", "_metrics",
 )  # fmt: skip
-"""What a trainer has summed up since its last log."""
+"""The attributes in which a trainer sums up values between two logs."""
 GENERATION_BATCH = "_buffered_inputs"
 ENTROPY_BONUS = "entropy_coef"
 GRPO_STATE = ("_step", GENERATION_BATCH, ENTROPY_BONUS, "_last_world_entropy")
@@ -142,7 +142,7 @@ class TokenizingHook(Trainer):
     def tokenized(
         self, rows: Dataset, name: str, args: TrainingArguments, packs: bool, tokenize: Callable[[], Dataset]
     ) -> Dataset:
-        """`name` is "train" or "eval", and `tokenize` is TRL's own work."""
+        """`name` is "train" or "eval", and `tokenize` runs TRL's own preparation of the rows."""
         raise NotImplementedError
 
     def _prepare_dataset(
@@ -155,7 +155,7 @@ class TokenizingHook(Trainer):
 
 class DpoHooks(DPOTrainer):
     def with_reference_logps(self, rows: Dataset, compute: Callable[[Dataset], Dataset]) -> Dataset:
-        """`compute` is TRL's own work, which it caches by the rows' fingerprint."""
+        """`compute` runs TRL's own computation, which TRL caches by the rows' fingerprint."""
         raise NotImplementedError
 
     def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
@@ -190,12 +190,12 @@ class GrpoHooks(GRPOTrainer):
                 self._logs[name].extend(column)
 
     def end_reward_thread(self) -> None:
-        """GRPO awaits asynchronous rewards on a thread of its own."""
+        """Ends the thread on which GRPO awaits asynchronous rewards."""
         if self._has_async_funcs and not self.async_loop.is_closed():
             shutdown_event_loop_in_daemon(self.async_loop_thread, self.async_loop)
 
 
-# Patches, each for the time that a trainer takes to build
+# Patches that last only while a trainer is built
 
 
 def replacing_chat_detection(
@@ -211,7 +211,7 @@ def replacing_peft(
 
 
 def giving_grpo_its_reference(reference: PreTrainedModel | None) -> AbstractContextManager[object]:
-    """GRPO takes no reference model. It would load a copy by the model's name, and ignore the revision."""
+    """Hands GRPO `reference`. GRPO has no argument for it, and would load a copy by name, ignoring the revision."""
     return mock.patch(f"{GRPOTrainer.__module__}.create_model_from_path", lambda *_, **__: reference)
 
 
@@ -219,7 +219,7 @@ def giving_grpo_its_reference(reference: PreTrainedModel | None) -> AbstractCont
 
 
 def resolve_hub_kernels_with(make_resolver: Callable[[Any], object]) -> None:
-    """For the rest of the process. `make_resolver` gets the value of `trust_remote_code`."""
+    """Replaces the kernel resolver for the rest of the process. `make_resolver` is given `trust_remote_code`."""
     kernel_loading._get_hub_resolver = lambda *, trust_remote_code, local_files_only: make_resolver(trust_remote_code)
 
 
@@ -241,12 +241,12 @@ def interface_entries(value: object) -> dict[str, object] | None:
 
 
 def accelerate_states() -> list[dict[str, object]]:
-    """All instances of each of these classes have one dictionary as their `__dict__`."""
+    """Accelerate's singleton states. All instances of each of these classes share one dictionary as `__dict__`."""
     return [state._shared_state for state in (GradientState, AcceleratorState, PartialState)]
 
 
 def end_loader_processes(loaders: Iterable[DataLoader[Any] | None]) -> None:
-    """Left to the garbage collector, each persistent worker would miss its signal, and be waited for for 5 s."""
+    """Ends persistent workers. Under the garbage collector each would miss its signal, and cost a wait of 5 s."""
     for loader in loaders:
         if loader is not None and (iterator := loader.base_dataloader._iterator) is not None:
             iterator._shutdown_workers()

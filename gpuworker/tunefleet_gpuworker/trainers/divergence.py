@@ -1,4 +1,4 @@
-"""Notices that a run's numbers have ceased to be finite, without making a step wait for the device."""
+"""Notices a loss or probabilities that are no longer finite, without making a step wait for the device."""
 
 import math
 from collections import deque
@@ -13,7 +13,7 @@ import torch
 from tunefleet_common.errors import TunefleetError
 
 MOST_OVERFLOWS = 10
-"""Under fp16 the scaler skips a step that overflows. After so many such steps in a row, the run has diverged."""
+"""Under fp16 the scaler skips a step that overflows. After this many such steps in a row, the run has diverged."""
 CANNOT_SAMPLE = "its probabilities were not finite"
 
 
@@ -23,10 +23,10 @@ class Diverged(TunefleetError):
 
 @contextmanager
 def guarded_sampling() -> Iterator[list[torch.Tensor]]:
-    """Samples evenly where probabilities are NaN, and yields a list that gets a flag for each draw: whether any was.
+    """Makes sampling uniform where probabilities are NaN. Yields a list that gets one flag per draw, true for a NaN.
 
     On CUDA, sampling from NaN trips a device-side assert, which looks like a hardware fault and ends the process.
-    Sound probabilities give the same draws as ever.
+    Finite probabilities give the same draws as without the guard.
     """
     flags: list[torch.Tensor] = []
     multinomial = torch.multinomial
@@ -57,7 +57,7 @@ class _Reading:
 
 
 class LossWatch:
-    """Looks at each batch's own loss, which `logging_nan_inf_filter` hides from the logs."""
+    """Checks each batch's own loss, which `logging_nan_inf_filter` hides from the logs."""
 
     def __init__(self, has_scaler: bool) -> None:
         self.problem: str | None = None

@@ -49,7 +49,7 @@ class Resumable(compat.LoopHooks):
         self._pause, self._saved = pause, saved
         self.user_callbacks.attach(self.callback_handler)
         self.is_over = False
-        """True at the last pause, after which `train` only sums up."""
+        """True at the last pause, after which `train` only logs its summary."""
         self.seconds_trained = 0.0
         self.saved_at: int | None = None
         """The last step at which plain TRL would have saved a checkpoint."""
@@ -74,7 +74,7 @@ class Resumable(compat.LoopHooks):
     def _after_callbacks_began(self) -> None:
         self.user_callbacks.after_begin()
         if saved := self._saved:
-            self._saved = None  # Lets go of the mapped file.
+            self._saved = None  # Releases the mapped file.
             self._restore(saved)
 
     def before_epoch(self, epoch: int, batches_in_epoch: int) -> int:
@@ -137,7 +137,8 @@ class Resumable(compat.LoopHooks):
         self.seconds_trained = loop.seconds_trained
         self.count_speeds_from_step_zero()
         if self.args.dataloader_persistent_workers:
-            # Starting a loader's workers draws a seed. Persistent workers had been started, and will not draw again.
+            # Starting a loader's workers draws a seed. The original run started its persistent workers only once, so
+            # start them before the generators are restored.
             iter(self.callback_handler.train_dataloader.base_dataloader)
             if loop.has_eval_workers:
                 iter(self.get_eval_dataloader().base_dataloader)
@@ -191,9 +192,9 @@ class Resumable(compat.LoopHooks):
     def get_resumed_dataloader(self, loader: DataLoaderShard, batches_done: int) -> Iterator[object]:
         """The epoch's iterator as it was after `batches_done` batches.
 
-        Accelerate collates one batch ahead, and a collator may draw random numbers. So the last fetch is made again,
-        with the generators that it had. A loader's processes have generators of their own. Only collating every batch
-        brings those generators back to where they were.
+        Accelerate collates one batch ahead, and a collator may draw random numbers. So the last fetch is repeated, with
+        the generators as they were then. A loader's processes have generators of their own, which can be brought back
+        only by collating every batch.
         """
         rng, position = get_rng(), self._position
         skipped = 0 if self.args.dataloader_num_workers else max(batches_done - 2, 0)

@@ -1,4 +1,4 @@
-"""Users' callbacks, which must not notice that their run has been rebuilt from a snapshot."""
+"""Saves and restores users' callbacks, so that they do not notice that their run has been rebuilt from a snapshot."""
 
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
@@ -64,7 +64,7 @@ class UserCallbacks:
         self._handler = handler
 
     def rejoin(self) -> None:
-        """Called when the rebuilt run has come to where the snapshot was taken."""
+        """Restores and re-adds the callbacks, once the rebuilt run has reached the point of the snapshot."""
         for callback, state in zip(self._callbacks, self._saved or [], strict=self._saved is not None):
             for name, value in state.attributes.items():
                 setattr(callback, name, value)
