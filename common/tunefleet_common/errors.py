@@ -30,7 +30,7 @@ class FleetError(TunefleetError):
 
 @dataclass(frozen=True)
 class Fault:
-    """One thing that is wrong with a spec. `config` is the entry of `configs` under which it showed."""
+    """One thing that is wrong with a spec. `config` is the index of the entry of `configs` that has the fault."""
 
     path: KeyPath
     message: str
@@ -41,7 +41,7 @@ class Fault:
 
 
 class SpecError(InputError):
-    """All that is wrong with a spec, each fault once. Of very many, it holds the first."""
+    """Lists a spec's distinct faults, up to `MAX_FAULTS`."""
 
     def __init__(self, faults: Iterable[Fault]) -> None:
         distinct: dict[str, Fault] = {}
@@ -67,12 +67,12 @@ def excerpt(value: object) -> str:
 
 
 def suggest(word: object, known: Iterable[str], noun: str = "keys", otherwise: str = "") -> str:
-    """A sentence that offers the nearest known word, or else one that lists the known ones, and `otherwise`."""
+    """A sentence that suggests the nearest known word. With no near word, lists all and appends `otherwise`."""
     return _suggestion(shortened(str(word)), tuple(sorted(known)), noun, otherwise)
 
 
 def suggest_block(key: object, known: Iterable[str]) -> str:
-    """For a key at the top of a spec, where people also put the libraries' fields."""
+    """Like `suggest`, for a top-level key of a spec, where users also misplace TRL's and PEFT's fields."""
     name = shortened(str(key))
     return suggest(key, known, otherwise=f" Write a field of TRL's as args.{name}, and one of PEFT's as lora.{name}.")
 

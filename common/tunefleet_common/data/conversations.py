@@ -1,4 +1,4 @@
-"""The values that a trainer reads: plain text, or chat messages in TRL's or ShareGPT's form."""
+"""Parses the values that a trainer reads: plain text, or chat messages in TRL's or ShareGPT's form."""
 
 import json
 from typing import Any
@@ -22,7 +22,7 @@ _SHAREGPT_ROLES = {
 
 
 class RowError(InputError):
-    """What is wrong with one row. The caller knows where the row is, and adds that."""
+    """An error in one row. The caller adds the row's position to the message."""
 
 
 def is_too_deep(row: dict[str, Any]) -> bool:
@@ -69,21 +69,19 @@ def _as_message(name: str, message: Any) -> dict[str, Any]:
     if not has_body or not isinstance(message.get("role"), str):
         raise RowError(f"'{name}' holds {_excerpt(message)}. Give each message a 'role' and a 'content'.")
     role = message["role"].lower()
-    return (
-        message | {"role": _SHAREGPT_ROLES[role]}
-        if role in ("human", "gpt", "user", "assistant", "system")
-        else message
-    )
+    if role in ("human", "gpt", "user", "assistant", "system"):
+        return message | {"role": _SHAREGPT_ROLES[role]}
+    return message
 
 
 def split_answer(messages: Messages) -> tuple[Messages, Messages]:
-    """What comes before the last assistant turn, and that turn, if there is one."""
+    """Splits the messages into the prompt and the last assistant turn, if there is such a turn."""
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return (messages[: turns[-1]], [messages[turns[-1]]]) if turns and turns[-1] else (messages, [])
 
 
 def as_text(value: str | Messages) -> str:
-    """The same for plain text and for a message that wraps it."""
+    """The content as text. Plain text and a message that wraps the same text give the same result."""
     return value if isinstance(value, str) else "\n".join(str(message.get("content")) for message in value)
 
 

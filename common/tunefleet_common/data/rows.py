@@ -1,4 +1,4 @@
-"""Gives users' rows the shape that their trainer expects, or says why a row cannot have it."""
+"""Converts users' rows to the shape that their trainer expects, or says why a row cannot be converted."""
 
 import functools
 import json
@@ -32,7 +32,7 @@ _NEEDS = {
 
 
 def fold(name: str) -> str:
-    """A column's name, whatever its letter case and spacing."""
+    """Normalizes the letter case and the spacing of a column's name."""
     return re.sub(r"[\s_-]+", "_", name.strip()).lower()
 
 
@@ -40,7 +40,7 @@ def fold(name: str) -> str:
 class Shape:
     trainer: str
     columns: tuple[tuple[str, str], ...] = ()
-    """TRL's name and the data's name."""
+    """Pairs of a column's name in TRL and its name in the data."""
     chat: bool = False
     text_field: str = "text"
     lenient: bool = False
@@ -53,11 +53,11 @@ class Shape:
 
     @property
     def expected(self) -> frozenset[str]:
-        """Names by which a header can be recognized."""
+        """The column names by which a header row can be recognized."""
         return KNOWN_COLUMNS | {self.text_field} | {source for _, source in self.columns}
 
     def checker(self) -> Callable[[str, DataRow], DataRow]:
-        """A function that shapes one source's rows in turn. It takes where each is, which an error then names."""
+        """Returns a function that shapes one source's rows in turn. Its errors name the row's position, `where`."""
         first = None
 
         def check(where: str, row: DataRow) -> DataRow:
@@ -92,17 +92,17 @@ class Shape:
         return row
 
     def columns_read(self, row: DataRow) -> tuple[str, ...]:
-        """The columns that the trainer takes from this row; none if it is of no known form."""
+        """The columns that the trainer reads from this row. Empty if the row has no known form."""
         for form in _FORMS[self.trainer]:
             form = (self.text_field,) if form == ("text",) else form
             if all(name in row for name in form):
                 return form
             if form[0] == "prompt" and "prompt" in row:
-                break  # TRL goes by the prompt if there is one.
+                break  # TRL uses the prompt column whenever a row has it.
         return ()
 
     def _translate(self, row: DataRow) -> None:
-        """Turns ShareGPT and Alpaca into TRL's own forms, which stay as they are."""
+        """Converts ShareGPT and Alpaca rows to TRL's forms, in place. Rows in TRL's forms stay unchanged."""
         if "prompt" in row or (self.trainer == "sft" and self.columns_read(row)):
             return
         if name := next((name for name in ("messages", "conversations", "conversation") if name in row), None):
@@ -120,7 +120,7 @@ class Shape:
                 if isinstance(row.get(side), str):
                     row[side] = [{"role": "assistant", "content": row[side]}]
             if self.trainer == "grpo" and answer and "reference" not in row:
-                # TRL gives rewards every column but one that is named `completion`.
+                # TRL passes every column to the reward functions, except a column named `completion`.
                 row["reference"] = as_text(answer)
         elif "instruction" in row:
             parts = [as_content("instruction", row.pop("instruction")), row.pop("input", None)]
@@ -156,7 +156,7 @@ class Shape:
             raise RowError(f"{' and '.join(read)} mix plain text with chat messages. Set data.chat to true.")
 
     def prompt_of(self, row: DataRow) -> str:
-        """What a shaped row asks, the same whether it is plain text or chat."""
+        """A shaped row's prompt as text, which is the same for a plain row and for a chat row."""
         read = self.columns_read(row)
         if read in ((), ("input_ids",)):
             return json.dumps(row, default=str)
@@ -173,7 +173,10 @@ def _form(read: tuple[str, ...], plain: bool) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _renaming(shape: Shape, names: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Each new name with the old one. If the expected names are there in another spelling, all are respelt."""
+    """Pairs each column's new name with its old name.
+
+    If the expected columns are present only in another spelling, all names are normalized.
+    """
     spelt = {name: name for name in names}
     expected = {fold(name): name for name in sorted(shape.expected, key=lambda name: name not in KNOWN_COLUMNS)}
     wanted = [source for _, source in shape.columns]

@@ -23,14 +23,14 @@ NEEDED_MODELS = "tunefleet:needed-models"
 KEPT_SWEEPS = "tunefleet:kept-sweeps"
 """A set of the sweeps that have not been deleted."""
 LOOKUPS = "tunefleet:lookups"
-"""A list of questions about models and data sets, for any host to answer."""
+"""A list of `Lookup` requests about models and data sets, which any host may answer."""
 CONTROLLER_LOCK = "tunefleet:controller"
 FLEET_ID = "tunefleet:id"
-"""Made with the records, so that a fleet whose Redis was emptied never issues one of its old leases again."""
+"""Created with the records, so that a fleet whose Redis was emptied never reissues an old lease."""
 STORE_TAKEN = "tunefleet:store-taken"
-"""Equal to the lock once the controller has marked its store with the fleet's id."""
+"""Holds the value of CONTROLLER_LOCK once the controller has marked its store with the fleet's id."""
 HOST_NAMES = "tunefleet:host-names"
-"""A hash from a machine's name to the first host that went by it."""
+"""A hash from a machine's name to the first host that used the name."""
 
 CHUNK_TASK = "tunefleet.chunk"
 RELEASED, STILL_WRITING = "1", "writing"
@@ -65,7 +65,7 @@ def restart_key(session: str) -> str:
 
 
 def released_key(worker: str) -> str:
-    """Set once a leaving worker takes no more steps: to STILL_WRITING, and to RELEASED when it holds no lease."""
+    """Set once a leaving worker takes no more steps: to STILL_WRITING, then to RELEASED when no lease is left."""
     return f"tunefleet:released:{worker}"
 
 
@@ -74,16 +74,16 @@ def queue_name(worker: str) -> str:
 
 
 def connect(url: str, *, patient: bool = False) -> Any:
-    """A client that answers in text. A `patient` one waits for Redis for as long as it is down.
+    """A Redis client that returns text. A `patient` client retries for as long as Redis is down.
 
-    A retried write can land twice, so a patient client is only for writes that may be repeated.
+    A retried write can be applied twice, so use a patient client only for idempotent writes.
     """
     retry = Retry(ExponentialBackoff(cap=1, base=0.05), retries=-1 if patient else 0)
     try:
         redis = Redis.from_url(url, decode_responses=True, retry=retry)
         options = redis.connection_pool.connection_kwargs
-        redis.connection_pool.connection_class(**options)  # It connects to nothing, but refuses unknown options.
-    except (ValueError, TypeError, RedisError):  # Their messages may quote a part of the password.
+        redis.connection_pool.connection_class(**options)  # Opens no connection, but rejects unknown options.
+    except (ValueError, TypeError, RedisError):  # The original message may quote a part of the password.
         raise InputError(
             "TUNEFLEET_REDIS_URL is not a Redis URL. Write it as redis://:PASSWORD@HOST:6379/0, "
             "rediss://:PASSWORD@HOST:6380/0?ssl_ca_certs=FILE or unix://PATH, and percent-encode any / ? # or @ in a "
@@ -96,7 +96,7 @@ def connect(url: str, *, patient: bool = False) -> Any:
 
 
 def ping(redis: Any) -> bool:
-    """Raises an InputError for what waiting cannot mend, and a RedisError if Redis does not answer."""
+    """Raises an InputError for a wrong login or certificate, and a RedisError if Redis does not answer."""
     try:
         return redis.ping()
     except AuthenticationError:
@@ -115,7 +115,7 @@ def send(redis: Any, report: Report) -> None:
 
 
 def _for_celery(url: str) -> dict[str, Any]:
-    """The settings with which Celery connects as redis-py does. Left to itself, it would verify no certificate."""
+    """Settings that make Celery connect as redis-py does. By default Celery verifies no certificate."""
     parts = parse_url(url)
     login = f"{quote(parts.get('username', ''), '')}:{quote(parts['password'], '')}@" if "password" in parts else ""
     if "path" in parts:
@@ -141,9 +141,9 @@ def celery_app(url: str) -> Celery:
         broker_transport_options={"visibility_timeout": 30 * 24 * 3600},
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
-        # A new child imports the training stack before it answers, and Celery's default allows it 4 s.
+        # A new child imports the training stack before it answers, and Celery's default timeout is 4 s.
         worker_proc_alive_timeout=600,
-        worker_send_task_events=True,  # Flower would turn them on only after it has missed some.
+        worker_send_task_events=True,  # Flower would turn events on only after missing the first few.
         worker_hijack_root_logger=False,
         worker_redirect_stdouts=False,
     )

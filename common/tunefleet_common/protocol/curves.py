@@ -1,4 +1,4 @@
-"""A metric's values over a run, thinned out for drawing."""
+"""Packs a metric's values over a run into bytes, and downsamples them for drawing."""
 
 import math
 import struct
@@ -20,7 +20,7 @@ class Curve(BaseModel):
 
 
 def pack(rows: Iterable[Row]) -> dict[str, bytes]:
-    """Each metric's points. Those of later rows can be appended, even of steps that it has."""
+    """Packs each metric's points. Later rows' points can be appended to the result, even for repeated steps."""
     points: dict[str, list[bytes]] = {}
     for row in rows:
         for name, value in row.curves.items():
@@ -29,12 +29,15 @@ def pack(rows: Iterable[Row]) -> dict[str, bytes]:
 
 
 def thinned(run: int, packed: bytes, most: int, first: float = 0, last: float = math.inf) -> Curve:
-    """About `most` of the points between two steps: each stretch's lowest and highest, so that no spike is lost."""
+    """Downsamples the points between the steps `first` and `last` to about `most` points.
+
+    Each bucket keeps its lowest and its highest point, so that no spike is lost.
+    """
     import numpy
 
     latest_first = numpy.frombuffer(packed, "<f8").reshape(-1, 3)[::-1]
     steps, places = numpy.unique(latest_first[:, 0], return_index=True)
-    # One more on each side, so that the line reaches the edges.
+    # Keep one more point on each side, so that the curve reaches the chart's edges.
     points = latest_first[places[max(0, steps.searchsorted(first) - 1) : steps.searchsorted(last, "right") + 1]]
     if (count := len(points)) > most:
         size = math.ceil(2 * count / most)

@@ -1,4 +1,8 @@
-"""A ticket stands for the token in a link, which may end up in a log. It only logs a browser in, and it expires."""
+"""Signs and checks the tickets in the dashboard's login links.
+
+A link may end up in a log, so it carries a ticket in place of the API token. A ticket only logs a browser in, and
+expires.
+"""
 
 import hmac
 import time
@@ -11,7 +15,7 @@ def _signed(token: str, expiry: str) -> str:
 
 
 def login_link(url: str, token: str) -> str:
-    """A browser sends nothing that follows the `#`."""
+    """The ticket is in the URL's fragment, which a browser does not send to the server."""
     return f"{url.rstrip('/')}/#login={_signed(token, str(int(time.time()) + _VALID_SECONDS))}"
 
 

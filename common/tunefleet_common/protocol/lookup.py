@@ -1,6 +1,6 @@
 """Checks that a model or a Hub data set exists, and finds the revision to pin it to.
 
-The workers' folders and HF_TOKEN are the ones that count, so the controller asks a worker host through Redis.
+The answer depends on the workers' folders and HF_TOKEN, so the controller asks a worker host through Redis.
 """
 
 import json
@@ -35,7 +35,7 @@ def _marker(lookup: Lookup) -> str:
 
 def _look_in_folder(lookup: Lookup, cache_dir: Path) -> Answer:
     folder, marker = Path(lookup.name), _marker(lookup)
-    if not os.path.isdir(folder):  # noqa: PTH112 - pathlib raises for a path that is too long, or closed to us.
+    if not os.path.isdir(folder):  # noqa: PTH112 - pathlib raises for a path that is too long or not permitted.
         return Answer(problem=f"the workers see no folder {shortened(lookup.name)}. Give a folder or a Hub name.")
     has_marker, has_adapter = (os.access(folder / name, os.R_OK) for name in (marker, "adapter_config.json"))
     if lookup.kind == "model" and has_adapter and not has_marker:
@@ -62,7 +62,7 @@ def _ask_the_hub(lookup: Lookup) -> Answer:
             lookup.name, "config.json" if lookup.kind == "tokenizer" else _marker(lookup), revision=lookup.revision
         )
         return Answer(revision=Path(file).parent.name)
-    except Exception as error:  # noqa: BLE001 - The Hub's errors share no base, and each is the answer.
+    except Exception as error:  # noqa: BLE001 - The Hub's errors share no base class.
         reason = " ".join(str(error.__cause__ or error).split("\n\n")[0].split())
         at = f" at revision '{lookup.revision}'" if lookup.revision else ""
         return Answer(
@@ -75,7 +75,7 @@ def ask_a_host(redis: Any, lookup: Lookup) -> Answer:
     reply_to = f"tunefleet:answer:{secrets.token_hex(8)}"
     seconds = _READING_SECONDS if lookup.is_local else _ANSWER_SECONDS
     for turn in range(seconds // broker.BLOCK_SECONDS):
-        if turn % _TURNS_PER_QUESTION == 0:  # The host that took it may have been cut off.
+        if turn % _TURNS_PER_QUESTION == 0:  # Ask again: the host that took the request may be cut off.
             redis.rpush(broker.LOOKUPS, json.dumps([reply_to, lookup.model_dump()]))
         if reply := redis.blpop(reply_to, broker.BLOCK_SECONDS):
             return Answer.model_validate_json(reply[1])
@@ -84,7 +84,7 @@ def ask_a_host(redis: Any, lookup: Lookup) -> Answer:
 
 
 def answer_next(redis: Any, cache_dir: Path) -> None:
-    """Answers one question, if one comes within the blocking time."""
+    """Answers one lookup, if a lookup arrives within `broker.BLOCK_SECONDS`."""
     if question := redis.blpop(broker.LOOKUPS, broker.BLOCK_SECONDS):
         reply_to, lookup = json.loads(question[1])
         answer = look_up(Lookup.model_validate(lookup), cache_dir).model_dump_json()

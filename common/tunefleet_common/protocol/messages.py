@@ -1,4 +1,4 @@
-"""What the controller and the workers tell each other. All of it travels as JSON."""
+"""The messages between the controller and the workers, which all travel as JSON."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -38,7 +38,7 @@ class Logged(Message):
 class Saved(Message):
     """A run's state in a file: a snapshot in `host`'s shared memory or, with no host, a checkpoint in the store.
 
-    A checkpoint has the `id` of the snapshot that it is a copy of.
+    A checkpoint has the `id` of the snapshot that it was copied from.
     """
 
     id: str
@@ -48,11 +48,11 @@ class Saved(Message):
     bytes: int
     checksum: str
     logged: Logged = Logged()
-    """What the run shows if it falls back to this state. The controller fills it in when it commits the state."""
+    """The metrics to show if the run falls back to this state. The controller fills them in at the commit."""
 
 
 class SnapshotEntry(Message):
-    """A line of the snapshot registry, from which each host's janitor learns what to keep and to copy."""
+    """An entry of the snapshot registry, which tells each host's janitor which snapshots to keep and to copy."""
 
     run: RunKey
     snapshot: Saved
@@ -76,7 +76,7 @@ class Row(Message):
     values: Values
     samples: list[Sample] = []
     throughput: Values = {}
-    """What the worker measured. It is kept apart from `values`, which are those of plain TRL."""
+    """The worker's own measurements. They are kept apart from `values`, which match plain TRL's logs."""
 
     @property
     def curves(self) -> Values:
@@ -90,47 +90,47 @@ class ChunkSpan(Message):
     first_step_at: float
     last_step_at: float
     ended_at: float | None = None
-    """When its evaluation, its snapshot and any model were done."""
+    """When the chunk's evaluation, snapshot and any model were done."""
     step_seconds: float = 0
     eval_seconds: float = 0
 
 
 Purpose = Literal["train", "evaluate", "estimate"]
-"""What a sweep's runs are for. Those that only evaluate or are only timed end after one task."""
+"""What a sweep's runs are for. A run that only evaluates or is only timed ends after one task."""
 
 
 class ChunkTask(Message):
-    """Go on from `state`, or from the start, to the end of the next chunk or the next rung."""
+    """Tells a worker to train a run from `state`, or from the start, to the next chunk end or pruning rung."""
 
     lease: str
     turn: int
-    """How many tasks the run has had, with this one."""
+    """How many tasks the run has had, including this task."""
     purpose: Purpose
     run: RunKey
     config: RunConfig
     chunks: int
     rungs: list[float]
-    """Shares of the run at which it is evaluated and handed back."""
+    """Fractions of the run's steps at which the worker evaluates the run and hands it back."""
     judged_at_evaluations: bool
-    """Hand it back after each evaluation, so that where it is pruned does not depend on timing."""
+    """Hand the run back after each evaluation, so that the step at which it is pruned does not depend on timing."""
     cadence: Cadence
     state: Saved | None
     weights: Saved | None
-    """Without a `state`, the run starts from the weights in this."""
+    """Without a `state`, the run starts from the weights in this checkpoint."""
     only_model: bool
     """Train nothing, and write the model at `state`, where the run was stopped."""
     baseline: Values | None
-    """The evaluation at step 0, if a run with the same start has made it."""
+    """The evaluation at step 0, if a run with the same `RunConfig.start_key` has already been evaluated there."""
     evict: list[RunKey]
     """Runs that the worker holds live, but that have moved on or ended."""
     needs_whole_gpu: bool = Field(validation_alias=AliasChoices("needs_whole_gpu", "alone"))  # Its name in format 1.
-    """The run has lacked memory, so the worker keeps no other beside it."""
+    """Set after an out-of-memory error: the worker evicts all other runs first."""
     unsaved_state: str | None = None
-    """The id of a state that this worker is still writing. The run goes on from that one, in the worker's memory."""
+    """The id of a state that this worker is still writing. The run continues from that state, in memory."""
     must_write_alone: bool = False
     """Write the snapshot before taking another task."""
     is_evaluated: bool = False
-    """Whether the run has been evaluated at `state`. If not, a task that only writes its model evaluates it too."""
+    """Whether the run has been evaluated at `state`. If not, an `only_model` task also evaluates the run."""
     model: str | None = None
     """The location of the model that a task of `tunefleet evaluate` scores."""
 
@@ -149,25 +149,25 @@ class WorkerInfo(Message):
 
 
 class Holdings(Message):
-    """What a worker has in memory: its live runs with the state that each stands at, and its base model."""
+    """What a worker has in memory: its live runs, each with the id of its current state, and its base model."""
 
     live: list[tuple[RunKey, str]] = []
     base: str | None = None
 
 
 class Heartbeat(Message):
-    """`pid` is the process that trains, and None while one is starting. `lease` is what it is busy with."""
+    """`pid` is the training process, or None while that process starts. `lease` is the current task's lease."""
 
     type: Literal["heartbeat"] = "heartbeat"
     worker: WorkerInfo
     pid: int | None
     lease: str | None = None
     saving: str | None = None
-    """The oldest lease that it works on, which is an earlier one while that one's snapshot is written."""
+    """The worker's oldest open lease. This is an earlier task's lease while that task's snapshot is written."""
     memory: int = 0
-    """Its GPU's, in bytes."""
+    """The memory of the worker's GPU, in bytes."""
     problem: str | None = None
-    """Why the device has failed the test that comes before any work."""
+    """Why the device failed its start-up test."""
 
 
 class Leaving(Message):
@@ -183,7 +183,7 @@ class Left(Message):
 
 
 class HostAlive(Message):
-    """From a host's supervisor. Its snapshots are sound and can be checkpointed, even if its workers are silent."""
+    """Sent by a host's supervisor. The host's snapshots can be checkpointed, even if its workers are silent."""
 
     type: Literal["host_alive"] = "host_alive"
     host: str
@@ -215,7 +215,7 @@ class Progress(Message):
 
 
 class StateSaved(Message):
-    """A snapshot from the middle of a chunk, which goes on. A checkpoint of it is due."""
+    """A snapshot was written within a chunk, because a checkpoint is due. The chunk continues."""
 
     type: Literal["state_saved"] = "state_saved"
     lease: str
@@ -223,7 +223,7 @@ class StateSaved(Message):
 
 
 class ModelWritten(Message):
-    """A model from before the run's end. Of those that come with a `keep`, only the latest so many are kept."""
+    """A model was written before the run's end. Of the models reported with `keep`, only the last `keep` stay."""
 
     type: Literal["model_written"] = "model_written"
     lease: str
@@ -243,7 +243,7 @@ class StepsDone(Message):
 
 
 class ChunkDone(Message):
-    """The task is over. `state` is None if it took no step, and `model` is set if the run is at its end."""
+    """The task is over. `state` is None if the task took no step. `model` is set if the run is at its end."""
 
     type: Literal["chunk_done"] = "chunk_done"
     lease: str
@@ -306,7 +306,7 @@ class Lookup(Message):
 
     @property
     def is_local(self) -> bool:
-        """Whether it names files on the workers, which are pinned by their contents."""
+        """Whether the lookup names files on the workers, which are pinned by their contents."""
         return self.kind == "module" or (self.kind != "dataset" and self.name.startswith("/"))
 
 
@@ -316,7 +316,7 @@ class Answer(Message):
 
 
 class CheckReport(Message):
-    """What came of trying a spec's data and functions."""
+    """The result of checking a spec's data and functions."""
 
     lines: list[str]
     warnings: list[str]

@@ -1,4 +1,4 @@
-"""What users are told about the fleet, its sweeps and their runs."""
+"""The views of the fleet, its sweeps and their runs that the API returns and the store keeps."""
 
 import math
 import operator
@@ -13,16 +13,16 @@ from tunefleet_common.spec.config import Start
 
 RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
 StoppedBy = Literal["user", "sweep", "spec", "parent"]
-"""`user` is an order for this very run, and `sweep` one for all."""
+"""`user` means that a user stopped this particular run, and `sweep` that the whole sweep was stopped."""
 SweepState = Literal["waiting", "running", "stopped", "finished"]
 
 
 _BY_ID = "."
-"""No sweep's name begins with it."""
+"""The prefix of a reference by id. No sweep's name begins with a dot."""
 
 
 def reference_to(sweep_id: str) -> str:
-    """Stands wherever a sweep's name does, and means the same sweep after another has taken that name."""
+    """A reference that is accepted wherever a sweep's name is, and stays valid if another sweep takes the name."""
     return _BY_ID + sweep_id
 
 
@@ -31,8 +31,10 @@ def referred_id(name: str) -> str | None:
 
 
 def badness(score: float | None, direction: str) -> float:
-    """Lower is better, and no score is the worst."""
-    return math.inf if score is None else score if direction == "min" else -score
+    """A sort key for scores: lower is better, and a missing score is the worst."""
+    if score is None:
+        return math.inf
+    return score if direction == "min" else -score
 
 
 class RunHistory(BaseModel):
@@ -68,15 +70,15 @@ class RunView(BaseModel):
     score: float | None
     """The first objective's latest value."""
     scores: Values
-    """That of each objective."""
+    """Each objective's latest value."""
     pareto: bool = False
-    """With several objectives: whether no run is as good in all of them and better in one."""
+    """With several objectives: whether the run is on the Pareto front."""
     evaluated_step: int | None = None
-    """The step of its latest evaluation."""
+    """The step of the run's latest evaluation."""
     baseline: float | None
     """The objective's value at step 0."""
     curve: list[float]
-    """The training loss so far, thinned out."""
+    """The training loss so far, downsampled."""
     seconds_left: float | None
     """The time on a worker that the run still needs."""
     worker: str | None
@@ -85,15 +87,15 @@ class RunView(BaseModel):
     """Each version of torch and kind of device that the run has trained on."""
     stopped_by: StoppedBy | None = None
     reason: str | None
-    """Why it was stopped or pruned, or how it diverged."""
+    """Why the run was stopped or pruned, or how it diverged."""
     error: str | None
     bad_input: bool
     """Whether `error` lies in the spec or the data."""
     model: str | None
     models: dict[int, str]
-    """Every model that it has, by step."""
+    """All of the run's models, by step."""
     saving: bool
-    """Whether the model of the step at which it stopped is still to be written or scored."""
+    """Whether a worker has yet to write or score the model at the step where the run stopped."""
     history: list[Values] | None = None
     chunks: list[ChunkSpan] | None = None
     samples: list[Sample] | None = None
@@ -135,9 +137,9 @@ class SweepView(BaseModel):
     best: int | None = None
     warnings: list[str]
     paused: str | None = None
-    """Why it cannot go on for now. It goes on by itself once that has passed."""
+    """Why the sweep cannot continue for now. The sweep resumes by itself once the cause has passed."""
     waits_for: list[str] = []
-    """The sweeps that must end before some of its runs can start."""
+    """The parent sweeps that must end before some of this sweep's runs can start."""
     trials_left: int
     """Runs that the search has yet to add."""
     runs: list[RunView]
@@ -167,7 +169,7 @@ class SweepView(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def seconds_left(self) -> float | None:
-        """A run that has not begun is taken to need as long as the others do on average."""
+        """The estimated time left. A run that has not begun is assumed to take the other runs' average time."""
         active = [run for run in self.runs if run.state in ("waiting", "running")]
         whole = [
             run.seconds_left / (1 - run.step / run.total_steps)
@@ -183,7 +185,7 @@ class SweepView(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def leader(self) -> int | None:
-        """The run with the best score in any state. It is `best`, unless a run that has not completed is ahead."""
+        """The run with the best score in any state. Equals `best`, unless a run that has not completed is ahead."""
         able = [run for run in self.runs if run.may_win and (run.step or run.id == self.best)]
         leader = min(able, key=lambda run: (self._badness(run.score), run.id != self.best, run.rank), default=None)
         return leader.id if leader else None
@@ -191,10 +193,12 @@ class SweepView(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def notices(self) -> list[str]:
-        """What to know about the best run before using it. These go wherever the best run is shown."""
+        """Caveats about the best run, to be shown wherever the best run is shown."""
         if self.best is None:
             return []
-        best, leader, notices = self.run(self.best), self.run(self.leader or self.best), []
+        best = self.run(self.best)
+        leader = self.run(self.leader or self.best)
+        notices = []
         if leader is not best:
             rule = "completed runs come first" if best.state == "completed" else "pruning has ended that one"
             notices.append(
@@ -213,7 +217,7 @@ class SweepView(BaseModel):
         return badness(score, self.objective[self.metric])
 
     def ranking(self) -> list[RunView]:
-        """Completed runs first, pruned ones late and broken ones last, each group from the best score on."""
+        """Sorts the runs: completed, then unfinished, pruned, diverged and failed. Each group starts with its best."""
         groups = {"completed": 0, "pruned": 2, "diverged": 3, "failed": 4}
 
         def place(run: RunView) -> tuple[float, ...]:
@@ -262,7 +266,7 @@ class WorkerView(BaseModel):
     sweep: str | None
     run: int | None
     set_aside: str | None = None
-    """Why it gets no tasks for now."""
+    """Why the worker gets no tasks for now."""
 
     @property
     def activity(self) -> str:

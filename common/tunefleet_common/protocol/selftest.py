@@ -15,7 +15,7 @@ TIMING_TURNS = 3
 
 
 class PlainOutcome(BaseModel):
-    """What plain TRL made of a case. As in the fleet's history, a value that is not finite is stored as None."""
+    """The result of training a case with plain TRL. As in the fleet's history, a non-finite value is None."""
 
     history: list[dict[str, Any]] = []
     final_evaluation: dict[str, Any] | None = None
@@ -32,7 +32,7 @@ class PlainTimes(BaseModel):
 
 @dataclass(frozen=True)
 class PlainFolder:
-    """The work of plain TRL on one device. The client writes the specs, and the worker's package all the rest."""
+    """The files of plain TRL's runs on one device. The client writes the specs, and the worker package the rest."""
 
     root: Path
 
@@ -69,7 +69,7 @@ class PlainFolder:
 
 
 def print_note(**values: Any) -> None:
-    """From within a run on the fleet, for `read_notes` to find in the run's log."""
+    """Prints values from within a run on the fleet, for `read_notes` to find in the run's log."""
     print(f"\nselftest note: {json.dumps(values)}", flush=True)
 
 

@@ -17,7 +17,7 @@ from tunefleet_common.system.processes import worker_program
 
 PACKAGED = Path(__file__).with_name("catalogs")
 _LAYOUT = 1
-"""Raised when `config_fields.py` prints something new, so that a cached catalog is read again."""
+"""Increase this when `config_fields.py` prints something new, so that cached catalogs are rebuilt."""
 
 _KINDS = {
     "bool": "true or false",
@@ -63,7 +63,7 @@ _REMOVED = {
     "no_cuda": "Leave it out; the fleet sets the device.",
 }
 
-# What other tools call a field. Going by the spelling would suggest another.
+# Other tools' names for fields. A suggestion by spelling alone would pick the wrong field.
 _OTHER_NAMES = {
     "lr": "learning_rate", "batch_size": "per_device_train_batch_size",
     "train_batch_size": "per_device_train_batch_size", "eval_batch_size": "per_device_eval_batch_size",
@@ -71,7 +71,7 @@ _OTHER_NAMES = {
     "rank": "r", "lora_rank": "r", "lora_r": "r", "alpha": "lora_alpha", "dropout": "lora_dropout",
 }  # fmt: skip
 
-# Values that TRL accepts at first and then trips over, or trains nothing with.
+# Fields for which TRL accepts a value out of range, and then fails later or trains nothing.
 _POSITIVE = {
     "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps",
     "num_train_epochs", "max_length", "r", "num_generations", "num_iterations", "max_completion_length",
@@ -97,7 +97,7 @@ def catalog_name() -> str:
 
 
 def read_fields() -> bytes:
-    """Asks the installed libraries, in a subprocess. This takes seconds."""
+    """Reads the fields from the installed libraries, in a subprocess. This takes seconds."""
     result = subprocess.run(worker_program("trainers.config_fields"), capture_output=True)
     if result.returncode:
         raise FleetError(f"TRL cannot be imported:\n{result.stderr.decode(errors='replace')[-2000:]}")
@@ -105,7 +105,7 @@ def read_fields() -> bytes:
 
 
 def load_catalog(cache_dir: Path) -> Catalog:
-    """The package comes with the catalog of the tested versions. That of any others is read once, and cached."""
+    """Loads the packaged catalog of the tested versions. For other versions, a catalog is built once and cached."""
     if not (path := PACKAGED / catalog_name()).exists():
         with FileLock((path := cache_dir / "fields" / path.name).with_suffix(".lock")):
             if not path.exists():
@@ -148,7 +148,7 @@ def _mismatch(value: Any, field: FieldInfo) -> str | None:
 
 
 def _unusable(key: str, value: Any) -> str | None:
-    """For a value of the right type."""
+    """Why a value of the right type still cannot be used, or None."""
     if key == "optim" and value not in optimizers.EXACT:
         reason = optimizers.REFUSED.get(value, "it is not known to go on exactly from a snapshot. Use another")
         return f"the fleet cannot train with {value}, because {reason}."

@@ -11,5 +11,5 @@ def progress(step: int, total_steps: int, chunks: int) -> float:
 
 
 def chunk_end(step: int, total_steps: int, chunks: int) -> int:
-    """Where the chunk that goes on from `step` ends: chunk k of n ends at ceil(k * total / n)."""
+    """The last step of the chunk that continues from `step`: chunk k of n ends at ceil(k * total / n)."""
     return -(-(chunks_done(step, total_steps, chunks) + 1) * total_steps // min(chunks, total_steps))

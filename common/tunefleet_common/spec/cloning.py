@@ -1,4 +1,4 @@
-"""A clone's configuration: its parent's, with some values changed."""
+"""Builds a clone's configuration from its parent's, and checks what a warm clone may change."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from tunefleet_common.spec.plan import RUN_KEYS, SweepSettings, flat_by_content,
 from tunefleet_common.spec.size_limits import require_bounded
 
 _SAME_SHAPE = {"lora.lora_dropout", "lora.lora_alpha", "lora.alpha_pattern", "lora.use_rslora"}
-# They decide which rows a step holds, or what the optimizer keeps.
+# Arguments that decide which rows a step holds, or what state the optimizer keeps.
 _POSITION_ARGS = {
     "per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "generation_batch_size",
     "steps_per_generation", "num_iterations", "packing", "packing_strategy", "train_sampling_strategy",
@@ -28,7 +28,7 @@ def _written(config: RunConfig) -> space.Tree:
 
 
 def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
-    """The parent's values with `changes`, whose keys may be dotted, laid over them."""
+    """Merges `changes`, whose keys may be dotted, into the parent's values."""
     if len(changes) > MAX_CHANGES:
         raise SpecError([Fault((), f"a clone can change at most {MAX_CHANGES:,} keys. Give whole blocks instead.")])
     nested = [space.nest(str(key), value) for key, value in changes.items()]
@@ -57,7 +57,7 @@ def _without_tokenizer_revision(model: space.Tree, parents: space.Tree) -> space
 
 
 def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[Fault]:
-    """The changes with which the clone could not take over its parent's weights or state."""
+    """A fault for each change that keeps the clone from taking over its parent's weights or state."""
     if start == "fresh":
         return
     before, after = space.differences([flat_by_content(parent), flat_by_content(clone)])
@@ -82,7 +82,7 @@ def _length(config: RunConfig) -> tuple[str, float]:
 
 
 def most_steps(clone: RunConfig, parent: RunConfig, parents_steps: int) -> float:
-    """A `state` clone ends by this step, as far as that is known before it is built."""
+    """An upper bound on a `state` clone's total steps, as far as that is known before its trainer is built."""
     (unit, size), (parents_unit, parents_size) = _length(clone), _length(parent)
     if (unit, size) == (parents_unit, parents_size):
         return parents_steps

@@ -1,4 +1,4 @@
-"""Says when runs differ in a setting that changes what their objective measures, and not just how good they get."""
+"""Warns when runs differ in a setting that changes what their objective measures, so that scores cannot be compared."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,9 +12,9 @@ from tunefleet_common.spec.trainers import TrainerInfo
 @dataclass(frozen=True)
 class _Rule:
     traits: set[str]
-    """The rule holds for a metric that has all of these. See `_traits`."""
+    """The rule applies to a metric that has all of these traits. See `_traits`."""
     keys: tuple[str, ...]
-    """Each stands for all the keys below it too."""
+    """Dotted keys. Each key also covers the keys nested under it."""
     reason: str
 
 
@@ -84,11 +84,11 @@ _REVISIONS = {
     "model.adapter": "model.adapter_revision",
     "model.tokenizer": "model.tokenizer_kwargs.revision",
 }
-"""Each name is pinned to a revision of its own, so where the names differ, it is enough to say that."""
+"""Each name's revision key. Where the names differ the revisions differ too, so a warning mentions only the name."""
 
 
 def _traits(trainer: TrainerInfo, metric: str, runs: list[Tree]) -> set[str]:
-    """What the metric is made of."""
+    """The traits that describe how the metric is computed. They select the `_RULES` that apply."""
     traits = {"eval" if metric.startswith("eval_") else "train"}
     own_traits = trainer.traits_of(metric.removeprefix("eval_").removeprefix("train_"))
     if own_traits is None and "eval" in traits and any("metrics.function" in run for run in runs):
@@ -114,13 +114,13 @@ def _values_at(block: str, run: Tree) -> Tree:
 
 
 def _varied_keys(runs: list[Tree]) -> set[str]:
-    """A value of null counts as one that is not set."""
+    """The keys whose values differ between the runs. A null counts as not set."""
     keys = {key for run in runs for key in run}
     return {key for key in keys if any(run.get(key) != runs[0].get(key) for run in runs)}
 
 
 def _rewards_logged_as(metric: str, runs: list[Tree]) -> set[str]:
-    """TRL logs each of GRPO's rewards as `rewards/NAME/mean`."""
+    """The distinct rewards behind `metric`. TRL logs each of GRPO's rewards as `rewards/NAME/mean`."""
     if not (logged := re.fullmatch(r"(?:eval_)?rewards/(.+)/(?:mean|std)", metric)):
         return set()
     rewards = {str(reward) for run in runs for reward in run["rewards"]}

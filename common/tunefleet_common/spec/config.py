@@ -14,7 +14,7 @@ from tunefleet_common.spec.trainers import TRAINERS, TrainerInfo, TrainerName
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _DATA_LAYOUT = 1
-"""Raised when the same data comes to give other rows, so that no cached ones are used."""
+"""Increase this when the same data starts to give different rows, so that cached rows are not reused."""
 
 Start = Literal["fresh", "weights", "state"]
 """What a clone takes over from its parent."""
@@ -39,7 +39,7 @@ def python_mismatch(version: str) -> str | None:
 
 
 def digest(*parts: Any) -> str:
-    """A short, stable name for JSON values and models. A field that a later release adds does not change it."""
+    """A short, stable hash of JSON values and models. A field that a later release adds does not change the hash."""
     text = json.dumps(parts, sort_keys=True, default=lambda model: model.model_dump(mode="json", exclude_defaults=True))
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
@@ -53,18 +53,18 @@ class Function(Strict):
 
     call: Name
     code: Sha256 | None = None
-    """The upload that holds its Bundle, unless the workers import it from a package."""
+    """The upload that holds the function's Bundle. None if the workers import the function from a package."""
     python: str | None = None
-    """The version of Python that pickled it, which alone can load it."""
+    """The Python version that pickled the function. No other version can load the pickle."""
     source: str | None = None
     """A digest of what a pickled function does, or of the source that a package's function had when it was submitted.
 
-    A pickle's bytes also change with line numbers.
+    A hash of the pickle's bytes would not do, because those bytes also change with line numbers.
     """
 
     @property
     def module(self) -> str | None:
-        """The one that the workers import it from, unless it was uploaded."""
+        """The module that the workers import the function from. None for an uploaded function."""
         return None if self.code else self.call.rpartition(":")[0]
 
 
@@ -89,7 +89,7 @@ class ModelSpec(Strict):
     tokenizer_kwargs: dict[str, Any] = {}
     sweep: Name | None = None
     top: PositiveInt | None = None
-    """A plan turns it into a choice of `rank`."""
+    """`make_plan` turns `top` into a choice of `rank`."""
     rank: PositiveInt | None = None
 
     @property
@@ -100,7 +100,7 @@ class ModelSpec(Strict):
 
     @property
     def key(self) -> str:
-        """That of a parent's model is the same before and after the parent has ended."""
+        """Identifies the model. The key of a parent sweep's model is the same before and after that sweep ends."""
         return digest(self.sweep, self.rank or 1) if self.sweep else digest(self)
 
     @property
@@ -108,7 +108,7 @@ class ModelSpec(Strict):
         return bool(self.quantization or self.kwargs.get("quantization_config"))
 
     def laid_over(self, parents: "ModelSpec") -> "ModelSpec":
-        """A parent sweep's model, under what this one sets beside `sweep`."""
+        """The parent sweep's model, overridden by the fields that this spec sets beside `sweep`."""
         own = self.model_dump(exclude_defaults=True) | {"kwargs": parents.kwargs | self.kwargs}
         return parents.model_copy(update=own)
 
@@ -207,12 +207,15 @@ class RunConfig(Strict):
 
     @property
     def runs_foreign_code(self) -> bool:
-        """Whether it runs code from outside the training libraries, which may patch those."""
+        """Whether the run executes code from outside the training libraries, which may patch those libraries."""
         return bool(self.functions or self.trusts_remote_code or self.args.get("use_liger_kernel"))
 
     @property
     def may_change_anything(self) -> bool:
-        """Of the model and the tokenizer: `trainer_kwargs` gets both, and a chat template may add tokens."""
+        """Whether the run may alter its model or tokenizer.
+
+        `trainer_kwargs` gets both, and a chat template may add tokens.
+        """
         return bool(self.trainer_kwargs) or "chat_template_path" in self.args
 
     @property
@@ -242,7 +245,7 @@ class RunConfig(Strict):
         return digest(self.model_copy(update={"args": args, "lora": {} if neutral else self.lora}))
 
     def with_parents(self, given: Callable[[ModelSpec], ModelSpec | None]) -> "RunConfig":
-        """With each model that names a sweep filled in, if `given` has one for it."""
+        """A copy in which each model that names a sweep is filled in, if `given` returns a model for it."""
 
         def filled(model: ModelSpec | None) -> ModelSpec | None:
             return model.laid_over(parents) if model and model.sweep and (parents := given(model)) else model
@@ -264,7 +267,7 @@ class RunConfig(Strict):
 
 
 def params_of(configs: list[RunConfig]) -> list[space.Tree]:
-    """For each run, the values that set it apart. A revision does so only where its name does not."""
+    """For each run, the values that set it apart. A revision is left out where the model's name differs too."""
     names = {"model.revision": "model", "reference.revision": "reference", "model.adapter_revision": "model.adapter"}
     names["model.tokenizer_kwargs.revision"] = "model.tokenizer"
     differing = space.differences([config.flat() for config in configs])

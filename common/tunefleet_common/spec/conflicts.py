@@ -1,4 +1,4 @@
-"""Values of one run that are each valid, but cannot go together."""
+"""Finds values of one run that are each valid, but cannot go together."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Pins what has no revision, a model's folder or an installed module, by a checksum of its files."""
+"""Pins a model's folder or an installed module, which have no Hub revision, by a checksum of their files."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ _MODEL_FILES = (
     "generation_config.json", "modeling_*.py", "configuration_*.py",
 )  # fmt: skip
 _LARGE = 1 << 20
-"""A file of this size is read only once, for as long as its inode, size and times stay the same."""
+"""From this size on, a file's checksum is cached for as long as its inode, size and times stay the same."""
 _READERS = 8
 
 
@@ -36,22 +36,22 @@ def subfolders_of(model: ModelSpec) -> list[str]:
 
 
 def module_pin(module: str) -> str | None:
-    """None if this process cannot find the module's source."""
+    """A checksum of the module's source files. None if this process cannot find the source."""
     try:
         sources = {name: xxhash.xxh3_128_hexdigest(path.read_bytes()) for name, path in sources_of(module).items()}
-    except (InputError, OSError, ValueError):  # Importing it will say what is wrong.
+    except (InputError, OSError, ValueError):  # Importing the module will report the error.
         return None
     return _PREFIX + digest(sources) if sources else None
 
 
 class FolderPins:
-    """`on_progress` is called now and then while a large file is read."""
+    """Computes the pins of folders. `on_progress` is called periodically while a large file is read."""
 
     def __init__(self, cache_dir: Path, on_progress: Callable[[], None] = lambda: None) -> None:
         self._cache, self._on_progress = cache_dir / "checksums", on_progress
 
     def pin(self, folder: Path, only_tokenizer: bool = False, subfolders: Iterable[str] = ()) -> str | None:
-        """None if the folder has none of a model's files. Others, such as a README or a log, do not count."""
+        """A checksum of the folder's model files, or None if there are none. A README or a log does not count."""
         patterns = _TOKENIZER_FILES if only_tokenizer else (*_TOKENIZER_FILES, *_MODEL_FILES)
         files = {
             str(Path(subfolder, path.name)): path
@@ -67,7 +67,7 @@ class FolderPins:
         return _PREFIX + digest(checksums) if files else None
 
     def changed(self, model: ModelSpec) -> Iterator[str]:
-        """The model's pinned folders that hold other files now. One that is out of reach has not changed."""
+        """The model's pinned folders whose files have changed. An unreachable folder counts as unchanged."""
         for folder, pinned, only_tokenizer, subfolders in (
             (model.name, model.revision, False, subfolders_of(model)),
             (model.adapter, model.adapter_revision, False, []),
@@ -94,7 +94,7 @@ class FolderPins:
             while block := file.read(8 * _LARGE):
                 checksum.update(block)
                 self._on_progress()
-        with suppress(OSError):  # A full disk only means reading it again.
+        with suppress(OSError):  # On a full disk, the file is just read again next time.
             write_atomically(entry, checksum.hexdigest().encode())
         return checksum.hexdigest()
 

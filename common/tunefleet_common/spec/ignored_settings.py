@@ -1,4 +1,4 @@
-"""Settings that the libraries accept and then ignore, as far as a run's configuration alone shows that."""
+"""Warns of settings that the libraries accept and then ignore, as far as a run's configuration shows that."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ _NEVER_USED = {
     ("trackio_", "project"): "the spec's trackers get the logs",
     ("do_predict",): "the fleet only trains and evaluates",
 }
-"""By the beginnings of their names."""
+"""Why arguments are never used, by the prefixes of their names."""
 
 _SCHEDULES_FROM_SCORES = ("reduce_lr_on_plateau", "greedy")
 _SMOOTHED_LOSSES = {"exo_pair", "robust", "aot", "aot_unpaired", "udpo"}
@@ -34,7 +34,7 @@ _INITS_BY_CONFIG = {
 
 
 def ineffective_settings(runs: list[RunConfig]) -> Iterator[str]:
-    """Warnings, each once."""
+    """Yields each distinct warning once."""
     found = (warning for run in runs for warning in _of_run(run))
     yield from dict.fromkeys(found)
     capped = [run.args for run in runs if run.args.get("max_steps", 0) > 0]
@@ -62,14 +62,14 @@ def _of_run(config: RunConfig) -> Iterator[str]:
 
 
 def _unmet(block: str, values: _Values, needs: dict[str, str]) -> Iterator[str]:
-    """A value of 0, false or null asks for nothing, so nothing is missed."""
+    """Warns of each set value whose prerequisite is missing. A value of 0, false or null counts as not set."""
     for key, need in needs.items():
         if values.get(key):
             yield f"{block}.{key} does nothing without {need}."
 
 
 def _needs_of_args(config: RunConfig) -> dict[str, str]:
-    """The fields that would be ignored in this run, each with what it lacks."""
+    """The fields that this run would ignore, each with its missing prerequisite."""
     args, needs = config.args, {}
 
     def need(what: str, is_there: object, keys: str) -> None:

@@ -1,4 +1,4 @@
-"""What the trainers log, as far as that is known before they run."""
+"""Chooses and checks a sweep's objective, from the metrics that the trainers are known to log."""
 
 from collections.abc import Iterator
 
@@ -10,13 +10,16 @@ LOGGED_LATE = frozenset({
     "grad_norm", "learning_rate", "epoch", "num_input_tokens_seen", "total_flos",
     "train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second", "train_tokens_per_second",
 })  # fmt: skip
-"""Values that a run may first show at its first log, or at its end."""
+"""Metrics that may not appear until a run's first log, or until its end."""
 
 EVAL_SPEEDS = {"eval_runtime", "eval_samples_per_second", "eval_steps_per_second"}
 
 
 def known_metrics(config: RunConfig) -> set[str] | None:
-    """None where the user's functions can add any name. Those of `metrics` are left out: they begin with `eval_`."""
+    """The metrics that the run logs, or None if the user's functions can add any name.
+
+    The results of the spec's `metrics` function are left out. Their names begin with `eval_`.
+    """
     if config.trainer_info.takes_rewards or config.trainer_kwargs:
         return None
     own = config.trainer_info.metrics

@@ -1,4 +1,4 @@
-"""Each choice of `args.optim`: either a run that uses it equals plain TRL's, or it is refused with the reason."""
+"""Describes each value of `args.optim`: either its runs match plain TRL exactly, or it is refused with a reason."""
 
 from dataclasses import dataclass, replace
 
@@ -19,18 +19,18 @@ class Optimizer:
     ignored_args: tuple[str, ...] = ()
     """The fields of `args` that Transformers does not pass on to this optimizer."""
     options: tuple[str, ...] = ()
-    """The names that count in `args.optim_args`. A `weight_decay` there never does: that of `args` overrides it."""
+    """The names that take effect in `args.optim_args`. `args.weight_decay` overrides any `weight_decay` there."""
     package: Package | None = None
     """What the workers need beside tunefleet's own dependencies."""
     is_low_rank: bool = False
-    """Whether it projects the gradients of `args.optim_target_modules`."""
+    """Whether the optimizer projects the gradients of `args.optim_target_modules`."""
     warms_up_itself: bool = False
-    """Whether it follows `args.warmup_steps` under any schedule."""
+    """Whether the optimizer follows `args.warmup_steps` under any schedule."""
     writes_outside_step: bool = False
-    """Whether it changes the weights in the backward pass, or when an evaluation begins and ends."""
+    """Whether the optimizer changes the weights in the backward pass, or when an evaluation begins and ends."""
     needs_gpu: bool = False
     uses_triton: bool = False
-    """Whether it takes Triton's kernels, which need a GPU, wherever Triton is installed."""
+    """Whether the optimizer uses Triton's kernels, which need a GPU, wherever Triton is installed."""
 
 
 _PROJECTION = ("rank", "update_proj_gap", "scale", "proj_type")
@@ -47,19 +47,19 @@ _IGNORED_BY_LOMO = (*_ADAM_ARGS, "weight_decay", "max_grad_norm")
 _SCHEDULE_FREE, _AVERAGING = Package("schedulefree", "schedulefree"), ("weight_lr_power", "r")
 
 EXACT: dict[str, Optimizer] = {
-    # Those of torch and Transformers.
+    # From torch and Transformers.
     "adamw_torch": Optimizer(),
     "adamw_torch_fused": Optimizer(),
     "adafactor": Optimizer(_ADAM_ARGS),
     "sgd": Optimizer(_ADAM_ARGS, ("momentum", "dampening", "nesterov")),
     "adagrad": Optimizer(_ADAM_ARGS, ("lr_decay", "eps")),
     "rmsprop": Optimizer(_ADAM_ARGS, ("momentum", "alpha", "eps", "centered")),
-    # Those of bitsandbytes.
+    # From bitsandbytes.
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), Optimizer()),
     **dict.fromkeys(("ademamix", "ademamix_8bit", "paged_ademamix_8bit", "paged_ademamix_32bit"), _ADEMAMIX),
     **dict.fromkeys(("lion_8bit", "lion_32bit", "paged_lion_8bit", "paged_lion_32bit"), _LION),
     **dict.fromkeys(("rmsprop_bnb", "rmsprop_bnb_8bit", "rmsprop_bnb_32bit"), Optimizer(_ADAM_ARGS)),
-    # Those of other packages.
+    # From other packages.
     "galore_adamw": _GALORE,
     "galore_adafactor": _GALORE,
     "galore_adamw_layerwise": replace(_GALORE, writes_outside_step=True),
@@ -92,11 +92,11 @@ REFUSED: dict[str, str] = {
     "galore_adafactor_layerwise": "Transformers gives it arguments that it refuses. Use galore_adafactor",
     "grokadamw": "it keeps its moments outside the optimizer's state, where a snapshot looks for them. Use adamw_torch",
 }
-"""A reason and a way out for each."""
+"""Why each optimizer is refused, and what to use instead."""
 
 
 def optimizer_of(args: dict[str, object]) -> Optimizer:
-    """A run that was stored before its optimizer came to be refused gets the plainest description."""
+    """Describes the run's optimizer. A stored run whose optimizer is now refused gets the default description."""
     return EXACT.get(str(args.get("optim", DEFAULT)), Optimizer())
 
 

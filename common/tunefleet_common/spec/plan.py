@@ -85,11 +85,11 @@ class Plan:
     settings: SweepSettings
     objective: dict[str, Direction]
     template: Tree
-    """A choice among the entries of `configs`, each laid over the rest of the spec."""
+    """A choice among the entries of `configs`, each merged into the rest of the spec."""
     runs: list[RunConfig]
     """A grid's runs. For a search, enough configurations to show each option and each end of a range."""
     values: list[Tree]
-    """Each of `runs` as the spec has it."""
+    """The values of each of `runs`, as the spec writes them."""
     warnings: list[str]
 
 
@@ -98,7 +98,7 @@ def parents_of(runs: Iterable[RunConfig]) -> list[str]:
 
 
 def normalize(spec: Tree) -> Tree:
-    """`spec` with its short forms written out, so that they merge with the long ones."""
+    """`spec` with its short forms expanded, so that they merge with the long forms."""
     for key in ("search", "prune"):
         spec = spec | ({key: {"method": spec[key]}} if isinstance(spec.get(key), str) else {})
     spec = spec | ({"trackers": [spec["trackers"]]} if isinstance(spec.get("trackers"), str) else {})
@@ -110,7 +110,7 @@ def normalize(spec: Tree) -> Tree:
 
 
 def by_content(spec: Tree) -> Tree:
-    """`spec` for comparing. Data counts by its rows and a function by its source."""
+    """`spec` in a form for comparing: data is identified by its rows, and a function by its source."""
 
     def data(source: Any) -> Any:
         is_upload = isinstance(source, dict) and isinstance(source.get("upload"), str)
@@ -136,10 +136,10 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
         raise SpecError(faults)
     spec = {key: value for key, value in normalize(spec).items() if value is not None}
     settings = validate(SweepSettings, {key: spec[key] for key in spec if key not in RUN_KEYS}, faults, RUN_KEYS)
-    templates, extents = _measured(_templates(spec, faults), faults)
+    templates, space_sizes = _measured(_templates(spec, faults), faults)
     is_grid = settings is not None and settings.search.method == "grid"
     if settings:
-        faults += _search_faults(settings.search, spec, extents)
+        faults += _search_faults(settings.search, spec, space_sizes)
     # The runs of a sweep whose own settings are wrong are still checked, so that one message holds it all.
     whole = is_grid and not any(fault.path in ((), ("search", "method")) for fault in faults)
     candidates = (
@@ -168,7 +168,7 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
 def _checked(
     trainer: Any, candidates: Iterable[tuple[int, Tree]], catalog: Catalog, faults: list[Fault]
 ) -> Iterator[tuple[RunConfig, Tree]]:
-    """Adds each fault once, and ends when there are more than can be shown."""
+    """Yields the valid runs and adds each distinct fault to `faults`. Stops past `MAX_FAULTS`."""
     known = set(map(str, faults))
     for entry, values in candidates:
         found: list[Fault] = []
@@ -189,7 +189,7 @@ def as_config(trainer: str, values: Tree, faults: list[Fault]) -> RunConfig | No
 def check_run(
     trainer: Any, values: Tree, catalog: Catalog, faults: list[Fault], entry: int | None = None
 ) -> RunConfig | None:
-    """Adds what is wrong with one run to `faults`. `entry` is the index in `configs` that it came from."""
+    """Adds one run's faults to `faults`. `entry` is the index in `configs` that the run came from."""
     trainer = trainer if isinstance(trainer, str) and trainer in TRAINERS else None
     found: list[Fault] = []
     config = as_config(trainer or DEFAULT_TRAINER, values, found)
@@ -203,18 +203,22 @@ def check_run(
 
 
 def _measured(templates: Iterable[tuple[int, Tree]], faults: list[Fault]) -> tuple[dict[int, Tree], list[SpaceSize]]:
-    """Raises a SpecError as soon as it would take too many runs even to check each option once."""
-    ruler, kept, extents, runs, size = SpaceMeasurer(), {}, [], 0, 0
+    """Measures each template. Raises a SpecError as soon as checking each option once would take too many runs."""
+    measurer = SpaceMeasurer()
+    kept, space_sizes = {}, []
+    runs = size = 0
     for index, template in templates:
         kept[index] = template
-        extents.append(extent := ruler.measure(template))
-        runs, size = runs + extent.covering, size + extent.covering * extent.size
+        space_size = measurer.measure(template)
+        space_sizes.append(space_size)
+        runs += space_size.covering
+        size += space_size.covering * space_size.size
         if runs > MAX_RUNS:
             problem = f"the spec lists more configurations than a sweep can have runs: the limit is {MAX_RUNS:,}."
             raise SpecError([*faults, Fault((), f"{problem} List fewer, or search a range.")])
         if too_large := list(_size_faults(runs, size)):
             raise SpecError([*faults, *too_large])
-    return kept, extents
+    return kept, space_sizes
 
 
 def _size_faults(runs: int, size: int) -> Iterator[Fault]:
@@ -226,14 +230,14 @@ def _size_faults(runs: int, size: int) -> Iterator[Fault]:
         yield Fault((), f"{problem} Ask for fewer runs, or keep long texts in files.")
 
 
-def _search_faults(search: Search, spec: Tree, extents: list[SpaceSize]) -> Iterator[Fault]:
+def _search_faults(search: Search, spec: Tree, space_sizes: list[SpaceSize]) -> Iterator[Fault]:
     if search.method != "grid" and search.trials is None:
         yield Fault(("search", "trials"), f"a {search.method} search needs the number of runs to try, such as 20.")
     elif search.method != "grid" and search.trials:
-        yield from _size_faults(search.trials, search.trials * max((each.size for each in extents), default=0))
+        yield from _size_faults(search.trials, search.trials * max((each.size for each in space_sizes), default=0))
     else:
-        runs = sum(each.combinations for each in extents)
-        yield from _size_faults(runs, sum(each.combinations * each.size for each in extents))
+        runs = sum(each.combinations for each in space_sizes)
+        yield from _size_faults(runs, sum(each.combinations * each.size for each in space_sizes))
         if search.trials:
             yield Fault(("search", "trials"), "a grid tries every combination. Set search.method to random or tpe.")
         for path in space.range_paths(spec):
@@ -242,7 +246,7 @@ def _search_faults(search: Search, spec: Tree, extents: list[SpaceSize]) -> Iter
 
 
 def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
-    """Each entry of `configs`, laid over the rest of the spec."""
+    """Each entry of `configs`, merged into the rest of the spec."""
     shared = {key: spec[key] for key in spec if key in RUN_KEYS}
     entries = spec.get("configs")
     for index, entry in enumerate(entries if isinstance(entries, list) and entries else [{}]):
@@ -263,7 +267,7 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
 
 
 def _without_defaults(model: type[Strict], block: Any) -> Any:
-    """So that a spec which writes a default out lists the same runs as one that does not."""
+    """Drops values that equal their defaults, so that writing a default out does not change a spec's runs."""
     if not isinstance(block, dict) or "upload" in block:
         return block
     defaults = {(name, repr(field.default)) for name, field in model.model_fields.items()}
@@ -271,7 +275,7 @@ def _without_defaults(model: type[Strict], block: Any) -> Any:
 
 
 def _by_rank(model: Any) -> Any:
-    """`{sweep: NAME, top: K}` as a choice among that sweep's best K."""
+    """Rewrites `{sweep: NAME, top: K}` as a choice among that sweep's best K runs."""
     if not isinstance(model, dict) or model.get("sweep") is None or model.get("rank") is not None:
         return model
     if type(top := 1 if model.get("top") is None else model["top"]) is not int or not 0 < top <= MAX_RUNS:
@@ -280,6 +284,6 @@ def _by_rank(model: Any) -> Any:
 
 
 def run_warnings(runs: list[RunConfig], objective: Iterable[str]) -> list[str]:
-    """For runs that are ranked together: the settings that do nothing, and those that spoil the comparison."""
+    """Warns of settings that do nothing, and of settings that make these runs' scores incomparable."""
     unlike = comparability_warnings(runs[0].trainer_info, objective, list(map(flat_by_content, runs)))
     return [*ineffective_settings(runs), *unlike]

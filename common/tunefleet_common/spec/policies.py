@@ -1,4 +1,4 @@
-"""What a spec says about the sweep as a whole: how it searches, what it prunes, and how often things happen."""
+"""A spec's sweep-wide settings: the search, the pruning, and the cadence of evaluations and saves."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -59,9 +59,9 @@ class Every(Strict):
 
 
 class Cadence(Strict):
-    """None is never, but for a run's end."""
+    """How often to evaluate, checkpoint and write a model. None means only at a run's end."""
 
     evaluate: Every | None = Every()
-    """With nothing in it: each chunk, unless the run's `args` have TRL evaluate."""
+    """An empty `Every` means after each chunk, unless the run's `args` have TRL evaluate."""
     checkpoint: Every | None = Every(seconds=300)
     model: Every | None = None

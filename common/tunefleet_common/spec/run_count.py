@@ -1,4 +1,4 @@
-"""How many runs a spec's choices span, and how large those are, without making any."""
+"""Counts the runs that a spec's choices span, and estimates their size, without building the runs."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,17 +11,17 @@ class SpaceSize(NamedTuple):
     combinations: int
     """How many values `space.expand` would yield."""
     covering: int
-    """How many `space.cover` would."""
+    """How many values `space.cover` would return."""
     size: int
-    """That of the largest of them."""
+    """The size of the largest of those values, in bytes."""
 
 
 class SpaceMeasurer:
-    """Measures each mapping and list once, since the entries of `configs` share most of theirs."""
+    """Measures each mapping and list once, since the entries of `configs` share most of their contents."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Any, SpaceSize]] = {}
-        """By id. The value is kept, so that no other can get its id."""
+        """By `id(value)`. The value is kept alive, so that no other object can reuse its id."""
 
     def measure(self, value: dict[str, Any] | list[Any]) -> SpaceSize:
         if id(value) not in self._known:

@@ -1,6 +1,6 @@
-"""Holds a spec to the limits, in a time that does not depend on how far past them it is.
+"""Checks a spec against the size limits, in a time that does not depend on how far the spec exceeds them.
 
-Whatever else walks a spec recurses freely and stores what it finds as JSON, so this comes first.
+This check must come first, because all other code recurses freely through a spec and stores its values as JSON.
 """
 
 import math
@@ -25,12 +25,12 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def own_size(key: object, value: object) -> int:
-    """What a value counts for, without those within it."""
+    """A value's estimated size in bytes, without the values nested in it."""
     return VALUE_BYTES + (len(key) if isinstance(key, str) else 0) + (len(value) if isinstance(value, str) else 0)
 
 
 def walk(root: Any, children: Children) -> Iterator[tuple[KeyPath, Any]]:
-    """Every value under `root`, with its path. Raises a SpecError as soon as they are too many or too deep."""
+    """Every value under `root`, with its path. Raises a SpecError as soon as the tree is too large or deep."""
     size, pending = 0, [((), iter(children((), root)))]
     while pending:
         above, rest = pending[-1]

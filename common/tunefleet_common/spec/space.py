@@ -1,4 +1,4 @@
-"""Specs as trees of plain values: choices in them, laying one over another, and the runs they span."""
+"""Operations on specs as trees of plain values: finding choices and ranges, merging, and expanding into runs."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ def range_kind(value: object) -> str | None:
 
 
 def searched_faults(value: Any, path: KeyPath = ()) -> Iterator[Fault]:
-    """Every malformed choice or range in `value`. The other functions here assume that there is none."""
+    """Every malformed choice or range in `value`. The other functions here assume that all are well formed."""
     kind = "choice" if is_choice(value) else range_kind(value)
     if kind and len(value) > 1:
         others = shortened(", ".join(key for key in value if key != kind))
@@ -60,11 +60,9 @@ def _range_problem(kind: str, ends: Any) -> str | None:
         return "the range goes past the limit of 2^64. Narrow it."
     if ends[0] > ends[1]:
         return f"the range from {ends[0]} to {ends[1]} is empty. Write the low end first: {{{kind}: {ends[::-1]}}}."
-    return (
-        "a loguniform cannot reach 0. Start it above 0, or use uniform."
-        if kind == "loguniform" and ends[0] <= 0
-        else None
-    )
+    if kind == "loguniform" and ends[0] <= 0:
+        return "a loguniform cannot reach 0. Start it above 0, or use uniform."
+    return None
 
 
 def range_paths(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:

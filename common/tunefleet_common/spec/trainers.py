@@ -15,7 +15,7 @@ DEFAULT_TRAINER: TrainerName = "sft"
 @dataclass(frozen=True)
 class TrainerInfo:
     objective: tuple[str, Literal["min", "max"]]
-    """The metric that ranks runs unless the spec names another, and its direction."""
+    """The default objective: the metric that ranks the runs, and its direction."""
     metrics: dict[str, set[str]]
     """Each metric that the trainer logs, with the traits that `comparability.py` has rules for. `*` is a wildcard."""
     length_argument: str = "max_length"
@@ -79,5 +79,5 @@ TRAINERS: dict[str, TrainerInfo] = {
 
 
 def trainers_that(has_feature: Callable[[TrainerInfo], bool]) -> str:
-    """Their names for a message, such as "dpo or grpo"."""
+    """The names of the trainers with a feature, for a message, such as "dpo or grpo"."""
     return " or ".join(name for name, info in TRAINERS.items() if has_feature(info))

@@ -1,4 +1,4 @@
-"""Pydantic's complaints about a spec, in words for its author."""
+"""Turns pydantic's validation errors into faults that a spec's author can understand."""
 
 import typing
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def validate(model: type[M], values: space.Tree, faults: list[Fault], also_known: list[str]) -> M | None:
-    """None if it added to `faults`. `also_known` are keys that may stand beside the model's own."""
+    """Validates `values`, or adds to `faults` and returns None. `also_known` are further top-level keys to suggest."""
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -13,7 +13,7 @@ __all__ = ["FolderStore", "RemoteStore", "Store", "StoreError", "store_of"]
 
 
 def store_of(settings: Settings) -> Store:
-    """It asks the store nothing yet, so a process may fork after this."""
+    """Creates the store without connecting to it, so a process may still fork afterwards."""
     if "://" not in (url := settings.store_url):
         return FolderStore(Path(url))
     # Credentials may be in `.env`, and the storage libraries look only in the environment.

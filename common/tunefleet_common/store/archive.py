@@ -1,4 +1,4 @@
-"""Results as the store holds them, which can be read with the fleet down."""
+"""Reads and writes results in the store, so that they are available while the fleet is down."""
 
 from collections.abc import Callable, Iterator
 
@@ -72,7 +72,7 @@ def read_history(store: Store, run: RunKey) -> RunHistory:
 
 
 def read_log(store: Store, run: RunKey, tail: int | None) -> str:
-    """With a `tail`, only the lines within so many bytes of the end."""
+    """The run's log. With `tail`, only the lines within the last `tail` bytes."""
     sizes, pieces = store.files(layout.logs(run)), []
     skip = start = 0 if tail is None else max(0, sum(sizes.values()) - tail)
     for name, size in sizes.items():
@@ -87,7 +87,7 @@ def read_log(store: Store, run: RunKey, tail: int | None) -> str:
 
 
 def model_files(store: Store, sweep: SweepView, run_id: int, step: int | None) -> tuple[str, dict[str, int]]:
-    """The location of a run's model, and its files' sizes. With no step, it is the one where the run ended."""
+    """The location of a run's model, and its files' sizes. `step` defaults to the step where the run ended."""
     run = sweep.run(run_id)
     if (url := run.model if step is None else run.models.get(step)) is None:
         problem = f"is {run.state}, so it has no model" if step is None else f"has no model at step {step}"

@@ -1,4 +1,4 @@
-"""What a store must do."""
+"""The interface that every store implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,19 +12,20 @@ from tunefleet_common.store import formats, layout
 
 
 class StoreError(FleetError, OSError):
-    """The store does not answer, or refuses this machine. It says nothing of what the store holds."""
+    """The store does not answer, or refuses this machine. This error does not mean that a file is missing."""
 
 
 class Store(ABC):
-    """A file appears whole or not at all. A folder may appear bit by bit, so it counts only once it is committed.
+    """Holds files and folders by location, which is a relative path.
 
-    Reading what is not there raises FileNotFoundError.
+    A file appears whole or not at all. A folder may appear file by file, so it counts only once it is committed.
+    Reading a missing location raises FileNotFoundError.
     """
 
     url: str
-    """Without any login, so it can be shown."""
+    """Has no credentials in it, so it can be shown."""
     workspace: Path
-    """Where this host keeps what it is working on, under the same locations. A folder is its own workspace."""
+    """This host's folder for files in progress, laid out like the store. A folder store is its own workspace."""
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     """Called now and then during a long transfer."""
 
@@ -35,18 +36,18 @@ class Store(ABC):
         return url.removeprefix(f"{self.url}/")
 
     def check_format(self) -> bool:
-        """Refuses a store of a newer format. False if it is new."""
+        """Raises for a store of a newer format. Returns False if the store has no format file yet."""
         found = self.find(layout.FORMAT)
         formats.require_known(f"The store {self.url}", None if found is None else found.decode(), formats.STORE)
         return found is not None
 
     def mark_format(self) -> None:
-        """Marks an older store too, because an earlier release would misread what is written from now on."""
+        """Writes the current format, even to an older store: an earlier release would misread what comes next."""
         self.check_format()
         self.write(layout.FORMAT, f"{formats.STORE}\n".encode())
 
     def require_reachable(self) -> None:
-        """A folder whose mount has gone looks like one whose files have."""
+        """Raises unless the format file is there. An unmounted folder would otherwise look like lost files."""
         with suppress(OSError):
             if self.exists(layout.FORMAT):
                 return
@@ -75,22 +76,22 @@ class Store(ABC):
 
     @abstractmethod
     def local_file(self, location: str) -> AbstractContextManager[Path]:
-        """The file on this host, to be read within the block."""
+        """Yields a local path of the file, which is valid within the block."""
 
     @abstractmethod
     def local_folder(self, location: str) -> Path:
-        """A folder that never changes, on this host. It stays for as long as its sweep does."""
+        """A local path of an immutable folder. The path stays valid for as long as the folder's sweep exists."""
 
     @abstractmethod
     def exists(self, location: str) -> bool: ...
 
     @abstractmethod
     def names(self, location: str) -> list[str]:
-        """What is directly in a folder, in order. Some stores go on naming a folder that has been removed."""
+        """The sorted names of a folder's entries. Some stores keep listing a folder that has been removed."""
 
     @abstractmethod
     def files(self, location: str) -> dict[str, int]:
-        """The sizes of all the files within a folder, by their paths in it, in order."""
+        """The sizes of all the files within a folder, sorted by their relative paths."""
 
     @abstractmethod
     def writing(self, location: str) -> AbstractContextManager[Path]:
@@ -101,11 +102,11 @@ class Store(ABC):
 
     @abstractmethod
     def copy(self, source: str, destination: str) -> None:
-        """Of a file or a folder that never changes. It replaces what is there, and outlives its source."""
+        """Copies an immutable file or folder. The copy replaces `destination`, and outlives `source`."""
 
     @abstractmethod
     def remove(self, location: str) -> None:
-        """Of a file or a folder, if it is there."""
+        """Removes a file or a folder, if it exists."""
 
     @abstractmethod
     def log_path(self, run: RunKey, piece: str) -> Path:

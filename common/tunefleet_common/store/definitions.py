@@ -1,4 +1,4 @@
-"""What sweeps and runs are made from."""
+"""The stored definitions of sweeps and runs: templates, configurations, pins and parent sweeps."""
 
 from typing import Any
 
@@ -19,9 +19,9 @@ class Inherited(BaseModel):
 
 class Parent(BaseModel):
     id: str
-    """It stays the parent if another sweep takes its name."""
+    """The parent is known by id, so it stays the parent if another sweep takes its name."""
     ranks: dict[int, Inherited] = {}
-    """Each is chosen once, when a run first needs it and the parent has ended."""
+    """The inherited model for each rank. It is chosen once, when a run first needs it and the parent has ended."""
 
 
 class SweepDefinition(BaseModel):
@@ -33,13 +33,13 @@ class SweepDefinition(BaseModel):
     pins_contents: bool = False
     """False for a sweep of format 1, whose folders and modules stay unpinned."""
     parents: dict[str, Parent] = {}
-    """The sweeps that it starts from, by the names that they had then."""
+    """The sweeps that this sweep starts from, by the names that they had when it first named them."""
 
     def inherited(self, model: ModelSpec) -> Inherited | None:
         return self.parents[model.sweep].ranks.get(model.rank or 1) if model.sweep else None
 
     def lacks(self, config: RunConfig) -> list[ModelSpec]:
-        """The run's models that a parent has yet to give."""
+        """The run's models that have yet to be inherited from a parent sweep."""
         return [model for model in config.models if model.sweep and not self.inherited(model)]
 
     def resolved(self, config: RunConfig) -> RunConfig:
@@ -49,11 +49,11 @@ class SweepDefinition(BaseModel):
 class RunDefinition(BaseModel):
     config: RunConfig
     values: dict[str, Any]
-    """The run as its spec has it, by content. It says whether a later spec still lists the run."""
+    """The run's values in the spec, after `by_content`. They show whether a later spec still lists the run."""
 
 
 class StoredDefinitions(BaseModel):
-    """A sweep's, as the store holds them."""
+    """The contents of a sweep's `definitions.json` in the store."""
 
     sweep: SweepDefinition
     runs: dict[int, RunDefinition]

@@ -65,8 +65,8 @@ class FolderStore(Store):
         remove(self._root / location)
 
     def log_path(self, run: RunKey, piece: str) -> Path:
-        """Here all tasks can append to one file. Its name comes after any pieces that a remote store had."""
+        """All tasks append to one file, whose name sorts after any pieces copied from a remote store."""
         return self._root / layout.logs(run) / "log.txt"
 
     def publish(self, file: Path) -> None:
-        """It is in the store already."""
+        """Does nothing, because the workspace is the store."""

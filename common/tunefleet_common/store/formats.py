@@ -1,4 +1,7 @@
-"""The versions of what users store. A change that an older release would misread needs a new one, and a migration."""
+"""The version numbers of the stored formats.
+
+A change that an older release would misread needs a new version number and a migration.
+"""
 
 from typing import Any
 
@@ -7,14 +10,17 @@ from tunefleet_common.errors import InputError
 RECORDS = 2
 STORE = 2
 SNAPSHOT = 2
-"""Format 2 groups the fields of a run's record. It adds a second lease, pins of contents and kernels, and more of the
-optimizer's state. The controller's `persistence/migrations.py` reads format 1."""
+"""Format 2 groups the fields of a run's record.
+
+Format 2 also adds a second lease, pins of contents and kernels, and more of the optimizer's state. The controller's
+`persistence/migrations.py` reads format 1.
+"""
 
 RECORDS_KEY = "tunefleet:format"
 
 
 class NewerFormat(InputError):
-    """It was written by a later release, and has been left untouched."""
+    """The data was written by a later release, and has been left untouched."""
 
 
 def require_known(what: object, found: str | None, known: int) -> None:

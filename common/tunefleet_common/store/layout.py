@@ -8,7 +8,7 @@ UPLOADS = "uploads"
 SWEEPS = "sweeps"
 
 STORED = "store:"
-"""What a location begins with where it stands for a model's name. No Hub name has a colon."""
+"""The prefix that marks a model's name as a location in the store. No Hub name has a colon."""
 
 
 def upload(sha256: str) -> str:
@@ -36,7 +36,7 @@ def summary(id: str) -> str:
 
 
 def base_model(id: str, key: str) -> str:
-    """A base that exists nowhere else. The models that need it hold links to its files, or copies."""
+    """A base model that exists nowhere else. The models that need this base link to its files, or copy them."""
     return f"{sweep(id)}/bases/{key}"
 
 
@@ -54,7 +54,7 @@ def history(key: RunKey) -> str:
 
 
 def logs(key: RunKey) -> str:
-    """The log is all the files in here, in the order of their names."""
+    """The run's log is all the files in this folder, in the order of their names."""
     return f"{run(key)}/logs"
 
 
@@ -76,5 +76,5 @@ def models(key: RunKey) -> str:
 
 
 def model(key: RunKey, step: int, lease: str) -> str:
-    """The lease is part of it, so a worker that has lost its lease cannot overwrite a committed model."""
+    """The path includes the lease, so a worker that has lost its lease cannot overwrite a committed model."""
     return f"{models(key)}/step-{step}-{lease}"

@@ -1,4 +1,4 @@
-"""Which fleet a store belongs to. A second one would remove the first one's files as leftovers."""
+"""Records which fleet owns a store. A second fleet would remove the owner's files as leftovers."""
 
 from pydantic import BaseModel
 
@@ -8,9 +8,9 @@ from tunefleet_common.store import Store, layout
 class StoreOwner(BaseModel):
     fleet: str
     beat: str | None = None
-    """It changes while the fleet's controller runs, and is None once that has ended in order."""
+    """A heartbeat: a value that keeps changing while the fleet's controller runs. None after a clean shutdown."""
     seconds: float = 0
-    """The longest time between two beats."""
+    """The longest time between two heartbeats."""
 
 
 def read_owner(store: Store) -> StoreOwner | None:

@@ -1,4 +1,4 @@
-"""Fixes Hub names, folders and modules to their present revisions, so that no run changes half way unseen."""
+"""Pins Hub names, folders and modules to their current revisions, so that no run's inputs change unnoticed."""
 
 import functools
 from collections.abc import Callable
@@ -14,12 +14,12 @@ from tunefleet_common.store import Store, layout
 def pin_all(
     configs: list[RunConfig], store: Store, ask: Callable[[Lookup], Answer], answers: dict[str, Answer]
 ) -> list[RunConfig]:
-    """Raises a SpecError for everything that the configurations name and that cannot be had.
+    """Returns the configurations with pinned revisions. Raises a SpecError that lists everything unavailable.
 
-    `answers` holds what was pinned before, which stays so, and gets what is pinned now.
+    `answers` holds the earlier pins, which are kept, and receives the new pins.
     """
     pinner = _Pinner(store, ask, answers)
-    # Each name costs a question to the Hub, so it stops once there are more faults than can be shown.
+    # Each name costs a request to the Hub, so stop once there are more faults than can be shown.
     pinned = [pinner.pin(config) for config in configs if len(pinner.faults) <= MAX_FAULTS]
     if pinner.faults:
         raise SpecError(pinner.faults)
@@ -65,7 +65,7 @@ class _Pinner:
             self._require_upload(function.code, function.call)
         if function.python:
             self._revision((), Lookup(kind="python", name=function.python))
-        if function.module and not function.source:  # A clone keeps its parent's.
+        if function.module and not function.source:  # A clone keeps its parent's pin.
             source = self._revision((), Lookup(kind="module", name=function.module))
             return function.model_copy(update={"source": source})
         return function

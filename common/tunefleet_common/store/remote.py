@@ -1,4 +1,4 @@
-"""A store behind an fsspec URL. What is written is built in the workspace, and then uploaded."""
+"""A store behind an fsspec URL. Files are built in the local workspace, and then uploaded."""
 
 import io
 import re
@@ -32,7 +32,7 @@ class RemoteStore(Store):
 
         protocol = self.url.partition("://")[0]
         try:
-            # Other hosts write too, so a listing is never kept.
+            # Other hosts write too, so listings are never cached.
             return fsspec.url_to_fs(self._address, use_listings_cache=False)
         except ImportError as error:
             fix = f"Install tunefleet with its extra `{_EXTRAS[protocol]}`" if protocol in _EXTRAS else error
@@ -47,7 +47,7 @@ class RemoteStore(Store):
 
     @contextmanager
     def _asking(self) -> Iterator[Any]:
-        """Yields the file system, whose errors share no base."""
+        """Yields the file system and turns its errors, which share no base class, into StoreError."""
         try:
             yield self._opened[0]
         except (FileNotFoundError, InputError, StoreError):
@@ -73,7 +73,7 @@ class RemoteStore(Store):
     @contextmanager
     def reading(self, location: str) -> Iterator[IO[bytes]]:
         with self._asking() as system, system.open(self._path(location)) as file:
-            yield io.BufferedReader(file, 1 << 20)  # Its own `readline` copies a whole block for each line.
+            yield io.BufferedReader(file, 1 << 20)  # fsspec's `readline` copies a whole block for each line.
 
     def _download(self, location: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +89,7 @@ class RemoteStore(Store):
     def local_folder(self, location: str) -> Path:
         folder, lock = self.workspace / location, FileLock(self.workspace / "downloads.lock")
         while not folder.exists():
-            self.on_progress()  # Waiting is no stall, since the holder is watched itself.
+            self.on_progress()  # Waiting is no stall: the lock's holder has its own stall check.
             with suppress(Timeout), lock.acquire(timeout=0.5):
                 if not folder.exists():
                     self._download_folder(location, folder)
@@ -105,7 +105,7 @@ class RemoteStore(Store):
 
     def exists(self, location: str) -> bool:
         with suppress(FileNotFoundError), self._asking() as system:
-            return bool(system.info(self._path(location)))  # Its own `exists` takes any error for a no.
+            return bool(system.info(self._path(location)))  # fsspec's `exists` returns False on any error.
         return False
 
     def names(self, location: str) -> list[str]:
@@ -132,7 +132,10 @@ class RemoteStore(Store):
 
     @contextmanager
     def _making(self, location: str) -> Iterator[tuple[Any, str]]:
-        """Yields where to write a file. Object stores, which are the asynchronous ones, show only whole files."""
+        """Yields the file system and a path to write, so that the file appears whole or not at all.
+
+        Object stores, which are the asynchronous file systems, show only whole files and need no rename.
+        """
         with self._asking() as system:
             path = self._path(location)
             if system.async_impl:
@@ -147,7 +150,7 @@ class RemoteStore(Store):
             with self._making(location) as (system, path):
                 system.put_file(str(file), path, callback=self._progress())
         except FileNotFoundError as error:
-            raise (self._unusable(error) if file.exists() else error) from None  # As for a bucket that is not there.
+            raise (self._unusable(error) if file.exists() else error) from None  # For example, a missing bucket.
 
     def copy(self, source: str, destination: str) -> None:
         for name in [f"/{name}" for name in self.files(source)] or [""]:
@@ -165,7 +168,7 @@ class RemoteStore(Store):
             system.rm(self._path(location), recursive=True)
 
     def log_path(self, run: RunKey, piece: str) -> Path:
-        """Nothing can be appended to an object, so each task has a file of its own, which its host uploads."""
+        """An object cannot be appended to, so each task has its own file, which the task's host uploads."""
         return self.workspace / layout.logs(run) / f"{piece}.txt"
 
     def publish(self, file: Path) -> None:

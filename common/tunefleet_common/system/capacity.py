@@ -1,4 +1,4 @@
-"""How much memory and disk there is to use."""
+"""Measures the available memory, shared memory and disk space."""
 
 import errno
 import shutil
@@ -18,7 +18,7 @@ def shown(size: float) -> str:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Those of this process's group and of each group above it, in either version of cgroups."""
+    """The memory limits of this process's cgroup and of its ancestors, in cgroups v1 or v2."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         mount, name = ("memory", "memory.limit_in_bytes") if "memory" in controllers else ("", "memory.max")
@@ -29,7 +29,7 @@ def _cgroup_limits() -> Iterator[int]:
 
 
 def memory_limit() -> int:
-    """The machine's memory or, if that is lower, the container's limit. Shared memory counts towards it."""
+    """The machine's memory, or the container's limit if that is lower. Shared memory counts towards the limit."""
     return min([psutil.virtual_memory().total, *_cgroup_limits()])
 
 
@@ -38,7 +38,7 @@ def _usage(folder: Path) -> "shutil._ntuple_diskusage":
 
 
 def shm_budget(folder: Path, wanted: int | None) -> int:
-    """The default leaves room for data loaders' batches, which also go through shared memory."""
+    """The shared memory that the fleet may use. The default leaves room there for data loaders' batches."""
     size, memory = _usage(folder).total, memory_limit()
     return min(size * 3 // 4, memory // 2) if wanted is None else min(wanted, size, memory * 3 // 4)
 
@@ -55,7 +55,7 @@ def require_room(folder: Path, size: int = 0) -> None:
 
 
 def is_disk_full(error: BaseException | None) -> bool:
-    """Libraries in Rust and C++ pass on only the text of the system's error."""
+    """Checks the error's text, because libraries in Rust and C++ pass on only the text of the system's error."""
     while error is not None:
         if "No space left on device" in str(error) or "Disk quota exceeded" in str(error):
             return True

@@ -38,7 +38,7 @@ def hides_all_gpus(environment: Mapping[str, str]) -> bool:
 
 
 def find_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
-    """Also the GPUs with a fault. Raises FleetError if the driver is unusable, unless the CPU is asked for."""
+    """All GPUs, faulty GPUs included. Raises FleetError if the driver is unusable, unless all GPUs are hidden."""
     if hides_all_gpus(environment):
         return []
     driver = read_driver(environment)
@@ -48,7 +48,7 @@ def find_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
 def choose_devices(
     found: list[Gpu], environment: Mapping[str, str], workers: int | None, gpus: str | None
 ) -> list[Device]:
-    """The GPUs in `gpus`, or else the visible ones on which nothing computes, or else CPU workers."""
+    """The GPUs named in `gpus`, or else the idle visible GPUs, or else CPU workers."""
     if workers is not None and workers < 1:
         raise InputError(f"{workers} workers would train nothing. Ask for 1 or more.")
     chosen = _choose_gpus(visible_gpus(found, environment), gpus)
@@ -69,7 +69,7 @@ def gpu_device(gpu: Gpu, threads: int = 1) -> Device:
 
 
 def visible_gpus(found: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
-    """The GPUs within CUDA_VISIBLE_DEVICES, whose indices are taken to be those that nvidia-smi shows."""
+    """The GPUs that CUDA_VISIBLE_DEVICES allows. Its indices are read as nvidia-smi's indices."""
     limit = environment.get("CUDA_VISIBLE_DEVICES")
     if limit is None or not found:
         return found

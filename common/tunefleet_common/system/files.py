@@ -1,4 +1,4 @@
-"""Local files that appear whole or not at all, and that leave nothing behind when their writer dies."""
+"""Writes local files atomically, and cleans up the partial files of writers that died."""
 
 import fcntl
 import hashlib
@@ -29,17 +29,17 @@ def _flush(path: Path) -> None:
 
 
 def _claim(folder: Path) -> IO[bytes]:
-    """A new lock file, which tells others that the partial file of the same name has a living writer."""
+    """Creates a lock file, which tells other processes that the partial file of that name has a live writer."""
     while True:
         lock = (folder / f".partial-{secrets.token_hex(4)}.lock").open("xb")
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if os.fstat(lock.fileno()).st_nlink:  # Until it was locked, it looked abandoned.
+        if os.fstat(lock.fileno()).st_nlink:  # Before the flock, the file may have been removed as abandoned.
             return lock
         lock.close()
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Removes what writers that died have left of their unfinished files."""
+    """Removes the partial files of writers that have died."""
     for path in folder.glob(".partial-*.lock"):
         with suppress(BlockingIOError, FileNotFoundError), path.open("r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -49,7 +49,7 @@ def remove_abandoned(folder: Path) -> None:
 
 @contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """Yields a free path, and removes what is there afterwards."""
+    """Yields an unused path, and afterwards removes whatever is at that path."""
     folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned(folder)
     with _claim(folder) as lock:
@@ -63,7 +63,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path at which to build a file or folder. It becomes `path` whole and on disk, or not at all."""
+    """Yields a path at which to build a file or folder. The result is synced and renamed to `path` on success."""
     with scratch_in(path.parent) as partial:
         yield partial
         for part in (*partial.rglob("*"), partial):
@@ -73,7 +73,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def checksum(path: Path) -> str:
-    """It guards against damage, not forgery, and must cost less than the copy that it checks."""
+    """A fast checksum, against damage and not forgery. It must cost less than the copy that it checks."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 

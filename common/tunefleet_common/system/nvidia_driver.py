@@ -19,7 +19,7 @@ _DISPLAY_CLASS = "0x03"
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", "run/systemd/container", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST")
 
-# By the names of NVML's errors. The first table's errors are also what a machine without a GPU answers.
+# Keyed by the names of NVML's errors. A machine without a GPU also gives the errors in _NO_DRIVER.
 _NO_DRIVER = {
     "LibraryNotFound": (
         "the driver's library, libnvidia-ml.so.1, is not installed. "
@@ -104,7 +104,7 @@ def _ask_nvml(environment: Mapping[str, str]) -> str:
 
 
 def _sign_of_a_gpu(environment: Mapping[str, str]) -> str | None:
-    """What shows, without the driver, that this process is meant to have a GPU."""
+    """Evidence, found without the driver, that this process is meant to have a GPU."""
     if node := min(ROOT.glob("dev/nvidia[0-9]*"), default=None):
         return f"there is /dev/{node.name}"
     if _in_container(environment):  # A container sees the host's PCI bus, whether or not it was given a GPU.

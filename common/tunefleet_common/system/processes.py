@@ -1,4 +1,4 @@
-"""Child processes that have an owner: it restarts them, stops them, and takes them along if it dies."""
+"""Starts, restarts and stops child processes, which also die when their parent dies."""
 
 import contextlib
 import ctypes
@@ -38,7 +38,7 @@ def kill_group(pid: int) -> None:
 
 
 def _kill_session(leader: int) -> None:
-    """Descendants stay in the session when their parent dies, and when they start a group of their own."""
+    """Kills a whole session. Descendants stay in the session even if orphaned or in a new process group."""
     for pid in psutil.pids():
         with contextlib.suppress(ProcessLookupError):
             if os.getsid(pid) == leader:
@@ -46,7 +46,7 @@ def _kill_session(leader: int) -> None:
 
 
 def on_parents_death(number: signal.Signals) -> None:
-    """Has this process sent the signal when its parent dies."""
+    """Asks the kernel to send this process the signal when its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
@@ -84,7 +84,7 @@ def run_service(main: Callable[[], None]) -> None:
 
 
 class Child:
-    """A process in a session of its own, so that a Ctrl-C reaches only its owner. Use it from the main thread."""
+    """A child process in its own session, so that Ctrl-C reaches only the parent. Use from the main thread."""
 
     def __init__(
         self, name: str, command: Sequence[str], environment: Mapping[str, str], log_file: Path | None = None
@@ -121,7 +121,7 @@ class Child:
         self._process.kill()
 
     def stop(self, seconds: float) -> int:
-        """Gives the process `seconds` to end by itself, kills it and all that it started, and returns its status."""
+        """Gives the process `seconds` to exit, then kills it and its descendants. Returns the exit status."""
         descendants: list[psutil.Process] = []
         with contextlib.suppress(psutil.NoSuchProcess):
             descendants = psutil.Process(self._process.pid).children(recursive=True) if self.alive else []

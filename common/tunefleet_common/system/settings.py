@@ -27,7 +27,7 @@ _LIBRARY_VARIABLES = (
     "WANDB_",
     *STORE_VARIABLES,
 )
-"""Names, or how they begin."""
+"""Names or prefixes of variables."""
 _FOLDER_VARIABLES = (
     "HF_HOME",
     "KERNELS_CACHE",
@@ -84,7 +84,7 @@ class Settings(BaseSettings):
         return self.redis_url
 
     def api_token(self) -> str:
-        """TUNEFLEET_TOKEN, or else this home's token, which is made on first use and only its owner can read."""
+        """TUNEFLEET_TOKEN, or else the home's token file, which is created on first use with owner-only access."""
         if self.token:
             return self.token.get_secret_value()
         path = self.home / "token"
