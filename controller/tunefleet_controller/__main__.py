@@ -1,4 +1,4 @@
-"""The controller's process: the loop on the main thread, and the API and the followers beside it."""
+"""The controller's entry point: runs the loop on the main thread, and the API and the followers on other threads."""
 
 import contextlib
 import gc
@@ -37,7 +37,8 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change --host or --port.") from None
-    # Connections inherit this. asyncio sets it only on its own sockets, and without it a body waits 40 ms for an ACK.
+    # Connections inherit TCP_NODELAY, which asyncio sets only on its own sockets. Without the option, a response's body
+    # waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -68,7 +69,7 @@ def main() -> None:
             for name, each in trackers.items()
         ),
     ]
-    # After each call to Redis, the loop would wait 5 ms for a busy thread to hand the interpreter back.
+    # With the default interval, the loop would wait 5 ms for the GIL after each call to Redis while a thread is busy.
     sys.setswitchinterval(0.0005)
     gc.freeze()
     threading.Thread(target=controller.store_ownership.keep, args=[stop], daemon=True).start()

@@ -19,7 +19,7 @@ from tunefleet_controller.scheduler.run_record import Run
 
 
 def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
-    """What Flower shows of a task, beside its sweep and run."""
+    """The task's label in Flower, shown beside its sweep and run."""
     if sweep.purpose != "train":
         return f"to {sweep.purpose}"
     if command.only_model:
@@ -44,14 +44,17 @@ class _Transport(virtual.Transport):
 
 
 class Dispatcher:
-    """Celery writes the messages, and the controller's commit pushes them, which saves a sync of Redis's file each."""
+    """Has Celery serialize each task without sending it.
+
+    The controller pushes the messages within its commit, which saves one fsync of Redis's file for each task.
+    """
 
     def __init__(self, celery: Celery) -> None:
         self._celery, self._connection = celery, Connection(transport=_Transport)
         self._producer = Producer(self._connection.default_channel, auto_declare=False)
 
     def message(self, fleet: Fleet, definitions: Definitions, command: Dispatch) -> tuple[str, str]:
-        """The worker's queue, and what to push on it."""
+        """Returns the name of the worker's queue, and the message to push onto that queue."""
         sweep, run = fleet.sweeps[command.run.sweep], fleet.run(command.run)
         task = ChunkTask(
             lease=command.lease,

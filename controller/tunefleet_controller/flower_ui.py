@@ -13,17 +13,18 @@ from tunefleet_common.system.settings import load_settings
 
 
 def main() -> None:
-    """Flower's own command would take the password as an argument, which every user of the machine can see."""
+    """Starts Flower in this process. Flower's CLI takes the password as an argument, which every user can see."""
     settings = load_settings()
     options.address, options.port = sys.argv[1], int(sys.argv[2])
     options.basic_auth, options.read_only = [f"tunefleet:{settings.api_token()}"], True
-    # Not `exception`: it holds users' text, which Flower's table takes for HTML. A task's own page escapes it.
+    # Leaves out `exception`, whose text comes from users and which the table renders as HTML. A task's own page escapes
+    # that text.
     options.tasks_columns, options.max_tasks = "args,state,received,runtime,worker,uuid", 10_000
     options.purge_offline_workers = 600
-    # This is the one page that tells of the workers without a login.
+    # /metrics is the only page that shows the workers without a login.
     urls.handlers[:] = [each for each in urls.handlers if not (isinstance(each, tuple) and each[0] == "/metrics")]
     flower = Flower(options, broker.celery_app(settings.require_redis_url()), **urls.settings)
-    flower.broker_uri = flower.broker_uri.rpartition("@")[2]  # It would show the password in a socket's URL.
+    flower.broker_uri = flower.broker_uri.rpartition("@")[2]  # Flower would show the password in a socket's URL.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     flower.start_http_server()
     try:

@@ -1,4 +1,4 @@
-"""Follows the controller's changes, off the scheduling path."""
+"""Background threads that pass the controller's changes on, as to the store or a tracker, off the scheduling path."""
 
 import logging
 import threading
@@ -16,21 +16,21 @@ from tunefleet_controller.scheduler.records import Changes
 log = logging.getLogger(__name__)
 
 Publish = Callable[[str, Iterable[int]], None]
-"""Brings a destination up to date with these runs of a sweep, even deleted ones. It may be called twice."""
+"""Brings a destination up to date with the given runs of a sweep, even deleted runs. Must be safe to repeat."""
 
 _RETRY_SECONDS = 3
 _MOST_ERRORS = 5
 _SHARE_UNDER_LOAD = 0.1
-"""Of the time, while the controller has a backlog. All its threads share one interpreter."""
+"""The share of time that a follower may use while the controller has a backlog. All threads share the GIL."""
 
 
 def for_each(runs: Iterable[int], publish: Callable[[int], None]) -> None:
-    """A few runs that fail keep none of the others waiting. It raises the first error in the end."""
+    """Publishes each run, even if a few runs fail, and then raises the first error."""
     errors = []
     for run in runs:
         try:
             publish(run)
-        except Exception as error:  # noqa: BLE001 - It is raised below.
+        except Exception as error:  # noqa: BLE001 - The first error is raised below.
             errors.append(error)
             if len(errors) == _MOST_ERRORS:  # The destination is down.
                 break
@@ -39,16 +39,16 @@ def for_each(runs: Iterable[int], publish: Callable[[int], None]) -> None:
 
 
 class Follower:
-    """Calls `publish` on a thread of its own, and tries again for as long as it fails."""
+    """Calls `publish` on its own thread after each change, and retries until the call succeeds."""
 
     def __init__(self, name: str, publish: Publish, controller: Controller, pause_seconds: float = 1) -> None:
         self._name, self._publish, self._controller, self._pause_seconds = name, publish, controller, pause_seconds
         self._pending: defaultdict[str, set[int]] = defaultdict(set)
         self.problems: dict[str, str] = {}
-        """For each sweep whose last try failed, what its user should know."""
+        """A warning for users, for each sweep whose last `publish` failed."""
         self._lock = threading.Lock()
         self._marked, self._closing = threading.Event(), threading.Event()
-        self._paid_until = 0.0
+        self._last_cpu_time = 0.0
         controller.listeners.append(self._mark)
         self._thread = threading.Thread(target=self._follow, name=name, daemon=True)
         self._thread.start()
@@ -62,7 +62,7 @@ class Follower:
             self._marked.set()
 
     def close(self, seconds: float) -> None:
-        """Makes one last try. What that misses is published when the controller next starts."""
+        """Flushes once more. Whatever that flush misses is published when the controller next starts."""
         with self._lock:
             self._closing.set()
             self._marked.set()
@@ -75,9 +75,9 @@ class Follower:
                 succeeded = self._flush()
         self._flush()
 
-    def _give_way(self) -> None:
-        """Rests in proportion to the processor time that this thread has used, for as long as the backlog lasts."""
-        used, self._paid_until = time.thread_time() - self._paid_until, time.thread_time()
+    def _throttle(self) -> None:
+        """While the controller has a backlog, sleeps in proportion to the CPU time that this thread has used."""
+        used, self._last_cpu_time = time.thread_time() - self._last_cpu_time, time.thread_time()
         rested_at = time.monotonic() + used / _SHARE_UNDER_LOAD
         while self._controller.has_backlog and (left := rested_at - time.monotonic()) > 0:
             if self._closing.wait(min(left, 0.1)):
@@ -86,7 +86,7 @@ class Follower:
     def _paced(self, runs: set[int]) -> Iterator[int]:
         for run in sorted(runs):
             yield run
-            self._give_way()
+            self._throttle()
 
     def _flush(self) -> bool:
         with self._lock:
@@ -98,11 +98,11 @@ class Follower:
                 self._publish(sweep, self._paced(runs))
                 self.problems.pop(sweep, None)
             except Exception as error:  # noqa: BLE001 - Whatever a destination raises must not end the thread.
-                # A controller that waits for Redis says so itself.
+                # The controller's loop already logs that it is waiting for Redis.
                 if sweep not in self.problems and not isinstance(error, RedisError | NotScheduling | LockLost):
                     self.problems[sweep] = f"Cannot update {self._name} now, and will keep trying: {error!s:.300}"
                     log.warning("%s", self.problems[sweep])
                 self._mark(Changes(sweeps={sweep}, runs={RunKey(sweep, run) for run in runs}))
                 succeeded = False
-            self._give_way()
+            self._throttle()
         return succeeded

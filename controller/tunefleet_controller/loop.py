@@ -29,7 +29,7 @@ from tunefleet_controller.scheduler.records import Changes
 log = logging.getLogger(__name__)
 
 _AWAY_SECONDS = 2 * broker.BLOCK_SECONDS
-"""With nothing to do, the loop still applies a tick more often than this. After a longer gap, it was held up."""
+"""Even an idle loop applies a tick more often than this. A longer gap means that the controller was stalled."""
 
 
 class NotScheduling(FleetError):
@@ -49,15 +49,15 @@ def _parsed(reports: Iterable[str]) -> Iterator[Report]:
 
 
 class Controller:
-    """Owns the scheduler. Other threads read it through `reading` and change it through `apply`."""
+    """Owns the scheduler. Other threads read the fleet through `reading`, and change it through `apply`."""
 
     def __init__(self, registry: Registry, celery: Celery, store: Store, lease_seconds: float) -> None:
         self.registry, self.store = registry, store
         self.definitions = Definitions()
         self.listeners: list[Callable[[Changes], None]] = []
-        """Each is told what has changed, and must not block."""
+        """Called with the changes of each commit. A listener must not block."""
         self.discarded: defaultdict[RunKey, set[str]] = defaultdict(set)
-        """The locations in the store that no longer count, which the cleaner removes."""
+        """Each run's obsolete locations in the store, which `StoreCleaner` removes."""
         self.store_ownership = StoreOwnership(store, lease_seconds)
         self.archiving = threading.Lock()
         """Held while the store's copy of the records is written, or read back."""
@@ -66,7 +66,7 @@ class Controller:
         self._lock = threading.RLock()
         self._scheduler: Scheduler | None = None
         self._ticked_at = self._applied_at = -math.inf
-        self._complaint: str | None = None
+        self._wait_reason: str | None = None
 
     def run(self, stop: threading.Event) -> None:
         """Schedules until `stop` is set and the reports so far are applied. Outlasts a restart of Redis."""
@@ -76,13 +76,13 @@ class Controller:
                 if self._scheduler is None:
                     self._recover()
                     log.info("Scheduling")
-                    self._complaint = None
+                    self._wait_reason = None
                 if self._turn(block=not stopping):
                     continue
             except (RedisError, FleetError) as error:
                 self._scheduler = None
-                if self._complaint != str(error):
-                    self._complaint = str(error)
+                if self._wait_reason != str(error):
+                    self._wait_reason = str(error)
                     log.warning("Waiting: %s", error)
                 stop.wait(0.1)
             if stopping:
@@ -96,7 +96,7 @@ class Controller:
         if not has_sweeps:
             with self.archiving:
                 restored, added = recovery.read_sweeps(self.store, but=self.registry.sweep_ids())
-        self._take_lock()  # That may have taken longer than the lock lasts.
+        self._take_lock()  # Reading the store may have taken longer than the lock lasts.
         self.registry.require_fleet(fleet_id)
         with self._lock:
             fleet, self.definitions = self.registry.load()
@@ -119,12 +119,12 @@ class Controller:
             listener(changes)
 
     def _turn(self, block: bool) -> bool:
-        """Applies the next reports or, once there is no backlog, the passing of time. True if there were any."""
+        """Applies the next reports, and a tick if there is no backlog. Returns whether there were any reports."""
         reports = self.registry.read_reports(block)
         self.has_backlog = len(reports) > BATCH // 8
         if reports:
             self.apply(list(_parsed(text for _, text in reports)), position=reports[-1][0])
-        # Heartbeats that are still in the stream must be heard before anyone is judged silent.
+        # Heartbeats that are still in the stream must be applied before a tick declares a worker silent.
         if time.monotonic() - self._ticked_at >= broker.BLOCK_SECONDS and len(reports) < BATCH:
             self._ticked_at = time.monotonic()
             self.apply([Tick()])
@@ -132,20 +132,20 @@ class Controller:
 
     @contextmanager
     def reading(self) -> Iterator[Fleet]:
-        """The committed state, which holds still until the block ends."""
+        """Yields the committed state, which cannot change until the block ends."""
         with self._lock:
             yield self._ready().fleet
 
     def _ready(self) -> Scheduler:
         if self._scheduler is None:
             raise NotScheduling(
-                f"The controller is waiting ({self._complaint or 'it is starting'}). Try again in a moment. "
+                f"The controller is waiting ({self._wait_reason or 'it is starting'}). Try again in a moment. "
                 "If this lasts, `tunefleet doctor` on its machine checks Redis and the disk."
             )
         return self._scheduler
 
     def apply(self, events: Iterable[Event], added: Definitions | None = None, position: str | None = None) -> None:
-        """When this returns, the events' effects are in Redis. `added` defines what they add."""
+        """Applies the events and commits their effects to Redis. `added` defines any new sweeps and runs."""
         with self._lock:
             scheduler, now = self._ready(), time.monotonic()
             if now - self._applied_at > _AWAY_SECONDS:
@@ -155,7 +155,7 @@ class Controller:
                 commands = [command for event in events for command in scheduler.apply(event, now)]
                 self._commit(scheduler.fleet, commands, added or Definitions(), position)
             except BaseException:
-                self._scheduler = None  # It may be ahead of Redis, so the loop loads it again.
+                self._scheduler = None  # The scheduler's state may be ahead of Redis, so the loop reloads it.
                 raise
 
     def _commit(self, fleet: Fleet, commands: list[Command], added: Definitions, position: str | None) -> None:

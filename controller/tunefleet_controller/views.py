@@ -1,4 +1,4 @@
-"""Turns the scheduler's records into what users are told."""
+"""Builds the views that users see, of the fleet, sweeps and runs, from the scheduler's records."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ def _pauses(fleet: Fleet, sweep: Sweep) -> list[str | None]:
 
 
 def _hindrances(fleet: Fleet, sweep: Sweep) -> tuple[str | None, list[str]]:
-    """Why an active sweep cannot go on at all, or else what slows it down."""
+    """Returns why an active sweep cannot continue at all, or None, and a list of what slows the sweep down."""
     pauses = _pauses(fleet, sweep)
     aside = [f"{each.info.name} is set aside. {each.set_aside}" for each in fleet.workers.values() if each.set_aside]
     if aside and not pauses:
@@ -107,7 +107,7 @@ class Views:
             self._runs[sweep].pop(number, None)
 
     def _run_views(self, fleet: Fleet, sweep: Sweep) -> list[RunView]:
-        """The scheduler waits for this, so only the runs that have changed are looked at anew."""
+        """Rebuilds only the views of changed runs, because the scheduler is blocked during this call."""
         runs = fleet.runs[sweep.id]
         if len(self._params.get(sweep.id, ())) != len(runs):  # Runs are only ever added.
             configs = [self._controller.definitions.runs[RunKey(sweep.id, number)].config for number in sorted(runs)]
@@ -124,7 +124,8 @@ class Views:
 
     def sweep(self, sweep_id: str) -> SweepView:
         with self._controller.reading() as fleet:
-            sweep, state, workers = fleet.sweeps[sweep_id], fleet.sweep_state(sweep_id), len(fleet.holders)
+            sweep, state = fleet.sweeps[sweep_id], fleet.sweep_state(sweep_id)
+            open_leases = len(fleet.holders)
             runs = self._run_views(fleet, sweep)
             problems = {
                 run.saves.checkpoint_problem
@@ -146,8 +147,8 @@ class Views:
                 runs=[],
             )
         view.runs = [run.model_copy() for run in runs]
-        if view.state == "waiting" and not view.paused and any(run.step for run in view.runs) and workers:
-            view.state = "running"  # Between two of its chunks, while another sweep has the workers.
+        if view.state == "waiting" and not view.paused and any(run.step for run in view.runs) and open_leases:
+            view.state = "running"  # The sweep is between chunks, while another sweep has the workers.
         view.mark_leaders()
         if view.best is None and sweep.purpose != "estimate" and any(run.state == "completed" for run in view.runs):
             view.warnings.append(f"No run has a finite value of the objective '{sweep.metric}'.")

@@ -1,4 +1,7 @@
-"""The HTTP API. Whoever can submit can run code on the workers, so all but the health check needs the token."""
+"""Builds the FastAPI app, with the routes that submit and steer sweeps.
+
+Whoever can submit can run code on the workers, so every API route but the health check needs the token.
+"""
 
 from functools import partial
 from importlib.metadata import version
@@ -43,7 +46,7 @@ class Selection(BaseModel):
 
 class Resumption(Selection):
     undo_stop: bool = False
-    """For the whole sweep: leave alone the runs that were stopped one by one."""
+    """For the whole sweep: do not resume the runs that were stopped individually."""
 
 
 class CloneRequest(BaseModel):
@@ -61,7 +64,7 @@ def create_app(controller: Controller, views: Views, intake: Intake, token: str)
     app = FastAPI(title="tunefleet", version=version("tunefleet"), openapi_url=None)
     app.add_middleware(TokenAndSizeCheck, token=token)
     answer_errors(app)
-    described_token = Depends(HTTPBearer())  # This puts it in the description. The gate checks it.
+    described_token = Depends(HTTPBearer())  # Only for the OpenAPI schema. TokenAndSizeCheck checks the token.
 
     @app.get(f"{PREFIX}/health")
     def health() -> dict[str, str]:
@@ -70,7 +73,7 @@ def create_app(controller: Controller, views: Views, intake: Intake, token: str)
 
     @app.get("/", include_in_schema=False)
     def dashboard() -> HTMLResponse:
-        # In another site's frame, the page's buttons could be put under that site's own.
+        # Forbids framing, against clickjacking.
         headers = {"Content-Security-Policy": "frame-ancestors 'none'", "Cache-Control": "no-cache"}
         return HTMLResponse(page.dashboard(), headers=headers)
 

@@ -1,4 +1,4 @@
-"""The API's answer to each kind of error: a status, and a `detail` that names the cause and the fix."""
+"""Maps each kind of error to an HTTP status and a `detail` that names the cause and the fix."""
 
 import json
 import logging
@@ -58,7 +58,7 @@ def _failed(_: Request, error: Exception) -> Response:
 
 
 def _malformed(_: Request, error: RequestValidationError) -> Response:
-    """FastAPI's own answer repeats the input, which may be huge, or something that JSON cannot hold."""
+    """Replaces FastAPI's response, which repeats the input. That input may be huge, or not valid in JSON."""
     problems = "; ".join(f"{dotted(each['loc'])}: {each['msg']}" for each in error.errors()[:MAX_FAULTS])
     return refusal(422, f"The request is malformed: {problems}. See /api/v1/openapi.json.")
 

@@ -1,4 +1,7 @@
-"""Stands before the routes. FastAPI reads and parses a whole body before it runs a route's own checks."""
+"""Checks the token and the body's size before FastAPI parses a request.
+
+A route's own checks would come too late, because FastAPI reads and parses the whole body first.
+"""
 
 import secrets
 
@@ -13,7 +16,7 @@ from tunefleet_controller.api.error_responses import refusal
 
 PREFIX = "/api/v1"
 _OPEN_PATHS = (f"{PREFIX}/health", "/")
-"""The dashboard's page is the same for everyone, and asks the API for all that it shows."""
+"""Paths that need no token. The dashboard's page holds no data, and gets everything from the API."""
 _TOO_LARGE = (
     f"The request is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB, and a spec may have "
     f"{MAX_SPEC_BYTES >> 20} MiB. Send rows and functions as uploads."
@@ -21,9 +24,10 @@ _TOO_LARGE = (
 
 
 class TokenAndSizeCheck:
-    """Refuses a request without the token before any of its body is read, and one that is too large once that shows.
+    """Refuses a request without the token before its body is read, and a large request once it passes the limit.
 
-    No cookie is ever taken for the token, and no other origin may send the header, so only our own page can steer.
+    The token is never read from a cookie, and no other origin may send the header. So of all web pages, only the
+    dashboard can control the fleet.
     """
 
     def __init__(self, app: ASGIApp, token: str) -> None:
@@ -36,7 +40,7 @@ class TokenAndSizeCheck:
             if not self._admits(scope["path"], headers):
                 detail = "The token is missing or wrong. Send it as `Authorization: Bearer TOKEN`."
                 app = refusal(401, detail, headers={"WWW-Authenticate": "Bearer"})
-            elif not scope["path"].startswith(f"{PREFIX}/uploads/"):  # Those have a limit of their own.
+            elif not scope["path"].startswith(f"{PREFIX}/uploads/"):  # Uploads have their own limit.
                 receive = _limited(receive, int(headers.get("content-length", 0)))
         await app(scope, receive, send)
 

@@ -22,7 +22,7 @@ Count = Annotated[int, Query(ge=0, le=sys.maxsize)]
 
 
 def _json(value: Any) -> Response:
-    """FastAPI would validate the answer once more, which for these takes longer than making it."""
+    """Bypasses FastAPI's validation of the response, which would take longer than building the response."""
     return Response(to_json(value), media_type="application/json")
 
 

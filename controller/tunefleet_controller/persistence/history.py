@@ -1,4 +1,4 @@
-"""What runs have logged, in Redis: whole rows by step, and each metric again as a packed series for drawing."""
+"""Stores the runs' histories in Redis: whole rows by step, and each metric again as a packed series for drawing."""
 
 import heapq
 import itertools

@@ -49,7 +49,7 @@ _FORMAT_1_FIELDS = {
         "scored_step": "scored_step",
     },
 }
-"""Format 1 has no groups in a run's record. For each group, this gives its fields' old and new names."""
+"""For each group of a run's record, the fields' old and new names. Format 1 has no groups."""
 
 
 def _group_fields(record: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The store's copy of the scheduler's records, from which a fleet with an empty Redis goes on."""
+"""Writes and reads the store's copy of the scheduler's records, from which a fleet recovers if Redis is empty."""
 
 from collections.abc import Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +28,10 @@ def write_records(store: Store, sweep_id: str, sweep: bytes, runs: Iterable[byte
 
 
 def read_sweeps(store: Store, but: Container[str]) -> tuple[list[Restored], Definitions]:
-    """A folder without records is of a sweep that was being submitted or deleted."""
+    """Reads the store's sweeps, except the ids in `but`.
+
+    A folder without records is skipped, because its sweep was being submitted or deleted.
+    """
     sweeps, definitions = [], Definitions()
     for id in [id for id in store.names(layout.SWEEPS) if id not in but]:
         if not (text := store.find(layout.records(id))) or not (defined := store.find(layout.definitions(id))):

@@ -56,9 +56,10 @@ class Registry:
         self._entries: dict[RunKey, SnapshotEntry] = {}
 
     def lock(self) -> bool:
-        """A controller shows that it lives by listening on a channel, so a dead one's lock need not run out first.
+        """Tries to take the controller lock, and returns whether this controller holds it.
 
-        Taking a lock from a living one would be safe too, since each commit checks who has it.
+        A live controller subscribes to its own channel, so a dead controller's lock can be taken before it expires.
+        Taking the lock from a live controller would be safe too, since each commit checks the lock's holder.
         """
         formats.check_records(self._redis)
         if not self._lives(self._me):
@@ -81,7 +82,7 @@ class Registry:
         return self._redis.get(broker.FLEET_ID)
 
     def require_fleet(self, id: str) -> None:
-        """Raises if Redis has lost that fleet's data, so that what was read from it before may be incomplete."""
+        """Raises if Redis has lost the fleet's data, in which case earlier reads may be incomplete."""
         if self._redis.get(broker.FLEET_ID) != id:
             raise LockLost("Redis has lost its data.")
 
@@ -89,7 +90,7 @@ class Registry:
         return bool(self._redis.scard(broker.KEPT_SWEEPS))
 
     def sweep_ids(self) -> set[str]:
-        """Deleted ones too."""
+        """The ids of all sweeps, deleted sweeps included."""
         return set(self._redis.hkeys(_SWEEPS))
 
     def load(self) -> tuple[Fleet, Definitions]:
@@ -132,7 +133,7 @@ class Registry:
         added: Definitions,
         position: str | None,
     ) -> None:
-        """Stores the changed records, the commands' effects and the position together, or none of them."""
+        """Stores the changed records, the commands' effects and the stream's position in one transaction."""
         with self._redis.pipeline() as pipe:
             pipe.watch(_LOCK, _POSITION)
             holder, stored = pipe.mget(_LOCK, _POSITION)
@@ -185,10 +186,14 @@ class Registry:
                 pipe.delete(broker.released_key(worker))
 
     def _write_snapshot_entry(self, pipe: Any, run: Run) -> None:
-        """Keeps the snapshot registry in step with the run, and wakes the janitors that it concerns."""
+        """Updates the run's entry in the snapshot registry, and wakes the janitors of the affected hosts."""
         old, new = self._entries.pop(run.key, None), None
         if run.saves.snapshot:
-            status: Any = "written" if run.checkpointed else "wanted" if run.saves.checkpoint_wanted else "none"
+            status: Any = "none"
+            if run.checkpointed:
+                status = "written"
+            elif run.saves.checkpoint_wanted:
+                status = "wanted"
             new = self._entries[run.key] = SnapshotEntry(run=run.key, snapshot=run.saves.snapshot, checkpoint=status)
         if new == old:
             return
@@ -201,7 +206,7 @@ class Registry:
 
 
 def _wake(pipe: Any, key: str) -> None:
-    """Wakes whoever blocks on the list, once, however often this is called before."""
+    """Wakes the process that blocks on the list. Repeated calls leave only one pending wake-up."""
     pipe.lpush(key, 1).ltrim(key, 0, 0).expire(key, 60)
 
 

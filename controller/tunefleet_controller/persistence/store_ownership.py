@@ -1,4 +1,7 @@
-"""Keeps the store to one fleet at a time. It needs no atomic write and no common clock, since stores have neither."""
+"""Ensures that only one fleet uses a store at a time, through a heartbeat in the store's owner file.
+
+The method needs no atomic write and no shared clock, since stores have neither.
+"""
 
 import logging
 import os
@@ -21,10 +24,10 @@ class StoreOwnership:
         self._fleet: str | None = None
         self._seen_at = 0.0
         self._watched: tuple[StoreOwner, float] | None = None
-        """Another fleet's mark, and since when it has been so."""
+        """Another fleet's owner record, and when this controller first saw that record."""
 
     def take(self, fleet: str, has_sweeps: bool) -> None:
-        """Raises a FleetError while it must wait, and an InputError if the store is not to be had."""
+        """Claims the store. Raises a FleetError if the caller must wait, and an InputError if the claim is refused."""
         with self._lock:
             if self._fleet == fleet:
                 return
@@ -33,7 +36,7 @@ class StoreOwnership:
                 raise InputError(self._mismatch(owner))
             if owner and owner.beat and owner.fleet not in (fleet, self._fleet):
                 self._await_silence(owner)
-            with suppress(*[OSError] * has_sweeps):  # A fleet must start on a full disk, so that it can be freed.
+            with suppress(*[OSError] * has_sweeps):  # A fleet must start on a full disk, so that users can free space.
                 self._store.mark_format()
                 self._write(fleet, secrets.token_hex(4))
             self._fleet, self._watched = fleet, None
@@ -65,14 +68,14 @@ class StoreOwnership:
         )
 
     def require(self) -> None:
-        """To be called before the store is changed. It raises an OSError if it cannot tell whose that is."""
+        """Call this before changing the store. Raises an OSError if the store's owner cannot be read."""
         self._store.require_reachable()
         with self._lock:
             if time.monotonic() - self._seen_at > self._seconds / 2:
                 self._look()
 
     def _look(self) -> None:
-        """Ends the process if the store was taken while it could not be reached."""
+        """Ends the process if another fleet took the store while this controller could not reach it."""
         if self._fleet and (owner := read_owner(self._store)) and owner.fleet != self._fleet:
             log.error("Another fleet has taken the store %s, so this controller ends.", self._store.url)
             os._exit(2)
@@ -90,7 +93,7 @@ class StoreOwnership:
             self._mark(secrets.token_hex(4))
 
     def hand_over(self) -> None:
-        """To another controller of the same fleet."""
+        """Leaves the store to another controller of the same fleet."""
         self._fleet = None
 
     def leave(self) -> None:

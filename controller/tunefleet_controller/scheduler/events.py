@@ -1,4 +1,4 @@
-"""What goes into the scheduler beside the workers' reports, and the commands that come out."""
+"""The scheduler's input events, other than the workers' reports, and its output commands."""
 
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ class Submitted:
 
 @dataclass(frozen=True)
 class Restored:
-    """A sweep as the store has it. The leases and the snapshots that its records name were another fleet's."""
+    """A sweep read back from the store. The leases and snapshots in its records belonged to another fleet."""
 
     sweep: Sweep
     runs: list[Run]
@@ -23,7 +23,11 @@ class Restored:
 
 @dataclass(frozen=True)
 class Resubmitted:
-    """Its unfinished runs go on, but for those that the spec no longer lists. `settings` has what may change."""
+    """A sweep's spec was submitted again.
+
+    The unfinished runs continue, except the `unlisted` runs, which the spec no longer has. `settings` holds the new
+    values of the settings that may change.
+    """
 
     sweep: str
     settings: Sweep
@@ -50,7 +54,7 @@ class Renamed:
 
 @dataclass(frozen=True)
 class ParentEnded:
-    """These runs wait no longer. Those with a problem have got no model."""
+    """A parent sweep has ended, so the runs in `problems` stop waiting. A run with a problem got no model."""
 
     sweep: str
     problems: dict[int, str | None]
@@ -60,7 +64,7 @@ class ParentEnded:
 
 @dataclass(frozen=True)
 class _Order:
-    """For these runs or, with None, for the whole sweep."""
+    """A user's request for the given runs or, if `runs` is None, for the whole sweep."""
 
     sweep: str
     runs: list[int] | None = None
@@ -75,7 +79,7 @@ class Resume(_Order):
 
 
 class UndoStop(Resume):
-    """For the whole sweep, it leaves alone the runs that were stopped one by one."""
+    """Like Resume, but for a whole sweep it skips the runs that were stopped individually."""
 
 
 class Delete(_Order):
@@ -84,19 +88,19 @@ class Delete(_Order):
 
 @dataclass(frozen=True)
 class Secure:
-    """Get the run's present step into the store, so that it can be cloned."""
+    """Checkpoint the run at its current step, so that the run can be cloned."""
 
     run: RunKey
 
 
 @dataclass(frozen=True)
 class Tick:
-    """Time has passed, so deadlines may have."""
+    """Time has passed, so deadlines must be checked."""
 
 
 @dataclass(frozen=True)
 class Recovered:
-    """The controller has loaded its state, or was held up. The time for which it was away counts against nobody."""
+    """The controller has loaded its state, or was stalled. The downtime counts against no worker or run."""
 
 
 Steering = Submitted | Restored | Resubmitted | RunsAdded | Renamed | ParentEnded | Stop | Resume | Delete
@@ -105,7 +109,7 @@ Event = Report | Steering | Secure | Tick | Recovered
 
 @dataclass(frozen=True)
 class Dispatch:
-    """Offer a lease, and send its task. It may be sent twice, since a lease is claimed once."""
+    """Offer a lease, and send its task. Sending a task twice is safe, since a lease can be claimed only once."""
 
     worker: str
     lease: str
@@ -131,7 +135,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Restart:
-    """Have the worker's supervisor kill it and start it anew."""
+    """Have the supervisor kill and restart the worker."""
 
     session: str
 
@@ -150,7 +154,7 @@ class RecordSpan:
 
 @dataclass(frozen=True)
 class RemoveFromStore:
-    """Once the store's own copy of the run's record has ceased to name it."""
+    """Remove a location, once the store's copy of the run's record no longer names that location."""
 
     run: RunKey
     location: str

@@ -1,4 +1,4 @@
-"""What each kind of failure does to the run that met it."""
+"""Decides what each cause of failure does to a run: fail, diverge, retry, fall back or pause."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,32 +12,32 @@ from tunefleet_controller.scheduler.run_queue import Needs
 from tunefleet_controller.scheduler.run_record import Run
 
 MAX_FAILURES_WITHOUT_PROGRESS = 50
-"""The most failures, of all kinds together, that a run may have without getting further than ever."""
+"""The most failures, of all causes together, that a run may have without passing its furthest step."""
 _LONGEST_PAUSE = 60
 _PAUSES_UNTIL_TRAPPED = 8
 LEASES_UNTIL_LOST = 4
-"""A network mount may hide a file for a while, so a checkpoint counts as lost only after so many leases' time."""
+"""A missing checkpoint counts as lost only after this many lease periods: a network mount may hide a file briefly."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     action: Literal["fail", "diverge", "retry", "fall back", "pause"]
     tries: int = 1
-    """How often in a row the run may fail in this way. The last time is its end."""
+    """The run is given up at this many consecutive failures with this cause."""
     whole_gpu_after: int | None = None
-    """After so many in a row, its worker frees the other live runs for it."""
+    """After this many consecutive failures, the worker evicts all other live runs first."""
     larger_helps: bool = False
-    """If it has failed alone, it is tried on a GPU with more memory, where there is one."""
+    """Whether a run that fails with a whole GPU to itself is retried on a GPU with more memory, if one exists."""
 
 
 OUTCOMES: dict[FailureCause, Outcome] = {
     "input": Outcome("fail"),
     "exception": Outcome("fail"),
     "diverged": Outcome("diverge"),
-    # Each of these four ends the training process, so the next try on that worker is in a fresh one.
+    # Each of these four causes ends the training process, so the next try on that worker gets a fresh process.
     "memory": Outcome("retry", tries=3, whole_gpu_after=1, larger_helps=True),
-    # It may have been the kernel, for lack of memory, or no fault of the run's: one that is killed is the next to
-    # go on, so trouble on its host tends to hit it again.
+    # A crash may come from the kernel's OOM killer, or be no fault of the run. A killed run is the next to be
+    # scheduled, so trouble on its host tends to hit the same run again.
     "crash": Outcome("retry", tries=8, whole_gpu_after=2),
     "device": Outcome("retry", tries=4),
     "stall": Outcome("retry", tries=2),
@@ -49,7 +49,7 @@ OUTCOMES: dict[FailureCause, Outcome] = {
 
 
 def may_yet_return(run: Run, now: float, lease_seconds: float) -> bool:
-    """Called each time a worker finds the run's state missing from the store."""
+    """Whether the run's missing state may still reappear. Called each time a worker misses the state in the store."""
     if run.saves.missing_since is None or run.saves.missing_since > now:  # The clock starts anew at a reboot.
         run.saves.missing_since = now
     return now - run.saves.missing_since < LEASES_UNTIL_LOST * lease_seconds
@@ -58,8 +58,10 @@ def may_yet_return(run: Run, now: float, lease_seconds: float) -> bool:
 def on_failure(
     fleet: Fleet, worker: Worker, lease: Lease, cause: FailureCause, message: str, now: float
 ) -> list[Command]:
-    outcome, run, only_model = OUTCOMES[cause], fleet.run(lease.run), lease.only_model
-    host, others = worker.info.host, [each for each in fleet.workers.values() if not each.set_aside]
+    outcome = OUTCOMES[cause]
+    run, only_model = fleet.run(lease.run), lease.only_model
+    host = worker.info.host
+    others = [each for each in fleet.workers.values() if not each.set_aside]
     larger = [each for each in others if each.memory > worker.memory] if outcome.larger_helps else []
     if outcome.action == "pause":
         pauses = fleet.sweeps[run.key.sweep].pauses
@@ -67,7 +69,8 @@ def on_failure(
         run.saves.is_moving = any(other.info.host != host for other in others)
         is_trapped = run.saves.checkpoint_problem and pauses[host].count >= _PAUSES_UNTIL_TRAPPED
         if is_trapped and any(other.info.host not in pauses for other in others):
-            run.saves.snapshot = None  # The host cannot copy it to the store, so another host takes the checkpoint.
+            # The host cannot copy the snapshot to the store, so another host resumes from the checkpoint.
+            run.saves.snapshot = None
     elif larger and run.failures.needs_whole_gpu:
         run.failures.outgrown_memory = worker.memory
         run.failures.since_commit = {}

@@ -32,12 +32,12 @@ class Fleet:
         self.admitted: dict[str, dict[int, Run]] = {}
         """The runs in progress, for each sweep that has any."""
         self.winding_up: dict[RunKey, Run] = {}
-        """Runs that have ended, but are on a worker or need one."""
+        """Runs that have ended, but are still on a worker or need a worker to write their model."""
         self.awaiting: dict[RunKey, Run] = {}
         self.in_shm: dict[RunKey, Run] = {}
         self.cohorts: dict[tuple[str, int], dict[int, Run]] = {}
         self.needed_by: dict[str, set[RunKey]] = {}
-        """The runs with work left that load each model."""
+        """For each model's key, the runs with work left that load the model."""
         self.unsettled: dict[RunKey, Run] = {}
         """Runs whose changes the scheduler has yet to follow up."""
         self._queued: dict[str, dict[int, Run]] = {}
@@ -51,14 +51,14 @@ class Fleet:
         return self.runs[key.sweep][key.run]
 
     def find(self, key: RunKey) -> Run | None:
-        """A worker may tell of a run that was lost with Redis's data."""
+        """None for an unknown run. A worker may report a run that was lost with Redis's data."""
         return self.runs.get(key.sweep, {}).get(key.run)
 
     def named(self, name: str) -> Sweep | None:
         return next((sweep for sweep in self.sweeps.values() if sweep.name == name and not sweep.deleted), None)
 
     def touch(self, run: Run) -> None:
-        """Takes note of a new or changed run."""
+        """Indexes a new or changed run, and marks it for the scheduler to follow up."""
         self.unsettled[run.key] = run
         self.index(run)
 
@@ -68,7 +68,7 @@ class Fleet:
         self.changes.sweeps.add(sweep.id)
 
     def touch_worker(self, worker: Worker) -> None:
-        """Takes note of a worker that is new, has changed or has gone."""
+        """Records that a worker was added, changed or removed."""
         self.changes.workers.add(id := worker.info.id)
         if id in self.workers and worker.free:
             self.free[id] = worker
@@ -100,17 +100,17 @@ class Fleet:
             admitted[number] = queued.pop(number, run)
         elif number not in admitted:
             queued[number] = run
-        self._line_up(run, number in admitted)
+        self._update_queue(run, number in admitted)
         while queued and self._has_room(sweep):
             first = next(iter(queued))
             admitted[first] = queued.pop(first)
-            self._line_up(admitted[first], True)
-            if admitted[first].pruning.rung_scores:  # The run has yet to be judged there.
+            self._update_queue(admitted[first], True)
+            if admitted[first].pruning.rung_scores:  # The run has yet to be judged at its rungs.
                 self.unsettled[admitted[first].key] = admitted[first]
         if not admitted:
             del self.admitted[sweep]
 
-    def _line_up(self, run: Run, admitted: bool) -> None:
+    def _update_queue(self, run: Run, admitted: bool) -> None:
         sweep, number = run.key
         is_on_device = run.leased and not run.saves.writing
         for numbers, belongs in ((self.running[sweep], is_on_device), (self.held[sweep], run.pruning.is_held)):
@@ -122,7 +122,11 @@ class Fleet:
             self.queues[sweep].remove(number)
 
     def _has_room(self, sweep: str) -> bool:
-        """Runs that all wait at a rung make room, since the one that they wait for may be outside."""
+        """Whether the sweep may admit another run.
+
+        If all admitted runs are held at a rung there is always room, since they may be waiting for a run that has not
+        been admitted.
+        """
         admitted = self.admitted.get(sweep, {})
         return len(admitted) < self.sweeps[sweep].concurrent or len(self.held[sweep]) == len(admitted)
 

@@ -9,7 +9,7 @@ LONGEST_PAUSE = 3600
 
 
 def note_failure(fleet: Fleet, worker: Worker, run: Run, message: str) -> None:
-    """Called for a fault that may be the device's. Whether it was shows only when the run has been elsewhere."""
+    """Counts a failure that the device may have caused. Only the run's result on another worker will tell."""
     worker.failures += 1
     if run.key not in worker.failed_runs:
         worker.failed_runs.append(run.key)
@@ -23,7 +23,10 @@ def clear(fleet: Fleet, worker: Worker) -> None:
 
 
 def note_success(fleet: Fleet, worker: Worker, run: Run, now: float, shortest_pause: float) -> None:
-    """Call it before the run's new state is committed, which forgets the run's failures."""
+    """Clears the worker's failures, and sets aside any worker that keeps failing and has failed this run.
+
+    Call this before committing the run's new state, because the commit resets the run's failures.
+    """
     if worker.failures:
         clear(fleet, worker)
     for other in fleet.workers.values() if run.failures.since_commit else ():
@@ -34,7 +37,7 @@ def note_success(fleet: Fleet, worker: Worker, run: Run, now: float, shortest_pa
 def _set_aside(fleet: Fleet, worker: Worker, now: float, shortest_pause: float) -> None:
     worker.pause.begin(str(worker.pause.reason), now, shortest_pause, LONGEST_PAUSE)
     for run in filter(None, map(fleet.find, worker.failed_runs)):
-        run.failures.needs_whole_gpu = False  # The lack of memory was this worker's.
+        run.failures.needs_whole_gpu = False  # The worker caused the lack of memory, not the run.
         fleet.touch(run)
     worker.failed_runs = []
     fleet.touch_worker(worker)

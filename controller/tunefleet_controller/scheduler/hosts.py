@@ -1,4 +1,4 @@
-"""Which hosts are still there, and what that means for the snapshots in their shared memory."""
+"""Tracks which hosts are alive, and so which snapshots in shared memory can still be reached."""
 
 import math
 
@@ -6,7 +6,7 @@ from tunefleet_controller.scheduler.fleet import Fleet
 
 
 class Hosts:
-    """A host is there while it has a worker, or its supervisor is heard. Silence alone never drops a snapshot."""
+    """A host is alive while it has a worker or its supervisor reports. Silence alone never drops a snapshot."""
 
     def __init__(self, fleet: Fleet, lease_seconds: float) -> None:
         self._fleet, self._lease_seconds = fleet, lease_seconds
@@ -20,7 +20,7 @@ class Hosts:
         self._recovered_at = now
 
     def note_left(self, host: str) -> None:
-        """A host whose last worker has left in order frees its shared memory."""
+        """Drops the host's snapshots after its last worker has left cleanly, which frees its shared memory."""
         if host not in self._with_workers():
             for run in list(self._fleet.in_shm.values()):
                 if run.saves.snapshot and run.saves.snapshot.host == host:

@@ -43,7 +43,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     "completed": _DELETED,
     "deleted": {},
 }
-"""From each state, the next states and what leads to them. The property tests check each change against this table."""
+"""For each state, the possible next states and their causes. The property tests check every transition against this."""
 
 
 def allows(before: State, after: State) -> bool:

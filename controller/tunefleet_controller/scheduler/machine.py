@@ -1,4 +1,4 @@
-"""The scheduler's transitions: workers, leases and time. What an event does to a run is in the modules beside it."""
+"""The scheduler's state machine: handles workers, leases and time. The sibling modules change the runs."""
 
 import math
 from typing import assert_never
@@ -50,7 +50,7 @@ class Scheduler:
         self._hosts = Hosts(fleet, lease_seconds)
 
     def apply(self, event: Event, now: float) -> list[Command]:
-        """Changes the fleet's records, and returns what must be done once they are stored."""
+        """Changes the fleet's records, and returns the commands to carry out once the records are stored."""
         self._now, self._commands = now, []
         match event:
             case Heartbeat():
@@ -97,13 +97,14 @@ class Scheduler:
 
     def _place(self, worker: Worker, run: Run) -> None:
         if run.saves.snapshot and run.saves.snapshot.host != worker.info.host and not run.checkpointed:
-            run.saves.snapshot = None  # It is stranded. From its checkpoint it has another place in line.
+            # The snapshot is stranded. The checkpoint's step gives the run another place in the queue.
+            run.saves.snapshot = None
             self.fleet.touch(run)
         else:
             self._grant(worker, run)
 
     def _follow_up(self) -> None:
-        """Draws the consequences of the changes to runs, and of those consequences, until there are no more."""
+        """Settles the changed runs and reviews their pruning, and repeats until no run changes."""
         while self.fleet.unsettled:
             runs, self.fleet.unsettled = self.fleet.unsettled, {}
             for run in runs.values():
@@ -133,7 +134,7 @@ class Scheduler:
         return saves.settle(run, self._now, every.seconds if every else None)
 
     def _interrupt(self, run: Run, if_past: int = -1) -> None:
-        """Has the run handed back at its next step, if it is training and has reported a step past `if_past`."""
+        """Has the run handed back at its next step, if the run is training and has reported a step past `if_past`."""
         for worker in self.fleet.holders.values() if run.progress.reported_step > if_past else ():
             lease = worker.lease
             if lease and lease.run == run.key and not lease.interrupted and not lease.only_model:
@@ -148,10 +149,12 @@ class Scheduler:
         if worker is None or (worker.info, worker.pid) != (beat.worker, beat.pid):
             worker = self.fleet.workers.setdefault(beat.worker.id, Worker(beat.worker))
             self._take_back_all(worker, "Its training process died")
-            if worker.info != beat.worker:  # Whoever has started it anew may have mended its device.
+            if worker.info != beat.worker:  # Whoever restarted the worker may have repaired its device.
                 worker.leaving = False
                 health.clear(self.fleet, worker)
-            worker.info, worker.pid, worker.holdings, worker.missed_a_task = beat.worker, beat.pid, Holdings(), False
+            worker.info, worker.pid = beat.worker, beat.pid
+            worker.holdings = Holdings()
+            worker.missed_a_task = False
             worker.memory = beat.memory or worker.memory
             self.fleet.touch_worker(worker)
             self._hosts.review(self._now)
@@ -186,7 +189,7 @@ class Scheduler:
         for worker in list(self.fleet.workers.values()):
             if worker.heard_at < cutoff:
                 self._remove(worker)
-                if worker.pid:  # It may be frozen, and hold its device.
+                if worker.pid:  # The worker may be frozen and still hold its device.
                     self._commands.append(Restart(worker.info.session))
             elif worker.lease and worker.lease.confirmed_at < cutoff:
                 if worker.missed_a_task:
@@ -234,9 +237,12 @@ class Scheduler:
         worker.lease, self.fleet.holders[lease.id] = lease, worker
         self.fleet.touch_worker(worker)
         if run.saves.snapshot and run.saves.snapshot.host != worker.info.host:
-            run.saves.snapshot = None  # It moves through its checkpoint.
-        run.progress.reported_step, run.turns = run.latest_step, run.turns + 1
-        run.leased, run.saves.is_moving, run.saves.is_stranded, run.saves.writing = True, False, False, None
+            run.saves.snapshot = None  # The run moves to the new host through its checkpoint.
+        run.progress.reported_step = run.latest_step
+        run.turns += 1
+        run.leased = True
+        run.saves.is_moving = run.saves.is_stranded = False
+        run.saves.writing = None
         if run.saves.unsaved_since is None:
             run.saves.unsaved_since = self._now
         self.fleet.touch(run)
@@ -281,7 +287,7 @@ class Scheduler:
                 self._on_failure(worker, lease, "crash", f"{reason}, on {worker.info.name}. {advice}")
 
     def _give_up_saving(self, worker: Worker) -> None:
-        """The fault may be that of the task which ran meanwhile, so it does not count against the run."""
+        """Drops the lease of an unfinished snapshot. The run is not blamed: the next task may have caused the fault."""
         if worker.saving:
             run = self._release(worker, worker.saving)
             run.saves.must_write_alone = True
@@ -310,7 +316,8 @@ class Scheduler:
         run, sweep = self.fleet.run(lease.run), self.fleet.sweeps[lease.run.sweep]
         match report:
             case Started():
-                lease.started, lease.confirmed_at, worker.missed_a_task = True, self._now, False
+                lease.started, lease.confirmed_at = True, self._now
+                worker.missed_a_task = False
                 self.fleet.touch_worker(worker)
             case Progress():
                 if sweep.pauses or report.warnings or report.platform or any(row.step == 0 for row in report.rows):
@@ -323,7 +330,8 @@ class Scheduler:
                 self._commands += reports.on_model(run, report)
             case StepsDone():
                 self._free_device(worker, lease)
-                worker.saving, worker.holdings, lease.confirmed_at = lease, report.holdings, self._now
+                worker.saving, worker.holdings = lease, report.holdings
+                lease.confirmed_at = self._now
                 is_live = (run.key, report.state_id) in report.holdings.live
                 run.saves.writing = SnapshotWrite(worker.info.id, report.state_id, report.step, is_live)
             case ChunkDone():

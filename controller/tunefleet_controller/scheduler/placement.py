@@ -1,4 +1,4 @@
-"""Which run goes to which worker."""
+"""Chooses which run goes to which worker, and which run moves to another host."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def able_workers(fleet: Fleet, needs: Needs) -> list[Worker]:
     workers = [worker for worker in fleet.workers.values() if worker.usable]
     if needs.outgrown is not None:
         largest = max((worker.memory for worker in workers), default=0)
-        # Once the larger GPUs have left, the largest that is there may try again.
+        # Once the larger GPUs have left, the largest remaining GPU may try again.
         workers = [worker for worker in workers if worker.memory > needs.outgrown or worker.memory == largest]
     if needs.sound_worker:
         workers = [worker for worker in workers if not worker.failures] or workers
@@ -39,13 +39,13 @@ def _free_for(fleet: Fleet, sweep: str) -> list[Worker]:
 
 
 def _by_share(fleet: Fleet) -> list[str]:
-    """The sweeps with runs in line: first the one with the fewest workers, then the one that has had the least time."""
+    """The sweeps with queued runs, in fair-share order: fewest workers first, then least time served."""
     waiting = (sweep for sweep in fleet.admitted if fleet.queues[sweep].places)
     return sorted(waiting, key=lambda sweep: (len(fleet.running[sweep]), fleet.sweeps[sweep].seconds_served, sweep))
 
 
 def live_runs(fleet: Fleet, worker: Worker) -> set[RunKey]:
-    """The runs that the worker could go on with as they stand in its memory."""
+    """The runs that the worker could continue straight from its memory."""
     return {
         key
         for key, state_id in worker.holdings.live
@@ -63,16 +63,16 @@ def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
     """The next run to start and its worker, or None if no free worker has anything to do.
 
     Within a sweep, the run with the least progress goes first. Ties go to a run that the worker holds live, then to
-    one on the base model that it has loaded, then to the lowest id. A run stays on the host that has its snapshot.
+    a run on the worker's loaded base model, then to the lowest id. A run stays on the host that has its snapshot.
     """
     if not fleet.free:
         return None
-    # Somebody may be waiting to export these, and writing a model takes little time.
+    # Ended runs come first: a user may be waiting to export them, and writing a model takes little time.
     for run in fleet.winding_up.values():
         needs = Needs.of(run)._replace(host=None) if run.checkpointed else Needs.of(run)
         if not run.leased and (able := [w for w in _free_for(fleet, run.key.sweep) if _can_take(fleet, w, needs)]):
             return max(able, key=lambda worker: run.key in live_runs(fleet, worker)), run
-    # One that is moving stays after all if its own host has nothing else to do.
+    # A run that is marked as moving stays after all if its own host has nothing else to do.
     for moving, sweep in itertools.product((False, True), _by_share(fleet)):
         options = (option for worker in _free_for(fleet, sweep) for option in _options(fleet, sweep, worker, moving))
         if best := min(options, default=None):
@@ -82,18 +82,18 @@ def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
 
 
 def _options(fleet: Fleet, sweep: str, worker: Worker, moving: bool) -> Iterator[tuple[float, bool, bool, int, str]]:
-    """The runs among which the worker's best is, each as a key to compare."""
-    line = fleet.queues[sweep]
-    live = {key.run for key in live_runs(fleet, worker) if key.sweep == sweep and key.run in line.places}
-    for needs, (progress, number) in (*line.heads(), *(line.places[number] for number in live)):
+    """The worker's candidate runs, each as a sort key. The lowest key is the best."""
+    queue = fleet.queues[sweep]
+    live = {key.run for key in live_runs(fleet, worker) if key.sweep == sweep and key.run in queue.places}
+    for needs, (progress, number) in (*queue.heads(), *(queue.places[number] for number in live)):
         if needs.moving == moving and _can_take(fleet, worker, needs):
             yield progress, number not in live, needs.base != worker.holdings.base, number, worker.info.id
 
 
 def next_move(fleet: Fleet) -> Run | None:
-    """A run that waits on one host while a worker of another idles. Call it when nothing more can be placed.
+    """A run to move off its host because another host's worker idles. Call when nothing more can be placed.
 
-    It is the one that its own host would come to last, since it must wait for its checkpoint.
+    A moving run must wait for its checkpoint, so the choice is the run that its own host would reach last.
     """
     sweeps = _by_share(fleet) if fleet.free else []
     for sweep in sweeps:

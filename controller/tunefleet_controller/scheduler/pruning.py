@@ -1,4 +1,4 @@
-"""Ends the runs that are not worth their steps."""
+"""Prunes unpromising runs, by successive halving or when their score stops improving."""
 
 import math
 
@@ -15,7 +15,10 @@ def _shown(score: float | None) -> str:
 
 
 def note_rungs(sweep: Sweep, run: Run) -> None:
-    """Called when the run has committed a state. A run that has ended early reaches every rung with its last score."""
+    """Records the run's score at each rung that it has reached. Called when the run has committed a state.
+
+    A run that completes early reaches every rung with its last score.
+    """
     total = run.progress.total_steps
     for rung in sweep.rungs:
         if run.state == "completed" or (total and run.step >= rung_step(rung, total)):
@@ -78,7 +81,10 @@ def _rung_reached(sweep: Sweep, run: Run) -> float | None:
 
 
 def _bar(fleet: Fleet, sweep: Sweep, cohort: int, rung: float) -> tuple[float | None, int] | None:
-    """What a run must match to go on. It is set once, so a run that is resumed later is held to the same."""
+    """The score and run id that a run must match to pass the rung, or None while the cohort has yet to arrive.
+
+    The threshold is set once, so a run that is resumed later is judged by the same threshold.
+    """
     assert isinstance(sweep.prune, Halving)
     if (key := f"{cohort}/{rung}") not in sweep.bars:
         members = fleet.cohorts[sweep.id, cohort].values()
@@ -96,9 +102,9 @@ def _bar(fleet: Fleet, sweep: Sweep, cohort: int, rung: float) -> tuple[float | 
 
 
 def _require_objectives(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
-    """Fails a sweep as soon as its runs show that none logs an objective, which users' functions may decide.
+    """Fails a sweep as soon as its runs show that no run logs an objective. Users' functions may decide that.
 
-    Runs with the same start have the same functions, so one of them shows it for all.
+    Runs with the same `start` have the same functions, so one such run is evidence for all of them.
     """
     admitted = fleet.admitted.get(sweep.id, {}).values()
     for metric in sweep.objective.keys() - LOGGED_LATE if admitted else ():

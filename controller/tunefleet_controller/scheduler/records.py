@@ -1,4 +1,4 @@
-"""What the scheduler knows about sweeps, workers and leases. Each record is stored as it is."""
+"""The scheduler's records of sweeps, workers and leases. Each record is stored as it is."""
 
 from dataclasses import dataclass, field
 
@@ -31,10 +31,10 @@ class Pause:
     """None once the host or the worker makes progress again."""
     until: float | None = None
     count: int = 0
-    """How often in a row, with no chunk finished there."""
+    """The number of consecutive pauses, with no chunk finished on that host or worker."""
 
     def begin(self, reason: str, now: float, shortest: float, longest: float) -> None:
-        """A try may train a whole chunk before it meets the same end, so each pause is twice as long as the last."""
+        """Backs off exponentially, because a retry may train a whole chunk before it fails in the same way."""
         if self.until is None:
             self.until = now + min(shortest * 2 ** min(self.count, 20), longest)
             self.count += 1
@@ -55,7 +55,7 @@ class Sweep:
     chunks: int
     objective: dict[str, Direction]
     concurrent: int = DEFAULT_CONCURRENT
-    """The most runs in progress at once, which bounds memory and lets a sampler learn from those that end."""
+    """The most runs in progress at once. The limit bounds memory, and lets a sampler learn from ended runs."""
     trials_left: int = 0
     prune: Prune | None = None
     cadence: Cadence = field(default_factory=Cadence)
@@ -92,12 +92,15 @@ class Sweep:
         return host in self.pauses and self.pauses[host].until is not None
 
     def progress(self, run: Run) -> float:
-        return (
-            chunking.progress(run.latest_step, run.progress.total_steps, self.chunks) if run.progress.total_steps else 0
-        )
+        if not run.progress.total_steps:
+            return 0
+        return chunking.progress(run.latest_step, run.progress.total_steps, self.chunks)
 
     def may_go_on_unsaved(self, run: Run) -> bool:
-        """Whether the run may have its next chunk before the last is committed. Pruning judges only commits."""
+        """Whether the run may start a chunk before its last chunk is committed.
+
+        Pruning judges only committed states.
+        """
         if run.saves.writing is None or not run.saves.writing.is_live:
             return False
         rungs_reached = [
@@ -115,10 +118,10 @@ class Lease:
     run: RunKey
     granted_at: float
     confirmed_at: float
-    """When its worker was last known to be busy."""
+    """When the worker was last known to be busy."""
     only_model: bool = False
     unsaved_state: str | None = None
-    """The id of the state that it goes on from, if that was still being written."""
+    """The id of the state that the task continues from, if that state was still being written."""
     started: bool = False
     interrupted: bool = False
 
@@ -136,11 +139,11 @@ class Worker:
     missed_a_task: bool = False
     holdings: Holdings = field(default_factory=Holdings)
     problem: str | None = None
-    """Why its device has failed the test that comes before any work."""
+    """Why the worker's device failed its start-up test."""
     failures: int = 0
-    """Its tasks in a row that met a fault which may be the device's."""
+    """The number of consecutive tasks that failed in a way that the device may have caused."""
     failed_runs: list[RunKey] = field(default_factory=list)
-    """The runs of those tasks, since the worker was last set aside."""
+    """The runs of the failed tasks, since the worker was last set aside."""
     pause: Pause = field(default_factory=Pause)
 
     @property
@@ -169,4 +172,4 @@ class Changes:
     runs: set[RunKey] = field(default_factory=set)
     workers: set[str] = field(default_factory=set)
     models: set[str] = field(default_factory=set)
-    """Those that a run has come to need, or that the last one no longer needs."""
+    """The models that have become needed, or that no run needs any more."""

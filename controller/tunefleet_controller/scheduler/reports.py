@@ -1,4 +1,4 @@
-"""What a worker's reports do to the run that it has leased."""
+"""Applies a worker's reports to the leased run and its sweep."""
 
 from tunefleet_common.protocol.messages import ChunkDone, ModelWritten, Platform, Progress
 from tunefleet_controller.scheduler import lifecycle, pruning, saves
@@ -10,7 +10,10 @@ CURVE_POINTS = 24
 
 
 def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model: bool) -> list[Command]:
-    """With `only_model` it has the evaluation of a stopped run, which must not sway pruning if the run is resumed."""
+    """Records a run's progress and logged rows.
+
+    With `only_model`, the report holds a stopped run's evaluation, which must not affect pruning after a resume.
+    """
     if host in sweep.pauses and not sweep.is_paused_on(host):
         sweep.pauses[host].reason = None
     run.saves.missing_since = None
@@ -37,7 +40,8 @@ def _note_platform(sweep: Sweep, run: Run, platform: Platform, is_at_start: bool
     if is_at_start or not run.progress.platforms:
         run.progress.platforms = [platform]
     elif platform not in run.progress.platforms:
-        first, run.progress.platforms = run.progress.platforms[0], [*run.progress.platforms, platform]
+        first = run.progress.platforms[0]
+        run.progress.platforms = [*run.progress.platforms, platform]
         sweep.warn(
             [
                 f"A run that began with torch {first.torch} on {first.device} goes on with torch {platform.torch} on "
@@ -70,10 +74,9 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) ->
         pruning.note_score(sweep, run, run.step, run.score(sweep.metric))
     if report.model:
         commands += on_model(run, ModelWritten(lease=report.lease, step=run.step, location=report.model))
-    # A stop that comes during the last step comes too late.
-    if (report.model or (sweep.purpose != "train" and run.progress.metrics)) and lifecycle.allows(
-        run.state, "completed"
-    ):
+    # A run that was stopped during its last step still completes.
+    is_finished = report.model or (sweep.purpose != "train" and run.progress.metrics)
+    if is_finished and lifecycle.allows(run.state, "completed"):
         run.state, run.stopped_by, run.reason = "completed", None, None
         run.failures.error, run.failures.is_bad_input = None, False
     if report.state:

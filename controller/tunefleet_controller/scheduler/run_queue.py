@@ -1,4 +1,4 @@
-"""A sweep's runs that could go to a worker now, kept in order, so that choosing one does not look at them all."""
+"""The queue of a sweep's runs that are ready for a worker. It stays sorted, so choosing a run needs no full scan."""
 
 import bisect
 from collections.abc import Iterator
@@ -8,14 +8,14 @@ from tunefleet_controller.scheduler.run_record import Run
 
 
 class Needs(NamedTuple):
-    """All that decides, beside its progress, which workers can take a run and which would rather."""
+    """Everything, beside a run's progress, that decides which workers can take the run and which are preferred."""
 
     host: str | None
-    """The one that has its snapshot, unless that host is silent."""
+    """The host that has the run's snapshot, unless that host is silent."""
     worker: str | None
-    """The one that is still writing its latest state, and alone can go on with it."""
+    """The worker that is still writing the run's latest state. No other worker can continue from that state."""
     moving: bool
-    """One whose checkpoint cannot be written keeps its turn meanwhile."""
+    """Whether the run is leaving its host. False while its checkpoint cannot be written, so the run keeps its turn."""
     outgrown: int | None
     sound_worker: bool
     base: str
@@ -57,7 +57,7 @@ class RunQueue:
                 del self._groups[needs]
 
     def heads(self) -> Iterator[tuple[Needs, Place]]:
-        """The first of each group of runs with the same needs."""
+        """The first run of each group of runs with the same needs."""
         return ((needs, group[0]) for needs, group in self._groups.items())
 
     def tails(self) -> Iterator[tuple[Needs, Place]]:

@@ -33,13 +33,13 @@ class Saves:
     """The run leaves its host once the snapshot has been copied to the store."""
     checkpoint: Saved | None = None
     checkpoint_due_at: int = 0
-    """A checkpoint is wanted until the store has one of this step or later."""
+    """A checkpoint is wanted until the store has a checkpoint at this step or later."""
     checkpoint_wanted: bool = False
     checkpoint_problem: str | None = None
     missing_since: float | None = None
     """When a worker first found the checkpoint gone from the store."""
     unsaved_since: float | None = None
-    """When the oldest work that no checkpoint holds began."""
+    """When the run's oldest work that is in no checkpoint began."""
     model_locations: dict[int, str] = field(default_factory=dict)
     """By step."""
     rotating_steps: list[int] = field(default_factory=list)
@@ -54,9 +54,9 @@ class Failures:
     is_bad_input: bool = False
     retries: int = 0
     since_commit: dict[FailureCause, int] = field(default_factory=dict)
-    """How often each cause has struck since the run last committed a state."""
+    """The number of failures by cause since the run last committed a state."""
     since_furthest_step: int = 0
-    """How many failures the run has had since it last got further than ever."""
+    """The number of failures since `Progress.furthest_step` last grew."""
     needs_whole_gpu: bool = False
     """Set after an out-of-memory error: the worker evicts all other runs first."""
     outgrown_memory: int | None = None
@@ -86,7 +86,7 @@ class Progress:
 @dataclass(slots=True)
 class Pruning:
     is_exempt: bool = False
-    """Set for a clone, and for a run that a person has revived. The run is neither pruned nor held at a rung."""
+    """Set for a clone, and for a run that a user has revived. The run is neither pruned nor held at a rung."""
     cohort: int = 0
     rung_scores: dict[float, float | None] = field(default_factory=dict)
     """The score at each of halving's rungs that the run has reached."""
@@ -181,7 +181,7 @@ class Run:
 
     @property
     def needs_sound_worker(self) -> bool:
-        """After a stall, or two other faults in a row, the run tries a worker that has not been failing."""
+        """After a stall, or two other faults in a row, the run prefers a worker without recent failures."""
         counts = self.failures.since_commit
         return "stall" in counts or sum(counts.get(cause, 0) for cause in ("memory", "crash", "device")) > 1
 
@@ -194,5 +194,5 @@ class Run:
         }
 
     def score(self, metric: str) -> float | None:
-        """A training value counts with its mean over the last chunk."""
+        """The run's value of `metric`. For a training metric, this is the mean over the last chunk."""
         return self.progress.means[metric] if metric in self.progress.means else self.progress.metrics.get(metric)

@@ -1,4 +1,4 @@
-"""How a run's snapshots and checkpoints are committed, replaced and given up."""
+"""Commits, replaces and drops a run's snapshots and checkpoints."""
 
 from tunefleet_common.protocol.messages import Checkpointed, CheckpointFailed, JanitorReport, Logged, Saved, curves_of
 from tunefleet_controller.scheduler.events import Command, Forget, RemoveFromStore
@@ -38,7 +38,7 @@ def on_janitors_report(run: Run, report: JanitorReport, now: float) -> list[Comm
 
 
 def _commit_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]:
-    """Commits a janitor's copy, unless the run has a later one or has gone back to before it."""
+    """Commits a janitor's checkpoint, unless the run has a later checkpoint or has gone back to an earlier step."""
     if run.saves.checkpoint and run.saves.checkpoint.id == checkpoint.id:
         return []
     current = run.saves.snapshot is not None and run.saves.snapshot.id == checkpoint.id
@@ -54,7 +54,7 @@ def _replace_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command
 
 
 def fall_back(run: Run) -> list[Command]:
-    """Gives up the state that a worker could not read, for the checkpoint or else the start."""
+    """Drops the state that a worker could not read. The run falls back to its checkpoint, or else to its start."""
     if run.saves.snapshot:
         run.saves.snapshot = None
         return []
@@ -63,7 +63,7 @@ def fall_back(run: Run) -> list[Command]:
 
 
 def rewind(sweep: Sweep, run: Run) -> None:
-    """A run that has lost steps shows the values that it had at the state from which it goes on."""
+    """After a run has lost steps, resets its metrics to their values at the state from which it continues."""
     if run.leased or run.progress.reported_step <= run.step or run.state in ("diverged", "deleted"):
         return
     if run.saved:
@@ -79,7 +79,7 @@ def rewind(sweep: Sweep, run: Run) -> None:
 
 
 def warn_of_loss(sweep: Sweep, run: Run) -> bool:
-    """True if the run has lost a committed state since the last call."""
+    """Warns, and returns True, if the run has lost a committed state since the last call."""
     before, run.progress.settled_step = run.progress.settled_step, run.step
     if run.step >= before or run.state == "deleted":
         return False
@@ -91,7 +91,7 @@ def warn_of_loss(sweep: Sweep, run: Run) -> bool:
 
 
 def settle(run: Run, now: float, seconds: float | None) -> bool:
-    """Asks for a checkpoint that is due, and lets an ended or moving run leave its host. True if it changed the run."""
+    """Requests a due checkpoint, and drops an ended or moving run's checkpointed snapshot. True if the run changed."""
     saves = run.saves
     before = saves.snapshot, saves.checkpoint_wanted, saves.is_moving
     is_overdue = seconds is not None and saves.unsaved_since is not None and now - saves.unsaved_since >= seconds
@@ -103,14 +103,14 @@ def settle(run: Run, now: float, seconds: float | None) -> bool:
 
 
 def drop_outdated(run: Run) -> list[Command]:
-    """A completed run whose last state was lost has no use for an earlier one: nothing can go on from that."""
+    """Drops the older checkpoint of a completed run whose last state was lost. Nothing can continue from there."""
     if run.saves.snapshot is None and run.saves.checkpoint and run.saves.checkpoint.step < run.step:
         return fall_back(run)
     return []
 
 
 def purge(run: Run) -> list[Command]:
-    """Lets go of all that a deleted run had. The cleaner removes its folder."""
+    """Clears a deleted run's states, models and metrics. `StoreCleaner` removes the run's folder."""
     forget = Forget(run.key, list(curves_of(run.progress.metrics, run.progress.throughput)))
     run.saves.snapshot = run.saves.checkpoint = run.origin = None
     run.saves.model_locations, run.progress.metrics, run.progress.means, run.progress.curve = {}, {}, {}, {}

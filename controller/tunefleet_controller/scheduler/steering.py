@@ -1,4 +1,4 @@
-"""What submitting, stopping, resuming and deleting do to the records. The machine follows up on the workers."""
+"""Applies submits, stops, resumes and deletes to the records. `machine.py` then follows up on the workers."""
 
 from collections.abc import Iterable
 
@@ -28,7 +28,7 @@ def steer(fleet: Fleet, event: Steering) -> None:
     if sweep.deleted:
         return
     if sweep.id not in (rivals := [id for id in fleet.admitted if fleet.running[id] or fleet.queues[id].places]):
-        # It starts level with the others: it neither waits nor shuts them out.
+        # The sweep starts level with the least-served active sweep, so that no sweep is starved of workers.
         sweep.seconds_served = min((fleet.sweeps[other].seconds_served for other in rivals), default=0)
     fleet.touch_sweep(sweep)
     match event:
@@ -78,7 +78,7 @@ def _add(fleet: Fleet, sweep: Sweep, runs: list[Run]) -> None:
             if len(fleet.cohorts.get((sweep.id, sweep.cohort), ())) >= sweep.concurrent:
                 sweep.cohort += 1
             run.pruning.cohort = sweep.cohort
-            if sweep.stopped:  # It was being sampled when the sweep stopped.
+            if sweep.stopped:  # The run was being sampled when the sweep stopped.
                 run.state, run.stopped_by = "stopped", "sweep"
         fleet.touch(run)
 
@@ -120,12 +120,13 @@ def _revive(fleet: Fleet, run: Run) -> None:
 
 
 def _resume(fleet: Fleet, sweep: Sweep, order: Resume) -> None:
-    """A whole sweep takes up what was stopped or failed. What it pruned, or no longer lists, must be named."""
-    numbers, left_alone = order.runs, ("spec", "user") if isinstance(order, UndoStop) else ("spec",)
+    """Resuming a whole sweep revives its stopped and failed runs. Pruned or unlisted runs must be named by id."""
+    numbers = order.runs
+    left_alone = ("spec", "user") if isinstance(order, UndoStop) else ("spec",)
     for run in _chosen(fleet, sweep, numbers):
         wanted = run.state in ("stopped", "failed") and run.stopped_by not in left_alone
         if wanted or (numbers is not None and run.state in ("stopped", "pruned")):
-            # It cannot wait for the rest of its cohort, and must not set the bar for them alone.
+            # A run resumed alone cannot wait for its stopped cohort, and must not set the cohort's pruning threshold.
             run.pruning.is_exempt |= numbers is not None and run.stopped_by == "sweep"
             _revive(fleet, run)
     if numbers is None or not (
@@ -140,10 +141,10 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
     sweep.cadence, sweep.fail_fast, sweep.trackers, sweep.stopped = new.cadence, new.fail_fast, new.trackers, False
     sweep.warn(new.warnings)
     if any(key.startswith(f"{sweep.cohort}/") for key in sweep.bars):
-        sweep.cohort += 1  # The last one has been judged without the new runs.
+        sweep.cohort += 1  # The last cohort has been judged without the new runs.
     for run in _chosen(fleet, sweep, None):
         unfinished = run.state == "failed" or (run.state == "stopped" and run.stopped_by != "user")
-        if run.step and run.state != "deleted":  # A new rung may lie behind it.
+        if run.step and run.state != "deleted":  # The run may already be past a new rung.
             pruning.note_rungs(sweep, run)
             fleet.touch(run)
         if run.key.run in event.unlisted:
@@ -153,5 +154,5 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
         elif unfinished:
             _revive(fleet, run)
         elif run.active:
-            fleet.touch(run)  # The rules for admitting and pruning it may have changed.
+            fleet.touch(run)  # The rules for admitting and pruning the run may have changed.
     _add(fleet, sweep, event.runs)

@@ -1,6 +1,7 @@
-"""Keeps in the store all that is needed to read results with the fleet down, and to go on without Redis's data.
+"""Copies results and records to the store, for reading with the fleet down and for recovery without Redis's data.
 
-A sweep's records are written after what they name, and what they have ceased to name is removed only after that.
+A sweep's records are written after the files that they name. A file is removed only after the stored records have
+stopped naming it.
 """
 
 from collections import defaultdict
@@ -27,12 +28,15 @@ class _Copy:
     record: bytes = b""
     locations: set[str] = field(default_factory=set)
     stage: object = None
-    """That of its history."""
+    """The value of `_stage` when the run's history was last written."""
     discarded: set[str] = field(default_factory=set)
 
 
 def _stage(run: Run) -> object:
-    """A history is rewritten whole, so that is not done at every step. It must never be behind the checkpoint."""
+    """A value that changes whenever the run's stored history must be rewritten.
+
+    A history is rewritten whole, so not at every step. The stored history must never be behind the checkpoint.
+    """
     if run.state == "deleted" or not (run.step or run.progress.total_steps):
         return None
     return run.saves.checkpoint, (len(run.progress.curve), "on a worker") if run.leased else (run.step, run.state)
@@ -60,25 +64,31 @@ class Archiver:
                 self._archive.write_sweep(self._views.sweep(sweep_id))
 
     def _write_records(self, sweep_id: str, changed: Iterable[int]) -> list[int]:
-        """Returns the runs whose records it has renewed."""
+        """Returns the numbers of the runs whose records were refreshed."""
         with self._controller.reading() as fleet:
-            fleet_id, sweep, count = fleet.id, SWEEP.dump_json(fleet.sweeps[sweep_id]), len(fleet.runs[sweep_id])
-        copies, renewed, numbers = self._copies[sweep_id], list[int](), range(1, count + 1)
+            fleet_id = fleet.id
+            sweep = SWEEP.dump_json(fleet.sweeps[sweep_id])
+            count = len(fleet.runs[sweep_id])
+        copies = self._copies[sweep_id]
+        renewed: list[int] = []
+        numbers = range(1, count + 1)
 
         def renew(number: int) -> None:
-            if number <= count:  # Any other was lost with Redis's data.
+            if number <= count:  # A run with a higher number was lost with Redis's data.
                 self._renew(RunKey(sweep_id, number), copies[number], fleet_id)
                 renewed.append(number)
 
         for_each(changed, renew)
         for_each([number for number in numbers if not copies[number].record], renew)
-        self._write_definitions(sweep_id, count)  # After the records were taken, which may rely on a change to these.
+        # Written after the records were read, because a record may rely on a changed definition.
+        self._write_definitions(sweep_id, count)
         recovery.write_records(self._store, sweep_id, sweep, (copies[number].record for number in numbers))
         return renewed
 
     def _renew(self, key: RunKey, copy: _Copy, fleet_id: str) -> None:
         with self._controller.reading() as fleet:
-            record, locations, stage = RUN.dump_json(run := fleet.run(key)), run.locations, _stage(run)
+            run = fleet.run(key)
+            record, locations, stage = RUN.dump_json(run), run.locations, _stage(run)
             copy.discarded |= self._controller.discarded.pop(key, set())
         if stage and stage != copy.stage:
             history = self._controller.registry.histories.whole(key)

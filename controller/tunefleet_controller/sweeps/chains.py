@@ -1,4 +1,4 @@
-"""Chained sweeps: a run that starts from another sweep waits for that to end, and then gets one of its models."""
+"""Chained sweeps: a run that starts from a parent sweep waits for the parent to end, then inherits a model."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ from tunefleet_controller.views import Views
 
 
 def _lineage(definitions: Definitions, sweeps: list[str]) -> list[str]:
-    """These sweeps, and all that they start from."""
+    """The ids of these sweeps and of all their ancestors."""
     for id in (found := list(sweeps)):
         parents = definitions.sweeps[id].parents.values() if id in definitions.sweeps else ()
         found += [parent.id for parent in parents if parent.id not in found]
@@ -27,7 +27,7 @@ def _lineage(definitions: Definitions, sweeps: list[str]) -> list[str]:
 
 
 def adopted(definitions: Definitions, old: str, new: str, its_parents: Iterable[Parent]) -> dict[str, SweepDefinition]:
-    """The children that have had nothing from a sweep yet, as children of the one that replaces it."""
+    """New definitions for the children of `old` that have inherited nothing yet, with `new` as their parent."""
     children, ancestors = {}, _lineage(definitions, [parent.id for parent in its_parents])
     for id, child in definitions.sweeps.items():
         for name, parent in child.parents.items():
@@ -48,13 +48,13 @@ def find_parent(fleet: Fleet, definitions: Definitions, name: str, child: str) -
 
 
 def _model_in(location: str, files: Iterable[str], dtype: str, parent: RunConfig) -> ModelSpec:
-    """How to load what the parent has written, as the parent itself stood on its base."""
+    """The spec that loads a parent run's model, on the same base as the parent run used."""
     here, model = layout.STORED + location, parent.model
     kwargs = {} if model.factory else dict(model.kwargs)
     kwargs |= {"trust_remote_code": True} if parent.args.get("trust_remote_code") else {}
     if "adapter_config.json" not in files:
         place = {"name": here}
-    elif "base/config.json" in files:  # If it was quantized, it has been written so.
+    elif "base/config.json" in files:  # A quantized base has been saved in quantized form.
         place = {"name": f"{here}/base", "adapter": here}
         kwargs.pop("quantization_config", None)
     else:
@@ -67,7 +67,11 @@ def _gives_a_model(run: RunView) -> bool:
 
 
 def _choose(best: list[RunView], ranks: set[int], parent: Parent) -> dict[int, RunView]:
-    """The ranks that were given earlier keep their runs, even if the parent has gone on. The others share the rest."""
+    """Assigns a parent's run to each of `ranks`.
+
+    Ranks that were assigned earlier keep their runs, even if the parent has trained further. The other ranks take the
+    remaining runs, best first.
+    """
     given = {each.run for each in parent.ranks.values()}
     free = (rank for rank in itertools.count(1) if rank not in parent.ranks)
     rest = (run for run in best if run.id not in given)
@@ -75,7 +79,10 @@ def _choose(best: list[RunView], ranks: set[int], parent: Parent) -> dict[int, R
 
 
 class Inheritance:
-    """Follows all sweeps. A child has its own copy of each model that it takes, so it outlives its parent."""
+    """The follower that gives ended parents' models to their child sweeps.
+
+    A child has its own copy of each inherited model, so the child outlives its parent.
+    """
 
     def __init__(self, controller: Controller, views: Views, intake_lock: threading.RLock) -> None:
         self._controller, self._views, self._intake_lock = controller, views, intake_lock
@@ -113,7 +120,7 @@ class Inheritance:
             warnings += [f"In '{name}', which this sweep starts from: {notice}" for notice in parent.notices]
         with self._intake_lock:
             definition = self._controller.definitions.sweeps[child].model_copy(deep=True)
-            if definition.parents[name].id != parent_id:  # It was replaced during the copy.
+            if definition.parents[name].id != parent_id:  # The parent was replaced during the copy.
                 return
             definition.parents[name].ranks |= inherited
             if (problems := _problems(definition, configs, name, len(best), bool(parent and parent.runs))) or inherited:
@@ -131,7 +138,7 @@ class Inheritance:
 def _problems(
     definition: SweepDefinition, configs: dict[int, RunConfig], name: str, models: int, exists: bool
 ) -> dict[int, str | None]:
-    """None for each run that has all its models, and the cause for each that this parent leaves without one."""
+    """By run number: None if the run has all its models, or else why this parent leaves the run without a model."""
     if models:
         problem = f"the sweep '{name}' ended with only {models} model{'s' * (models > 1)}"
     elif exists:

@@ -1,4 +1,4 @@
-"""Removes from the store what deleted runs had, and what crashes have left behind."""
+"""Removes deleted sweeps and runs, obsolete files and the leftovers of crashes from the store."""
 
 from contextlib import suppress
 
@@ -11,18 +11,18 @@ from tunefleet_controller.sweeps.run_creation import Intake
 
 
 def _at_rest(run: Run) -> bool:
-    """Whether no worker and no janitor is writing anything of the run's that could still be committed."""
+    """Whether no worker or janitor is writing a file of the run that could still be committed."""
     return not run.leased and run.saves.snapshot is None
 
 
 def remove_sweep(store: Store, sweep_id: str) -> None:
-    """The records go first, so that what a crash leaves of it is never taken for a whole sweep."""
+    """Removes the records first, so that a folder that a crash left half removed is never read as a whole sweep."""
     for location in (layout.records(sweep_id), layout.summary(sweep_id), layout.sweep(sweep_id)):
         store.remove(location)
 
 
 class StoreCleaner:
-    """It shares a thread with the archiver, which could otherwise write again what has just been removed."""
+    """Runs on the archiver's thread. On another thread, the archiver could rewrite files that were just removed."""
 
     def __init__(self, controller: Controller, intake: Intake) -> None:
         self._controller, self._intake, self._store = controller, intake, controller.store
@@ -31,19 +31,19 @@ class StoreCleaner:
     def sweep(self, sweep_id: str) -> bool:
         """Removes the sweep if it has been deleted, and says whether it is gone."""
         with self._controller.reading() as fleet:
-            if sweep_id not in fleet.sweeps:  # It was lost with Redis's data.
+            if sweep_id not in fleet.sweeps:  # The sweep was lost with Redis's data.
                 return True
             deleted_sweeps = sum(sweep.deleted for sweep in fleet.sweeps.values())
             gone = fleet.sweeps[sweep_id].deleted
         if gone:
             remove_sweep(self._store, sweep_id)
         if deleted_sweeps != self._deleted_sweeps:
-            self._sweep_uploads()
+            self._remove_unused_uploads()
             self._deleted_sweeps = deleted_sweeps
         return gone
 
     def sweep_run(self, key: RunKey, discarded: set[str], archived: set[str]) -> None:
-        """`archived` are the locations that the store's copy of the run's record names."""
+        """Removes the run's obsolete files, except `archived`: the locations that the run's stored record names."""
         for location in (discarded | self._leftovers(key)) - archived:
             with suppress(OSError):  # What is missed here is found when the controller next starts.
                 self._store.remove(location)
@@ -54,14 +54,14 @@ class StoreCleaner:
                 return set()
             if run.state == "deleted":
                 return {layout.run(key)}
-        # They are listed first: what is written later may be committed later.
+        # List the files before reading the record again: a file that is written later may still be committed.
         folders = (layout.checkpoints(key), layout.models(key))
         present = {f"{folder}/{name}" for folder in folders for name in self._store.names(folder)}
         remove_abandoned(self._store.workspace / layout.run(key))
         with self._controller.reading() as fleet:
             return present - run.locations if _at_rest(run := fleet.run(key)) else set()
 
-    def _sweep_uploads(self) -> None:
+    def _remove_unused_uploads(self) -> None:
         with self._intake.lock:
             with self._controller.reading() as fleet:
                 kept = {sweep.id for sweep in fleet.sweeps.values() if not sweep.deleted}

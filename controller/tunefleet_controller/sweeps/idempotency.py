@@ -26,7 +26,7 @@ class Receipt:
 
 
 async def _receipt(request: Request, idempotency_key: Annotated[str | None, Header()] = None) -> Receipt:
-    """A key that comes with another path or body belongs to another request."""
+    """Hashes the key with the path and the body, so that a key reused for another request does not match."""
     if not idempotency_key:
         return Receipt()
     described = repr((idempotency_key, request.url.path, await request.body()))
@@ -43,12 +43,15 @@ class Receipts:
         self._lock = threading.Lock()
 
     def once(self, receipt: Receipt, change: Callable[[], object]) -> str:
-        """The outcome of `change`, which must commit the receipt. A repeat waits for a first try that is under way."""
+        """Calls `change` at most once per receipt, and returns its outcome. `change` must commit the receipt.
+
+        A repeated request waits for a first try that is still in progress.
+        """
         if receipt.key is None:
             return str(change())
         with self._lock:
             same_request = self._in_progress.setdefault(receipt.key, threading.Lock())
         with same_request:
-            with self._controller.reading():  # Only the controller in charge knows that no commit is on its way.
+            with self._controller.reading():  # Only the lock's holder knows that no commit is in flight.
                 outcome = self._controller.registry.receipt(receipt.key)
             return str(change()) if outcome is None else outcome

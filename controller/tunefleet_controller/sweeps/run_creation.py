@@ -1,4 +1,4 @@
-"""Makes runs: numbers them, pins what they name, and draws those that a search wants."""
+"""Creates runs: numbers them, pins their models, data and code, and samples a search's next trials."""
 
 import itertools
 import threading
@@ -47,7 +47,7 @@ class Intake:
     def pin(
         self, sweep_id: str, definition: SweepDefinition, configs: list[RunConfig], afresh: bool = False
     ) -> list[RunConfig]:
-        """With `afresh`, folders and modules are looked at again, whatever the sweep has pinned them to."""
+        """Pins the configurations. With `afresh`, folders and modules are hashed again, ignoring the sweep's pins."""
         with self._controller.reading() as fleet:
             for name in [name for name in parents_of(configs) if name not in definition.parents]:
                 definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
@@ -63,14 +63,17 @@ class Intake:
         return Answer(problem=answer.problem) if lookup.is_local and not pins_contents else answer
 
     def edited_since(self, definition: SweepDefinition, configs: list[RunConfig]) -> list[Lookup]:
-        """The folders and modules in `configs` whose files differ from those that the sweep has pinned."""
+        """The folders and modules in `configs` whose files have changed since the sweep pinned them."""
         before, now = definition.pins, _without_content_pins(definition.pins)
         pin_all(configs, self._controller.store, partial(self._ask, definition.pins_contents), now)
         pairs = {key: (before[key].revision, now[key].revision) for key in now if key in before}
         return [Lookup.model_validate_json(key) for key, (old, new) in pairs.items() if old and new and old != new]
 
     def changed(self, parent: RunConfig, changes: Tree, start: Start) -> tuple[Tree, RunConfig]:
-        """A run's values with `changes`. Raises a SpecError unless such a run can take over `start` from it."""
+        """The parent's values and configuration with `changes` applied.
+
+        Raises a SpecError if the result is invalid, or cannot take over what `start` names from the parent.
+        """
         require_bounded(values := clone_values(parent, changes))
         faults = []
         if is_searched(values):
@@ -82,7 +85,10 @@ class Intake:
         return values, config
 
     def require_room(self, sweep: Sweep, more: int) -> None:
-        """The trials that the sweep has left count as its runs, so that a search never comes to the limit."""
+        """Raises if `more` runs would pass MAX_RUNS.
+
+        Trials still to come count too, so a search never hits the limit.
+        """
         with self._controller.reading() as fleet:
             total = len(fleet.runs[sweep.id]) + sweep.trials_left + more
         if total > MAX_RUNS:
@@ -112,7 +118,7 @@ class Intake:
         return runs, added
 
     def draw(self, sweep: Sweep, definition: SweepDefinition, wanted: int) -> tuple[list[Tree], int]:
-        """Values for the search's next runs, and how many trials that uses up: all, if the space has no more."""
+        """Values for the search's next runs, and the number of trials used up: all, if the space is exhausted."""
         with self._controller.reading() as fleet:
             past = [self._as_trial(sweep, run) for run in fleet.runs.get(sweep.id, {}).values() if run.parent is None]
         proposals = search.propose(definition.template, definition.search, sweep.objective, past)
@@ -120,9 +126,11 @@ class Intake:
         return values, wanted if len(values) == wanted else sweep.trials_left
 
     def _as_trial(self, sweep: Sweep, run: Run) -> search.Trial:
-        outcome: Any = (
-            "open" if run.active else run.state if run.state in ("completed", "pruned", "diverged") else "void"
-        )
+        outcome: Any = "void"
+        if run.active:
+            outcome = "open"
+        elif run.state in ("completed", "pruned", "diverged"):
+            outcome = run.state
         values = self._controller.definitions.runs[run.key].values
         return search.Trial(
             values, outcome, list(map(run.score, sweep.objective)), run.step / (run.progress.total_steps or 1)

@@ -1,7 +1,7 @@
 """Draws configurations from a spec's choices and ranges, through optuna.
 
-It keeps no state. Each draw follows from the seed, its number and the runs so far, so a restart neither repeats nor
-loses a trial.
+The search keeps no state. Each draw follows from the seed, the draw's number and the runs so far, so a restart neither
+repeats nor loses a trial.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ Point = dict[str, tuple[Any, Any]]
 @dataclass(frozen=True)
 class Trial:
     values: space.Tree
-    """By content."""
+    """The run's values, after `by_content`."""
     outcome: Literal["open", "completed", "pruned", "diverged", "void"]
     scores: Sequence[float | None] = ()
     progress: float = 0
@@ -41,7 +41,10 @@ def _distribution(value: space.Tree) -> Any:
 
 
 def _draw(template: Any, trial: Any, name: str) -> Any:
-    """An option's own choices have its index in their names, so they are drawn only when it is."""
+    """Draws the template's values. A choice nested in an option is drawn only when that option is chosen.
+
+    For that purpose, the nested choice's name includes the option's index.
+    """
     if space.is_choice(template):
         index = trial.suggest_categorical(name, range(len(template["choice"])))
         return _draw(template["choice"][index], trial, f"{name}[{index}]")
@@ -81,7 +84,7 @@ def template_by_content(template: space.Tree) -> space.Tree:
 def propose(
     template: space.Tree, search: Search, objective: Mapping[str, Direction], past: Sequence[Trial]
 ) -> Iterator[space.Tree]:
-    """Values for new runs, each unlike all before it. It ends when the space has no more."""
+    """Yields values for new runs, each different from all earlier runs. Stops when the space is exhausted."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -101,11 +104,11 @@ def propose(
         else:
             return
         seen.add(digest(by_content(values)))
-        yield values  # Its trial stays open, which keeps the next draws away from it.
+        yield values  # The optuna trial stays open, which steers the next draws away from these values.
 
 
 def _tell(study: Any, template: space.Tree, objective: Mapping[str, Direction], past: Sequence[Trial]) -> None:
-    """Pruned runs rank below completed ones, by how far they got, and diverged ones last."""
+    """Adds past runs to the study. Pruned runs rank below completed runs, by progress, and diverged runs last."""
     from optuna.trial import TrialState, create_trial
 
     for trial in past:

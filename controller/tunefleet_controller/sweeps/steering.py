@@ -1,4 +1,4 @@
-"""Steering as users ask for it: by name, and checked before anything changes."""
+"""Checks and carries out users' requests to stop, resume, delete, clone and evaluate runs."""
 
 import time
 
@@ -22,7 +22,7 @@ from tunefleet_controller.sweeps.run_creation import Intake
 from tunefleet_controller.sweeps.submissions import new_id
 from tunefleet_controller.views import Views
 
-_SECURE_SECONDS = 500
+_WAIT_SECONDS = 500
 """How long a parent may take to end its step and have a checkpoint written. Clients wait for 600 s."""
 
 OrderKind = type[Stop | Resume | Delete]
@@ -39,7 +39,7 @@ class Controls:
         self._controller, self._views, self._intake = controller, views, intake
 
     def order(self, kind: OrderKind, name: str, numbers: list[int] | None, receipt: Receipt) -> None:
-        """Runs that are as ordered already are left alone."""
+        """Stops, resumes or deletes runs. A run that is already in the requested state is left alone."""
         with self._controller.reading():
             sweep = self._views.named(name)
             numbers = numbers and list(dict.fromkeys(numbers))
@@ -49,7 +49,8 @@ class Controls:
                         f"Run {run.id} diverged, and would again. Clone it, as with a lower learning rate."
                     )
             self._controller.apply([kind(sweep.id, numbers)], Definitions(receipts=receipt.of("done")))
-        store = self._controller.store  # The space is free on return. The cleaner removes what is written late.
+        # Remove the files now, so that the space is free on return. `StoreCleaner` removes any late writes.
+        store = self._controller.store
         if kind is Delete and numbers is None:
             remove_sweep(store, sweep.id)
         for number in numbers or () if kind is Delete else ():
@@ -67,8 +68,9 @@ class Controls:
         if start != "fresh":
             self._secure(key, config if start == "state" else None)
 
-        with self._controller.archiving, self._intake.lock:  # While the first is held, the parent's checkpoint stays.
-            self._require_room(key.sweep)  # Others may have been added during the wait.
+        # Holding `archiving` keeps the parent's checkpoint from being removed.
+        with self._controller.archiving, self._intake.lock:
+            self._require_room(key.sweep)  # Other runs may have been added during the wait.
             definition = self._controller.definitions.sweeps[key.sweep].model_copy(deep=True)
             (run,), added = self._intake.make(key.sweep, definition, [values], afresh=True)
             run.parent, run.begins, run.pruning.is_exempt = number, start, True
@@ -82,7 +84,10 @@ class Controls:
         return run.key
 
     def evaluate(self, name: str, numbers: list[int], data: Upload | HubData, receipt: Receipt) -> str:
-        """Returns the id of a new sweep, each of whose runs evaluates one of this sweep's. The caller deletes it."""
+        """Submits a temporary sweep that evaluates the given runs, and returns its id.
+
+        The caller deletes that sweep.
+        """
         view, definitions = self._views.named(name), self._controller.definitions
         for run in [run for run in map(view.run, numbers) if not (run.model or run.saving)]:
             raise InputError(f"Run {run.id} is {run.state}, so it has no model. Name runs that have ended with one.")
@@ -92,7 +97,8 @@ class Controls:
         changed = [self._intake.changed(definitions.runs[key].config, changes, "weights") for key in keys]
         models = list(map(self._await_model, keys))
         objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
-        id, objective = new_id(f"{view.name} evaluation"), objective or default_objective([each for _, each in changed])
+        objective = objective or default_objective([each for _, each in changed])
+        id = new_id(f"{view.name} evaluation")
         with self._intake.lock:
             definition = definitions.sweeps[view.id].model_copy(deep=True)
             runs, added = self._intake.make(id, definition, [values for values, _ in changed], afresh=True)
@@ -105,7 +111,7 @@ class Controls:
 
     def _await_model(self, key: RunKey) -> str:
         """The location of the run's model, which a worker may still be writing."""
-        deadline = time.monotonic() + _SECURE_SECONDS
+        deadline = time.monotonic() + _WAIT_SECONDS
         while time.monotonic() < deadline:
             with self._controller.reading() as fleet:
                 run = _require_kept(fleet.run(key))
@@ -114,14 +120,14 @@ class Controls:
                         raise InputError(f"Run {key.run} has no model. Name runs that have ended with one.")
                     return run.model
             time.sleep(0.05)
-        raise FleetError(f"No worker wrote the model of run {key.run} in {_SECURE_SECONDS} s. Evaluate it later.")
+        raise FleetError(f"No worker wrote the model of run {key.run} in {_WAIT_SECONDS} s. Evaluate it later.")
 
     def _require_room(self, sweep_id: str) -> None:
         with self._controller.reading() as fleet:
             self._intake.require_room(fleet.sweeps[sweep_id], 1)
 
     def _secure(self, key: RunKey, going_on_as: RunConfig | None) -> None:
-        """Waits until the store holds the parent at the step that it has now, or a later one."""
+        """Waits until the store has a checkpoint of the parent at its current step or later."""
         config = self._controller.definitions.runs[key].config
         with self._controller.reading() as fleet:
             parent = _require_kept(fleet.run(key))
@@ -135,7 +141,7 @@ class Controls:
                     "args.num_train_epochs, or start from its 'weights'."
                 )
             self._controller.apply([Secure(key)])
-        deadline = time.monotonic() + _SECURE_SECONDS
+        deadline = time.monotonic() + _WAIT_SECONDS
         while time.monotonic() < deadline:
             with self._controller.reading() as fleet:
                 parent = _require_kept(fleet.run(key))
@@ -145,12 +151,13 @@ class Controls:
                 ):
                     return
             time.sleep(0.05)
-        raise FleetError(f"Run {key.run} wrote no checkpoint in {_SECURE_SECONDS} s. Clone it again later.")
+        raise FleetError(f"Run {key.run} wrote no checkpoint in {_WAIT_SECONDS} s. Clone it again later.")
 
     def _give_origin(self, heir: Run, key: RunKey) -> Saved:
         with self._controller.reading() as fleet:
             run = _require_kept(fleet.run(key))
-            stored, has_ended = run.stored, run.state == "completed" or (run.saves.is_stranded and not run.active)
+            stored = run.stored
+            has_ended = run.state == "completed" or (run.saves.is_stranded and not run.active)
             if stored is None or (has_ended and stored.step < run.step):
                 problem = "is on a host that does not answer" if run.saves.snapshot else "was lost with its host"
                 raise InputError(f"The state of run {key.run} {problem}. Clone it 'fresh'.")
@@ -161,13 +168,13 @@ class Controls:
         return stored
 
     def _inherit(self, run: Run, parent: RunKey) -> list[Row]:
-        """Gives the clone its origin, and returns the history that it takes over."""
+        """Copies the parent's checkpoint to the clone, and returns the history rows that the clone inherits."""
         stored = self._give_origin(run, parent)
         if run.begins == "weights":
             run.start = digest(run.start, stored.id)
             return []
         rows = [row for row in self._controller.registry.histories.rows(parent) if row.step <= stored.step]
-        # The summary of a parent that has ended is not the clone's.
+        # Drop an ended parent's final summary, which does not describe the clone.
         summary = {
             name for row in rows[-1:] for name in row.values if name.startswith("train_") or name == "total_flos"
         }

@@ -1,4 +1,4 @@
-"""Accepts a spec: as a new sweep, or as a change to the one that has its name."""
+"""Accepts a spec: as a new sweep, or as a change to the existing sweep of the same name."""
 
 import itertools
 import json
@@ -28,7 +28,7 @@ from tunefleet_controller.sweeps.idempotency import Receipt
 from tunefleet_controller.sweeps.run_creation import Intake
 
 _FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "reference.factory")
-"""The data and the functions. Runs that came before a change to these could not be compared with those after it."""
+"""The keys of the data and the functions. Changing them would make new runs incomparable with the earlier runs."""
 
 
 def new_id(name: str) -> str:
@@ -43,7 +43,7 @@ class Submissions:
         self._controller, self._intake = controller, intake
 
     def submit(self, spec: space.Tree, user: str, replace: bool, purpose: Purpose, receipt: Receipt) -> str:
-        """Returns the sweep's id once it is durable. If it raises, nothing has changed."""
+        """Returns the sweep's id once the sweep is durable. After an exception, nothing has changed."""
         if not 0 < len(user) <= MAX_USER_LENGTH or not user.isprintable():
             raise InputError(
                 f"{excerpt(user)} cannot be a user's name. Set TUNEFLEET_USER to 1 to {MAX_USER_LENGTH} printable "
@@ -62,7 +62,7 @@ class Submissions:
             return self._create(spec, plan, user, retiring, purpose, receipt)
 
     def _retiring(self, old: Sweep, plan: Plan, replace: bool) -> Retiring:
-        """How the old sweep makes way for the new one. Nothing if the spec is a change to it."""
+        """The events that make the old sweep give up its name. Empty if the spec only changes the old sweep."""
         changes = [] if replace else self._changes(old, plan)
         with self._controller.reading() as fleet:
             runs, finished = fleet.runs[old.id].values(), fleet.sweep_state(old.id) == "finished"
@@ -127,10 +127,11 @@ class Submissions:
         definition.pins_contents = old.pins_contents if old else True
         if old:
             definition.pins, definition.parents = dict(old.pins), dict(old.parents)
-            with self._controller.reading() as fleet:  # A parent that has given nothing may have been deleted.
+            with self._controller.reading() as fleet:  # A parent that has given no model yet may have been deleted.
                 for name in [name for name, parent in old.parents.items() if not parent.ranks and fleet.named(name)]:
                     definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
-        self._intake.pin(sweep_id, definition, plan.runs)  # So that a search meets no name later that cannot be had.
+        # Pin every name now, so that a search never draws an unavailable name later.
+        self._intake.pin(sweep_id, definition, plan.runs)
         return definition
 
     def _first_draws(self, sweep: Sweep, definition: SweepDefinition, room: int) -> list[space.Tree]:
@@ -146,7 +147,8 @@ class Submissions:
         self, spec: space.Tree, plan: Plan, user: str, retiring: Retiring, purpose: Purpose, receipt: Receipt
     ) -> str:
         sweep = self._sweep(new_id(plan.settings.name), plan, user)
-        sweep.purpose, definition = purpose, self._definition(sweep.id, plan)
+        sweep.purpose = purpose
+        definition = self._definition(sweep.id, plan)
         is_grid = definition.search.method == "grid"
         values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
         runs, added = self._intake.make(sweep.id, definition, values)
@@ -163,12 +165,11 @@ class Submissions:
         present = {key.run: self._controller.definitions.runs[key].values for key in originals}
         definition = self._definition(old.id, plan, before)
         if definition.search.method == "grid":
-            listed, had = (
-                {_identity(by_content(each)): each for each in plan.values},
-                set(map(_identity, present.values())),
-            )
+            listed = {_identity(by_content(each)): each for each in plan.values}
+            had = set(map(_identity, present.values()))
             unlisted = {number for number, each in present.items() if _identity(each) not in listed}
-            sweep, values = self._sweep(old.id, plan, old.owner), [listed[key] for key in listed if key not in had]
+            sweep = self._sweep(old.id, plan, old.owner)
+            values = [listed[key] for key in listed if key not in had]
             self._intake.require_room(sweep, len(values))
         else:
             template = search.template_by_content(plan.template)
@@ -178,7 +179,7 @@ class Submissions:
             self._intake.require_room(sweep, 0)
             values = self._first_draws(sweep, definition, room=0)
         runs, added = self._intake.make(old.id, definition, values)
-        earlier = [self._controller.definitions.runs[key].config for key in ranked]  # Unlisted ones are still ranked.
+        earlier = [self._controller.definitions.runs[key].config for key in ranked]  # Unlisted runs are still ranked.
         sweep.warn(run_warnings([*earlier, *self._intake.pin(old.id, definition, plan.runs)], plan.objective))
         self._commit(old.id, spec, [Resubmitted(old.id, sweep, runs, unlisted)], added, receipt)
         return old.id
@@ -189,7 +190,10 @@ def _identity(values: space.Tree) -> str:
 
 
 def _fixed_changes(old: Sweep, before: SweepDefinition, plan: Plan) -> Iterator[str]:
-    """Options that are only added to a choice, or only taken from it, are a change of runs and not of data."""
+    """Describes each change that would make the sweep's runs incomparable.
+
+    Only adding options to a choice, or only removing options, changes the set of runs and does not count.
+    """
     pairs: dict[str, tuple[Any, Any]] = {
         "trainer": (before.trainer, plan.settings.trainer),
         "chunks": (old.chunks, plan.settings.chunks),

@@ -1,4 +1,4 @@
-"""Rows and functions that clients have sent, kept by their hashes for as long as a sweep names them."""
+"""Receives clients' rows and functions, and keeps each upload under its hash for as long as a sweep names it."""
 
 import hashlib
 from collections.abc import AsyncIterator, Collection
@@ -17,7 +17,7 @@ from tunefleet_common.system.files import remove_abandoned
 Sha256 = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$")]
 
 _OFFER_SECONDS = 24 * 3600
-"""How long an upload waits for the spec that names it."""
+"""How long an upload is kept before any spec names it."""
 
 
 def _offer_key(sha256: str) -> str:
@@ -36,12 +36,12 @@ class Uploads:
         self._store, self._redis = store, redis
 
     def offer(self, sha256: str) -> bool:
-        """Whether the upload is there. If it is, it stays until a spec names it."""
+        """Returns whether the upload exists, and protects it from cleanup while it waits for a spec."""
         self._redis.set(_offer_key(sha256), 1, ex=_OFFER_SECONDS)
         return self._store.exists(layout.upload(sha256))
 
     async def receive(self, sha256: str, size: int, blocks: AsyncIterator[bytes]) -> None:
-        """`size` is what the client announced, and 0 if it did not."""
+        """Stores an upload. `size` is the size that the client announced, or 0 if unknown."""
         _require_within_limit(size)
         require_room(self._store.workspace, size)
         await run_in_threadpool(self.offer, sha256)
@@ -54,10 +54,10 @@ class Uploads:
                     file.write(block)
             if checksum.hexdigest() != sha256:
                 raise InputError(f"The upload's SHA-256 is {checksum.hexdigest()}, not {sha256}. Send it again.")
-            await run_in_threadpool(stack.close)  # Storing it takes long, and the other requests must go on.
+            await run_in_threadpool(stack.close)  # Storing is slow, and must not block other requests.
 
     def claim(self, hashes: Collection[str]) -> None:
-        """From now on, these stay for as long as a sweep names them."""
+        """Ends the protection of `offer`. From now on, the uploads stay only for as long as a sweep names them."""
         if hashes:
             self._redis.delete(*map(_offer_key, hashes))
 

@@ -16,7 +16,7 @@ TRACKERS: dict[TrackerName, Callable[[Path], Tracker]] = {
     "tensorboard": TensorBoardTracker,
     "wandb": WandbTracker,
 }
-"""Each takes the home. Its name is also that of its library."""
+"""Each factory takes the home folder. A tracker's name is also the import name of its library."""
 
 
 def require_installed(names: Iterable[TrackerName]) -> None:

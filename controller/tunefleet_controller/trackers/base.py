@@ -1,4 +1,4 @@
-"""What an experiment tracker must do."""
+"""The interface that every experiment tracker implements."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -20,19 +20,19 @@ class TrackedRun:
 
 
 class RunMissing(Exception):
-    """The tracker no longer has the run, as when its database is new. It is then fed again from the start."""
+    """The tracker no longer has the run, as when its database is new. The run is then fed again from the start."""
 
 
 class Tracker(Protocol):
-    """Any call may raise, and is then made again. After a crash, the last call may be made again too."""
+    """A call that raises is retried. After a crash, the last call may be repeated too."""
 
     title: str
 
     def start(self, run: TrackedRun) -> str:
-        """The tracker's name for the run, which is the same if this is called again."""
+        """Returns the tracker's handle for the run. A repeated call returns the same handle."""
 
     def log(self, handle: str, rows: list[Row]) -> None:
-        """Rows come in the order of their steps. A step that it has adds nothing, even if it has been trained again."""
+        """Rows come in step order. A step that the tracker already has is skipped, even if it was trained again."""
 
     def set_state(self, handle: str, state: str, outcome: str) -> None:
-        """`state` is `running`, or one in which a run has ended. A run that has ended may run again."""
+        """`state` is `running` or an end state. A run that has ended may run again."""

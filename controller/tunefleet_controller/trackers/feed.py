@@ -1,4 +1,4 @@
-"""Feeds a tracker from the recorded history, so that it gets each step of each run once."""
+"""Feeds a tracker from the recorded history, so that the tracker gets each step of each run once."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -40,7 +40,7 @@ class Feed:
         try:
             if run is None:
                 self._forget(key)
-            elif (run.total_steps or run.error) and not run.saving:  # Its last step may yet get an evaluation.
+            elif (run.total_steps or run.error) and not run.saving:  # A saving run's last step may yet be evaluated.
                 self._update(key, sweep, run)
         except RunMissing:
             self._redis.hdel(self._cursors, str(key))

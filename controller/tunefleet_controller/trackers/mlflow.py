@@ -25,7 +25,7 @@ def embedded_uri(home: Path) -> str:
 
 
 def open_client(home: Path) -> Any:
-    """A client for MLFLOW_TRACKING_URI or the embedded database, which it creates. This takes seconds."""
+    """A client for MLFLOW_TRACKING_URI, or else for the embedded database, created if needed. This takes seconds."""
     # By default one call to a server that is down blocks for minutes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
@@ -82,7 +82,7 @@ class MlflowTracker:
             self._client.set_terminated(handle, _STATUS[state])
 
     def _kept(self, run_id: str) -> Any:
-        """None if somebody has deleted the run in MLflow, where it then takes nothing more."""
+        """The MLflow run, or None if a user has deleted it in MLflow. A deleted run accepts no more data."""
         from mlflow.exceptions import MlflowException
 
         try:
@@ -94,6 +94,6 @@ class MlflowTracker:
 
 
 def _safe(name: str) -> str:
-    """MLflow refuses a whole batch for one name that has other characters, or that looks like an odd path."""
+    """Sanitizes a name. MLflow refuses a whole batch if one name has odd characters or looks like an odd path."""
     parts = re.sub(r"[^\w./ :-]", "_", name)[:250].split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)

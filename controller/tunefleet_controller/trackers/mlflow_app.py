@@ -1,7 +1,8 @@
-"""MLflow's server, with pages that open on runs. `mlflow server --app-name tunefleet` finds it by an entry point.
+"""MLflow's server app, patched to open experiments on their runs.
 
-MLflow's own pages open an experiment on its traces, of which a sweep has none. Only the switch in their corner changes
-that, and it is kept in the browser.
+`mlflow server --app-name tunefleet` finds the app by an entry point. By default MLflow opens an experiment on its
+traces, and a sweep has no traces. Only a switch in the page's corner changes that default, and the browser stores the
+switch's value.
 """
 
 from pathlib import Path

@@ -19,7 +19,7 @@ def experiment_of(client: Any, sweep: SweepView, artifacts: str | None) -> str:
     tagged = client.search_experiments(ViewType.ALL, filter_string=f"tags.`{_SWEEP_TAG}` = '{sweep.id}'")
     if experiment := tagged[0] if tagged else client.get_experiment_by_name(sweep.name):
         experiment_id, was_deleted = str(experiment.experiment_id), experiment.lifecycle_stage == "deleted"
-        if was_deleted:  # It still holds its name, and cannot be changed.
+        if was_deleted:  # A deleted experiment still holds its name, and cannot be changed.
             client.restore_experiment(experiment_id)
         if not (owner := experiment.tags.get(_SWEEP_TAG)):
             owner = _owner_of_untagged(client, experiment_id, sweep.id)
@@ -35,7 +35,10 @@ def experiment_of(client: Any, sweep: SweepView, artifacts: str | None) -> str:
 
 
 def _owner_of_untagged(client: Any, experiment_id: str, claimant: str) -> str:
-    """An earlier release or a user made the experiment. It is the claimant's, unless only other sweeps are in it."""
+    """The id of the sweep that owns an untagged experiment, which an earlier release or a user made.
+
+    The owner is `claimant`, unless the experiment holds runs of other sweeps only.
+    """
     from mlflow.entities import ViewType
 
     for sweep_pattern in (claimant, "%"):

@@ -17,10 +17,10 @@ def _listed(text: str) -> list[str]:
 
 
 def proxy_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """MLflow's variables with which it also answers at the addresses in MLFLOW_PUBLIC_URL.
+    """The variables that make MLflow also answer at the addresses in MLFLOW_PUBLIC_URL.
 
-    MLflow refuses a request whose Host is not local, and a search whose Origin is not. Its variable for hosts
-    replaces the local ones, which an SSH tunnel needs.
+    MLflow refuses a request whose Host is not local, and a search whose Origin is not local. Setting
+    MLFLOW_SERVER_ALLOWED_HOSTS replaces the default local hosts, which an SSH tunnel needs.
     """
     if not (urls := _listed(environment.get("MLFLOW_PUBLIC_URL", ""))):
         return {}
@@ -41,7 +41,8 @@ def proxy_variables(environment: Mapping[str, str]) -> dict[str, str]:
 def main() -> None:
     host, port = sys.argv[1:]
     home = load_settings().home
-    on_parents_death(signal.SIGTERM)  # MLflow passes this on to the server that it starts, which SIGKILL would leave.
+    # MLflow forwards SIGTERM to its server process. SIGKILL would leave that process running.
+    on_parents_death(signal.SIGTERM)
     open_client(home)
     command = python_module("mlflow", "server", "--host", host, "--port", port, "--workers", "1")
     command += ["--backend-store-uri", embedded_uri(home), "--no-serve-artifacts", "--app-name", "tunefleet"]

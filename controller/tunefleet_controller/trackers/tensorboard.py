@@ -14,18 +14,18 @@ from tunefleet_controller.trackers.base import RunMissing, TrackedRun
 
 _FILE = "events.out.tfevents.tunefleet"
 _FRAME_BYTES = 16
-"""What a record takes beside its event: a length, and two checksums."""
+"""The bytes that a record adds to its event: a length and two checksums."""
 
 
 class TensorBoardTracker:
-    """It appends to the file itself. The library's writer starts a new one each time, and writes when it likes."""
+    """Appends to each event file directly. TensorBoard's writer always starts a new file, and delays its writes."""
 
     title = "TensorBoard"
 
     def __init__(self, home: Path) -> None:
         self._root = Path(os.environ.get("TENSORBOARD_LOGGING_DIR") or home / "tensorboard")
         self._last_steps: dict[str, int] = {}
-        """For the files that are known to end in a whole record."""
+        """The last logged step of each file that is known to end in a whole record."""
 
     def start(self, run: TrackedRun) -> str:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -66,7 +66,7 @@ class TensorBoardTracker:
         self._last_steps[handle] = max([last, *(event.step for event in events if _has_scalars(event))])
 
     def _last_step(self, handle: str) -> int:
-        """Also cuts off a record that a crash has left unfinished, which would hide all that follow it."""
+        """The file's last logged step. Also truncates a record cut short by a crash, which would hide later records."""
         from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
         from tensorboard.compat.proto.event_pb2 import Event
 

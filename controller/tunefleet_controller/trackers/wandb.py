@@ -24,10 +24,10 @@ _SETTINGS = {
 
 
 class WandbTracker:
-    """W&B sends in the background, so what it got is known only when a run is opened.
+    """Logs runs to W&B, which sends in the background and tells which steps it has only when a run is opened.
 
-    A run that is not open therefore counts as missing, and is fed from its start. Online, W&B says which steps it has
-    already. Offline it cannot go on with a run, so the new folder replaces the old one.
+    A run that is not open therefore counts as missing, and is fed from its start. Online, W&B reports the steps that it
+    already has. Offline, W&B cannot resume a run, so the run's new folder replaces the old folder.
     """
 
     title = "Weights & Biases"
