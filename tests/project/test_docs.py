@@ -131,3 +131,15 @@ def test_each_link_leads_somewhere(page):
         assert path.exists()
         headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_each_module_that_a_page_names_exists(page):
+    modules = [
+        f"/{path.relative_to(ROOT)}"
+        for pattern in ("*/tunefleet*", "tests")
+        for path in ROOT.glob(f"{pattern}/**/*.py")
+    ]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / page).read_text())
+    assert named
+    assert [name for name in named if not any(module.endswith(f"/{name}") for module in modules)] == []

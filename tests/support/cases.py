@@ -137,6 +137,7 @@ def sft_variants(folders):
         "a random collator": case(gradient_accumulation_steps=2) | {"trainer_kwargs": functions.masking_collator},
         "a random collator in processes": case(dataloader_num_workers=1)
         | {"trainer_kwargs": functions.masking_collator},
+        "frozen layers": with_model(case(lora=None), name=name) | {"trainer_kwargs": functions.freezing_layer_0},
         "a callback with state": case() | {"trainer_kwargs": functions.stateful_callback},
     }
     return {"bystander before": case(seed=1), **unusual, "bystander after": case(seed=2)}

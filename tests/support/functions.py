@@ -27,6 +27,11 @@ def noisy_model(name):
     return model, AutoTokenizer.from_pretrained(name)
 
 
+def freezing_layer_0(model, tokenizer):
+    model.model.layers[0].requires_grad_(False)
+    return {}
+
+
 def masking_collator(model, tokenizer):
     pad = DataCollatorForLanguageModeling(tokenizer.pad_token_id)
 

@@ -4,16 +4,12 @@ import pytest
 from transformers import TrainerCallback
 
 from support import cases
+from support.functions import freezing_layer_0
 from support.inprocess import train_rebuilding
 from support.plain import assert_same, read_weights
 from support.scoring import plain_evaluation
 
 LAYER_0 = "model.layers.0."
-
-
-def freezing_layer_0(model, tokenizer):
-    model.model.layers[0].requires_grad_(False)
-    return {}
 
 
 @pytest.mark.parametrize("start", ["weights", "state"])

@@ -1,5 +1,6 @@
 """Which numbers end a run as diverged, at which step, and that no such weights are ever committed."""
 
+import itertools
 import math
 
 import pytest
@@ -33,13 +34,13 @@ def overflowing_at(steps):
 
 
 @pytest.fixture
-def scaler_on_the_cpu(monkeypatch):
+def scaler_on_the_cpu(monkeypatch, request):
     """Accelerate scales losses only on a GPU, but torch's scaler works on a CPU too."""
     init = Accelerator.__init__
 
     def with_scaler(self, *arguments, **keywords):
         init(self, *arguments, **keywords)
-        self.scaler = torch.amp.GradScaler("cpu")
+        self.scaler = torch.amp.GradScaler("cpu", **getattr(request, "param", {}))
 
     monkeypatch.setattr(Accelerator, "__init__", with_scaler)
 
@@ -54,6 +55,34 @@ def with_none_for_nan(outcome):
 def test_steps_that_the_scaler_skips_are_no_divergence(scaler_on_the_cpu, tmp_path, spec, catalog):
     spec["trainer_kwargs"] = overflowing_at({2, 3, 7})
     assert_same(*train_rebuilding(tmp_path, spec, catalog, at={2, 7}), with_none_for_nan(plain_trl(spec)))
+
+
+def through_fp16(model, tokenizer):
+    """The gradients pass through fp16, so the scale decides how they are rounded, and whether they overflow."""
+    model.model.norm.register_forward_hook(lambda *call: call[-1].half().float())
+    return {}
+
+
+@on_the_cpu
+@pytest.mark.parametrize("scaler_on_the_cpu", [{"init_scale": 2.0**25, "growth_interval": 2}], indirect=True)
+@pytest.mark.parametrize("dropped", [None, "scale", "_growth_tracker"])
+def test_a_loss_scale_that_falls_and_grows_goes_on_exactly(scaler_on_the_cpu, tmp_path, spec, catalog, dropped):
+    scales = []
+
+    def note_and_drop(state):
+        scales.append(state.loop.optimizer.scaler["scale"])
+        if dropped:
+            state.loop.optimizer.scaler[dropped] = {"scale": 2.0**16, "_growth_tracker": 0}[dropped]
+        return state
+
+    spec |= cases.case(None) | {"model": {"name": spec["model"]}, "trainer_kwargs": through_fp16}
+    result, plain = train_rebuilding(tmp_path, spec, catalog, tamper=note_and_drop), with_none_for_nan(plain_trl(spec))
+    if dropped:
+        with pytest.raises(AssertionError, match="the weights differ"):
+            assert_same(*result, plain)
+    else:
+        assert {after / before for before, after in itertools.pairwise(scales)} == {0.5, 1, 2}
+        assert_same(*result, plain)
 
 
 @on_the_cpu
