@@ -99,7 +99,7 @@ class Sweep:
 
     def _id_of(self, run: "int | Run") -> int:
         if isinstance(run, Run) and run.sweep._reference != self._reference:
-            raise InputError(f"{run!r} is no run of '{self.name}'. Evaluate it through its own sweep.")
+            raise InputError(f"{run!r} is not a run of '{self.name}'. Evaluate it through its own sweep.")
         return run.id if isinstance(run, Run) else run
 
     def best(self) -> "Run":
@@ -228,6 +228,4 @@ class Run:
         `merge` folds an adapter into an unquantized copy of its base, on this machine's CPU. `step` chooses among the
         models that the cadence wrote.
         """
-        return download_model(
-            self.sweep._connection, self.sweep._reference, self.id, Path(to).expanduser(), merge, step
-        )
+        return download_model(self.sweep._connection, self.sweep._reference, self.id, resolve(Path(), to), merge, step)

@@ -27,7 +27,7 @@ def next_message(client, kind):
     return wait_until(receive)
 
 
-def test_wait_draws_in_the_cell_and_an_interrupt_leaves_the_sweep_running(fleet, spec, kernel):
+def test_wait_draws_in_the_cell_and_an_interrupt_leaves_the_clean_running(fleet, spec, kernel):
     manager, client = kernel
     spec["args"] |= {"max_steps": 100_000, "run_name": {"choice": ["<b>one", "two"]}}
     sweep = fleet.submit(spec)

@@ -26,7 +26,7 @@ app = typer.Typer(
 
 def _run_id(text: str) -> int:
     if not text.isdecimal():
-        raise typer.BadParameter(f"'{text}' is no run's id. Give the sweep's name first, and then a number.")
+        raise typer.BadParameter(f"'{text}' is not a run's id. Give the sweep's name first, and then a number.")
     return int(text)
 
 
@@ -77,7 +77,7 @@ def run(
 ) -> None:
     """Train a sweep and print its ranking.
 
-    With no fleet up, it starts a local one and ends it afterwards. After a Ctrl-C, the same command goes on.
+    With no fleet up, it starts a local one and ends it afterwards. After a Ctrl-C, the same command resumes.
     """
     from tunefleet.cli import commands
 
@@ -108,7 +108,7 @@ def estimate(
     gpus: Gpus = None,
     json: Json = False,
 ) -> None:
-    """Time a few steps of each shape, and print step time, peak memory and the sweep's time."""
+    """Time a few steps of each kind of run, and print step time, peak memory and the sweep's time."""
     from tunefleet.cli import commands
 
     raise typer.Exit(commands.estimate(spec, overrides or [], workers, gpus, json))
@@ -225,7 +225,7 @@ def export(
     run: Annotated[int | None, RunArgument(metavar="RUN", help="The run's id. By default, the best.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into an unquantized base.")] = False,
     step: Annotated[
-        str | None, typer.Option(metavar="N|best", help="One of the models that the cadence wrote.")
+        str | None, typer.Option(metavar="N|best", help="A step at which the run kept a model; see cadence.model.")
     ] = None,
 ) -> None:
     """Download a model, with its tokenizer and configuration."""
@@ -252,7 +252,7 @@ def up(workers: Workers = None, gpus: Gpus = None) -> None:
 
 @app.command()
 def down() -> None:
-    """Checkpoint and stop the local fleet. The next `up` goes on."""
+    """Checkpoint and stop the local fleet. The next `up` resumes training."""
     from tunefleet.cli import commands
 
     commands.down()

@@ -117,7 +117,9 @@ def stop(settings: Settings) -> bool:
                 wait_for_end(processes)
             for line in (settings.home / "logs" / "fleet.log").read_text(errors="replace").splitlines():
                 if line.startswith("error: "):
-                    raise FleetError(f"The fleet is down. {line.removeprefix('error: ')} `tunefleet up` goes on.")
+                    raise FleetError(
+                        f"The fleet is down. {line.removeprefix('error: ')} `tunefleet up` resumes training."
+                    )
             break
         time.sleep(0.05)
     return was_up

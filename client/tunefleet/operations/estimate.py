@@ -75,9 +75,7 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
         plan = make_plan(staged.spec, catalog)
         require_parents(connection, [(source, staged)])
         for parent in [name for name in staged.parents if connection.reader().sweep(name).active]:
-            raise InputError(
-                f"It starts from a model that is still being trained. Estimate it once {parent} has ended."
-            )
+            raise InputError(f"The sweep's starting model is still being trained. Estimate it once {parent} has ended.")
         api = connection.controller()
         api.upload(staged.uploads.values())
         keys = [digest(_shape_of(config)) for config in plan.runs]

@@ -35,7 +35,7 @@ def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data
     numbers = _chosen(sweep, runs)
     staged = stage_changes(connection, sweep.reference, numbers[0], {"data.eval": data})["data"]["eval"]
     if not isinstance(staged, dict):
-        raise InputError(f"{data!r} is no data to evaluate on. Give a file, rows or {{hub: NAME}}.")
+        raise InputError(f"{data!r} is not data to evaluate on. Give a file, rows or {{hub: NAME}}.")
     notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {sweep.name}...")
     if not runs and sweep.leader not in (None, *numbers):
         notify(f"warning: run {sweep.leader} leads, but is left out because it has not completed. Name it by its id.")

@@ -58,7 +58,7 @@ def download_model(
 
 def _as_step(at: int | str | None) -> int | None:
     if at is not None and not str(at).isdecimal():
-        raise InputError(f"'{at}' is no step. Give a step's number, or best.")
+        raise InputError(f"'{at}' is not a step. Give a step's number, or best.")
     return None if at is None else int(at)
 
 

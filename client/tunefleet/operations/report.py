@@ -13,7 +13,7 @@ from tunefleet_dashboard.report import report_page
 
 def write_report(reader: Api | Archive, name: str, path: Path) -> Path:
     if is_file(path) and path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{path} exists, and is no HTML page. Give a name that ends in .html.")
+        raise InputError(f"{path} exists, and is not an HTML page. Give a name that ends in .html.")
     page = reader.report(name) if isinstance(reader, Api) else _from_store(reader, name)
     try:
         write_atomically(path, page)

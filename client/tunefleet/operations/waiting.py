@@ -53,7 +53,9 @@ def follow(
                 if not (active := [sweep.name for sweep in sweeps if sweep.active]):
                     return sweeps
                 if not isinstance(reader, Api):
-                    raise FleetError(f"The fleet is down, and {active[0]} has not finished. `tunefleet up` goes on.")
+                    raise FleetError(
+                        f"The fleet is down, and {active[0]} has not finished. `tunefleet up` resumes training."
+                    )
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"{', '.join(active)} did not finish in {timeout} s, and is still running.")
             time.sleep(POLL_SECONDS)

@@ -200,7 +200,7 @@ class SweepView(BaseModel):
         leader = self.run(self.leader or self.best)
         notices = []
         if leader is not best:
-            rule = "completed runs come first" if best.state == "completed" else "pruning has ended that one"
+            rule = "completed runs come first" if best.state == "completed" else "the leader was pruned"
             notices.append(
                 f"Run {leader.id} leads with {self.metric} {leader.score:.5g}, but is {leader.state} at step "
                 f"{leader.step} of {leader.total_steps}. Run {best.id} is named best with {best.score:.5g}, because "

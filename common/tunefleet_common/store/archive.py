@@ -92,7 +92,7 @@ def model_files(store: Store, sweep: SweepView, run_id: int, step: int | None) -
     if (url := run.model if step is None else run.models.get(step)) is None:
         problem = f"is {run.state}, so it has no model" if step is None else f"has no model at step {step}"
         if run.saving:
-            fix = "A worker has yet to write it; if the fleet is down, `tunefleet up` goes on."
+            fix = "A worker has yet to write it; if the fleet is down, `tunefleet up` resumes training."
         elif run.models:
             fix = f"It has models at the steps {', '.join(map(str, sorted(run.models)))}; name one with --step."
         else:

@@ -3,7 +3,7 @@
 from tunefleet_common.protocol.messages import RunKey
 
 FORMAT = "format"
-TENANT = "fleet.json"
+OWNER = "fleet.json"
 UPLOADS = "uploads"
 SWEEPS = "sweeps"
 

@@ -14,5 +14,5 @@ class StoreOwner(BaseModel):
 
 
 def read_owner(store: Store) -> StoreOwner | None:
-    text = store.find(layout.TENANT)
+    text = store.find(layout.OWNER)
     return StoreOwner.model_validate_json(text) if text else None

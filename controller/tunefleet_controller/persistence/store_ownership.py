@@ -60,11 +60,13 @@ class StoreOwnership:
                 "or give this fleet another TUNEFLEET_STORE."
             )
         if time.monotonic() - since < owner.seconds:
-            raise FleetError(f"The store's last fleet did not stop in order, so it gets {owner.seconds:g} s to show.")
+            raise FleetError(
+                f"The store's last fleet did not stop in order. Waiting {owner.seconds:g} s to see if it still runs."
+            )
 
     def _write(self, fleet: str, beat: str | None) -> None:
         self._store.write(
-            layout.TENANT, StoreOwner(fleet=fleet, beat=beat, seconds=self._seconds).model_dump_json().encode()
+            layout.OWNER, StoreOwner(fleet=fleet, beat=beat, seconds=self._seconds).model_dump_json().encode()
         )
 
     def require(self) -> None:

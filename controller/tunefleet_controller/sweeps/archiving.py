@@ -52,13 +52,13 @@ class Archiver:
     def __call__(self, sweep_id: str, changed: Iterable[int]) -> None:
         with self._controller.archiving:
             self._controller.store_ownership.require()
-            if self._cleaner.sweep(sweep_id):
+            if self._cleaner.clean_sweep(sweep_id):
                 self._copies.pop(sweep_id, None)
                 return
             try:
                 for number in self._write_records(sweep_id, changed):
                     copy = self._copies[sweep_id][number]
-                    self._cleaner.sweep_run(RunKey(sweep_id, number), copy.discarded, copy.locations)
+                    self._cleaner.clean_run(RunKey(sweep_id, number), copy.discarded, copy.locations)
                     copy.discarded = set()
             finally:
                 self._archive.write_sweep(self._views.sweep(sweep_id))

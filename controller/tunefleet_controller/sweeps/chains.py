@@ -112,7 +112,7 @@ class Inheritance:
         chosen = _choose(best, ranks, definitions.sweeps[child].parents[name])
         inherited = {rank: self._copy(child, RunKey(parent_id, run.id), run) for rank, run in chosen.items()}
         warnings = [
-            f"Run {run.id} of '{name}' was {run.state} at step {run.step} of {run.total_steps}, and is started from."
+            f"Run {run.id} of '{name}' was {run.state} at step {run.step} of {run.total_steps}, and runs start from it."
             for run in chosen.values()
             if run.state != "completed"
         ]
@@ -142,9 +142,7 @@ def _problems(
     if models:
         problem = f"the sweep '{name}' ended with only {models} model{'s' * (models > 1)}"
     elif exists:
-        problem = (
-            f"The sweep '{name}' ended with no model to start from. Its status says why. Resume this one after it."
-        )
+        problem = f"The sweep '{name}' ended with no model to start from. Its status says why. Resume that sweep first."
     else:
         problem = f"The sweep '{name}' was deleted before it gave a model to start from. Submit both again."
     lacks = {number: {model.sweep for model in definition.lacks(config)} for number, config in configs.items()}

@@ -28,7 +28,7 @@ class StoreCleaner:
         self._controller, self._intake, self._store = controller, intake, controller.store
         self._deleted_sweeps: int | None = None
 
-    def sweep(self, sweep_id: str) -> bool:
+    def clean_sweep(self, sweep_id: str) -> bool:
         """Removes the sweep if it has been deleted, and says whether it is gone."""
         with self._controller.reading() as fleet:
             if sweep_id not in fleet.sweeps:  # The sweep was lost with Redis's data.
@@ -42,7 +42,7 @@ class StoreCleaner:
             self._deleted_sweeps = deleted_sweeps
         return gone
 
-    def sweep_run(self, key: RunKey, discarded: set[str], archived: set[str]) -> None:
+    def clean_run(self, key: RunKey, discarded: set[str], archived: set[str]) -> None:
         """Removes the run's obsolete files, except `archived`: the locations that the run's stored record names."""
         for location in (discarded | self._leftovers(key)) - archived:
             with suppress(OSError):  # What is missed here is found when the controller next starts.

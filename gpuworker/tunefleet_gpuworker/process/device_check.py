@@ -44,9 +44,9 @@ def device_problem() -> str | None:
     process.start()
     sender.close()
     try:
-        return receiver.recv() if receiver.poll(_ANSWER_SECONDS) else f"It gave no answer in {_ANSWER_SECONDS} s."
+        return receiver.recv() if receiver.poll(_ANSWER_SECONDS) else f"The test gave no answer in {_ANSWER_SECONDS} s."
     except EOFError:
-        return "The process that tried it crashed."
+        return "The test's process crashed."
     finally:
         receiver.close()
         process.kill()

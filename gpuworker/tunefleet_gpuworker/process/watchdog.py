@@ -83,7 +83,7 @@ class Watchdog:
     def kill(self) -> str:
         """Kills the process after dumping its stack to the log, and returns the message for the user."""
         message = (
-            f"It made no progress for {self._stall_seconds:g} s, and was killed. Its log shows where it hung. "
+            f"The run made no progress for {self._stall_seconds:g} s, and was killed. Its log shows where it hung. "
             "If it needs that long, raise TUNEFLEET_STALL_SECONDS."
         )
         with contextlib.suppress(OSError), self._log.open("a") as log:

@@ -39,7 +39,7 @@ def _copy_weights(model: torch.nn.Module, saved_weights: Weights) -> None:
         for name, tensor in saved_weights.items():
             if name not in present or present[name].shape != tensor.shape:
                 raise InputError(
-                    f"The saved weights have {name} of shape {list(tensor.shape)}, and this run's model has not. "
+                    f"The saved weights have {name} of shape {list(tensor.shape)}, which this run's model lacks. "
                     "Keep the model as it was, or start the run 'fresh'."
                 )
             present[name].copy_(tensor)

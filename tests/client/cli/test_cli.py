@@ -43,7 +43,7 @@ def test_run_starts_a_fleet_ranks_and_leaves_nothing_but_results(new_fleet, spec
     held = json.loads(re.search('application/json">(.*?)</script>', (tmp_path / "menu.html").read_text())[1])
     assert held["curves"]["loss"][0]["values"] == [row["loss"] for row in sweep["runs"][0]["history"][1:]]
     assert held["runs"]["2"]["config"]["args"]["learning_rate"] == 1e-2
-    assert "is no HTML page" in fleet.cli("report", "menu", "--to", tmp_path / "train.jsonl", expect=2).stderr
+    assert "is not an HTML page" in fleet.cli("report", "menu", "--to", tmp_path / "train.jsonl", expect=2).stderr
     fleet.cli("export", "menu", "--to", tmp_path / "best")
     exported, stored = read_weights(tmp_path / "best"), read_weights(sweep["runs"][1]["model"])
     assert all(exported[name].equal(stored[name]) for name in stored)
@@ -79,7 +79,7 @@ def test_ctrl_c_and_down_checkpoint_and_the_sweep_goes_on_exactly(new_fleet, spe
     assert running.returncode == 130
     fleet.assert_nothing_left()
     stops = [step()]
-    assert "`tunefleet up` goes on" in fleet.cli("wait", "long", expect=1).stderr
+    assert "`tunefleet up` resumes training" in fleet.cli("wait", "long", expect=1).stderr
 
     addresses = fleet.cli("up", "--workers", 1).stdout
     wait_until(lambda: step() > stops[0])

@@ -12,7 +12,7 @@ from tunefleet_common.protocol.timings import Timings
 from tunefleet_common.spec.policies import Halving
 
 
-def assert_no_errand_left(fleet):
+def assert_no_temporary_sweep_left(fleet):
     assert not [
         each
         for each in fleet.status()["sweeps"]
@@ -40,7 +40,7 @@ def test_evaluate_gives_what_plain_trl_gives_after_the_same_training(fleet, spec
     scores = [run["metrics"][metric] for run in result["runs"]]
     assert (len(scores), scores) == (2, sorted(scores, reverse=way == "max"))
     assert fleet.sweep(sweep.name) == before
-    assert_no_errand_left(fleet)
+    assert_no_temporary_sweep_left(fleet)
 
 
 def test_evaluate_calls_the_rewards_and_the_metrics_and_refuses_what_it_cannot_score(fleet, spec, tmp_path):
@@ -62,7 +62,7 @@ def test_evaluate_calls_the_rewards_and_the_metrics_and_refuses_what_it_cannot_s
     ):
         with pytest.raises(InputError, match=message):
             sweep.evaluate(data, runs)
-    assert_no_errand_left(fleet)
+    assert_no_temporary_sweep_left(fleet)
 
 
 def test_estimate_times_each_shape_once_and_says_which_cannot_be_trained(fleet, spec, tmp_path):
@@ -80,7 +80,7 @@ def test_estimate_times_each_shape_once_and_says_which_cannot_be_trained(fleet, 
     assert result["seconds"] > long["run_seconds"] + short["run_seconds"]
     assert min(long["peak_memory"], long["tokens_per_second"], long["eval_seconds"]) > 0
     assert spec["name"] not in [sweep["name"] for sweep in fleet.status()["sweeps"]]
-    assert_no_errand_left(fleet)
+    assert_no_temporary_sweep_left(fleet)
 
 
 def test_a_sweeps_time_is_its_work_shared_evenly_but_no_less_than_one_runs():

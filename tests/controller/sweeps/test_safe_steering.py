@@ -100,7 +100,7 @@ def test_the_apis_connections_do_not_wait_to_fill_a_packet():
 def test_evaluate_takes_the_runs_of_its_own_sweep_and_exports_are_readable_as_other_files(fleet, spec, tmp_path):
     sweep, other = (fleet.submit(spec | {"name": name, "chunks": 1}).wait() for name in ("scored", "not scored"))
     assert list(sweep.evaluate(cases.EVAL, runs=[sweep.best()])["run"]) == [1]
-    with pytest.raises(InputError, match="is no run of 'scored'"):
+    with pytest.raises(InputError, match="is not a run of 'scored'"):
         sweep.evaluate(cases.EVAL, runs=[other.best()])
     (tmp_path / "any file").touch()
     for merge in (False, True):

@@ -107,7 +107,7 @@ def test_wrong_orders_name_the_cause_and_change_nothing(fleet, spec):
             run.clone(changes, start=start)
     for command in (["stop", 1, 7], ["resume", 7], ["clone", 7], ["delete", 1, 7, "--yes"]):
         assert "has no run 7. Its runs are: 1." in fleet.cli(command[0], spec["name"], *command[1:], expect=2).stderr
-    assert "'best' is no run's id" in fleet.cli("export", spec["name"], "best", expect=2).stderr
+    assert "'best' is not a run's id" in fleet.cli("export", spec["name"], "best", expect=2).stderr
     for command, state in ((["stop", 1], "completed"), (["resume", 1], "completed"), (["resume"], "finished")):
         said = fleet.cli(command[0], spec["name"], *command[1:]).stderr
         assert said.endswith(f"is {state}, so there is nothing to {command[0]}.\n")
