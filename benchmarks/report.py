@@ -15,7 +15,7 @@ from tunefleet_common.protocol.messages import Row
 from tunefleet_common.store.archive import Archive
 from tunefleet_controller.sweeps.archiving import Archiver
 from tunefleet_controller.sweeps.cleanup import StoreCleaner
-from tunefleet_controller.sweeps.run_creation import Intake
+from tunefleet_controller.sweeps.run_creation import RunCreator
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
         with running_controller(folder, None) as api:
             answer = submit_rows(api, name, "large", args={"seed": choice(*range(options.runs))})
             pretend_to_train(api, lambda _: [_row(step + 1) for step in range(options.points)])
-            cleaner = StoreCleaner(api.controller, Intake(api.controller, api.redis, folder / "cache"))
+            cleaner = StoreCleaner(api.controller, RunCreator(api.controller, api.redis, folder / "cache"))
             Archiver(api.controller, api.views, cleaner)(answer.raise_for_status().json()["id"], [])
             for fleet, reader in (("up", Api(api.url, TOKEN, local=True)), ("down", Archive(api.store))):
                 seconds = statistics.median(_seconds(reader, folder / "report.html") for _ in range(3))

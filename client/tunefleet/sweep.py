@@ -15,7 +15,7 @@ from tunefleet.operations.report import write_report
 from tunefleet.operations.waiting import follow
 from tunefleet_common.errors import InputError, NotFoundError
 from tunefleet_common.protocol.messages import Sample, curves_of
-from tunefleet_common.protocol.results import RunView, SweepView, reference_to
+from tunefleet_common.protocol.views import RunView, SweepView, reference_to
 from tunefleet_common.spec.config import Start
 
 if TYPE_CHECKING:

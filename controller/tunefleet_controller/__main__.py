@@ -18,11 +18,11 @@ from tunefleet_common.system.settings import load_settings
 from tunefleet_controller.api.app import create_app
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.persistence.registry import Registry
+from tunefleet_controller.persistence.redis_records import Registry
 from tunefleet_controller.sweeps.archiving import Archiver
 from tunefleet_controller.sweeps.chains import Inheritance
 from tunefleet_controller.sweeps.cleanup import StoreCleaner
-from tunefleet_controller.sweeps.run_creation import Intake
+from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.trackers import TRACKERS
 from tunefleet_controller.trackers.feed import Feed
 from tunefleet_controller.views import Views
@@ -52,8 +52,8 @@ def main() -> None:
         Registry(redis), broker.celery_app(settings.require_redis_url()), store, settings.lease_seconds
     )
     views = Views(controller)
-    intake = Intake(controller, redis, settings.cache_dir)
-    app = create_app(controller, views, intake, settings.api_token())
+    run_creator = RunCreator(controller, redis, settings.cache_dir)
+    app = create_app(controller, views, run_creator, settings.api_token())
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
     threading.Thread(target=server.run, args=[[_listen(host, port)]], daemon=True).start()
     token = "TUNEFLEET_TOKEN" if settings.token else settings.home / "token"
@@ -61,9 +61,9 @@ def main() -> None:
 
     trackers = {name: make(settings.home) for name, make in TRACKERS.items()}
     followers = views.followers = [
-        Follower("the searches", lambda sweep, _: intake.add_trials(sweep), controller, pause_seconds=0.05),
-        Follower("the chained sweeps", Inheritance(controller, views, intake.lock), controller, pause_seconds=0.2),
-        Follower("the store", Archiver(controller, views, StoreCleaner(controller, intake)), controller),
+        Follower("the searches", lambda sweep, _: run_creator.add_trials(sweep), controller, pause_seconds=0.05),
+        Follower("the chained sweeps", Inheritance(controller, views, run_creator.lock), controller, pause_seconds=0.2),
+        Follower("the store", Archiver(controller, views, StoreCleaner(controller, run_creator)), controller),
         *(
             Follower(each.title, Feed(name, each, controller, views, redis), controller)
             for name, each in trackers.items()

@@ -13,7 +13,7 @@ from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import Plateau
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import Dispatch
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 

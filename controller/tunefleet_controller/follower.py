@@ -10,7 +10,7 @@ from redis import RedisError
 
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_controller.loop import Controller, NotScheduling
-from tunefleet_controller.persistence.registry import LockLost
+from tunefleet_controller.persistence.redis_records import LockLost
 from tunefleet_controller.scheduler.records import Changes
 
 log = logging.getLogger(__name__)

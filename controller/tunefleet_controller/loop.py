@@ -19,10 +19,10 @@ from tunefleet_common.store import Store
 from tunefleet_controller.dispatcher import Dispatcher
 from tunefleet_controller.persistence import recovery
 from tunefleet_controller.persistence.definitions import Definitions
-from tunefleet_controller.persistence.registry import BATCH, Registry
+from tunefleet_controller.persistence.redis_records import BATCH, Registry
 from tunefleet_controller.persistence.store_ownership import StoreOwnership
 from tunefleet_controller.scheduler.events import Command, Dispatch, Event, Recovered, RemoveFromStore, Restored, Tick
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.machine import Scheduler
 from tunefleet_controller.scheduler.records import Changes
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tunefleet_common.protocol.messages import RunKey, Values
-from tunefleet_common.protocol.results import (
+from tunefleet_common.protocol.views import (
     FleetView,
     ParentRun,
     RunView,
@@ -18,7 +18,7 @@ from tunefleet_common.spec import space
 from tunefleet_common.spec.config import params_of
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Changes, Pause, Sweep
 from tunefleet_controller.scheduler.run_record import Run
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from tunefleet_common.protocol import curves
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.protocol.results import RunChunk, RunHistory, SweepView
+from tunefleet_common.protocol.views import RunChunk, RunHistory, SweepView
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_dashboard import page
 

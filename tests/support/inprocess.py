@@ -11,8 +11,8 @@ from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.models.export import write_model
 from tunefleet_gpuworker.run.builder import Builder
-from tunefleet_gpuworker.state.run_state import RunState
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, read_values, write_values
+from tunefleet_gpuworker.state.training_state import TrainingState
 
 
 def write_state(state, path):
@@ -20,7 +20,7 @@ def write_state(state, path):
 
 
 def read_state(path):
-    return RunState.from_values(*read_values(path))
+    return TrainingState.from_values(*read_values(path))
 
 
 def run_config(store, spec, catalog):

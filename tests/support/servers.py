@@ -17,13 +17,13 @@ import uvicorn
 from support.fleets import wait_until
 from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.errors import FleetError
-from tunefleet_common.protocol import broker, lookup
+from tunefleet_common.protocol import broker, hub_lookup
 from tunefleet_common.protocol import messages as m
 from tunefleet_common.store import FolderStore
 from tunefleet_controller.api.app import create_app
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.persistence.registry import Registry
-from tunefleet_controller.sweeps.run_creation import Intake
+from tunefleet_controller.persistence.redis_records import Registry
+from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.views import Views
 
 TOKEN = "the-token"
@@ -48,8 +48,8 @@ def running_redis(folder, *options):
 
 def _without_the_hub(question, cache_dir):
     if question.kind == "python" or question.is_local:
-        return lookup.look_up(question, cache_dir)
-    return lookup.Answer(problem="there is no Hub here.")
+        return hub_lookup.look_up(question, cache_dir)
+    return hub_lookup.Answer(problem="there is no Hub here.")
 
 
 def _is_scheduling(views):
@@ -68,8 +68,8 @@ def running_controller(folder, fields, lease_seconds=30):
         redis_url, redis = stack.enter_context(running_redis(folder))
         store, stop = FolderStore(folder / "store"), threading.Event()
         controller = Controller(Registry(redis), broker.celery_app(redis_url), store, lease_seconds)
-        views, intake = Views(controller), Intake(controller, redis, folder / "cache")
-        app = create_app(controller, views, intake, TOKEN)
+        views, run_creator = Views(controller), RunCreator(controller, redis, folder / "cache")
+        app = create_app(controller, views, run_creator, TOKEN)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -9,7 +9,7 @@ from tunefleet_common.protocol import messages as m
 from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import rung_step
 from tunefleet_controller.scheduler import events as e
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.lifecycle import TRANSITIONS
 from tunefleet_controller.scheduler.machine import Scheduler
 from tunefleet_controller.scheduler.records import Sweep

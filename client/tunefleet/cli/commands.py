@@ -25,7 +25,7 @@ from tunefleet.submit.submission import submit_all
 from tunefleet.sweep import Sweep
 from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.protocol import login_tickets
-from tunefleet_common.protocol.results import RunState, RunView, SweepState, SweepView
+from tunefleet_common.protocol.views import RunState, RunView, SweepState, SweepView
 from tunefleet_common.system.processes import python_module
 from tunefleet_common.system.settings import load_settings
 

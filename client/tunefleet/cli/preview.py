@@ -16,9 +16,9 @@ from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.submission import explaining, stage_all
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError, TunefleetError, suggest
-from tunefleet_common.protocol.lookup import look_up
+from tunefleet_common.protocol.hub_lookup import look_up
 from tunefleet_common.protocol.messages import CheckReport
-from tunefleet_common.protocol.results import label
+from tunefleet_common.protocol.views import label
 from tunefleet_common.spec.catalog import load_catalog
 from tunefleet_common.spec.config import ModelSpec, RunConfig, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
@@ -105,7 +105,7 @@ def _try_out(runs: list[RunConfig], store: Store) -> CheckReport:
     """
     notify("Loading the model and calling the functions...")
     (store.workspace / "runs.jsonl").write_text("".join(f"{run.model_dump_json()}\n" for run in runs))
-    command = worker_program("tasks.check", str(store.workspace))
+    command = worker_program("tasks.check_program", str(store.workspace))
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if result.returncode:

@@ -9,7 +9,7 @@ from rich.text import Text
 from tunefleet.display.tables import console, duration, fixed, number, plain_table
 from tunefleet.operations.estimate import Estimate
 from tunefleet.operations.evaluate import Evaluation
-from tunefleet_common.protocol.results import label
+from tunefleet_common.protocol.views import label
 from tunefleet_common.system.capacity import shown
 
 _DIAGNOSTIC = re.compile(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.datafiles.base import Located, Reading, lines_of, too_large
-from tunefleet.datafiles.grid import SAMPLE_RECORDS, Layout, Record, find_layout, not_empty, read_grid
+from tunefleet.datafiles.cell_grid import SAMPLE_RECORDS, Layout, Record, find_layout, not_empty, read_grid
 from tunefleet.datafiles.text_files import open_text
 from tunefleet_common.errors import InputError
 from tunefleet_common.limits import MAX_ROW_BYTES

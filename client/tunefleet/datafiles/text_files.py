@@ -11,7 +11,7 @@ from typing import IO
 
 import chardet
 
-from tunefleet.datafiles.archives import check_gzip
+from tunefleet.datafiles.unpack_limits import check_gzip
 from tunefleet_common.errors import InputError, shortened
 from tunefleet_common.limits import MAX_ROW_BYTES, MAX_UPLOAD_BYTES
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
-from tunefleet.datafiles.archives import require_plausible
 from tunefleet.datafiles.base import Located, Reading
-from tunefleet.datafiles.grid import SAMPLE_RECORDS, Record, find_layout, not_empty, read_grid
+from tunefleet.datafiles.cell_grid import SAMPLE_RECORDS, Record, find_layout, not_empty, read_grid
+from tunefleet.datafiles.unpack_limits import require_plausible
 from tunefleet_common.errors import InputError
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 
 from tunefleet.display import tables
-from tunefleet_common.protocol.results import RunView, SweepView
+from tunefleet_common.protocol.views import RunView, SweepView
 
 
 def in_notebook() -> bool:

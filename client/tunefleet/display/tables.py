@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from tunefleet_common.protocol.results import FleetView, RunView, SweepView
+from tunefleet_common.protocol.views import FleetView, RunView, SweepView
 from tunefleet_common.system.capacity import shown
 
 THROUGHPUT = ["tok/s", "TFLOP/s", "memory"]

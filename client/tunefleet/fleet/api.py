@@ -15,7 +15,7 @@ from tunefleet.datafiles.spool import Spooled
 from tunefleet.display.transfer_bars import transfer
 from tunefleet_common.errors import Fault, FleetError, InputError, NotFoundError, SpecError, excerpt
 from tunefleet_common.limits import MAX_NAME_LENGTH
-from tunefleet_common.protocol.results import FleetView, RunHistory, RunView, SweepView
+from tunefleet_common.protocol.views import FleetView, RunHistory, RunView, SweepView
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.space import Tree

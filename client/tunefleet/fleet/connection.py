@@ -11,7 +11,7 @@ from tunefleet.fleet.api import Api
 from tunefleet.fleet.local_record import running_fleet
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol import login_tickets
-from tunefleet_common.protocol.results import SweepView
+from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.spec.catalog import Catalog, load_catalog
 from tunefleet_common.store import store_of
 from tunefleet_common.store.archive import Archive

@@ -16,7 +16,7 @@ from filelock import FileLock
 from tunefleet.fleet.api import Api
 from tunefleet.fleet.local_record import FleetRecord, daemon_lives, running_fleet
 from tunefleet_common.errors import FleetError
-from tunefleet_common.protocol.results import WorkerView
+from tunefleet_common.protocol.views import WorkerView
 from tunefleet_common.store import store_of
 from tunefleet_common.system.devices import Device, choose_devices, find_gpus
 from tunefleet_common.system.processes import python_module, wait_for_end
@@ -117,9 +117,8 @@ def stop(settings: Settings) -> bool:
                 wait_for_end(processes)
             for line in (settings.home / "logs" / "fleet.log").read_text(errors="replace").splitlines():
                 if line.startswith("error: "):
-                    raise FleetError(
-                        f"The fleet is down. {line.removeprefix('error: ')} `tunefleet up` resumes training."
-                    )
+                    reason = line.removeprefix("error: ")
+                    raise FleetError(f"The fleet is down. {reason} `tunefleet up` resumes training.")
             break
         time.sleep(0.05)
     return was_up

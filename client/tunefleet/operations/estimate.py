@@ -20,8 +20,8 @@ from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import stage
 from tunefleet.submit.submission import explaining, require_parents
 from tunefleet_common.errors import InputError
-from tunefleet_common.protocol.results import SweepView
 from tunefleet_common.protocol.timings import Timings
+from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.spec import space
 from tunefleet_common.spec.config import RunConfig, digest, params_of
 from tunefleet_common.spec.plan import Plan, make_plan

@@ -10,7 +10,7 @@ from tunefleet.operations import temporary_sweeps
 from tunefleet.operations.steering import stage_changes
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.messages import Values
-from tunefleet_common.protocol.results import SweepView
+from tunefleet_common.protocol.views import SweepView
 
 
 @dataclass(frozen=True)

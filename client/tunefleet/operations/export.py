@@ -12,7 +12,7 @@ from tunefleet.display.transfer_bars import transfer
 from tunefleet.fleet.api import Api
 from tunefleet.fleet.connection import Connection
 from tunefleet_common.errors import FleetError, InputError, TunefleetError
-from tunefleet_common.protocol.results import SweepView, badness
+from tunefleet_common.protocol.views import SweepView, badness
 from tunefleet_common.spec.config import ModelSpec
 from tunefleet_common.spec.content_pins import FolderPins
 from tunefleet_common.system.processes import worker_program

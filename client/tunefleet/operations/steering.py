@@ -11,7 +11,7 @@ from tunefleet.operations.waiting import POLL_SECONDS
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import stage
 from tunefleet_common.errors import InputError, suggest
-from tunefleet_common.protocol.results import RunView
+from tunefleet_common.protocol.views import RunView
 from tunefleet_common.spec.cloning import clone_values
 from tunefleet_common.spec.config import Start
 from tunefleet_common.spec.space import Tree

@@ -3,7 +3,7 @@
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations.waiting import Show, follow
 from tunefleet_common.errors import FleetError, InputError
-from tunefleet_common.protocol.results import SweepView
+from tunefleet_common.protocol.views import SweepView
 
 
 def outcome(connection: Connection, sweep: SweepView, show: Show = lambda _: None) -> SweepView:

@@ -12,7 +12,7 @@ from tunefleet.display.terminal import notify
 from tunefleet.fleet.api import Api, Unreachable
 from tunefleet.fleet.connection import Connection
 from tunefleet_common.errors import FleetError
-from tunefleet_common.protocol.results import SweepView, WorkerView
+from tunefleet_common.protocol.views import SweepView, WorkerView
 
 POLL_SECONDS = 0.25
 _UNREACHABLE_SECONDS = 120
@@ -53,9 +53,8 @@ def follow(
                 if not (active := [sweep.name for sweep in sweeps if sweep.active]):
                     return sweeps
                 if not isinstance(reader, Api):
-                    raise FleetError(
-                        f"The fleet is down, and {active[0]} has not finished. `tunefleet up` resumes training."
-                    )
+                    advice = "`tunefleet up` resumes training."
+                    raise FleetError(f"The fleet is down, and {active[0]} has not finished. {advice}")
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"{', '.join(active)} did not finish in {timeout} s, and is still running.")
             time.sleep(POLL_SECONDS)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tunefleet.selftest import evidence
+from tunefleet.selftest import verdicts
 from tunefleet.selftest.cases import Case, Spec, all_cases, function, sweep_of
 from tunefleet.selftest.failures import reason_of
 from tunefleet.selftest.fleet import TemporaryFleet, TrainedSweep
 from tunefleet.selftest.plain_trl import outcome_of
 from tunefleet.selftest.report import Check
-from tunefleet_common.protocol.results import RunView
 from tunefleet_common.protocol.selftest import PlainFolder
+from tunefleet_common.protocol.views import RunView
 from tunefleet_common.spec.trainers import TRAINERS
 
 _CHUNKS = 5
@@ -86,31 +86,31 @@ class Checks:
             return
 
         def judge(run: RunView, sweep: TrainedSweep) -> str:
-            evidence.require_equal_to_plain(run, trained[0], self.folder)
-            evidence.require_causes(sweep, [cause])
-            evidence.require_new_process(run, sweep)
+            verdicts.require_equal_to_plain(run, trained[0], self.folder)
+            verdicts.require_causes(sweep, [cause])
+            verdicts.require_new_process(run, sweep)
             return f"{origin}; classified as '{cause}'; went on in a new process; {_EQUAL}"
 
         faulty = trained[0].spec(self.folder) | {"trainer_kwargs": function(function_name)}
         yield from self._train_and_judge(sweep_of(name, [faulty], _CHUNKS), {name: judge})
 
     def _judge_killed(self, case: Case, run: RunView, sweep: TrainedSweep) -> str:
-        evidence.require_equal_to_plain(run, case, self.folder)
-        evidence.require_under_way(run, evidence.require_new_process(sweep.runs[-1], sweep))
-        switches = evidence.require_live_switches(run, sweep)
+        verdicts.require_equal_to_plain(run, case, self.folder)
+        verdicts.require_under_way(run, verdicts.require_new_process(sweep.runs[-1], sweep))
+        switches = verdicts.require_live_switches(run, sweep)
         return f"{_EQUAL} after {switches} live switch{'es' * (switches > 1)}, a kill and a rebuild"
 
     def _judge_killer(self, case: Case, run: RunView, sweep: TrainedSweep) -> str:
-        evidence.require_equal_to_plain(run, case, self.folder)
-        evidence.require_new_process(run, sweep)
-        evidence.require_causes(sweep, [])  # A killed process reports nothing, and no other task may have failed.
+        verdicts.require_equal_to_plain(run, case, self.folder)
+        verdicts.require_new_process(run, sweep)
+        verdicts.require_causes(sweep, [])  # A killed process reports nothing, and no other task may have failed.
         return f"{_EQUAL} after the chunk was trained again"
 
     def _judge_rebuilt(self, case: Case, run: RunView, sweep: TrainedSweep) -> str:
-        evidence.require_equal_to_plain(run, case, self.folder)
-        evidence.require_no_retries(run)
+        verdicts.require_equal_to_plain(run, case, self.folder)
+        verdicts.require_no_retries(run)
         workers = len({chunk.worker for chunk in run.chunks or []})
-        rebuilds = evidence.require_rebuilds(run, sweep)
+        rebuilds = verdicts.require_rebuilds(run, sweep)
         return f"{_EQUAL} after {rebuilds} rebuild{'s' * (rebuilds > 1)}, on {workers} worker{'s' * (workers > 1)}"
 
     def _cases_by_trainer(self) -> list[list[Case]]:

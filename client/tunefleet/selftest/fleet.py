@@ -14,7 +14,7 @@ from tunefleet.selftest.cases import Spec
 from tunefleet.selftest.failures import LIMIT_SECONDS, CheckFailed, last_words, wait_until
 from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.staging import stage
-from tunefleet_common.protocol.results import RunView, SweepView
+from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.system.devices import Device
 from tunefleet_common.system.processes import Child
 

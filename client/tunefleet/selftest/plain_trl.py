@@ -17,7 +17,7 @@ class PlainProcess:
     def __init__(self, task: str, folder: PlainFolder, device: Device) -> None:
         self._folder, self._log_file = folder, folder.root / f"{task}.log"
         self._log_file.unlink(missing_ok=True)
-        command = worker_program("selftest.reference", task, str(folder.root))
+        command = worker_program("selftest.plain_program", task, str(folder.root))
         self._child = Child("plain TRL", command, device.environment(os.environ), self._log_file)
 
     def wait(self, is_done: Callable[[], bool] = lambda: False) -> None:

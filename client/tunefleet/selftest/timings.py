@@ -4,14 +4,14 @@ from contextlib import closing
 from itertools import pairwise
 from statistics import median
 
-from tunefleet.selftest import evidence
+from tunefleet.selftest import verdicts
 from tunefleet.selftest.cases import Spec, function, sweep_of, timing_spec
 from tunefleet.selftest.failures import reason_of
 from tunefleet.selftest.fleet import TemporaryFleet
 from tunefleet.selftest.plain_trl import PlainProcess, recorded_times
 from tunefleet.selftest.report import Timing
-from tunefleet_common.protocol.results import RunView
 from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, read_notes
+from tunefleet_common.protocol.views import RunView
 
 _TIMED_STEPS = 50
 _WARM_UP_STEPS = 10
@@ -57,7 +57,7 @@ def _time_steps_in_turns(fleet: TemporaryFleet, folder: PlainFolder) -> list[tup
 def _time_fleet_steps(name: str, spec: Spec, fleet: TemporaryFleet) -> float:
     sweep = fleet.train(sweep_of(name, [spec | {"trainer_kwargs": function("stopwatch")}], chunks=1))
     (run,) = sweep.runs
-    evidence.require_completed(run)
+    verdicts.require_completed(run)
     return _step_seconds(read_notes(sweep.logs[run.id])[-1]["step_starts"])
 
 
@@ -67,7 +67,7 @@ def _time_switches(name: str, fleet: TemporaryFleet, folder: PlainFolder) -> lis
     specs = [spec | {"args": spec["args"] | {"seed": seed}} for seed in seeds]
     runs = fleet.train(sweep_of(name, specs, _SWITCH_CHUNKS)).runs
     for run in runs:
-        evidence.require_completed(run)
+        verdicts.require_completed(run)
     return _switch_seconds(runs)
 
 

@@ -9,7 +9,7 @@ from tunefleet.fleet.connection import Connection
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import Staged, stage
 from tunefleet_common.errors import Fault, InputError, SpecError, suggest
-from tunefleet_common.protocol.results import SweepView
+from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.spec.catalog import Catalog
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.protocol.results import FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
+from tunefleet_common.protocol.views import FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.store import Store, layout
 from tunefleet_common.store.definitions import StoredDefinitions

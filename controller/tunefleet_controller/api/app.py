@@ -13,7 +13,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from tunefleet_common.protocol.messages import Purpose
-from tunefleet_common.protocol.results import RunView, SweepView, reference_to
+from tunefleet_common.protocol.views import RunView, SweepView, reference_to
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import HubData, RunConfig, Start, Upload
 from tunefleet_controller.api.error_responses import RESPONSES, answer_errors
@@ -22,8 +22,8 @@ from tunefleet_controller.api.result_routes import result_routes
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.events import Delete, Resume, Stop, UndoStop
 from tunefleet_controller.sweeps.idempotency import Receipt, Receipts, RequestReceipt
-from tunefleet_controller.sweeps.run_creation import Intake
-from tunefleet_controller.sweeps.steering import Controls, OrderKind
+from tunefleet_controller.sweeps.run_creation import RunCreator
+from tunefleet_controller.sweeps.steering import OrderKind, SteeringRequests
 from tunefleet_controller.sweeps.submissions import Submissions
 from tunefleet_controller.sweeps.uploads import upload_routes
 from tunefleet_controller.views import Views
@@ -59,7 +59,7 @@ class EvaluationRequest(BaseModel):
     data: Upload | HubData
 
 
-def create_app(controller: Controller, views: Views, intake: Intake, token: str) -> FastAPI:
+def create_app(controller: Controller, views: Views, run_creator: RunCreator, token: str) -> FastAPI:
     # The generated documentation pages load scripts from the internet, and would need no token.
     app = FastAPI(title="tunefleet", version=version("tunefleet"), openapi_url=None)
     app.add_middleware(TokenAndSizeCheck, token=token)
@@ -88,28 +88,33 @@ def create_app(controller: Controller, views: Views, intake: Intake, token: str)
     @basics.get("/fields")
     def fields() -> Catalog:
         """The keys of `args` and `lora` in the fleet's own TRL and PEFT."""
-        return intake.catalog
+        return run_creator.catalog
 
     for router in (
         basics,
         result_routes(controller, views),
         _steering_routes(
-            views, Submissions(controller, intake), Controls(controller, views, intake), Receipts(controller)
+            views,
+            Submissions(controller, run_creator),
+            SteeringRequests(controller, views, run_creator),
+            Receipts(controller),
         ),
-        upload_routes(intake.uploads),
+        upload_routes(run_creator.uploads),
     ):
         app.include_router(router, prefix=PREFIX, dependencies=[described_token], responses=RESPONSES)
     return app
 
 
-def _steering_routes(views: Views, submissions: Submissions, controls: Controls, receipts: Receipts) -> APIRouter:
+def _steering_routes(
+    views: Views, submissions: Submissions, steering: SteeringRequests, receipts: Receipts
+) -> APIRouter:
     router = APIRouter()
 
     def sweep_response(sweep_id: str) -> Response:
         return Response(views.named(reference_to(sweep_id)).to_json(), media_type="application/json")
 
     def order(kind: OrderKind, name: str, selection: Selection | None, receipt: Receipt) -> None:
-        receipts.once(receipt, lambda: controls.order(kind, name, selection.runs if selection else None, receipt))
+        receipts.once(receipt, lambda: steering.order(kind, name, selection.runs if selection else None, receipt))
 
     @router.post("/sweeps", response_model=SweepView)
     def submit(submission: Submission, receipt: RequestReceipt) -> Response:
@@ -131,16 +136,16 @@ def _steering_routes(views: Views, submissions: Submissions, controls: Controls,
 
     @router.post("/sweeps/{name}/evaluate", response_model=SweepView)
     def evaluate(name: str, request: EvaluationRequest, receipt: RequestReceipt) -> Response:
-        change = partial(controls.evaluate, name, request.runs, request.data, receipt)
+        change = partial(steering.evaluate, name, request.runs, request.data, receipt)
         return sweep_response(receipts.once(receipt, change))
 
     @router.get("/sweeps/{name}/runs/{run}/config")
     def config(name: str, run: int) -> RunConfig:
-        return controls.config(name, run)
+        return steering.config(name, run)
 
     @router.post("/sweeps/{name}/runs/{run}/clone")
     def clone(name: str, run: int, request: CloneRequest, receipt: RequestReceipt) -> RunView:
-        change = partial(controls.clone, name, run, request.set, request.start, receipt)
+        change = partial(steering.clone, name, run, request.set, request.start, receipt)
         sweep_id, _, number = receipts.once(receipt, change).rpartition("/")
         return views.named(reference_to(sweep_id)).run(int(number))
 

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol import curves
 from tunefleet_common.protocol.messages import RunKey, Sample
-from tunefleet_common.protocol.results import FleetView, RunChunk, RunHistory, SweepView
+from tunefleet_common.protocol.views import FleetView, RunChunk, RunHistory, SweepView
 from tunefleet_common.store import archive
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.views import Views

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.protocol.results import RunHistory
+from tunefleet_common.protocol.views import RunHistory
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.store.definitions import RunDefinition, SweepDefinition
 

@@ -10,7 +10,7 @@ from redis.client import NEVER_DECODE
 
 from tunefleet_common.protocol import curves
 from tunefleet_common.protocol.messages import ChunkSpan, Row, RunKey
-from tunefleet_common.protocol.results import RunChunk, RunHistory
+from tunefleet_common.protocol.views import RunChunk, RunHistory
 
 
 def _rows_key(run: RunKey) -> str:

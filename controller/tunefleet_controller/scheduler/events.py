@@ -87,7 +87,7 @@ class Delete(_Order):
 
 
 @dataclass(frozen=True)
-class Secure:
+class CheckpointNow:
     """Checkpoint the run at its current step, so that the run can be cloned."""
 
     run: RunKey
@@ -104,7 +104,7 @@ class Recovered:
 
 
 Steering = Submitted | Restored | Resubmitted | RunsAdded | Renamed | ParentEnded | Stop | Resume | Delete
-Event = Report | Steering | Secure | Tick | Recovered
+Event = Report | Steering | CheckpointNow | Tick | Recovered
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal
 from tunefleet_common.protocol.messages import FailureCause
 from tunefleet_controller.scheduler import health, lifecycle, placement, saves
 from tunefleet_controller.scheduler.events import Command
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Lease, Pause, Worker
 from tunefleet_controller.scheduler.run_queue import Needs
 from tunefleet_controller.scheduler.run_record import Run

@@ -1,6 +1,6 @@
 """Sets a worker aside when its tasks fail and the same runs then succeed on other workers."""
 
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Pause, Worker
 from tunefleet_controller.scheduler.run_record import Run
 

@@ -2,7 +2,7 @@
 
 import math
 
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 
 
 class Hosts:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tunefleet_common.protocol.results import RunState
+from tunefleet_common.protocol.views import RunState
 
 State = RunState | Literal["deleted"]
 

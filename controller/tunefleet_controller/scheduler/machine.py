@@ -24,6 +24,7 @@ from tunefleet_common.protocol.messages import (
 )
 from tunefleet_controller.scheduler import failures, health, placement, pruning, reports, saves, steering
 from tunefleet_controller.scheduler.events import (
+    CheckpointNow,
     Command,
     Dispatch,
     Event,
@@ -31,12 +32,11 @@ from tunefleet_controller.scheduler.events import (
     Recovered,
     Release,
     Restart,
-    Secure,
     Steering,
     Tick,
 )
-from tunefleet_controller.scheduler.fleet import Fleet
 from tunefleet_controller.scheduler.hosts import Hosts
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Lease, Worker
 from tunefleet_controller.scheduler.run_record import Run, SnapshotWrite
 
@@ -67,7 +67,7 @@ class Scheduler:
                 if run := self.fleet.find(event.run):
                     self._commands += saves.on_janitors_report(run, event, now)
                     self.fleet.touch(run)
-            case Secure():
+            case CheckpointNow():
                 run = self.fleet.run(event.run)
                 run.saves.checkpoint_due_at = run.progress.reported_step if run.leased else run.step
                 self._interrupt(run, if_past=run.step)

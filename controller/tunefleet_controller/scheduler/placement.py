@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Worker
 from tunefleet_controller.scheduler.run_queue import Needs
 from tunefleet_controller.scheduler.run_record import Run

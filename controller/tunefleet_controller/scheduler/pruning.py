@@ -2,10 +2,10 @@
 
 import math
 
-from tunefleet_common.protocol.results import badness
+from tunefleet_common.protocol.views import badness
 from tunefleet_common.spec.objectives import LOGGED_LATE
 from tunefleet_common.spec.policies import Halving, Plateau, rung_step
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 

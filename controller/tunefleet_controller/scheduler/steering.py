@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.protocol.results import StoppedBy
+from tunefleet_common.protocol.views import StoppedBy
 from tunefleet_controller.scheduler import pruning
 from tunefleet_controller.scheduler.events import (
     Delete,
@@ -18,7 +18,7 @@ from tunefleet_controller.scheduler.events import (
     Submitted,
     UndoStop,
 )
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 

@@ -15,7 +15,7 @@ from tunefleet_common.store.definitions import StoredDefinitions, SweepDefinitio
 from tunefleet_controller.follower import for_each
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence import recovery
-from tunefleet_controller.persistence.registry import RUN, SWEEP
+from tunefleet_controller.persistence.redis_records import RUN, SWEEP
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.cleanup import StoreCleaner
 from tunefleet_controller.views import Views

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 from tunefleet_common.errors import Fault, SpecError, suggest
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.protocol.results import RunView
+from tunefleet_common.protocol.views import RunView
 from tunefleet_common.spec.config import ModelSpec, RunConfig
 from tunefleet_common.store import layout
 from tunefleet_common.store.definitions import Inherited, Parent, SweepDefinition
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import ParentEnded
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.views import Views
 
 

@@ -7,7 +7,7 @@ from tunefleet_common.store import Store, layout
 from tunefleet_common.system.files import remove_abandoned
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.run_record import Run
-from tunefleet_controller.sweeps.run_creation import Intake
+from tunefleet_controller.sweeps.run_creation import RunCreator
 
 
 def _at_rest(run: Run) -> bool:
@@ -24,8 +24,8 @@ def remove_sweep(store: Store, sweep_id: str) -> None:
 class StoreCleaner:
     """Runs on the archiver's thread. On another thread, the archiver could rewrite files that were just removed."""
 
-    def __init__(self, controller: Controller, intake: Intake) -> None:
-        self._controller, self._intake, self._store = controller, intake, controller.store
+    def __init__(self, controller: Controller, run_creator: RunCreator) -> None:
+        self._controller, self._run_creator, self._store = controller, run_creator, controller.store
         self._deleted_sweeps: int | None = None
 
     def clean_sweep(self, sweep_id: str) -> bool:
@@ -62,7 +62,7 @@ class StoreCleaner:
             return present - run.locations if _at_rest(run := fleet.run(key)) else set()
 
     def _remove_unused_uploads(self) -> None:
-        with self._intake.lock:
+        with self._run_creator.lock:
             with self._controller.reading() as fleet:
                 kept = {sweep.id for sweep in fleet.sweeps.values() if not sweep.deleted}
-            self._intake.uploads.keep_only(self._controller.definitions.uploads(kept))
+            self._run_creator.uploads.keep_only(self._controller.definitions.uploads(kept))

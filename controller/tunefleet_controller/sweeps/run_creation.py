@@ -8,7 +8,7 @@ from typing import Any
 
 from tunefleet_common.errors import Fault, InputError, SpecError
 from tunefleet_common.limits import MAX_RUNS
-from tunefleet_common.protocol.lookup import ask_a_host, look_up
+from tunefleet_common.protocol.hub_lookup import ask_a_host, look_up
 from tunefleet_common.protocol.messages import Answer, Lookup, RunKey
 from tunefleet_common.spec.catalog import Catalog, load_catalog
 from tunefleet_common.spec.cloning import clone_values, warm_faults
@@ -33,7 +33,7 @@ def _without_content_pins(answers: dict[str, Answer]) -> dict[str, Answer]:
     return {key: answer for key, answer in answers.items() if not is_content_pin(answer.revision)}
 
 
-class Intake:
+class RunCreator:
     def __init__(self, controller: Controller, redis: Any, cache_dir: Path) -> None:
         self._controller, self._redis, self._cache_dir = controller, redis, cache_dir
         self.uploads = Uploads(controller.store, redis)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tunefleet_common.protocol.results import badness
+from tunefleet_common.protocol.views import badness
 from tunefleet_common.spec import space
 from tunefleet_common.spec.config import digest
 from tunefleet_common.spec.plan import by_content

@@ -4,7 +4,7 @@ import time
 
 from tunefleet_common.errors import FleetError, InputError, NotFoundError
 from tunefleet_common.protocol.messages import Row, RunKey, Saved
-from tunefleet_common.protocol.results import RunHistory
+from tunefleet_common.protocol.views import RunHistory
 from tunefleet_common.spec import space
 from tunefleet_common.spec.cloning import most_steps
 from tunefleet_common.spec.config import HubData, RunConfig, Start, Upload, digest
@@ -13,12 +13,12 @@ from tunefleet_common.spec.plan import run_warnings
 from tunefleet_common.store import layout
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
-from tunefleet_controller.scheduler.events import Delete, Resume, RunsAdded, Secure, Stop, Submitted
+from tunefleet_controller.scheduler.events import CheckpointNow, Delete, Resume, RunsAdded, Stop, Submitted
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.cleanup import remove_sweep
 from tunefleet_controller.sweeps.idempotency import Receipt
-from tunefleet_controller.sweeps.run_creation import Intake
+from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.sweeps.submissions import new_id
 from tunefleet_controller.views import Views
 
@@ -34,9 +34,9 @@ def _require_kept(parent: Run) -> Run:
     return parent
 
 
-class Controls:
-    def __init__(self, controller: Controller, views: Views, intake: Intake) -> None:
-        self._controller, self._views, self._intake = controller, views, intake
+class SteeringRequests:
+    def __init__(self, controller: Controller, views: Views, run_creator: RunCreator) -> None:
+        self._controller, self._views, self._run_creator = controller, views, run_creator
 
     def order(self, kind: OrderKind, name: str, numbers: list[int] | None, receipt: Receipt) -> None:
         """Stops, resumes or deletes runs. A run that is already in the requested state is left alone."""
@@ -63,16 +63,16 @@ class Controls:
         """The clone has its own copy of all that it takes from its parent."""
         key = self._views.key(name, number)
         parent = self._controller.definitions.runs[key].config
-        values, config = self._intake.changed(parent, changes, start)
+        values, config = self._run_creator.changed(parent, changes, start)
         self._require_room(key.sweep)
         if start != "fresh":
-            self._secure(key, config if start == "state" else None)
+            self._checkpoint_parent(key, config if start == "state" else None)
 
         # Holding `archiving` keeps the parent's checkpoint from being removed.
-        with self._controller.archiving, self._intake.lock:
+        with self._controller.archiving, self._run_creator.lock:
             self._require_room(key.sweep)  # Other runs may have been added during the wait.
             definition = self._controller.definitions.sweeps[key.sweep].model_copy(deep=True)
-            (run,), added = self._intake.make(key.sweep, definition, [values], afresh=True)
+            (run,), added = self._run_creator.make(key.sweep, definition, [values], afresh=True)
             run.parent, run.begins, run.pruning.is_exempt = number, start, True
             if start != "fresh":
                 added.histories[run.key] = RunHistory(rows=self._inherit(run, key))
@@ -94,14 +94,14 @@ class Controls:
         keys = [RunKey(view.id, number) for number in dict.fromkeys(numbers)]
         # A trainer cannot be built without train rows.
         changes = {"data": {"eval": data.model_dump(), "eval_limit": None, "train": data.model_dump(), "limit": 16}}
-        changed = [self._intake.changed(definitions.runs[key].config, changes, "weights") for key in keys]
+        changed = [self._run_creator.changed(definitions.runs[key].config, changes, "weights") for key in keys]
         models = list(map(self._await_model, keys))
         objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
         objective = objective or default_objective([each for _, each in changed])
         id = new_id(f"{view.name} evaluation")
-        with self._intake.lock:
+        with self._run_creator.lock:
             definition = definitions.sweeps[view.id].model_copy(deep=True)
-            runs, added = self._intake.make(id, definition, [values for values, _ in changed], afresh=True)
+            runs, added = self._run_creator.make(id, definition, [values for values, _ in changed], afresh=True)
             for each, key, model in zip(runs, keys, models, strict=True):
                 each.parent, each.begins, each.model_to_score = key.run, "weights", model
             sweep = Sweep(id, id, view.owner, 1, objective, trackers=[], purpose="evaluate")
@@ -124,9 +124,9 @@ class Controls:
 
     def _require_room(self, sweep_id: str) -> None:
         with self._controller.reading() as fleet:
-            self._intake.require_room(fleet.sweeps[sweep_id], 1)
+            self._run_creator.require_room(fleet.sweeps[sweep_id], 1)
 
-    def _secure(self, key: RunKey, going_on_as: RunConfig | None) -> None:
+    def _checkpoint_parent(self, key: RunKey, going_on_as: RunConfig | None) -> None:
         """Waits until the store has a checkpoint of the parent at its current step or later."""
         config = self._controller.definitions.runs[key].config
         with self._controller.reading() as fleet:
@@ -140,7 +140,7 @@ class Controls:
                     f"Run {key.run} is at step {step}, so its clone would have no steps left. Raise args.max_steps or "
                     "args.num_train_epochs, or start from its 'weights'."
                 )
-            self._controller.apply([Secure(key)])
+            self._controller.apply([CheckpointNow(key)])
         deadline = time.monotonic() + _WAIT_SECONDS
         while time.monotonic() < deadline:
             with self._controller.reading() as fleet:

@@ -25,7 +25,7 @@ from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.sweeps import search
 from tunefleet_controller.sweeps.chains import adopted, find_parent
 from tunefleet_controller.sweeps.idempotency import Receipt
-from tunefleet_controller.sweeps.run_creation import Intake
+from tunefleet_controller.sweeps.run_creation import RunCreator
 
 _FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "reference.factory")
 """The keys of the data and the functions. Changing them would make new runs incomparable with the earlier runs."""
@@ -39,8 +39,8 @@ Retiring = list[Delete | Renamed | Stop]
 
 
 class Submissions:
-    def __init__(self, controller: Controller, intake: Intake) -> None:
-        self._controller, self._intake = controller, intake
+    def __init__(self, controller: Controller, run_creator: RunCreator) -> None:
+        self._controller, self._run_creator = controller, run_creator
 
     def submit(self, spec: space.Tree, user: str, replace: bool, purpose: Purpose, receipt: Receipt) -> str:
         """Returns the sweep's id once the sweep is durable. After an exception, nothing has changed."""
@@ -49,9 +49,9 @@ class Submissions:
                 f"{excerpt(user)} cannot be a user's name. Set TUNEFLEET_USER to 1 to {MAX_USER_LENGTH} printable "
                 "characters."
             )
-        plan = make_plan(spec, self._intake.catalog)
+        plan = make_plan(spec, self._run_creator.catalog)
         trackers.require_installed(plan.settings.trackers)
-        with self._intake.lock:
+        with self._run_creator.lock:
             with self._controller.reading() as fleet:
                 old = fleet.named(plan.settings.name)
             if old and old.owner != user:
@@ -81,7 +81,7 @@ class Submissions:
 
     def _changes(self, old: Sweep, plan: Plan) -> list[str]:
         before = self._controller.definitions.sweeps[old.id]
-        edited = self._intake.edited_since(before, plan.runs)
+        edited = self._run_creator.edited_since(before, plan.runs)
         return [*_fixed_changes(old, before, plan), *(f"  the {each.kind} {each.name} has changed" for each in edited)]
 
     def _commit(
@@ -131,13 +131,13 @@ class Submissions:
                 for name in [name for name, parent in old.parents.items() if not parent.ranks and fleet.named(name)]:
                     definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
         # Pin every name now, so that a search never draws an unavailable name later.
-        self._intake.pin(sweep_id, definition, plan.runs)
+        self._run_creator.pin(sweep_id, definition, plan.runs)
         return definition
 
     def _first_draws(self, sweep: Sweep, definition: SweepDefinition, room: int) -> list[space.Tree]:
         """Random draws need no results, so they are all made at once."""
         wanted = sweep.trials_left if definition.search.method == "random" else min(sweep.trials_left, room)
-        values, used = self._intake.draw(sweep, definition, wanted)
+        values, used = self._run_creator.draw(sweep, definition, wanted)
         if used > len(values):
             sweep.warnings.append("The search has fewer different configurations than trials, so it tries each once.")
         sweep.trials_left -= used
@@ -151,7 +151,7 @@ class Submissions:
         definition = self._definition(sweep.id, plan)
         is_grid = definition.search.method == "grid"
         values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
-        runs, added = self._intake.make(sweep.id, definition, values)
+        runs, added = self._run_creator.make(sweep.id, definition, values)
         for old in {event.sweep for event in retiring}:
             added.sweeps |= adopted(self._controller.definitions, old, sweep.id, definition.parents.values())
         self._commit(sweep.id, spec, [*retiring, Submitted(sweep, runs)], added, receipt)
@@ -170,17 +170,17 @@ class Submissions:
             unlisted = {number for number, each in present.items() if _identity(each) not in listed}
             sweep = self._sweep(old.id, plan, old.owner)
             values = [listed[key] for key in listed if key not in had]
-            self._intake.require_room(sweep, len(values))
+            self._run_creator.require_room(sweep, len(values))
         else:
             template = search.template_by_content(plan.template)
             inside = sorted(number for number, each in present.items() if search.locate(template, each) is not None)
             unlisted = present.keys() - inside[: definition.search.trials]
             sweep = self._sweep(old.id, plan, old.owner, trials_done=len(present) - len(unlisted))
-            self._intake.require_room(sweep, 0)
+            self._run_creator.require_room(sweep, 0)
             values = self._first_draws(sweep, definition, room=0)
-        runs, added = self._intake.make(old.id, definition, values)
+        runs, added = self._run_creator.make(old.id, definition, values)
         earlier = [self._controller.definitions.runs[key].config for key in ranked]  # Unlisted runs are still ranked.
-        sweep.warn(run_warnings([*earlier, *self._intake.pin(old.id, definition, plan.runs)], plan.objective))
+        sweep.warn(run_warnings([*earlier, *self._run_creator.pin(old.id, definition, plan.runs)], plan.objective))
         self._commit(old.id, spec, [Resubmitted(old.id, sweep, runs, unlisted)], added, receipt)
         return old.id
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tunefleet_common.protocol.messages import Row, RunKey
-from tunefleet_common.protocol.results import RunView, SweepView
+from tunefleet_common.protocol.views import RunView, SweepView
 
 
 @dataclass(frozen=True)

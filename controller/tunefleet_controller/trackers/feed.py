@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.protocol.results import RunView, SweepView
+from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_controller.follower import for_each
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun, Tracker

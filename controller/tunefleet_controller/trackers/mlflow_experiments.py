@@ -5,7 +5,7 @@ An experiment is tagged with its sweep's id. When a new sweep takes the name, th
 
 from typing import Any
 
-from tunefleet_common.protocol.results import SweepView
+from tunefleet_common.protocol.views import SweepView
 
 RUN_TAG = "tunefleet.run"
 """A sweep's id, a slash and the run's number."""

@@ -14,7 +14,7 @@ from functools import partial
 from redis import Redis, RedisError
 
 from tunefleet_common.errors import FleetError, InputError
-from tunefleet_common.protocol import broker, lookup
+from tunefleet_common.protocol import broker, hub_lookup
 from tunefleet_common.protocol.messages import HostAlive, Leaving, Left, WorkerInfo
 from tunefleet_common.store import RemoteStore, formats, store_of
 from tunefleet_common.system.devices import Device, choose_devices, find_gpus
@@ -159,7 +159,7 @@ def main() -> None:
         log.info("Started %s on %s", worker.name, worker.device)
     janitor = _keep_doing("janitor", Janitor(redis, membership, settings).wait_and_tidy, stopping)
     _keep_doing("restart service", partial(_restart_next, redis, workers, children), stopping)
-    _keep_doing("lookup service", lambda: lookup.answer_next(redis, settings.cache_dir), stopping)
+    _keep_doing("lookup service", lambda: hub_lookup.answer_next(redis, settings.cache_dir), stopping)
     beat = partial(_report_alive, redis, membership.host, settings.lease_seconds / 6, stopping)
     _keep_doing("host's heartbeat", beat, stopping)
     if isinstance(store, RemoteStore):

@@ -28,11 +28,11 @@ from tunefleet_gpuworker.process import hub_kernels, patch_watch, progress_signa
 from tunefleet_gpuworker.process.process_state import ProcessState
 from tunefleet_gpuworker.run import setup_checks
 from tunefleet_gpuworker.run.build_cache import BuildCache, CachedBuild
-from tunefleet_gpuworker.run.generation import GenerationMetrics
+from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.pins import Pins
-from tunefleet_gpuworker.state.run_state import ConfigKeys, RunState
 from tunefleet_gpuworker.state.trained_weights import TrainedWeights
+from tunefleet_gpuworker.state.training_state import ConfigKeys, TrainingState
 from tunefleet_gpuworker.state.weight_watch import WeightWatch
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
@@ -51,7 +51,11 @@ class Builder:
         self._untouched = ProcessState.capture()
 
     def build(
-        self, config: RunConfig, saved: RunState | None, weights_from: RunState | None = None, run: RunKey | None = None
+        self,
+        config: RunConfig,
+        saved: TrainingState | None,
+        weights_from: TrainingState | None = None,
+        run: RunKey | None = None,
     ) -> Training:
         """Builds the run at the state `saved`, or at its start. A clone may start with the weights of `weights_from`.
 
@@ -73,15 +77,15 @@ class Builder:
         return Training(trainer, saved, pins, generation_metrics, _config_keys(config), _only_updates_write(config))
 
     def trainer(
-        self, config: RunConfig, pins: Pins, saved: RunState | None = None, run: RunKey | None = None
+        self, config: RunConfig, pins: Pins, saved: TrainingState | None = None, run: RunKey | None = None
     ) -> tuple[FleetTrainer, GenerationMetrics | None]:
         self._reset_process(config, pins)
         config, adapter = self._localized(config), ADAPTERS[config.trainer]
         args = _checked("args", adapter.config_class, self._arguments(config, pins, run))
         data = load_data(config, self._store, self._cache_dir, self.code)
         arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
-        # Restored weights need no starting values, unless the trainer reads the model while it is built.
-        restored = saved.weights.keys() if saved and not config.args.get("precompute_ref_log_probs") else set()
+        # Restored weights need no starting values.
+        restored = saved.weights.keys() if saved and not adapter.reads_model_while_built(config) else set()
         model, tokenizer = self._model(config, pins, args.seed, restored)
         adapter.set_up_tokenizer(tokenizer)
         arguments |= {"model": model, "processing_class": tokenizer}
@@ -260,7 +264,7 @@ def _config_keys(config: RunConfig) -> ConfigKeys:
     return ConfigKeys(config.optimization_key, config.start_key, callbacks=digest(config.trainer_kwargs))
 
 
-def _drop_what_a_clone_changes(saved: RunState, config: RunConfig) -> None:
+def _drop_what_a_clone_changes(saved: TrainingState, config: RunConfig) -> None:
     own, parents, loop = _config_keys(config), saved.config_keys, saved.loop
     loop.optimizer.is_changed = own.optimization != parents.optimization or own.callbacks != parents.callbacks
     if own.callbacks != parents.callbacks:  # The clone's own functions decide what is trained.

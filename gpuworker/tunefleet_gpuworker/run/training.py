@@ -15,13 +15,13 @@ from tunefleet_common.protocol.messages import ChunkTask, Row, Sample, Values
 from tunefleet_gpuworker.models.shared_models import storages
 from tunefleet_gpuworker.process.process_state import ProcessState
 from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation, isolated
-from tunefleet_gpuworker.run.generation import GenerationMetrics
+from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
 from tunefleet_gpuworker.run.pausable import pausable
 from tunefleet_gpuworker.state import trained_weights
 from tunefleet_gpuworker.state.device_copy import may_read_in_background
 from tunefleet_gpuworker.state.pins import Pins
-from tunefleet_gpuworker.state.run_state import ConfigKeys, RunState
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
+from tunefleet_gpuworker.state.training_state import ConfigKeys, TrainingState
 from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import Diverged
 
@@ -44,7 +44,7 @@ class Training:
     def __init__(
         self,
         trainer: FleetTrainer,
-        saved: RunState | None,
+        saved: TrainingState | None,
         pins: Pins,
         generation_metrics: GenerationMetrics | None,
         config_keys: ConfigKeys,
@@ -211,11 +211,11 @@ class Training:
         tally, self.trainer.tally = self.trainer.tally, {}
         return numbers({name: total / count for name, (total, count) in tally.items() if count})
 
-    def capture(self) -> RunState:
+    def capture(self) -> TrainingState:
         trainer = self.trainer
         trainer.tally_losses(wait=True)
         self.pins = self.pins.with_loaded_kernels()
-        return RunState(
+        return TrainingState(
             weights=trainer.trained_weights.weights(),
             loop=trainer.capture(),
             pins=self.pins,

@@ -12,7 +12,7 @@ from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.state import projectors
-from tunefleet_gpuworker.state.run_state import OptimizerAsBuilt, OptimizerState, StateDict
+from tunefleet_gpuworker.state.training_state import OptimizerAsBuilt, OptimizerState, StateDict
 
 Named = dict[str, torch.nn.Parameter]
 

@@ -22,8 +22,8 @@ from tunefleet_common.system.capacity import require_room
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.state import encoding, tensor_file
 from tunefleet_gpuworker.state.memory_maps import Mappings
-from tunefleet_gpuworker.state.run_state import MOMENTS_PATH, RunState, Weights
 from tunefleet_gpuworker.state.tensor_file import TensorFile
+from tunefleet_gpuworker.state.training_state import MOMENTS_PATH, TrainingState, Weights
 
 _WEIGHTS = "weights/"
 
@@ -91,7 +91,7 @@ class StateFiles:
         self._mappings.keep_only(self.folder.inodes())
 
     def begin_write(
-        self, task: ChunkTask, step: int, state: RunState, stays: Callable[[torch.Tensor], bool]
+        self, task: ChunkTask, step: int, state: TrainingState, stays: Callable[[torch.Tensor], bool]
     ) -> StateWrite:
         """Returns before the state is written. The tensors that `stays` accepts must not change until `copied`."""
         file = _as_file(state.weights, state.to_values(), stays)
@@ -135,7 +135,7 @@ class StateFiles:
             note_copied()
             return None, location, files.checksum(path)
 
-    def read(self, saved: Saved) -> RunState:
+    def read(self, saved: Saved) -> TrainingState:
         name = self.folder.snapshots / saved.location if saved.host else self._store.url_of(saved.location)
         try:
             with nullcontext(Path(name)) if saved.host else self._store.local_file(saved.location) as path:
@@ -148,4 +148,4 @@ class StateFiles:
             raise lost(f"The state at step {saved.step} is gone from {name}.") from None
         if not memory or xxhash.xxh3_128_hexdigest(memory) != saved.checksum:
             raise StateLost(f"The state at step {saved.step}, in {name}, is damaged.")
-        return RunState.from_values(*_contents_of(memory, name))
+        return TrainingState.from_values(*_contents_of(memory, name))

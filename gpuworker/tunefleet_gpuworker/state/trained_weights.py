@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, Trainer
 
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.state.optimizer_state import RunOptimizer
-from tunefleet_gpuworker.state.run_state import OptimizerState, Weights
+from tunefleet_gpuworker.state.training_state import OptimizerState, Weights
 from tunefleet_gpuworker.state.weight_watch import WeightWatch
 
 _Buffers = list[tuple[str, torch.nn.Module]]

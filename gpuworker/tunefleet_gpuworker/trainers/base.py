@@ -19,7 +19,7 @@ from tunefleet_common.spec.catalog import FieldInfo
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.process import progress_signal
-from tunefleet_gpuworker.state.run_state import Tally
+from tunefleet_gpuworker.state.training_state import Tally
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.divergence import LossWatch
 from tunefleet_gpuworker.trainers.resumable import Resumable
@@ -58,6 +58,8 @@ class FleetTrainer(Resumable, compat.TokenizingHook):
     """The first of these columns that a row has decides whether the row is a chat."""
     attributes_tied_to_start: ClassVar[tuple[str, ...]] = ()
     """The carried attributes that a clone drops if it changes more than the optimizer and the schedule."""
+    args_skipped_by_check: ClassVar[tuple[str, ...]] = ()
+    """The trainer's own arguments that `tunefleet check` leaves out, because they are slow."""
 
     tally: Tally
 
@@ -76,6 +78,11 @@ class FleetTrainer(Resumable, compat.TokenizingHook):
     @classmethod
     def needs_reference(cls, config: RunConfig) -> bool:
         """Whether a full fine-tune needs a frozen copy of its starting model."""
+        return False
+
+    @classmethod
+    def reads_model_while_built(cls, config: RunConfig) -> bool:
+        """Whether building the trainer runs the model, which then needs its starting weights even for a restore."""
         return False
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Every private hook, attribute and patch of Transformers, TRL and the libraries under them that the worker relies on.
+"""The private hooks, attributes and patches of Transformers, TRL and Accelerate on which training and restoring rest.
 
 A library may rename any of these without notice. Python would then call no override and raise no error, so
 `problem()` looks for each name when a worker starts.

@@ -22,6 +22,7 @@ from tunefleet_gpuworker.trainers.preview import marked_sequences
 class Dpo(FleetTrainer, compat.DpoHooks):
     trl_class, config_class = DPOTrainer, DPOConfig
     chat_columns = ("prompt", "chosen")
+    args_skipped_by_check = ("precompute_ref_log_probs",)
 
     @classmethod
     def field_overrides(cls) -> dict[str, FieldInfo]:
@@ -33,6 +34,10 @@ class Dpo(FleetTrainer, compat.DpoHooks):
     @classmethod
     def needs_reference(cls, config: RunConfig) -> bool:
         return not config.args.get("precompute_ref_log_probs")
+
+    @classmethod
+    def reads_model_while_built(cls, config: RunConfig) -> bool:
+        return bool(config.args.get("precompute_ref_log_probs"))
 
     def preview(self) -> Iterator[str]:
         names = ["first row's chosen answer", "first row's rejected answer"]

@@ -16,8 +16,8 @@ from transformers import TrainerCallback
 
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.process.random_state import RandomState, get_rng, set_rng
-from tunefleet_gpuworker.state.run_state import DataPosition, LoopState, RunState, TrainerProgress
 from tunefleet_gpuworker.state.trained_weights import TrainedWeights
+from tunefleet_gpuworker.state.training_state import DataPosition, LoopState, TrainerProgress, TrainingState
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.user_callbacks import UserCallbacks
 
@@ -45,7 +45,7 @@ class Resumable(compat.LoopHooks):
     user_callbacks: UserCallbacks
     trained_weights: TrainedWeights
 
-    def prepare(self, pause: Callable[[], None], saved: RunState | None) -> None:
+    def prepare(self, pause: Callable[[], None], saved: TrainingState | None) -> None:
         self._pause, self._saved = pause, saved
         self.user_callbacks.attach(self.callback_handler)
         self.is_over = False
@@ -130,7 +130,7 @@ class Resumable(compat.LoopHooks):
             has_eval_workers=bool(self.kept_eval_loaders),
         )
 
-    def _restore(self, saved: RunState) -> None:
+    def _restore(self, saved: TrainingState) -> None:
         loop = saved.loop
         self.trained_weights.restore(saved.weights, loop.optimizer)
         self._restore_attributes(loop.attributes)

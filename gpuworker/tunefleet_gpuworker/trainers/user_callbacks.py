@@ -5,7 +5,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from tunefleet_gpuworker.process import patch_watch
 from tunefleet_gpuworker.state import encoding
-from tunefleet_gpuworker.state.run_state import CallbackState
+from tunefleet_gpuworker.state.training_state import CallbackState
 
 
 def _storable_attributes(callback: TrainerCallback) -> dict[str, object]:

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tunefleet import InputError, choice
-from tunefleet.datafiles import archives, spool
+from tunefleet.datafiles import spool, unpack_limits
 from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.staging import stage
 from tunefleet_common import limits
@@ -130,6 +130,6 @@ def test_data_past_the_upload_limit_is_refused_before_it_is_read(plan, tmp_path,
 
 
 def test_a_file_that_unpacks_beyond_reason_is_refused(plan, tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "ANY_PACKING_BYTES", 1 << 20)
+    monkeypatch.setattr(unpack_limits, "ANY_PACKING_BYTES", 1 << 20)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a\n" * (32 << 20)))
     assert "unpacks to more than 200 times its size" in refusal(plan, with_data("a.txt.gz"))

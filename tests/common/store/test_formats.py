@@ -17,7 +17,7 @@ from support.stored import SPECS, hub_variables
 from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import formats, layout
-from tunefleet_controller.persistence.registry import RUN
+from tunefleet_controller.persistence.redis_records import RUN
 from tunefleet_gpuworker.state.snapshot_files import read_values
 from tunefleet_gpuworker.tasks.failures import cause_of
 

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from support.simulation import Simulation
-from tunefleet_common.protocol.results import RunState
+from tunefleet_common.protocol.views import RunState
 from tunefleet_controller.scheduler.events import Stop
 from tunefleet_controller.scheduler.lifecycle import TRANSITIONS
 

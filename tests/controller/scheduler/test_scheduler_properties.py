@@ -17,13 +17,13 @@ from tunefleet_common.protocol.messages import (
 from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import Halving, Plateau
 from tunefleet_controller.scheduler.events import (
+    CheckpointNow,
     Delete,
     Dispatch,
     ParentEnded,
     Renamed,
     Resume,
     RunsAdded,
-    Secure,
     Stop,
 )
 from tunefleet_controller.scheduler.failures import OUTCOMES
@@ -140,7 +140,7 @@ class Anything(RuleBasedStateMachine):
     @rule(number=PICK, begins=st.sampled_from(["fresh", "weights", "state"]))
     def clone(self, number, begins):
         parent = pick(self.runs(), number)
-        self.sim.apply(Secure(parent.key))
+        self.sim.apply(CheckpointNow(parent.key))
         (run,) = self.sim.new_runs(parent.key.sweep, [self.sim.total_steps[parent.key] + 1])
         run.parent, run.pruning.is_exempt = parent.key.run, True
         if parent.saves.checkpoint and begins != "fresh":

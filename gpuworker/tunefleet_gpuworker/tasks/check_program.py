@@ -14,9 +14,10 @@ from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.inputs.user_code import describe
 from tunefleet_gpuworker.run import setup_checks
 from tunefleet_gpuworker.run.builder import Builder
-from tunefleet_gpuworker.run.generation import GenerationMetrics
+from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.trainers.base import FleetTrainer
+from tunefleet_gpuworker.trainers.registry import ADAPTERS
 
 _ROWS = 1000
 
@@ -29,7 +30,8 @@ def _light(config: RunConfig) -> RunConfig:
             "eval_limit": min(config.data.eval_limit or _ROWS, _ROWS),
         }
     )
-    skipped = ("precompute_ref_log_probs", "bf16", "fp16", "tf32", "use_liger_kernel", "activation_offloading")
+    need_gpu = ("bf16", "fp16", "tf32", "use_liger_kernel", "activation_offloading")
+    skipped = need_gpu + ADAPTERS[config.trainer].args_skipped_by_check
     args = {key: value for key, value in config.args.items() if key not in skipped}
     kwargs = {
         key: value

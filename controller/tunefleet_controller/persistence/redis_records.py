@@ -24,7 +24,7 @@ from tunefleet_controller.scheduler.events import (
     Release,
     Restart,
 )
-from tunefleet_controller.scheduler.fleet import Fleet
+from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Changes, Sweep, Worker
 from tunefleet_controller.scheduler.run_record import Run
 

@@ -1,4 +1,4 @@
-"""Everything that a run needs to resume at a step. `RunState.to_values` gives the names that a snapshot stores."""
+"""Everything that a run needs to resume at a step. `TrainingState.to_values` gives the names that a snapshot stores."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -17,7 +17,7 @@ Tally = dict[str, tuple[float, float]]
 """The sum and the count of each training value, since the chunk began."""
 
 MOMENTS_PATH = ("learned", "moments")
-"""The keys that lead to the optimizer's moments in `RunState.to_values()`."""
+"""The keys that lead to the optimizer's moments in `TrainingState.to_values()`."""
 
 
 class OptimizerAsBuilt(TypedDict):
@@ -112,7 +112,7 @@ class ConfigKeys:
 
 
 @dataclass
-class RunState:
+class TrainingState:
     weights: Weights
     """The weights may be mapped from a file, so copy them before use. All other tensors are copies already."""
     loop: LoopState
@@ -144,7 +144,7 @@ class RunState:
         }
 
     @classmethod
-    def from_values(cls, weights: Weights, values: dict[str, Any]) -> "RunState":
+    def from_values(cls, weights: Weights, values: dict[str, Any]) -> "TrainingState":
         loop = LoopState(
             optimizer=OptimizerState(**values["learned"]),
             attributes=values["trainer"],

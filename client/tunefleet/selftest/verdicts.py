@@ -11,8 +11,8 @@ from tunefleet.selftest.cases import Case
 from tunefleet.selftest.failures import CheckFailed
 from tunefleet.selftest.fleet import TrainedSweep
 from tunefleet.selftest.plain_trl import outcome_of
-from tunefleet_common.protocol.results import RunView
 from tunefleet_common.protocol.selftest import PlainFolder, read_notes
+from tunefleet_common.protocol.views import RunView
 
 _BUILD_MARK = "***** Running training *****"
 """Transformers logs this line when a training loop begins. A parked loop continues without logging it."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.protocol.results import SweepState
+from tunefleet_common.protocol.views import SweepState
 from tunefleet_controller.scheduler.records import Changes, Sweep, Worker
 from tunefleet_controller.scheduler.run_queue import RunQueue
 from tunefleet_controller.scheduler.run_record import Run
