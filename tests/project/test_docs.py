@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+import torch
 import typer
 
 import tunefleet
@@ -54,8 +55,12 @@ def test_the_readme(fleet, model, folder):
     for command in commands("README.md"):
         fleet.cli(*command)
     with fleet.environment():
-        exec(*blocks("README.md", "python"))
-    assert read_weights("best").keys() == read_weights("winner").keys() != set()
+        exec(*blocks("README.md", "python"), names := {})
+    lowest = min(fleet.sweep("cafe")["runs"], key=lambda run: run["metrics"]["eval_loss"])
+    expected = read_weights(names["sweep"].runs[lowest["id"]].export("lowest"))
+    assert expected
+    for exported in ("best", "winner"):
+        torch.testing.assert_close(read_weights(exported), expected, rtol=0, atol=0)
 
 
 def test_the_guide(fleet, model, folder, capsys):
@@ -72,7 +77,9 @@ def test_the_guide(fleet, model, folder, capsys):
         said[command[0]] = fleet.cli(
             *command, *["--set", "trainer_kwargs=slow.py:slow"] * (command[0] == "submit")
         ).stdout
-    assert [run["state"] for run in fleet.sweep("menu")["runs"]] == ["stopped", "completed", "completed", "completed"]
+    runs = fleet.sweep("menu")["runs"]
+    assert [run["state"] for run in runs] == ["stopped", "completed", "completed", "completed"]
+    assert (runs[3]["parent"], runs[3]["start"], runs[3]["params"]) == (3, "state", {"args.learning_rate": 1e-3})
     assert re.search(r"all +3 +24 .* [MG]iB .*\nmenu would take about \dm\d\ds on 2 workers", said["estimate"])
     heading, *rows = said["evaluate"].splitlines()
     assert (heading.split()[3:], len(rows)) == (["eval_loss", "eval_mean_token_accuracy"], 3)
@@ -85,7 +92,14 @@ def test_the_chain(fleet, model, folder):
         (folder / f"{name}.yaml").write_text(text)
     for command in commands("docs/chains.md"):
         fleet.cli(*command)
-    assert [run["state"] for run in fleet.sweep("dpo")["runs"]] == ["completed"] * 2
+    parents, runs = fleet.sweep("sft")["runs"], fleet.sweep("dpo")["runs"]
+    assert [run["state"] for run in runs] == ["completed"] * 2
+    best_first = [run["id"] for run in sorted(parents, key=lambda run: run["metrics"]["eval_loss"])]
+    assert [run["starts_from"]["run"] for run in runs] == best_first[:2]
+    winner = min(runs, key=lambda run: run["rank"])
+    fleet.cli("export", "sft", str(winner["starts_from"]["run"]), "--to", "parent")
+    # Four steps at a learning rate of 1e-4 move no weight further than this.
+    torch.testing.assert_close(read_weights("tuned"), read_weights("parent"), rtol=0, atol=5e-4)
     assert read_weights("tuned")
 
 

@@ -19,7 +19,7 @@ from support import ROOT
 from support.fleets import Fleet, found, wait_until
 from support.nvml import CARDS, Card
 from tunefleet.fleet.local_record import socket_folder
-from tunefleet.selftest import comparison, evidence, failures
+from tunefleet.selftest import comparison, failures, verdicts
 from tunefleet.selftest.checks import Checks
 from tunefleet.selftest.failures import CheckFailed
 from tunefleet.selftest.fleet import TrainedSweep
@@ -237,15 +237,15 @@ def test_a_switch_or_a_rebuild_that_did_not_happen_fails_the_check(builds, other
     runs = [run_with_chunks_at(1, 0, 2, 4), run_with_chunks_at(2, *other_times)]
     sweep = TrainedSweep(runs, {1: "***** Running training *****\n" * builds}, [])
     with pytest.raises(CheckFailed, match=message):
-        evidence.require_live_switches(runs[0], sweep)
+        verdicts.require_live_switches(runs[0], sweep)
 
 
 def test_a_fault_that_was_missed_or_misjudged_fails_the_check():
     run = run_with_chunks_at(1, 0, 2)
     sweep = TrainedSweep([run], {1: 'selftest note: {"pid": 7, "at": 9}\n' * 2}, ["exception"])
     with pytest.raises(CheckFailed, match="did not go on in a new process"):
-        evidence.require_new_process(run, sweep)
+        verdicts.require_new_process(run, sweep)
     with pytest.raises(CheckFailed, match="not under way"):
-        evidence.require_under_way(run, moment=9)
+        verdicts.require_under_way(run, moment=9)
     with pytest.raises(CheckFailed, match=r"as \['exception'\], and not as \['memory'\]"):
-        evidence.require_causes(sweep, ["memory"])
+        verdicts.require_causes(sweep, ["memory"])

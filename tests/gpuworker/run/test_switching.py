@@ -5,14 +5,18 @@ import glob
 import os
 import time
 from pathlib import Path
+from unittest import mock
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from trl import SFTTrainer
 
 from support import cases
 from support.fleets import found, wait_until
 from support.gates import at_each_step
+from support.inprocess import Bench, read_state, write_state
 from tunefleet import choice
 from tunefleet_gpuworker.host.shared_memory import HostFolder, free
 from tunefleet_gpuworker.models.shared_weights import ModelTemplate
@@ -88,3 +92,22 @@ def test_a_hollow_model_shares_what_is_frozen_and_keeps_the_alignment_of_the_res
 def test_a_rebuilt_run_loads_no_weights(shared_fleet, spec, lora):
     log = shared_fleet(2, live=False).submit(spec | {"lora": lora, "chunks": 6}).wait().logs()
     assert log.count("Loading weights") <= 2  # Once on each worker.
+
+
+def test_a_rebuilt_run_neither_tokenizes_nor_adapts_again(tmp_path, spec, catalog):
+    bench = Bench(tmp_path, spec | {"lora": cases.LORA}, catalog)
+    run = bench.task().run
+
+    def rebuilt(training):
+        training.step()
+        write_state(training.capture(), tmp_path / "state")
+        training.close()
+        return bench.builder.build(bench.config, read_state(tmp_path / "state"), run=run)
+
+    training = rebuilt(bench.builder.build(bench.config, None, run=run))
+    with (
+        mock.patch.object(peft, "get_peft_model", wraps=peft.get_peft_model) as adapt,
+        mock.patch.object(SFTTrainer, "_prepare_dataset", autospec=True, wraps=SFTTrainer._prepare_dataset) as tokenize,
+    ):
+        rebuilt(training).close()
+    assert (adapt.call_count, tokenize.call_count) == (0, 0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import cases, tiny
-from support.inprocess import train_rebuilding
+from support.inprocess import Bench, read_state, train_rebuilding, write_state
 from support.plain import assert_same
 from tunefleet_gpuworker.process.random_state import get_rng
 
@@ -22,12 +22,29 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares on t
         ("sft", "persistent loader processes"),
         ("models", "a random collator"),
         ("grpo", "chunks end within a generation batch"),
+        ("grpo", "adaptive entropy"),
     ],
 )
 def test_any_step_is_a_valid_place_to_hand_over(tmp_path, folders, catalog, expected, family, name):
     trainer, configs = cases.FAMILIES[family]
     spec = {"trainer": trainer, "model": folders["model"], **configs(folders)[name]}
     assert_same(*train_rebuilding(tmp_path, spec, catalog), expected(spec))
+
+
+def test_a_restored_run_has_the_completions_that_it_has_yet_to_print(tmp_path, model, folders, catalog):
+    trainer, configs = cases.FAMILIES["grpo"]
+    spec = {"trainer": trainer, "model": model, **configs(folders)["chunks end within a generation batch"]}
+    bench = Bench(tmp_path, spec, catalog)
+    training = bench.build()
+    training.step()
+    before = training.trainer.logged_completions()
+    write_state(training.capture(), tmp_path / "state")
+    training.close()
+    training = bench.build(read_state(tmp_path / "state"))
+    after = training.trainer.logged_completions()
+    training.close()
+    assert before["completion"]
+    assert after == before
 
 
 def drop_moments(loop):
