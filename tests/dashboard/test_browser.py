@@ -17,14 +17,14 @@ LAST_LOSS_STEP = "document.querySelectorAll('.plot')[1].plot.content.lines[0]?.x
 
 def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, spec, page):
     spec["args"] |= {"max_steps": 100_000, "learning_rate": choice(1e-3, 1e-2)}
-    sweep = fleet.submit(spec | {"name": "watched", "chunks": 2000})
+    sweep = fleet.submit(spec | {"name": "growing", "chunks": 2000})
     page.goto(fleet.addresses["Dashboard"])
-    page.get_by_role("link", name="watched").click()
+    page.get_by_role("link", name="growing").click()
     assert "login" not in page.url
     step = value_in(page, LAST_LOSS_STEP)
     value_in(page, f"{LAST_LOSS_STEP} > {step}")
     value_in(page, "timeline.content.bars.length")
-    expect(page.locator("#workers")).to_contain_text("watched, run")
+    expect(page.locator("#workers")).to_contain_text("growing, run")
 
     first, second, third = (page.locator(f"tr[data-run='{run}']") for run in (1, 2, 3))
     first.get_by_role("button", name="Stop").click()
@@ -58,15 +58,14 @@ def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, sp
     wait_until(lambda: sweep.runs[1].state == "running")
     page.locator("#sweep-actions").get_by_role("button", name="Delete").click()
     form.get_by_role("button", name="Delete").click()
-    expect(page.get_by_role("link", name="watched")).to_have_count(0)
-    assert "watched" not in [each["name"] for each in fleet.status()["sweeps"]]
-
-
-def crash(model, tokenizer):
-    raise ValueError("<i>It broke.")
+    expect(page.get_by_role("link", name="growing")).to_have_count(0)
+    assert "growing" not in [each["name"] for each in fleet.status()["sweeps"]]
 
 
 def test_flower_shows_each_worker_and_task_behind_a_login_and_changes_nothing(fleet, spec, browser):
+    def crash(model, tokenizer):
+        raise ValueError("<i>It broke.")
+
     url, token = fleet.addresses["Flower"], (fleet.home / "token").read_text()
     fleet.train(spec | {"name": "<i>in flower", "chunks": 2})
     fleet.train(spec | {"name": "crashing", "trainer_kwargs": crash})

@@ -27,7 +27,8 @@ class Held:
 
     def stored_steps(self):
         records = json.loads(self.store.find(layout.records(self.id)) or '{"runs": []}')
-        return [run["checkpoint"] and run["checkpoint"]["step"] for run in records["runs"]]
+        checkpoints = [run["saves"]["checkpoint"] for run in records["runs"]]
+        return [checkpoint and checkpoint["step"] for checkpoint in checkpoints]
 
     def wait_at(self, step, runs):
         wait_at(self.folder / str(step), runs)

@@ -56,7 +56,7 @@ class Failures:
     since_commit: dict[FailureCause, int] = field(default_factory=dict)
     """The number of failures by cause since the run last committed a state."""
     since_furthest_step: int = 0
-    """The number of failures since `StepCounts.furthest_step` last grew."""
+    """The number of failures since `RunProgress.furthest_step` last grew."""
     needs_whole_gpu: bool = False
     """Set after an out-of-memory error: the worker evicts all other runs first."""
     outgrown_memory: int | None = None
@@ -64,7 +64,7 @@ class Failures:
 
 
 @dataclass(slots=True)
-class StepCounts:
+class RunProgress:
     total_steps: int | None = None
     furthest_step: int = 0
     settled_step: int = 0
@@ -124,7 +124,7 @@ class Run:
 
     saves: Saves = field(default_factory=Saves)
     failures: Failures = field(default_factory=Failures)
-    progress: StepCounts = field(default_factory=StepCounts)
+    progress: RunProgress = field(default_factory=RunProgress)
     pruning: Pruning = field(default_factory=Pruning)
 
     @property

@@ -77,9 +77,10 @@ def test_each_field_of_a_format_1_run_is_carried_over():
     record |= {"alone": True, "spared": True, "outgrown": 7, "strikes": {"crash": 2}, "rungs": {"0.25": 1.5}}
     record |= {field: True for field, value in record.items() if value is False}
     migrated = json.loads(RUN.dump_json(run := RUN.validate_json(json.dumps(record))))
+    assert RUN.validate_json(json.dumps(migrated)) == run
+    del migrated["saves"]["checkpoint"]["logged"]  # Format 1 has no such field.
     assert leaves(record) - leaves(migrated) == Counter()
     assert (run.failures.since_commit, run.pruning.rung_scores) == ({"crash": 2}, {0.25: 1.5})
-    assert RUN.validate_json(json.dumps(migrated)) == run
 
 
 def contents(folder):

@@ -90,11 +90,12 @@ class Checked(Simulation):
             or all(rung <= run.pruning.cleared_rung for rung in run.pruning.rung_scores.keys() & sweep.rungs)
         )
         assert task.only_model == (run.state in ("stopped", "pruned"))
+        # A run whose length is not known yet counts as not begun, even if it is a clone that starts at a later step.
+        total = run.progress.total_steps
+        progress = chunking.progress(run.progress.reported_step, total, sweep.chunks) if total else 0
         for other in () if task.only_model else self.fleet.admitted[sweep.id].values():
             if in_line(other) and other.key not in moving and reachable(self.fleet, other, worker):
-                assert chunking.progress(
-                    run.progress.reported_step, run.progress.total_steps or 1, sweep.chunks
-                ) <= sweep.progress(other)
+                assert progress <= sweep.progress(other)
 
 
 class Anything(RuleBasedStateMachine):

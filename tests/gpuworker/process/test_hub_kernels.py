@@ -68,13 +68,12 @@ def test_each_commit_of_the_stand_in_has_arithmetic_of_its_own(hub, spec):
     assert len({plain_with(spec, hub, commit).logs[1]["loss"] for commit in (FIRST, SECOND, None)}) == 3
 
 
-def with_hub_attention(name):
-    model = AutoModelForCausalLM.from_pretrained(name, attn_implementation=REPOSITORY)
-    return model, AutoTokenizer.from_pretrained(name)
-
-
 @pytest.mark.parametrize("kind", ["quantized", "merged", "factory with attention"])
 def test_a_shared_model_with_kernels_loads_in_a_second_process(fleet, hub, spec, folders, tmp_path, monkeypatch, kind):
+    def with_hub_attention(name):
+        model = AutoModelForCausalLM.from_pretrained(name, attn_implementation=REPOSITORY)
+        return model, AutoTokenizer.from_pretrained(name)
+
     spec["model"] = {
         "quantized": {"name": folders["model"], "quantization": "nf4"},
         "merged": {"name": folders["model"], "adapter": folders["adapter"]},

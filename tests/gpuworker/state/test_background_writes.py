@@ -59,7 +59,8 @@ def test_a_snapshot_that_is_lost_beside_another_task_is_not_held_against_its_run
     sim.start("a0")
     sim.replace_child("a0") if how == "crash" else sim.apply(ChunkFailed(lease=done.lease, cause=how, message=""))
     first = sim.fleet.run(RunKey("s", 1))
-    assert (first.step, first.retries, first.strikes, first.saves_first) == (0, 1, {}, True)
+    assert (first.step, first.failures.retries, first.failures.since_commit) == (0, 1, {})
+    assert first.saves.must_write_alone
 
 
 # The worker
