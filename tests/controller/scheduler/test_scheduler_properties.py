@@ -214,7 +214,7 @@ class Anything(RuleBasedStateMachine):
     @rule(number=PICK)
     def begin_a_copy(self, number):
         run = pick(self.sim.fleet.in_shm.values(), number)
-        if not run.checkpointed and all(copy.saves.checkpoint.id != run.saves.snapshot.id for copy in self.copies):
+        if not run.checkpointed and all(copy.checkpoint.id != run.saves.snapshot.id for copy in self.copies):
             self.copies.append(self.sim.copy(run))
 
     @precondition(lambda self: self.sim.fleet.in_shm)
@@ -321,7 +321,7 @@ class Anything(RuleBasedStateMachine):
     @invariant()
     def the_store_holds_the_checkpoints_that_count_and_no_others(self):
         counted = {run.saves.checkpoint.location for run in self.runs() if run.saves.checkpoint}
-        assert counted <= self.sim.store_files <= counted | {copy.saves.checkpoint.id for copy in self.copies}
+        assert counted <= self.sim.store_files <= counted | {copy.checkpoint.id for copy in self.copies}
 
     @invariant()
     def every_change_is_stored(self):
