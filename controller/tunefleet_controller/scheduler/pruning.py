@@ -25,6 +25,21 @@ def note_rungs(sweep: Sweep, run: Run) -> None:
             run.pruning.rung_scores.setdefault(rung, run.score(sweep.metric))
 
 
+def adopt_rungs(sweep: Sweep, run: Run) -> None:
+    """Brings the run's scores in line with the rungs of a spec that was submitted again.
+
+    The run may already be past a new rung. A run that has lost its state may also lack a new rung's score, and yet
+    have a later rung's. That run earns both by training again: held at the later rung, it would block the new one.
+    """
+    if run.step:
+        note_rungs(sweep, run)
+    record = run.pruning
+    unscored = [rung for rung in sweep.rungs if rung > record.cleared_rung and rung not in record.rung_scores]
+    for rung in [rung for rung in record.rung_scores if unscored and rung > unscored[0]]:
+        del record.rung_scores[rung]
+    record.is_held &= _rung_reached(sweep, run) is not None
+
+
 def note_score(sweep: Sweep, run: Run, step: int, score: float | None) -> None:
     """Called with each new value of the objective. A step that is trained again counts once."""
     record = run.pruning

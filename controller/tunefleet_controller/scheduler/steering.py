@@ -144,8 +144,8 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
         sweep.cohort += 1  # The last cohort has been judged without the new runs.
     for run in _chosen(fleet, sweep, None):
         unfinished = run.state == "failed" or (run.state == "stopped" and run.stopped_by != "user")
-        if run.step and run.state != "deleted":  # The run may already be past a new rung.
-            pruning.note_rungs(sweep, run)
+        if (run.step or run.pruning.rung_scores) and run.state != "deleted":
+            pruning.adopt_rungs(sweep, run)
             fleet.touch(run)
         if run.key.run in event.unlisted:
             if run.active or unfinished:

@@ -44,6 +44,16 @@ def test_a_new_rung_behind_a_waiting_run_holds_nothing_up():
     assert [state for state, _ in finish(sim).values()] == ["completed", "pruned", "pruned", "pruned"]
 
 
+def test_a_run_that_has_lost_its_state_trains_to_a_rung_that_was_added_before_its_own():
+    sim = Simulation(loss=lambda run, step: run).join("a0").submit("s", [16, 16], prune=Halving(at=[0.25]))
+    sim.finish_chunk("a0")
+    sim.lose_redis()
+    first = sim.fleet.runs["s"][1]
+    assert (first.step, first.pruning.rung_scores) == (0, {0.25: 1})
+    sim.resubmit("s", prune=Halving(at=[0.125, 0.25]))
+    assert finish(sim.join("a0")) == {1: ("completed", 16), 2: ("pruned", 2)}
+
+
 def test_a_run_that_is_resumed_alone_sets_no_bar_for_its_stopped_sweep():
     sim = Simulation(loss=lambda run, step: run).submit("s", [16] * 5, prune=Halving())
     sim.apply(Stop("s"))
