@@ -64,10 +64,17 @@ def in_line(run):
 
 
 class Checked(Simulation):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.resumed_on_worker = set()
+        """The runs that were resumed before their worker had handed them back."""
+
     def apply(self, event):
         known = set(self.leases_seen)
+        leaving = [run for run in self.fleet.winding_up.values() if run.leased]
         moving = {key for key, run in self.fleet.in_shm.items() if run.saves.is_moving}
         commands = super().apply(event)
+        self.resumed_on_worker |= {run.key for run in leaving if run.active}
         moving |= {key for key, run in self.fleet.in_shm.items() if run.saves.is_moving}
         for task in commands:
             if isinstance(task, Dispatch) and task.lease not in known:
@@ -297,9 +304,11 @@ class Anything(RuleBasedStateMachine):
             active = sum(run.active for run in self.sim.fleet.runs[id].values())
             admitted = self.sim.fleet.admitted.get(id, {})
             assert min(active, sweep.concurrent) <= len(admitted) <= active
-            # More get in only by name, or past runs that wait at a rung, or under an earlier, higher limit.
+            # More get in only by name, or while still on a worker, or past runs that wait at a rung, or under an
+            # earlier, higher limit.
             if id not in self.exceptions and not sweep.rungs:
-                assert sum(not run.pruning.is_exempt for run in admitted.values()) <= sweep.concurrent
+                counted = [run for run in admitted.values() if run.key not in self.sim.resumed_on_worker]
+                assert sum(not run.pruning.is_exempt for run in counted) <= sweep.concurrent
 
     @invariant()
     def a_model_is_needed_while_an_active_run_loads_it(self):
