@@ -11,7 +11,7 @@ endif
 
 COMPOSE = docker compose -f deploy/compose.yaml
 
-.PHONY: setup demo test-programs test test-docker lint up down
+.PHONY: setup demo test-programs test test-image test-docker lint up down
 
 setup: .venv/installed
 	@scripts/install-program redis-server redis-server redis-server
@@ -32,9 +32,13 @@ test-programs: setup
 test: test-programs
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-test-docker: test-programs
+# Fills the engine's build cache, so that the two processes of test-docker do not each build the image.
+test-image: test-programs
 	@scripts/install-program debootstrap "" debootstrap
-	$(BIN)/pytest -m docker tests/docker
+	PYTHONPATH=tests $(BIN)/python -m support.image
+
+test-docker: test-image
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m docker tests/docker
 
 lint: setup
 	$(BIN)/ruff check .

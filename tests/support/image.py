@@ -5,6 +5,7 @@ import os
 import ssl
 import subprocess
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -60,3 +61,10 @@ def _write_ca_bundle(path):
     path.write_text(f"# {MARK}\n{Path(bundle).read_text()}")
     path.chmod(0o644)
     return str(path)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        result = build(build_settings(Path(temporary)))
+    if result.returncode:
+        sys.exit(result.stdout)
