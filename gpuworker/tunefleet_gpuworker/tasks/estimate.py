@@ -40,7 +40,7 @@ def estimate_run(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFile
 def _try_out(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -> tuple[Timings, list[str]]:
     training, building = _timed(lambda: live.take(task))
     try:
-        with failures.noting_sizes(training.trainer):
+        with failures.noting_sizes(training.trainer, task.config):
             timings = _measure(task, lease, training, files)
             location = layout.model(task.run, training.global_step, task.lease)
             _, writing = _timed(lambda: live.builder.write_model(training, task.config, task.run.sweep, location))

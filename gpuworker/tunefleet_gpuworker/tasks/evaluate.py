@@ -56,7 +56,7 @@ def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     live.adopt(task, pins := _pins_of(folder, task.config))
     trainer, generation_metrics = live.builder.trainer(task.config, pins, run=task.run)
     try:
-        with failures.noting_sizes(trainer):
+        with failures.noting_sizes(trainer, task.config):
             _load_weights(trainer.model, folder, live.builder.models)
             values = evaluate_in_isolation(trainer)
             with isolated(trainer):

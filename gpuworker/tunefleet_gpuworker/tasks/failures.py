@@ -100,20 +100,20 @@ def _memory_at_hand() -> str:
 
 
 @contextmanager
-def noting_sizes(trainer: FleetTrainer) -> Iterator[None]:
+def noting_sizes(trainer: FleetTrainer, config: RunConfig) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if cause_of(error) == "memory":
-            error.add_note(_sizes(trainer))
+            error.add_note(_sizes(trainer, config))
         raise
 
 
-def _sizes(trainer: FleetTrainer) -> str:
+def _sizes(trainer: FleetTrainer, config: RunConfig) -> str:
     parameters, args = list(trainer.model.parameters()), trainer.args
     weights = sum(parameter.nbytes for parameter in parameters)
     trained = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
-    length = getattr(args, "max_completion_length", None) or getattr(args, "max_length", None)
+    length = getattr(args, config.trainer_info.length_argument)
     return (
         f"The weights take {shown(weights)}, and gradients and Adam's moments {shown(3 * trained)} more. "
         f"A batch has {args.per_device_train_batch_size} rows{f' of up to {length} tokens' if length else ''}, "

@@ -41,7 +41,7 @@ class Chunk:
             return ChunkDone(lease=task.lease), None
         training = self._live.take(task)
         try:
-            with failures.noting_sizes(training.trainer):
+            with failures.noting_sizes(training.trainer, task.config):
                 done = self._wind_up(training) if task.only_model else self._run_unless_diverged(training)
         except BaseException:
             self._live.discard(training)

@@ -89,7 +89,12 @@ def test_a_run_that_never_fits_fails_with_the_sizes_and_what_to_change(fleet, sp
 
     run = beside_a_sound_run(fleet, spec, expected, too_large)
     assert (run["state"], len(list(tmp_path.glob("pid*")))) == ("failed", 3)
-    for part in ("Out of memory", "The weights take", "A batch has 4 rows", "lower args.per_device_train_batch_size"):
+    for part in (
+        "Out of memory",
+        "The weights take",
+        "A batch has 4 rows of up to",
+        "lower args.per_device_train_batch_size",
+    ):
         assert part in run["error"]
 
 
