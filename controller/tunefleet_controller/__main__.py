@@ -18,7 +18,7 @@ from tunefleet_common.system.settings import load_settings
 from tunefleet_controller.api.app import create_app
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.persistence.redis_records import Registry
+from tunefleet_controller.persistence.redis_records import RedisRecords
 from tunefleet_controller.sweeps.archiving import Archiver
 from tunefleet_controller.sweeps.chains import Inheritance
 from tunefleet_controller.sweeps.cleanup import StoreCleaner
@@ -49,7 +49,7 @@ def main() -> None:
     redis, store = broker.connect(settings.require_redis_url()), store_of(settings)
     store.check_format()
     controller = Controller(
-        Registry(redis), broker.celery_app(settings.require_redis_url()), store, settings.lease_seconds
+        RedisRecords(redis), broker.celery_app(settings.require_redis_url()), store, settings.lease_seconds
     )
     views = Views(controller)
     run_creator = RunCreator(controller, redis, settings.cache_dir)
@@ -79,7 +79,7 @@ def main() -> None:
         follower.close(_FLUSH_SECONDS)
     controller.store_ownership.leave()
     with contextlib.suppress(RedisError):
-        controller.registry.unlock()
+        controller.redis_records.unlock()
 
 
 if __name__ == "__main__":

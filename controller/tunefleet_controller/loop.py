@@ -19,7 +19,7 @@ from tunefleet_common.store import Store
 from tunefleet_controller.dispatcher import Dispatcher
 from tunefleet_controller.persistence import recovery
 from tunefleet_controller.persistence.definitions import Definitions
-from tunefleet_controller.persistence.redis_records import BATCH, Registry
+from tunefleet_controller.persistence.redis_records import BATCH, RedisRecords
 from tunefleet_controller.persistence.store_ownership import StoreOwnership
 from tunefleet_controller.scheduler.events import Command, Dispatch, Event, Recovered, RemoveFromStore, Restored, Tick
 from tunefleet_controller.scheduler.indexed_records import Fleet
@@ -51,8 +51,8 @@ def _parsed(reports: Iterable[str]) -> Iterator[Report]:
 class Controller:
     """Owns the scheduler. Other threads read the fleet through `reading`, and change it through `apply`."""
 
-    def __init__(self, registry: Registry, celery: Celery, store: Store, lease_seconds: float) -> None:
-        self.registry, self.store = registry, store
+    def __init__(self, redis_records: RedisRecords, celery: Celery, store: Store, lease_seconds: float) -> None:
+        self.redis_records, self.store = redis_records, store
         self.definitions = Definitions()
         self.listeners: list[Callable[[Changes], None]] = []
         """Called with the changes of each commit. A listener must not block."""
@@ -90,27 +90,27 @@ class Controller:
 
     def _recover(self) -> None:
         self._take_lock()
-        fleet_id, has_sweeps = self.registry.fleet_id(), self.registry.has_sweeps()
+        fleet_id, has_sweeps = self.redis_records.fleet_id(), self.redis_records.has_sweeps()
         self.store_ownership.take(fleet_id, has_sweeps)
         restored, added = list[Restored](), Definitions()
         if not has_sweeps:
             with self.archiving:
-                restored, added = recovery.read_sweeps(self.store, but=self.registry.sweep_ids())
+                restored, added = recovery.read_sweeps(self.store, but=self.redis_records.sweep_ids())
         self._take_lock()  # Reading the store may have taken longer than the lock lasts.
-        self.registry.require_fleet(fleet_id)
+        self.redis_records.require_fleet(fleet_id)
         with self._lock:
-            fleet, self.definitions = self.registry.load()
+            fleet, self.definitions = self.redis_records.load()
             if any(each.sweep.id in fleet.sweeps for each in restored):
                 raise FleetError("Another controller has read the store's sweeps meanwhile.")
             self._scheduler, self._applied_at = Scheduler(fleet, self._lease_seconds), -math.inf
             self.apply(restored, added)
-            self.registry.announce_store()
+            self.redis_records.announce_store()
             if restored:
                 log.info("Redis was empty, so %d sweeps have been read from the store", len(restored))
             self._announce(Changes(sweeps=set(fleet.sweeps), runs=set(self.definitions.runs)))
 
     def _take_lock(self) -> None:
-        if not self.registry.lock():
+        if not self.redis_records.lock():
             self.store_ownership.hand_over()
             raise FleetError("Another controller holds the lock. This one takes over when that one ends.")
 
@@ -120,7 +120,7 @@ class Controller:
 
     def _turn(self, block: bool) -> bool:
         """Applies the next reports, and a tick if there is no backlog. Returns whether there were any reports."""
-        reports = self.registry.read_reports(block)
+        reports = self.redis_records.read_reports(block)
         self.has_backlog = len(reports) > BATCH // 8
         if reports:
             self.apply(list(_parsed(text for _, text in reports)), position=reports[-1][0])
@@ -163,7 +163,7 @@ class Controller:
         self.definitions.update(added)
         dispatches = [command for command in commands if isinstance(command, Dispatch)]
         tasks = [self._dispatcher.message(fleet, self.definitions, each) for each in dispatches]
-        self.registry.commit(fleet, changes, commands, tasks, added, position)
+        self.redis_records.commit(fleet, changes, commands, tasks, added, position)
         for removal in [command for command in commands if isinstance(command, RemoveFromStore)]:
             self.discarded[removal.run].add(removal.location)
         self._announce(changes)

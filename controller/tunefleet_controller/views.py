@@ -86,7 +86,7 @@ class Views:
         view = self.sweep(sweep_id)
         view.warnings += filter(None, (follower.problems.get(view.id) for follower in self.followers))
         for run in view.runs if history else []:
-            run.add(self._controller.registry.histories.whole(RunKey(view.id, run.id)))
+            run.add(self._controller.redis_records.histories.whole(RunKey(view.id, run.id)))
         return view
 
     def keys(self, name: str, among: Iterable[int] | None = None) -> list[RunKey]:

@@ -22,7 +22,7 @@ from tunefleet_common.protocol import messages as m
 from tunefleet_common.store import FolderStore
 from tunefleet_controller.api.app import create_app
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.persistence.redis_records import Registry
+from tunefleet_controller.persistence.redis_records import RedisRecords
 from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.views import Views
 
@@ -67,7 +67,7 @@ def running_controller(folder, fields, lease_seconds=30):
         stack.enter_context(mock.patch("tunefleet_controller.sweeps.run_creation.look_up", _without_the_hub))
         redis_url, redis = stack.enter_context(running_redis(folder))
         store, stop = FolderStore(folder / "store"), threading.Event()
-        controller = Controller(Registry(redis), broker.celery_app(redis_url), store, lease_seconds)
+        controller = Controller(RedisRecords(redis), broker.celery_app(redis_url), store, lease_seconds)
         views, run_creator = Views(controller), RunCreator(controller, redis, folder / "cache")
         app = create_app(controller, views, run_creator, TOKEN)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))

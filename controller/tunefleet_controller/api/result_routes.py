@@ -27,7 +27,7 @@ def _json(value: Any) -> Response:
 
 
 def result_routes(controller: Controller, views: Views) -> APIRouter:
-    router, histories = APIRouter(), controller.registry.histories
+    router, histories = APIRouter(), controller.redis_records.histories
 
     @router.get("/status")
     def status() -> FleetView:

@@ -47,7 +47,7 @@ class LockLost(FleetError):
     """The lock has expired, or another controller has moved the stream's position."""
 
 
-class Registry:
+class RedisRecords:
     def __init__(self, redis: Any) -> None:
         self._redis, self.histories = redis, history.Histories(redis)
         self._me = secrets.token_hex(8)

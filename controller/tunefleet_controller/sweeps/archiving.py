@@ -91,8 +91,8 @@ class Archiver:
             record, locations, stage = RUN.dump_json(run), run.locations, _stage(run)
             copy.discarded |= self._controller.discarded.pop(key, set())
         if stage and stage != copy.stage:
-            history = self._controller.registry.histories.whole(key)
-            self._controller.registry.require_fleet(fleet_id)
+            history = self._controller.redis_records.histories.whole(key)
+            self._controller.redis_records.require_fleet(fleet_id)
             self._archive.write_history(key, history)
         copy.record, copy.locations, copy.stage = record, locations, stage
 

@@ -53,5 +53,5 @@ class Receipts:
             same_request = self._in_progress.setdefault(receipt.key, threading.Lock())
         with same_request:
             with self._controller.reading():  # Only the lock's holder knows that no commit is in flight.
-                outcome = self._controller.registry.receipt(receipt.key)
+                outcome = self._controller.redis_records.receipt(receipt.key)
             return str(change()) if outcome is None else outcome

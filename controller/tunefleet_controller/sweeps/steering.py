@@ -173,7 +173,7 @@ class SteeringRequests:
         if run.begins == "weights":
             run.start = digest(run.start, stored.id)
             return []
-        rows = [row for row in self._controller.registry.histories.rows(parent) if row.step <= stored.step]
+        rows = [row for row in self._controller.redis_records.histories.rows(parent) if row.step <= stored.step]
         # Drop an ended parent's final summary, which does not describe the clone.
         summary = {
             name for row in rows[-1:] for name in row.values if name.startswith("train_") or name == "total_flos"

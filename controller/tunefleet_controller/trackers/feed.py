@@ -65,7 +65,7 @@ class Feed:
         if (cursor := self._load(key)) is None:
             params = self._controller.definitions.runs[key].config.flat()
             self._save(key, cursor := _Cursor(handle=self._tracker.start(TrackedRun(key, sweep, run, params))))
-        while rows := self._controller.registry.histories.rows(key, after=cursor.step, most=_BATCH):
+        while rows := self._controller.redis_records.histories.rows(key, after=cursor.step, most=_BATCH):
             self._tracker.log(cursor.handle, rows)
             cursor.step = rows[-1].step
             self._save(key, cursor)

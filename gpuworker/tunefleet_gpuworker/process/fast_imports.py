@@ -4,7 +4,7 @@ import gc
 import importlib
 import sys
 
-from tunefleet_gpuworker.process.python_stack import with_room
+from tunefleet_gpuworker.process.call_frames import with_room
 
 _TRACKERS = ("mlflow", "wandb")
 

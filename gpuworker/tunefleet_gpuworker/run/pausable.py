@@ -6,7 +6,7 @@ from typing import Any
 
 from greenlet import greenlet
 
-from tunefleet_gpuworker.process.python_stack import with_room
+from tunefleet_gpuworker.process.call_frames import with_room
 
 _DEPTH = 80
 

@@ -11,7 +11,7 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from tunefleet_common.errors import InputError
-from tunefleet_gpuworker.state import projectors
+from tunefleet_gpuworker.state import galore_projectors
 from tunefleet_gpuworker.state.training_state import OptimizerAsBuilt, OptimizerState, StateDict
 
 Named = dict[str, torch.nn.Parameter]
@@ -71,7 +71,7 @@ class RunOptimizer:
 
     def capture(self, parameters: Named) -> OptimizerState:
         optimizer = self._optimizer
-        moments = {id(parameter): projectors.to_values(state) for parameter, state in self._states().items()}
+        moments = {id(parameter): galore_projectors.to_values(state) for parameter, state in self._states().items()}
         attributes = _ADALOMO_STATE if type(optimizer).__name__ == "AdaLomo" else ()
         scaler = self._trainer.accelerator.scaler
         return OptimizerState(
@@ -135,7 +135,9 @@ class RunOptimizer:
         updater_of = {id(weight): each for each in self._updaters() for weight in _weights_of(each)}
         for name in [name for name in saved if id(parameters[name]) in updater_of]:  # A clone may train fewer weights.
             optimizer = updater_of[id(parameters[name])]
-            moments = optimizer.state[parameters[name]] = projectors.from_values(saved[name], parameters[name].device)
+            moments = optimizer.state[parameters[name]] = galore_projectors.from_values(
+                saved[name], parameters[name].device
+            )
             for key in moments.keys() & {"state1", "state2"} if getattr(optimizer, "is_paged", False) else ():
                 # A paged optimizer's moments are in CUDA managed memory, which only the optimizer can allocate.
                 is_double = moments[key].shape != parameters[name].shape  # AdEMAMix keeps two averages in one tensor.

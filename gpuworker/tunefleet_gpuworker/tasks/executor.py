@@ -28,8 +28,8 @@ from tunefleet_common.system.capacity import require_room
 from tunefleet_common.system.settings import Settings
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.process import malloc_tuning, native_settings, patch_watch, progress_signal
+from tunefleet_gpuworker.process.call_frames import with_room
 from tunefleet_gpuworker.process.hub_kernels import OtherKernelLoaded
-from tunefleet_gpuworker.process.python_stack import with_room
 from tunefleet_gpuworker.process.user_modules import Imports
 from tunefleet_gpuworker.run import setup_checks
 from tunefleet_gpuworker.run.builder import Builder

@@ -41,14 +41,14 @@ def test_a_handle_stays_with_its_sweep_when_that_is_replaced(api, spec):
 
 def test_a_clone_whose_answer_was_a_503_is_made_once(api, model, monkeypatch):
     submit_rows(api, model, "in doubt").raise_for_status()
-    commit, failures = api.controller.registry.commit, [RedisError("The answer to the commit was lost.")]
+    commit, failures = api.controller.redis_records.commit, [RedisError("The answer to the commit was lost.")]
 
     def commit_without_an_answer(fleet, changes, commands, tasks, added, position):
         commit(fleet, changes, commands, tasks, added, position)
         if added.runs and failures:
             raise failures.pop()
 
-    monkeypatch.setattr(api.controller.registry, "commit", commit_without_an_answer)
+    monkeypatch.setattr(api.controller.redis_records, "commit", commit_without_an_answer)
     assert Api(api.url, TOKEN).clone("in doubt", 1, {}, "fresh").id == 2
     assert (failures, len(states(api, "in doubt"))) == ([], 2)
 
