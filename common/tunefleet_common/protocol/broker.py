@@ -69,6 +69,16 @@ def released_key(worker: str) -> str:
     return f"tunefleet:released:{worker}"
 
 
+def vacate_key(worker: str) -> str:
+    """Exists while an idle worker should free its share of a GPU, for a run that needs the GPU to itself."""
+    return f"tunefleet:vacate:{worker}"
+
+
+def meeting_key(lease: str, topic: str) -> str:
+    """A list in which the lease's holder gets messages from the other ranks of its group."""
+    return f"tunefleet:meeting:{lease}:{topic}"
+
+
 def queue_name(worker: str) -> str:
     return f"tunefleet.{worker}"
 

@@ -35,6 +35,13 @@ class Logged(Message):
     evaluated_step: int | None = None
 
 
+class Part(Message):
+    """One rank's share of a state's file."""
+
+    bytes: int
+    checksum: str
+
+
 class Saved(Message):
     """A run's state in a file: a snapshot in `host`'s shared memory or, with no host, a checkpoint in the store.
 
@@ -47,6 +54,8 @@ class Saved(Message):
     location: str
     bytes: int
     checksum: str
+    parts: list[Part] = []
+    """For a run on several devices, the file's parts by rank. These have the checksums, and `checksum` is empty."""
     logged: Logged = Logged()
     """The metrics to show if the run falls back to this state. The controller fills them in at the commit."""
 
@@ -85,6 +94,8 @@ class Row(Message):
 
 class ChunkSpan(Message):
     worker: str
+    group: list[str] = []
+    """For a run on several devices, the workers' names by rank. `worker` is rank 0."""
     from_step: int
     to_step: int
     first_step_at: float
@@ -97,6 +108,14 @@ class ChunkSpan(Message):
 
 Purpose = Literal["train", "evaluate", "estimate"]
 """What a sweep's runs are for. A run that only evaluates or is only timed ends after one task."""
+
+
+class Member(Message):
+    """One rank of a group: a worker, with a lease of its own."""
+
+    worker: str
+    name: str
+    lease: str
 
 
 class ChunkTask(Message):
@@ -134,9 +153,21 @@ class ChunkTask(Message):
     model: str | None = None
     """The location of the model that a task of `tunefleet evaluate` scores."""
 
+    group: list[Member] = []
+    """For a run on several devices, all the ranks in order. Each gets this task under its own lease."""
+
+    @property
+    def rank(self) -> int:
+        return [member.lease for member in self.group].index(self.lease) if self.group else 0
+
+    @property
+    def leading_lease(self) -> str:
+        """Rank 0's lease, under which the task's files are written and its progress is reported."""
+        return self.group[0].lease if self.group else self.lease
+
     @property
     def log_piece(self) -> str:
-        return f"{self.turn:08}-{self.lease}"
+        return f"{self.turn:08}-{self.leading_lease}"
 
 
 class WorkerInfo(Message):
@@ -146,6 +177,15 @@ class WorkerInfo(Message):
     device: str
     session: str
     """Changes when the worker's supervisor is started anew."""
+    device_id: str = ""
+    """Equal for the workers that share a device as its slots. Empty for a worker of an earlier release."""
+    slots: int = 1
+    """How many workers the device has."""
+    network: str = ""
+    """Equal for the workers of a host that reach each other over loopback, as a group's ranks must.
+
+    Empty for a worker of an earlier release, which can join no group.
+    """
 
 
 class Holdings(Message):
@@ -153,6 +193,12 @@ class Holdings(Message):
 
     live: list[tuple[RunKey, str]] = []
     base: str | None = None
+    group: list[str] = []
+    """The ids of the workers, by rank, with which this worker keeps a process group."""
+    memory: int = 0
+    """The bytes of its GPU that the worker keeps between tasks, without CUDA's context."""
+    parked_memory: int = 0
+    """The part of `memory` that the worker would keep beside another run: its parked runs' own tensors."""
 
 
 class Heartbeat(Message):
@@ -180,6 +226,14 @@ class Leaving(Message):
 class Left(Message):
     type: Literal["left"] = "left"
     worker: str
+
+
+class Vacated(Message):
+    """An idle worker has dropped its runs and models, as `broker.vacate_key` asked."""
+
+    type: Literal["vacated"] = "vacated"
+    worker: str
+    holdings: Holdings = Holdings()
 
 
 class HostAlive(Message):
@@ -243,7 +297,10 @@ class StepsDone(Message):
 
 
 class ChunkDone(Message):
-    """The task is over. `state` is None if the task took no step. `model` is set if the run is at its end."""
+    """The task is over. `state` is None if the task took no step. `model` is set if the run is at its end.
+
+    Of a group only rank 0 sends this, once all ranks are done. It ends the leases of all.
+    """
 
     type: Literal["chunk_done"] = "chunk_done"
     lease: str
@@ -255,6 +312,10 @@ class ChunkDone(Message):
     model: str | None = None
     warnings: list[str] = []
     holdings: Holdings = Holdings()
+    holdings_by_rank: list[Holdings] = []
+    """For a group, what each rank holds. Empty if the ranks gave the task back without starting on it."""
+    peak_memory: int | None = None
+    """The most bytes of a GPU that the run took in this chunk, with its models and without other parked runs."""
 
 
 FailureCause = Literal[
@@ -294,7 +355,7 @@ class SnapshotLost(Message):
 
 JanitorReport = Checkpointed | CheckpointFailed | SnapshotLost
 LeaseReport = Started | Progress | StateSaved | ModelWritten | StepsDone | ChunkDone | ChunkFailed
-Report = Heartbeat | HostAlive | Leaving | Left | JanitorReport | LeaseReport
+Report = Heartbeat | HostAlive | Leaving | Left | Vacated | JanitorReport | LeaseReport
 REPORT: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
 
 

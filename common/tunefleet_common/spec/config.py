@@ -187,6 +187,12 @@ class RunConfig(Strict):
     rewards: list[_Reward] = []
     metrics: Metrics | None = None
     trainer_kwargs: Function | None = None
+    devices_per_run: PositiveInt = 1
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the run's ranks divide the model among them with FSDP2. Under DDP each rank has all of it."""
+        return bool(self.args.get("fsdp"))
 
     @property
     def models(self) -> list[ModelSpec]:
