@@ -8,6 +8,7 @@ from typing import Any, Self
 from pydantic import SecretStr
 
 from tunefleet.fleet.connection import Connection
+from tunefleet.fleet.worker_options import WorkerOptions
 from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.submission import submit_all
 from tunefleet.sweep import Sweep
@@ -17,17 +18,23 @@ from tunefleet_common.system.settings import load_settings
 class Client:
     """Talks to the controller at `url` or TUNEFLEET_URL, or else to the local fleet.
 
-    The first submit starts the local fleet if none is up, with `workers` and `gpus` as for `tunefleet up`. Results can
-    be read while the local fleet is down.
+    The first submit starts the local fleet if none is up, with `workers`, `gpus` and `slots` as for `tunefleet up`.
+    Results can be read while the local fleet is down.
     """
 
     def __init__(
-        self, url: str | None = None, token: str | None = None, *, workers: int | None = None, gpus: str | None = None
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        workers: int | None = None,
+        gpus: str | None = None,
+        slots: int | None = None,
     ) -> None:
         settings = load_settings()
         settings.url = url or settings.url
         settings.token = SecretStr(token) if token else settings.token
-        self._connection = Connection(settings, workers, gpus)
+        self._connection = Connection(settings, WorkerOptions(workers, gpus, slots))
 
     def submit(self, spec: Mapping[str, Any] | str | os.PathLike[str], *, replace: bool = False) -> Sweep:
         """Submits a spec, or the path of a spec file. Once this call returns, the sweep outlives this process.

@@ -44,6 +44,9 @@ Gpus = Annotated[
     str | None,
     typer.Option(metavar="4,5", help="The GPUs to take, or all. By default, those on which nothing computes."),
 ]
+Slots = Annotated[
+    int | None, typer.Option(metavar="N", help="Start N workers on each device, so that small runs share it.")
+]
 Replace = Annotated[bool, typer.Option("--replace", help="Start afresh, and keep a sweep of this name as NAME.1.")]
 RunIds = Annotated[list[int] | None, RunArgument(metavar="RUN", help="The runs' ids. By default, the whole sweep.")]
 Json = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each sweep.")]
@@ -71,6 +74,7 @@ def run(
     overrides: Overrides = None,
     workers: Workers = None,
     gpus: Gpus = None,
+    slots: Slots = None,
     json: Json = False,
     history: History = False,
     replace: Replace = False,
@@ -80,8 +84,10 @@ def run(
     With no fleet up, it starts a local one and ends it afterwards. After a Ctrl-C, the same command resumes.
     """
     from tunefleet.cli import commands
+    from tunefleet.fleet.worker_options import WorkerOptions
 
-    raise typer.Exit(commands.run(specs, overrides or [], workers, gpus, json, history, replace))
+    options = WorkerOptions(workers, gpus, slots)
+    raise typer.Exit(commands.run(specs, overrides or [], options, json, history, replace))
 
 
 @app.command()
@@ -106,12 +112,14 @@ def estimate(
     overrides: Overrides = None,
     workers: Workers = None,
     gpus: Gpus = None,
+    slots: Slots = None,
     json: Json = False,
 ) -> None:
     """Time a few steps of each kind of run, and print step time, peak memory and the sweep's time."""
     from tunefleet.cli import commands
+    from tunefleet.fleet.worker_options import WorkerOptions
 
-    raise typer.Exit(commands.estimate(spec, overrides or [], workers, gpus, json))
+    raise typer.Exit(commands.estimate(spec, overrides or [], WorkerOptions(workers, gpus, slots), json))
 
 
 @app.command()
@@ -243,11 +251,12 @@ def report(sweep: SweepName, to: Annotated[Path, typer.Option(metavar="FILE.html
 
 
 @app.command()
-def up(workers: Workers = None, gpus: Gpus = None) -> None:
+def up(workers: Workers = None, gpus: Gpus = None, slots: Slots = None) -> None:
     """Start a local fleet in the background."""
     from tunefleet.cli import commands
+    from tunefleet.fleet.worker_options import WorkerOptions
 
-    commands.up(workers, gpus)
+    commands.up(WorkerOptions(workers, gpus, slots))
 
 
 @app.command()
@@ -270,11 +279,12 @@ def controller(
 
 
 @app.command()
-def worker(workers: Workers = None, gpus: Gpus = None) -> None:
+def worker(workers: Workers = None, gpus: Gpus = None, slots: Slots = None) -> None:
     """Run this host's workers in the foreground, on TUNEFLEET_REDIS_URL."""
     from tunefleet.cli import commands
+    from tunefleet.fleet.worker_options import WorkerOptions
 
-    commands.worker(workers, gpus)
+    commands.worker(WorkerOptions(workers, gpus, slots))
 
 
 @app.command()

@@ -16,6 +16,7 @@ from tunefleet.display.terminal import notify
 from tunefleet.fleet import local_control
 from tunefleet.fleet.api import Api
 from tunefleet.fleet.connection import Connection
+from tunefleet.fleet.worker_options import WorkerOptions
 from tunefleet.operations import steering
 from tunefleet.operations.estimate import estimate as estimate_spec
 from tunefleet.operations.evaluate import evaluate as evaluate_runs
@@ -37,21 +38,15 @@ _ORDERS = {
 """For each verb: its past tense, and the states of a run or a sweep on which the verb has an effect."""
 
 
-def _connect(workers: int | None = None, gpus: str | None = None) -> Connection:
-    return Connection(load_settings(), workers, gpus)
+def _connect(options: WorkerOptions | None = None) -> Connection:
+    return Connection(load_settings(), options)
 
 
 def run(
-    specs: Sequence[Path],
-    overrides: Sequence[str],
-    workers: int | None,
-    gpus: str | None,
-    json: bool,
-    history: bool,
-    replace: bool,
+    specs: Sequence[Path], overrides: Sequence[str], options: WorkerOptions, json: bool, history: bool, replace: bool
 ) -> int:
     _check_format(json, history)
-    connection, names, references = _connect(workers, gpus), list[str](), list[str]()
+    connection, names, references = _connect(options), list[str](), list[str]()
     try:
         for sweep in submit_all(connection, [load_spec(spec, overrides) for spec in specs], replace):
             names.append(sweep.name)
@@ -154,8 +149,8 @@ def evaluate(name: str, runs: list[int] | None, data: Sequence[Path], json: bool
     return int(any(run.error for run in result.runs))
 
 
-def estimate(spec: Path, overrides: Sequence[str], workers: int | None, gpus: str | None, json: bool) -> int:
-    connection = _connect(workers, gpus)
+def estimate(spec: Path, overrides: Sequence[str], options: WorkerOptions, json: bool) -> int:
+    connection = _connect(options)
     try:
         result = estimate_spec(connection, load_spec(spec, overrides))
     finally:
@@ -221,9 +216,9 @@ def clone(name: str, run: int, overrides: Sequence[str], start: str) -> None:
     print(made.id)
 
 
-def up(workers: int | None, gpus: str | None) -> None:
+def up(options: WorkerOptions) -> None:
     settings = load_settings()
-    record, started = local_control.start(settings, workers, gpus, pages=True)
+    record, started = local_control.start(settings, options, pages=True)
     if not started:
         notify("The local fleet is up already, and keeps its workers. To change them, run `tunefleet down` first.")
     api = Api(record.url, settings.api_token(), local=True)
@@ -250,8 +245,8 @@ def controller(host: str, port: int) -> None:
     _exec_module("tunefleet_controller", host, str(port))
 
 
-def worker(workers: int | None, gpus: str | None) -> None:
-    _exec_module("tunefleet_gpuworker", *local_control.worker_options(workers, gpus))
+def worker(options: WorkerOptions) -> None:
+    _exec_module("tunefleet_gpuworker", *options.flags())
 
 
 def _exec_module(module: str, *arguments: str) -> None:

@@ -8,7 +8,8 @@ from urllib.parse import urlencode
 from tunefleet.display.terminal import notify
 from tunefleet.fleet import local_control
 from tunefleet.fleet.api import Api
-from tunefleet.fleet.local_record import running_fleet
+from tunefleet.fleet.local_record import FleetRecord, running_fleet
+from tunefleet.fleet.worker_options import WorkerOptions
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol import login_tickets
 from tunefleet_common.protocol.views import SweepView
@@ -19,10 +20,10 @@ from tunefleet_common.system.settings import Settings
 
 
 class Connection:
-    def __init__(self, settings: Settings, workers: int | None, gpus: str | None) -> None:
+    def __init__(self, settings: Settings, options: WorkerOptions | None = None) -> None:
         self.settings = settings
         self.started_fleet = False
-        self._workers, self._gpus = workers, gpus
+        self._options = options or WorkerOptions()
         self._api: Api | None = None
         self._pauses: dict[str, str | None] = {}
         self._warned: set[tuple[str, str]] = set()
@@ -44,16 +45,19 @@ class Connection:
         record = running_fleet(self.settings.home)
         return self._api_at(record.url) if record else Archive(store_of(self.settings))
 
-    def controller(self) -> Api:
-        """Returns the controller's API. Starts the local fleet if no URL is set and no fleet is up."""
+    def controller(self, group_size: int = 1) -> Api:
+        """Returns the controller's API. Starts the local fleet if no URL is set and no fleet is up.
+
+        `group_size` is the most devices that one run will need. A new fleet on CPUs gets that many.
+        """
         url, started = self.settings.url, False
         if not url:
-            record, started = local_control.start(self.settings, self._workers, self._gpus, pages=False)
+            record, started = local_control.start(self.settings, self._options, pages=False, group_size=group_size)
             url = record.url
         if started:
             self.started_fleet = True
-            notify(f"Started a local fleet on {_counted(record.devices)}.")
-        elif not self.started_fleet and (self._workers or self._gpus):
+            notify(f"Started a local fleet on {_described(record)}.")
+        elif not self.started_fleet and self._options.flags():
             notify("The fleet is up already, so it keeps the workers that it has.")
         return self._api_at(url)
 
@@ -96,5 +100,7 @@ class Connection:
             self._api = None
 
 
-def _counted(devices: list[str]) -> str:
-    return ", ".join(f"{count} x {device}" if count > 1 else device for device, count in Counter(devices).items())
+def _described(record: FleetRecord) -> str:
+    counts = Counter(record.devices)
+    devices = ", ".join(f"{count} x {device}" if count > 1 else device for device, count in counts.items())
+    return devices if record.slots == 1 else f"{devices}, with {record.slots} slots on each device"

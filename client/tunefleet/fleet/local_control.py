@@ -15,10 +15,11 @@ from filelock import FileLock
 
 from tunefleet.fleet.api import Api
 from tunefleet.fleet.local_record import FleetRecord, daemon_lives, running_fleet
+from tunefleet.fleet.worker_options import WorkerOptions
 from tunefleet_common.errors import FleetError
 from tunefleet_common.protocol.views import WorkerView
 from tunefleet_common.store import store_of
-from tunefleet_common.system.devices import Device, choose_devices, find_gpus
+from tunefleet_common.system.devices import Device
 from tunefleet_common.system.processes import python_module, wait_for_end
 from tunefleet_common.system.settings import Settings
 
@@ -39,20 +40,18 @@ def redis_server() -> str:
     )
 
 
-def worker_options(workers: int | None, gpus: str | None) -> list[str]:
-    return [f"--{name}={value}" for name, value in (("workers", workers), ("gpus", gpus)) if value is not None]
-
-
 def daemon_command(devices: list[Device], pages: bool) -> list[str]:
-    options = worker_options(len(devices), ",".join(device.pin for device in devices) if devices[0].pin else None)
+    gpus = ",".join(device.pin for device in devices) if devices[0].pin else None
+    options = WorkerOptions(len(devices), gpus, devices[0].slots).flags()
     options += [f"--device={device.description}" for device in devices] + ["--pages"] * pages
     return python_module("tunefleet.fleet.local_daemon", *options)
 
 
-def start(settings: Settings, workers: int | None, gpus: str | None, pages: bool) -> tuple[FleetRecord, bool]:
+def start(settings: Settings, options: WorkerOptions, pages: bool, group_size: int = 1) -> tuple[FleetRecord, bool]:
     """Starts the local fleet if it is down, and waits until it accepts sweeps.
 
     Returns the fleet's record, and whether this call started the fleet. `pages` adds MLflow's UI and Flower.
+    `group_size` is the most devices that one run will need.
     """
     store_of(settings).check_format()
     (settings.home / "logs").mkdir(parents=True, exist_ok=True)
@@ -62,7 +61,7 @@ def start(settings: Settings, workers: int | None, gpus: str | None, pages: bool
                 return record, False
             time.sleep(0.05)
         environment = settings.environment()
-        devices = choose_devices(find_gpus(environment), environment, workers, gpus)
+        devices = options.devices(environment, group_size)
         if settings.redis_url is None:
             redis_server()
         return _launch(settings, daemon_command(devices, pages), environment), True

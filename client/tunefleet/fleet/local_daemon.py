@@ -137,6 +137,7 @@ class _Daemon:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", action="append")
+    parser.add_argument("--slots", type=int, default=1)
     parser.add_argument("--pages", action="store_true")
     options, worker_options = parser.parse_known_args()
     settings, stopping = load_settings(), termination_event()
@@ -147,8 +148,8 @@ def main() -> None:
     with ExitStack() as stack:
         daemon = _Daemon(settings, stack, stopping)
         daemon.start_redis()
-        url = daemon.start_services(worker_options, len(options.device))
-        record = FleetRecord(pid=os.getpid(), url=url, devices=options.device)
+        url = daemon.start_services([*worker_options, f"--slots={options.slots}"], len(options.device) * options.slots)
+        record = FleetRecord(pid=os.getpid(), url=url, devices=options.device, slots=options.slots)
         if options.pages:
             record.mlflow_url, record.flower_url = daemon.start_mlflow(), daemon.start_pages("flower", "flower_ui")
         write_atomically(record_path(settings.home), record.model_dump_json().encode())

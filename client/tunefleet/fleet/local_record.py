@@ -15,6 +15,8 @@ class FleetRecord(BaseModel):
     mlflow_url: str | None = None
     flower_url: str | None = None
     devices: list[str]
+    slots: int = 1
+    """How many workers each device has."""
 
 
 def record_path(home: Path) -> Path:

@@ -29,12 +29,12 @@ _KINDS = {
     "NoneType": "null",
 }
 
-_ONE_DEVICE = "a run uses one device"
+_MORE_KINDS = {"fsdp": ["bool", "list"]}
+"""Types that a field takes, though its annotation, which is written for a command line, does not list them."""
+
 _REFUSED = {
-    "fsdp": _ONE_DEVICE,
-    "fsdp_config": _ONE_DEVICE,
-    "deepspeed": _ONE_DEVICE,
-    "parallelism_config": _ONE_DEVICE,
+    "deepspeed": "it shards a model only with FSDP2, which devices_per_run and args.fsdp turn on",
+    "parallelism_config": "it divides only a run's batches among devices, with devices_per_run and perhaps args.fsdp",
     "use_vllm": "it generates with Transformers, on the run's own device",
     "use_transformers_continuous_batching": "what it samples could not be repeated",
     "use_transformers_paged": "what it samples could not be repeated",
@@ -117,7 +117,7 @@ def field_faults(block: str, values: Mapping[str, Any], fields: Mapping[str, Fie
     """What is wrong with the `args` or `lora` of one run."""
     for key, value in values.items():
         if key in fields:
-            problem = _refusal(key, value) or _mismatch(value, fields[key]) or _unusable(key, value)
+            problem = _refusal(key, value) or _mismatch(value, _widened(key, fields[key])) or _unusable(key, value)
         elif block == "args" and key in _REMOVED:
             problem = f"this version of TRL has removed it. {_REMOVED[key]}"
         else:
@@ -132,6 +132,10 @@ def _refusal(key: str, value: Any) -> str | None:
     if key == "dataloader_in_order" and value is False:
         return "the fleet cannot honour this, because the order of batches could not be repeated. Remove it."
     return None
+
+
+def _widened(key: str, field: FieldInfo) -> FieldInfo:
+    return FieldInfo(kinds=[*_MORE_KINDS[key], *field.kinds]) if key in _MORE_KINDS else field
 
 
 def _mismatch(value: Any, field: FieldInfo) -> str | None:

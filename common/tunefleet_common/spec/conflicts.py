@@ -15,6 +15,8 @@ _DEFAULT_GENERATIONS = 8
 def conflicts(config: RunConfig) -> Iterator[Fault]:
     yield from _evaluation(config)
     yield from _trainer(config)
+    if config.is_sharded and config.devices_per_run == 1:
+        yield Fault(("args", "fsdp"), "this needs several devices. Set devices_per_run to 2 or more, or remove it.")
     yield from _model(("model",), config.model)
     if config.reference:
         yield from _model(("reference",), config.reference)

@@ -12,6 +12,9 @@ from tunefleet_common.system.nvidia_driver import CPU_ON_PURPOSE, Gpu, read_driv
 
 log = logging.getLogger(__name__)
 
+MAX_SLOTS = 16
+"""Each worker keeps its own copy of the training libraries and of CUDA's context, which is over a gigabyte."""
+
 _END_OF_LIST = ("-1", "none", "NoDevFiles")
 """The usual ways to hide the remaining devices in CUDA_VISIBLE_DEVICES."""
 
@@ -22,7 +25,10 @@ class Device:
     """The GPU as `--gpus` names it. Empty for a CPU worker."""
     description: str
     threads: int
+    """The CPU threads of each of the device's workers."""
     uuid: str = ""
+    slots: int = 1
+    """How many workers share the device."""
 
     def environment(self, parent: Mapping[str, str]) -> dict[str, str]:
         # CUDA's indices shift when a GPU is lost, so a worker gets its GPU by UUID. Where the driver tells no UUID,
@@ -46,9 +52,11 @@ def find_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
 
 
 def choose_devices(
-    found: list[Gpu], environment: Mapping[str, str], workers: int | None, gpus: str | None
+    found: list[Gpu], environment: Mapping[str, str], workers: int | None, gpus: str | None, slots: int = 1
 ) -> list[Device]:
-    """The GPUs named in `gpus`, or else the idle visible GPUs, or else CPU workers."""
+    """The GPUs named in `gpus`, or else the idle visible GPUs, or else CPU devices. `workers` counts devices."""
+    if not 1 <= slots <= MAX_SLOTS:
+        raise InputError(f"A device cannot have {slots} slots. Ask for 1 to {MAX_SLOTS}.")
     if workers is not None and workers < 1:
         raise InputError(f"{workers} workers would train nothing. Ask for 1 or more.")
     chosen = _choose_gpus(visible_gpus(found, environment), gpus)
@@ -58,14 +66,14 @@ def choose_devices(
     cores = len(os.sched_getaffinity(0))
     count = workers or len(chosen) or min(2, cores)
     given = environment.get("OMP_NUM_THREADS", "")
-    threads = int(given) if given.isdigit() and int(given) else max(1, cores // count)
+    threads = int(given) if given.isdigit() and int(given) else max(1, cores // (count * slots))
     if chosen:
-        return [gpu_device(gpu, threads) for gpu in chosen[:count]]
-    return [Device("", f"CPU ({threads} thread{'s' * (threads > 1)})", threads)] * count
+        return [gpu_device(gpu, threads, slots) for gpu in chosen[:count]]
+    return [Device("", f"CPU ({threads} thread{'s' * (threads > 1)})", threads, slots=slots)] * count
 
 
-def gpu_device(gpu: Gpu, threads: int = 1) -> Device:
-    return Device(gpu.index, f"GPU {gpu.index} ({gpu.name})", threads, gpu.uuid)
+def gpu_device(gpu: Gpu, threads: int = 1, slots: int = 1) -> Device:
+    return Device(gpu.index, f"GPU {gpu.index} ({gpu.name})", threads, gpu.uuid, slots)
 
 
 def visible_gpus(found: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:

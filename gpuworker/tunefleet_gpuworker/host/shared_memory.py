@@ -130,7 +130,7 @@ class Membership:
         # The folder is named after the store, which has one fleet at a time and outlives Redis. So the next fleet finds
         # the folder and cleans it up.
         self.folder = HostFolder(settings.shm_dir / f"tunefleet-{digest(settings.store_url)[:8]}", settings.shm_budget)
-        self._slots: dict[str, Any] = {}
+        self._locks: dict[str, Any] = {}
         self._name = ""
         try:
             self._descriptor = self._hold()
@@ -167,18 +167,25 @@ class Membership:
             self._descriptor = self._hold()
             write_atomically(self.folder.root / "id", self.host.encode())
             self.note_name(self._name)
-            for slot in list(self._slots):
-                self._slots.pop(slot).release()
-                self.take_slot(slot)
+            for name in list(self._locks):
+                self._locks.pop(name).release()
+                self._lock(name)
 
-    def take_slot(self, slot: str) -> bool:
-        """Claims a worker's name on this host, for as long as this process lives."""
-        lock = FileLock(self.folder.root / f"{slot}.lock", thread_local=False)
+    def take_device(self, name: str, slots: int) -> bool:
+        """Claims a device's name on this host, for as long as this process lives. Each worker gets a lock file."""
+        if not self._lock(name):
+            return False
+        for slot in range(1, slots):
+            self._lock(f"{name}-slot{slot}")
+        return True
+
+    def _lock(self, name: str) -> bool:
+        lock = FileLock(self.folder.root / f"{name}.lock", thread_local=False)
         try:
             lock.acquire(timeout=0)
         except Timeout:
             return False
-        self._slots[slot] = lock
+        self._locks[name] = lock
         return True
 
     @property

@@ -1,4 +1,4 @@
-"""A host's supervisor: runs one Celery worker per device and the janitor, and answers the controller's lookups."""
+"""A host's supervisor: runs each device's Celery workers and the janitor, and answers the controller's lookups."""
 
 import argparse
 import itertools
@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from redis import Redis, RedisError
 
@@ -33,6 +34,8 @@ _WRITE_SECONDS = 900
 """How long a leaving worker may take to write its snapshot. A 7B model's state takes minutes to reach the store."""
 _CONTROLLER_SECONDS = 5
 """How long a leaving supervisor waits for a controller, if none is running."""
+_OWN_NETWORK = secrets.token_hex(4)
+"""Stands for a network namespace that the kernel does not tell. One supervisor's workers always share theirs."""
 
 
 def _host_name(redis: Redis, host: str) -> str:
@@ -42,17 +45,41 @@ def _host_name(redis: Redis, host: str) -> str:
     return name if redis.hget(broker.HOST_NAMES, name) == host else f"{name}-{host[:4]}"
 
 
-def _identify(device: Device, membership: Membership, host_name: str) -> WorkerInfo:
-    if device.pin:
-        slot = f"gpu{device.pin}"
-        if not membership.take_slot(slot):
-            raise InputError(f"{device.description} already has a worker. Name the others with --gpus.")
-    else:
-        slot = next(filter(membership.take_slot, (f"cpu{number}" for number in itertools.count())))
-    host, name = membership.host, f"{host_name}.{slot}"
-    return WorkerInfo(
-        id=f"{host}.{slot}", name=name, host=host, device=device.description, session=secrets.token_hex(4)
-    )
+def _network() -> str:
+    """Identifies this process's network namespace. Containers can share a host's memory and not its loopback."""
+    try:
+        return str(Path("/proc/self/ns/net").stat().st_ino)
+    except OSError:
+        return _OWN_NETWORK
+
+
+def _claim(device: Device, membership: Membership) -> str:
+    """Returns the device's name on this host, such as gpu0, which no other supervisor can then take."""
+    take = partial(membership.take_device, slots=device.slots)
+    if not device.pin:
+        return next(filter(take, (f"cpu{number}" for number in itertools.count())))
+    if not take(name := f"gpu{device.pin}"):
+        raise InputError(f"{device.description} already has a worker. Name the others with --gpus.")
+    return name
+
+
+def _identify(device: Device, membership: Membership, host_name: str) -> list[WorkerInfo]:
+    """The device's workers, one for each slot."""
+    host, device_name = membership.host, _claim(device, membership)
+    names = [device_name] if device.slots == 1 else [f"{device_name}-slot{slot}" for slot in range(device.slots)]
+    return [
+        WorkerInfo(
+            id=f"{host}.{name}",
+            name=f"{host_name}.{name}",
+            host=host,
+            device=device.description,
+            session=secrets.token_hex(4),
+            device_id=f"{host}.{device_name}",
+            slots=device.slots,
+            network=_network(),
+        )
+        for name in names
+    ]
 
 
 def _keep_doing(name: str, work: Callable[[], None], until: threading.Event) -> threading.Thread:
@@ -133,8 +160,9 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", type=int)
     parser.add_argument("--gpus")
+    parser.add_argument("--slots", type=int, default=1)
     options, settings, stopping = parser.parse_args(), load_settings(), termination_event()
-    devices = choose_devices(find_gpus(), os.environ, options.workers, options.gpus)
+    devices = choose_devices(find_gpus(), os.environ, options.workers, options.gpus, options.slots)
     if not devices[0].pin:
         log.warning("No GPU is visible, so the workers train on the CPU, which suits only small models")
     redis, store = broker.connect(settings.require_redis_url()), store_of(settings)
@@ -150,10 +178,11 @@ def main() -> None:
     except RedisError as error:
         raise FleetError(f"Cannot reach Redis ({error}). Start it, or correct TUNEFLEET_REDIS_URL.") from None
 
-    workers, children = [_identify(device, membership, host_name) for device in devices], []
+    placed = [(worker, device) for device in devices for worker in _identify(device, membership, host_name)]
+    workers, children = [worker for worker, _ in placed], []
     environment = settings.environment() | {"PYTHONUNBUFFERED": "1"}  # A crash must not swallow the log's end.
-    for worker, device in zip(workers, devices, strict=True):
-        arguments = (worker.model_dump_json(), str(membership.folder.root), str(len(devices)))
+    for worker, device in placed:
+        arguments = (worker.model_dump_json(), str(membership.folder.root), str(len(workers)))
         command = python_module("tunefleet_gpuworker.process.celery_worker", *arguments)
         children.append(Child(worker.name, command, device.environment(environment)))
         log.info("Started %s on %s", worker.name, worker.device)

@@ -147,11 +147,11 @@ def test_check_tries_a_child_on_the_model_that_its_parent_starts_from(new_fleet,
 def test_a_cycle_or_an_unknown_parent_is_refused_before_a_fleet_starts(spec, tmp_path, models, message):
     sources = [load_spec(spec | {"name": name, "model": model}) for name, model in models.items()]
     with pytest.raises(InputError, match=message):
-        next(submit_all(Connection(Settings(home=tmp_path), None, None), sources, replace=False))
+        next(submit_all(Connection(Settings(home=tmp_path)), sources, replace=False))
     assert not (tmp_path / "logs").exists()
 
 
 def test_two_specs_of_one_name_are_refused(spec, tmp_path):
     sources = [load_spec(write_spec(tmp_path, spec, name)) for name in "ab"]
     with pytest.raises(InputError, match=r"a\.yaml and .*b\.yaml are both named"):
-        next(submit_all(Connection(Settings(home=tmp_path), None, None), sources, replace=False))
+        next(submit_all(Connection(Settings(home=tmp_path)), sources, replace=False))
