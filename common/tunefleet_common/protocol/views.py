@@ -82,6 +82,11 @@ class RunView(BaseModel):
     seconds_left: float | None
     """The time on a worker that the run still needs."""
     worker: str | None
+    """The name of the worker that has the run. Of a group, this is rank 0."""
+    devices: int = 1
+    """The run's `devices_per_run`."""
+    workers: list[str] = []
+    """The names of all the workers that have the run, by rank."""
     retries: int
     platforms: list[Platform] = []
     """Each version of torch and kind of device that the run has trained on."""
@@ -267,13 +272,27 @@ class WorkerView(BaseModel):
     run: int | None
     set_aside: str | None = None
     """Why the worker gets no tasks for now."""
+    rank: int | None = None
+    """The worker's rank, from 0, while its run is on several devices."""
+    ranks: int | None = None
+    """The size of the worker's group, while its run is on several devices."""
+    device_id: str = ""
+    """Equal for the workers that share a device as its slots."""
+    slots: int = 1
+    """How many workers the device has."""
+    waits_for: str | None = None
+    """What the worker is kept idle for, such as a group that is forming."""
 
     @property
     def activity(self) -> str:
+        if self.run and self.ranks:
+            return f"{self.sweep}, run {self.run}, rank {self.rank} of {self.ranks}"
         if self.run:
             return f"{self.sweep}, run {self.run}"
         if self.set_aside:
             return f"set aside: {self.set_aside}"
+        if self.pid and self.waits_for:
+            return f"waits for {self.waits_for}"
         return "idle" if self.pid else "starting"
 
 
