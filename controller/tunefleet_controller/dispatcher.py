@@ -76,11 +76,15 @@ class Dispatcher:
             must_write_alone=run.saves.must_write_alone,
             is_evaluated=run.progress.evaluated_step == run.step,
             model=run.model_to_score,
+            group=command.group,
         )
+        label = f"sweep {sweep.name}, run {command.run.run}, {_part(sweep, run, command)}"
+        if task.group:
+            label += f", rank {task.rank} of {len(task.group)}"
         self._celery.send_task(
             broker.CHUNK_TASK,
             args=[task.model_dump_json()],
-            argsrepr=f"sweep {sweep.name}, run {command.run.run}, {_part(sweep, run, command)}",
+            argsrepr=label,
             queue=(queue := broker.queue_name(command.worker)),
             ignore_result=True,
             producer=self._producer,

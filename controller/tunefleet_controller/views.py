@@ -18,8 +18,9 @@ from tunefleet_common.spec import space
 from tunefleet_common.spec.config import params_of
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
+from tunefleet_controller.scheduler import placement
 from tunefleet_controller.scheduler.indexed_records import Fleet
-from tunefleet_controller.scheduler.records import Changes, Pause, Sweep
+from tunefleet_controller.scheduler.records import Changes, Pause, Sweep, Worker
 from tunefleet_controller.scheduler.run_record import Run
 
 
@@ -44,7 +45,55 @@ def _hindrances(fleet: Fleet, sweep: Sweep) -> tuple[str | None, list[str]]:
         return f"No worker can train. {min(aside)}", []
     if pauses and all(pauses):
         return pauses[0], aside
-    return None, [*aside, *(f"One host waits: {each}" for each in pauses if each)]
+    slowed_by = [*aside, *(f"One host waits: {each}" for each in pauses if each)]
+    if not (oversized := fleet.oversized[sweep.id]):
+        return None, slowed_by
+    too_large = _too_large(list(oversized.values()), fleet.largest_group)
+    winding_up = [key.run for key in fleet.winding_up if key.sweep == sweep.id]
+    others = {*fleet.admitted.get(sweep.id, ()), *winding_up} - oversized.keys()
+    if others or fleet.trials_wanted(sweep):
+        return None, [*slowed_by, too_large]
+    return too_large, slowed_by
+
+
+def _too_large(runs: list[Run], largest: int | None) -> str:
+    sizes = " or ".join(map(str, sorted({run.devices for run in runs})))
+    who = f"Run {runs[0].key.run} waits" if len(runs) == 1 else f"{len(runs):,} runs wait"
+    return (
+        f"{who} for {sizes} devices on one host, and the most that a host has in use is {largest}. "
+        "Start a host with more devices, or lower devices_per_run."
+    )
+
+
+def _worker_view(fleet: Fleet, worker: Worker, awaited: RunKey | None) -> WorkerView:
+    lease = worker.lease
+    return WorkerView(
+        name=worker.info.name,
+        device=worker.info.device,
+        pid=worker.pid,
+        sweep=fleet.sweeps[lease.run.sweep].name if lease else None,
+        run=lease.run.run if lease else None,
+        set_aside=worker.set_aside,
+        rank=lease.rank if lease else None,
+        ranks=len(lease.group) if lease and lease.group else None,
+        device_id=worker.info.device_id,
+        slots=worker.info.slots,
+        waits_for=_wait_reason(fleet, fleet.run(awaited)) if awaited else None,
+    )
+
+
+def _wait_reason(fleet: Fleet, run: Run) -> str:
+    need = f"{run.devices} devices" if run.devices > 1 else "room on the device"
+    return f"{need} for {fleet.sweeps[run.key.sweep].name}, run {run.key.run}"
+
+
+def _workers_by_run(fleet: Fleet) -> dict[RunKey, list[str]]:
+    """The names of each leased run's workers, by rank."""
+    return {
+        lease.run: [member.name for member in lease.group] or [worker.info.name]
+        for worker in fleet.holders.values()
+        for lease in worker.leases
+    }
 
 
 def _without_evaluation(values: Values) -> Values:
@@ -62,15 +111,9 @@ class Views:
 
     def fleet(self) -> FleetView:
         with self._controller.reading() as fleet:
+            awaited = placement.awaited_runs(fleet)
             workers = [
-                WorkerView(
-                    name=worker.info.name,
-                    device=worker.info.device,
-                    pid=worker.pid,
-                    sweep=fleet.sweeps[worker.lease.run.sweep].name if worker.lease else None,
-                    run=worker.lease.run.run if worker.lease else None,
-                    set_aside=worker.set_aside,
-                )
+                _worker_view(fleet, worker, awaited.get(worker.info.id))
                 for worker in sorted(fleet.workers.values(), key=lambda worker: worker.info.name)
             ]
             sweeps = [
@@ -116,10 +159,11 @@ class Views:
         if self._baselines.get(sweep.id) != len(sweep.baselines):
             self._baselines[sweep.id] = len(sweep.baselines)
             self._runs[sweep.id].clear()
-        workers = {lease.run: worker.info.name for worker in fleet.holders.values() for lease in worker.leases}
+        workers = _workers_by_run(fleet)
         views = self._runs[sweep.id]
         for run in [runs[number] for number in runs.keys() - views.keys() if runs[number].state != "deleted"]:
-            views[run.key.run] = self._run(sweep, run, self._params[sweep.id][run.key.run - 1], workers.get(run.key))
+            params = self._params[sweep.id][run.key.run - 1]
+            views[run.key.run] = self._run(sweep, run, params, workers.get(run.key, []))
         return [views[number] for number in sorted(views)]
 
     def sweep(self, sweep_id: str) -> SweepView:
@@ -164,7 +208,7 @@ class Views:
         inherited = self._controller.definitions.sweeps[run.sweep].inherited(model)
         return ParentRun(sweep=str(model.sweep), run=inherited.run) if inherited else None
 
-    def _run(self, sweep: Sweep, run: Run, params: space.Tree, worker: str | None) -> RunView:
+    def _run(self, sweep: Sweep, run: Run, params: space.Tree, workers: list[str]) -> RunView:
         assert run.state != "deleted"
         step = run.progress.reported_step if run.leased or run.state == "diverged" else run.step
         steps_left = (run.progress.total_steps or 0) - step
@@ -190,7 +234,9 @@ class Views:
             seconds_left=run.progress.seconds_per_step * steps_left
             if run.progress.seconds_per_step and run.active
             else None,
-            worker=worker,
+            worker=workers[0] if workers else None,
+            devices=run.devices,
+            workers=workers,
             retries=run.failures.retries,
             platforms=run.progress.platforms,
             stopped_by=run.stopped_by,

@@ -36,6 +36,11 @@ class Simulation:
         self.tasks, self.total_steps, self.holdings = {}, {}, {}
         self.writing = {}
         """By worker, the report that will follow once its snapshot is written."""
+        self.peaks = {}
+        """By run, the GPU memory that its chunks report."""
+        self.seconds_per_step = {}
+        """By run, the speed that its chunks report."""
+        self.groups_formed = self.group_chunks = self.group_rebuilds = 0
         self.store_files, self.leases_seen = set(), set()
         self.stored = {"sweeps": {}, "runs": {}, "workers": {}}
         self._numbers = itertools.count(1)
@@ -57,10 +62,10 @@ class Simulation:
         if isinstance(event, m.StepsDone):
             self.tasks = {worker: task for worker, task in self.tasks.items() if task.lease != event.lease}
         for command in commands:
-            self._obey(command, resent=isinstance(event, e.Recovered))
+            self._obey(command, resent=isinstance(event, e.Recovered), is_broken=not isinstance(event, m.ChunkDone))
         return commands
 
-    def _obey(self, command, resent):
+    def _obey(self, command, resent, is_broken):
         match command:
             case e.Dispatch():
                 assert resent or command.lease not in self.leases_seen, "a lease was issued twice"
@@ -68,6 +73,9 @@ class Simulation:
                 self.leases_seen.add(command.lease)
                 self.tasks[command.worker] = command
             case e.Release():
+                for worker, task in self.tasks.items() if is_broken else ():
+                    if task.lease == command.lease and task.group:
+                        self._leave_group(worker, [])
                 self.tasks = {worker: task for worker, task in self.tasks.items() if task.lease != command.lease}
                 self.writing = {worker: done for worker, done in self.writing.items() if done.lease != command.lease}
             case e.RemoveFromStore():
@@ -93,34 +101,59 @@ class Simulation:
             if not sweep.deleted:
                 self.apply(e.Restored(sweep, [run for key, run in stored["runs"].items() if key.sweep == sweep.id]))
 
-    def new_runs(self, sweep, steps, bases=None):
+    def new_runs(self, sweep, steps, bases=None, devices=None, peaks=None):
         first = len(self.fleet.runs.get(sweep, ())) + 1
         runs = [Run(m.RunKey(sweep, first + n), [bases[n] if bases else "base"], "start") for n in range(len(steps))]
         self.total_steps |= {run.key: total for run, total in zip(runs, steps, strict=True)}
+        for n, run in enumerate(runs):
+            run.devices = devices[n % len(devices)] if devices else 1
+            self.peaks[run.key] = peaks[n % len(peaks)] if peaks else None
         return runs
 
-    def submit(self, name, steps, chunks=4, bases=None, **settings):
+    def submit(self, name, steps, chunks=4, bases=None, devices=None, peaks=None, **settings):
+        """`devices` and `peaks` are repeated as often as the runs need."""
         sweep = Sweep(name, name, "owner", chunks, {"eval_loss": "min"}, **settings)
-        self.apply(e.Submitted(sweep, self.new_runs(name, steps, bases)))
+        self.apply(e.Submitted(sweep, self.new_runs(name, steps, bases, devices, peaks)))
         return self
 
     def resubmit(self, name, steps=(), unlisted=(), **settings):
         sweep = dataclasses.replace(self.fleet.sweeps[name], **settings)
         self.apply(e.Resubmitted(name, sweep, self.new_runs(name, steps), set(unlisted)))
 
-    def sample(self):
+    def sample(self, devices=None):
         """Adds what the searches want. True if that was anything."""
         wanted = {id: self.fleet.trials_wanted(sweep) for id, sweep in self.fleet.sweeps.items()}
         for id, count in wanted.items():
             if count:
-                self.apply(e.RunsAdded(id, self.new_runs(id, [8] * count), count))
+                self.apply(e.RunsAdded(id, self.new_runs(id, [8] * count, devices=devices), count))
         return any(wanted.values())
 
-    def join(self, worker, memory=0):
-        info = m.WorkerInfo(id=worker, name=worker, host=worker[0], device="CPU", session=str(next(self._numbers)))
+    def join(self, worker, memory=0, **info):
+        defaults = {"device": "CPU", "network": "loopback", "session": str(next(self._numbers))}
+        info = m.WorkerInfo(id=worker, name=worker, host=worker[0], **defaults | info)
         self.holdings[worker] = m.Holdings()
         self.apply(m.Heartbeat(worker=info, pid=next(self._numbers), memory=memory))
         return self
+
+    def join_host(self, host, devices, memory=0, slots=1):
+        """The workers are named as `a0`, or with slots as `a0.0` and `a0.1`."""
+        for device in range(devices):
+            for slot in range(slots):
+                name = f"{host}{device}.{slot}" if slots > 1 else f"{host}{device}"
+                self.join(name, memory, device="GPU" if memory else "CPU", device_id=f"{host}{device}", slots=slots)
+        return self
+
+    def ranks(self, worker):
+        """The workers of the task that `worker` has, by rank."""
+        return [member.worker for member in self.tasks[worker].group] or [worker]
+
+    def vacate(self):
+        """Each worker that is asked to vacate does. Returns their names."""
+        asked = sorted(self.fleet.vacating)
+        for worker in asked:
+            self.holdings[worker] = m.Holdings()
+            self.apply(m.Vacated(worker=worker))
+        return asked
 
     def replace_child(self, worker):
         self.holdings[worker] = m.Holdings()
@@ -139,7 +172,9 @@ class Simulation:
         return self.apply(e.Tick())
 
     def start(self, worker):
-        self.apply(m.Started(lease=self.tasks[worker].lease))
+        """All the ranks of the worker's task start."""
+        for rank in self.ranks(worker):
+            self.apply(m.Started(lease=self.tasks[rank].lease))
 
     def fail(self, worker, cause):
         self.start(worker)
@@ -152,11 +187,13 @@ class Simulation:
                 self.store_files.add(done.state.id)
             self.apply(done)
 
-    def finish_chunk(self, worker, at_most=None, spill=False, loss=None, in_background=False):
-        """A step takes a second. Returns the report that ended the task, or that will after `finish_writing`."""
+    def finish_chunk(self, worker, at_most=None, spill=False, loss=None, in_background=False, step_seconds=1):
+        """Returns the report that ended the task, or that will after `finish_writing`. Any rank stands for a group."""
         self.start(worker)
-        self.finish_writing(worker)
-        task = self.tasks[worker]
+        ranks = self.ranks(worker)
+        for rank in ranks:
+            self.finish_writing(rank)
+        task = self.tasks[worker := ranks[0]]
         if task.only_model:
             self.apply(m.ModelWritten(lease=task.lease, step=task.state.step, location=f"model of {task.run}"))
             step, total = task.state.step, self.total_steps[task.run]
@@ -173,24 +210,61 @@ class Simulation:
         step = min(total, chunking.chunk_end(start, total, self.fleet.sweeps[task.run.sweep].chunks))
         rungs = [rung_step(share, total) for share in self.fleet.sweeps[task.run.sweep].rungs]
         step = min(step, start + (at_most or total), *(rung for rung in rungs if rung > start))
-        self.now += step - start
+        self.now += (step - start) * step_seconds
         rows = [
             m.Row(step=step, at=self.now, values={"eval_loss": self.loss(task.run.run, step) if loss is None else loss})
         ]
-        self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows))
+        speed = self.seconds_per_step.get(task.run)
+        self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows, seconds_per_step=speed))
         id = f"{task.run}/{task.lease}-{step}"
         state = m.Saved(id=id, step=step, host=None if spill else worker[0], location=id, bytes=1, checksum="")
-        held = [entry for entry in self.holdings[worker].live if entry[0] not in (task.run, *task.evict)]
-        live = [*held, *[(task.run, id)] * (step < total)][-self.live :] if self.live else []
-        self.holdings[worker] = m.Holdings(live=live, base=self.fleet.run(task.run).models[0])
+        if task.group:
+            self._meet(task, ranks)
+        for rank in ranks:
+            self._park(self.tasks[rank], id if step < total else None)
         model = f"model of {task.run}" if step == total else None
-        done = m.ChunkDone(lease=task.lease, state=state, model=model, holdings=self.holdings[worker])
+        done = m.ChunkDone(
+            lease=task.lease,
+            state=state,
+            model=model,
+            holdings=self.holdings[worker],
+            holdings_by_rank=[self.holdings[member.worker] for member in task.group],
+            peak_memory=self.peaks[task.run] if self.fleet.workers[worker].memory else None,
+        )
         self.writing[worker] = done
-        if in_background:
+        if in_background and not task.group:
             self.apply(m.StepsDone(lease=task.lease, step=step, state_id=id, holdings=done.holdings))
         else:
             self.finish_writing(worker)
         return done
+
+    def _meet(self, task, ranks):
+        """The ranks keep their process group, or form a new group and discard the runs of their old groups."""
+        self.group_chunks += 1
+        if any(self.holdings[rank].group != ranks for rank in ranks):
+            self.groups_formed += 1
+            for rank in ranks:
+                self._leave_group(rank, ranks)
+        self.group_rebuilds += bool(task.state) and (task.run, task.state.id) not in self.holdings[ranks[0]].live
+
+    def _leave_group(self, worker, new_group):
+        live = [(key, id) for key, id in self.holdings[worker].live if self.fleet.run(key).devices == 1]
+        self.holdings[worker] = self.holdings[worker].model_copy(update={"live": live, "group": new_group})
+
+    def _park(self, task, state_id):
+        """A run's base takes half of its peak, and a parked run a twentieth."""
+        before = self.holdings[task.worker]
+        held = [entry for entry in before.live if entry[0] not in (task.run, *task.evict)]
+        live = [*held, *[(task.run, state_id)] * bool(state_id)][-self.live :] if self.live else []
+        parked = sum(self.peaks[key] or 0 for key, _ in live) // 20
+        has_gpu = bool(self.fleet.workers[task.worker].memory)
+        self.holdings[task.worker] = m.Holdings(
+            live=live,
+            base=self.fleet.run(task.run).models[0],
+            group=before.group,
+            memory=(parked + (self.peaks[task.run] or 0) // 2) * has_gpu,
+            parked_memory=parked * has_gpu,
+        )
 
     def copy(self, run):
         """The report of a janitor that has copied the run's snapshot."""

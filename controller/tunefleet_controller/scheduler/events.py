@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tunefleet_common.protocol.messages import ChunkSpan, Report, Row, RunKey, Saved, Values
+from tunefleet_common.protocol.messages import ChunkSpan, Member, Report, Row, RunKey, Saved, Values
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 
@@ -119,6 +119,8 @@ class Dispatch:
     baseline: Values | None
     evict: list[RunKey]
     unsaved_state: str | None = None
+    group: list[Member] = field(default_factory=list)
+    """For a run on several devices, all the ranks in order. Each rank gets a `Dispatch` of its own."""
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tunefleet_common.protocol.messages import FailureCause
-from tunefleet_controller.scheduler import health, lifecycle, placement, saves
+from tunefleet_controller.scheduler import eligibility, health, lifecycle, saves
 from tunefleet_controller.scheduler.events import Command
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Lease, Pause, Worker
 from tunefleet_controller.scheduler.run_queue import Needs
 from tunefleet_controller.scheduler.run_record import Run
+from tunefleet_controller.scheduler.topology import in_large_pools
 
 MAX_FAILURES_WITHOUT_PROGRESS = 50
 """The most failures, of all causes together, that a run may have without passing its furthest step."""
@@ -61,8 +62,9 @@ def on_failure(
     outcome = OUTCOMES[cause]
     run, only_model = fleet.run(lease.run), lease.only_model
     host = worker.info.host
-    others = [each for each in fleet.workers.values() if not each.set_aside]
+    others = in_large_pools([each for each in fleet.workers.values() if not each.set_aside], run.devices)
     larger = [each for each in others if each.memory > worker.memory] if outcome.larger_helps else []
+    larger = in_large_pools(larger, run.devices)
     if outcome.action == "pause":
         pauses = fleet.sweeps[run.key.sweep].pauses
         pauses.setdefault(host, Pause()).begin(message, now, 1, _LONGEST_PAUSE)
@@ -71,6 +73,10 @@ def on_failure(
         if is_trapped and any(other.info.host not in pauses for other in others):
             # The host cannot copy the snapshot to the store, so another host resumes from the checkpoint.
             run.saves.snapshot = None
+    elif cause == "memory" and lease.had_company:
+        # The other slots may have taken the memory, so this counts against neither the run nor the worker.
+        run.failures.needs_whole_gpu = True
+        run.failures.retries += 1
     elif larger and run.failures.needs_whole_gpu:
         run.failures.outgrown_memory = worker.memory
         run.failures.since_commit = {}
@@ -82,7 +88,7 @@ def on_failure(
         _retry(run, cause, message, only_model)
         if outcome.action == "retry" and not larger:
             health.note_failure(fleet, worker, run, message)
-            able = placement.able_workers(fleet, Needs.of(run))
+            able = eligibility.able_workers(fleet, Needs.of(run))
             run.saves.is_moving |= run.needs_sound_worker and all(each.info.host != host for each in able)
     else:
         _give_up(run, message, only_model, bad_input=cause == "input")

@@ -22,13 +22,14 @@ def clear(fleet: Fleet, worker: Worker) -> None:
     fleet.touch_worker(worker)
 
 
-def note_success(fleet: Fleet, worker: Worker, run: Run, now: float, shortest_pause: float) -> None:
-    """Clears the worker's failures, and sets aside any worker that keeps failing and has failed this run.
+def note_success(fleet: Fleet, workers: list[Worker], run: Run, now: float, shortest_pause: float) -> None:
+    """Clears the failures of the run's workers, and sets aside any worker that keeps failing and has failed this run.
 
     Call this before committing the run's new state, because the commit resets the run's failures.
     """
-    if worker.failures:
-        clear(fleet, worker)
+    for worker in workers:
+        if worker.failures:
+            clear(fleet, worker)
     for other in fleet.workers.values() if run.failures.since_commit else ():
         if run.key in other.failed_runs and other.failures >= FAILURES_TO_SET_ASIDE:
             _set_aside(fleet, other, now, shortest_pause)

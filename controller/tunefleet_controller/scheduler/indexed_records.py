@@ -8,6 +8,7 @@ from tunefleet_common.protocol.views import SweepState
 from tunefleet_controller.scheduler.records import Changes, Sweep, Worker
 from tunefleet_controller.scheduler.run_queue import RunQueue
 from tunefleet_controller.scheduler.run_record import Run
+from tunefleet_controller.scheduler.topology import Pool, Topology
 
 
 class Fleet:
@@ -25,8 +26,17 @@ class Fleet:
         self.workers = {worker.info.id: worker for worker in workers}
         self.holders = {lease.id: worker for worker in self.workers.values() for lease in worker.leases}
         self.free = {id: worker for id, worker in self.workers.items() if worker.free}
+        self.vacating = {id for id, worker in self.workers.items() if worker.vacating_since is not None}
+        self.topology = Topology(self.workers.values())
+        self.largest_group: int | None = None
+        """The most devices that any host can give one run. None until the hosts' workers have had time to report."""
+        self.reservations: dict[RunKey, Pool] = {}
+        """The runs that have left their queue and wait for devices, oldest first. A restart makes them anew."""
         self.queues: defaultdict[str, RunQueue] = defaultdict(RunQueue)
-        self.running: defaultdict[str, set[int]] = defaultdict(set)
+        self.running: defaultdict[str, dict[int, float]] = defaultdict(dict)
+        """For each sweep, how many devices each run has or has reserved."""
+        self.oversized: defaultdict[str, dict[int, Run]] = defaultdict(dict)
+        """The runs with work left that need more devices than any host has."""
         self.held: defaultdict[str, set[int]] = defaultdict(set)
         self.runs: dict[str, dict[int, Run]] = {sweep: {} for sweep in self.sweeps}
         self.admitted: dict[str, dict[int, Run]] = {}
@@ -41,6 +51,10 @@ class Fleet:
         self.unsettled: dict[RunKey, Run] = {}
         """Runs whose changes the scheduler has yet to follow up."""
         self._queued: dict[str, dict[int, Run]] = {}
+        self._stalled: defaultdict[str, set[int]] = defaultdict(set)
+        """The oversized runs that had been admitted. They give up their room to other runs."""
+        self._group_runs: dict[RunKey, Run] = {}
+        """The runs on several devices that have work left."""
         self.changes = Changes()
         ordered = sorted(runs, key=lambda run: (not run.leased, run.progress.total_steps is None, run.key))
         for run in ordered:
@@ -74,6 +88,25 @@ class Fleet:
             self.free[id] = worker
         else:
             self.free.pop(id, None)
+        if id in self.workers and worker.vacating_since is not None:
+            self.vacating.add(id)
+        else:
+            self.vacating.discard(id)
+        if self.topology.infos.get(id) is not (worker.info if id in self.workers else None):
+            self.topology = Topology(self.workers.values())
+
+    def set_largest_group(self, devices: int) -> None:
+        self.largest_group = devices
+        for key, run in sorted(self._group_runs.items()):
+            if self.is_oversized(run) != (key.run in self.oversized[key.sweep]):
+                self.touch(run)
+
+    def is_oversized(self, run: Run) -> bool:
+        """Whether no host can hold the run."""
+        return self.largest_group is not None and run.devices > self.largest_group
+
+    def devices_in_use(self, sweep: str) -> float:
+        return round(sum(self.running[sweep].values()), 6)
 
     def index(self, run: Run) -> None:
         sweep, number = run.key
@@ -91,6 +124,8 @@ class Fleet:
             else:
                 runs.pop(run.key, None)
         self._note_models(run)
+        if run.devices > 1:
+            self._index_group_run(run)
 
         admitted, queued = self.admitted.setdefault(sweep, {}), self._queued.setdefault(sweep, {})
         if not run.active:
@@ -98,6 +133,8 @@ class Fleet:
             queued.pop(number, None)
         elif run.pruning.is_exempt or run.leased:
             admitted[number] = queued.pop(number, run)
+        elif self.is_oversized(run):
+            queued.pop(number, None)
         elif number not in admitted:
             queued[number] = run
         self._update_queue(run, number in admitted)
@@ -110,13 +147,34 @@ class Fleet:
         if not admitted:
             del self.admitted[sweep]
 
+    def _index_group_run(self, run: Run) -> None:
+        sweep, number = run.key
+        self.oversized[sweep].pop(number, None)
+        if not run.has_work:
+            self._group_runs.pop(run.key, None)
+            return
+        self._group_runs[run.key] = run
+        if self.is_oversized(run):
+            self.oversized[sweep][number] = run
+
     def _update_queue(self, run: Run, admitted: bool) -> None:
         sweep, number = run.key
-        is_on_device = run.leased and not run.saves.writing
-        for numbers, belongs in ((self.running[sweep], is_on_device), (self.held[sweep], run.pruning.is_held)):
+        is_stalled = self.is_oversized(run) and not run.pruning.is_held
+        for numbers, belongs in ((self._stalled[sweep], is_stalled), (self.held[sweep], run.pruning.is_held)):
             (numbers.add if admitted and belongs else numbers.discard)(number)
         is_ready = not run.leased or self.sweeps[sweep].may_go_on_unsaved(run)
-        if admitted and is_ready and not (run.pruning.is_held or run.awaits_parent):
+        wants_turn = admitted and is_ready and not (run.pruning.is_held or run.awaits_parent)
+        if run.leased or not (wants_turn or run.needs_model):
+            self.reservations.pop(run.key, None)
+
+        is_reserved = run.key in self.reservations
+        if admitted and is_reserved:
+            self.running[sweep][number] = run.devices
+        elif admitted and run.leased and not run.saves.writing:
+            self.running[sweep][number] = run.device_share
+        else:
+            self.running[sweep].pop(number, None)
+        if wants_turn and not is_reserved:
             self.queues[sweep].put(run, self.sweeps[sweep].progress(run))
         else:
             self.queues[sweep].remove(number)
@@ -127,8 +185,11 @@ class Fleet:
         If all admitted runs are held at a rung there is always room, since they may be waiting for a run that has not
         been admitted.
         """
-        admitted = self.admitted.get(sweep, {})
-        return len(admitted) < self.sweeps[sweep].concurrent or len(self.held[sweep]) == len(admitted)
+        in_progress = self._count_in_progress(sweep)
+        return in_progress < self.sweeps[sweep].concurrent or len(self.held[sweep]) == in_progress
+
+    def _count_in_progress(self, sweep: str) -> int:
+        return len(self.admitted.get(sweep, ())) - len(self._stalled[sweep])
 
     def _note_models(self, run: Run) -> None:
         for model in run.models:
@@ -143,14 +204,17 @@ class Fleet:
         """How many runs a sampler should add now."""
         if sweep.stopped or not self._has_room(sweep.id):
             return 0
-        return min(sweep.trials_left, max(1, sweep.concurrent - len(self.admitted.get(sweep.id, {}))))
+        if sweep.concurrent <= len(self.oversized[sweep.id]) == len(self.runs[sweep.id]):
+            return 0  # No host can hold any run that the search has drawn, so more draws would only wait too.
+        return min(sweep.trials_left, max(1, sweep.concurrent - self._count_in_progress(sweep.id)))
 
     def sweep_state(self, sweep_id: str) -> SweepState:
         sweep = self.sweeps[sweep_id]
         winding_up = [run for run in self.winding_up.values() if run.key.sweep == sweep_id]
         if any(lease.run.sweep == sweep_id for worker in self.holders.values() for lease in worker.leases):
             return "running"
-        if winding_up or sweep_id in self.admitted or (sweep.trials_left and not sweep.stopped):
+        has_runs_left = winding_up or sweep_id in self.admitted or self.oversized[sweep_id]
+        if has_runs_left or (sweep.trials_left and not sweep.stopped):
             return "waiting"
         return "stopped" if sweep.stopped else "finished"
 

@@ -1,110 +1,159 @@
-"""Chooses which run goes to which worker, and which run moves to another host."""
+"""Chooses which run goes to which workers next, or which run the workers must wait for."""
 
-import itertools
-from collections.abc import Iterator
+from typing import NamedTuple
 
 from tunefleet_common.protocol.messages import RunKey
+from tunefleet_controller.scheduler import options, reservations
 from tunefleet_controller.scheduler.indexed_records import Fleet
+from tunefleet_controller.scheduler.options import Option
 from tunefleet_controller.scheduler.records import Worker
-from tunefleet_controller.scheduler.run_queue import Needs
 from tunefleet_controller.scheduler.run_record import Run
+from tunefleet_controller.scheduler.topology import Pool
 
 
-def able_workers(fleet: Fleet, needs: Needs) -> list[Worker]:
-    """The workers, busy or not and on any host, that a run with these needs may go to."""
-    workers = [worker for worker in fleet.workers.values() if worker.usable]
-    if needs.outgrown is not None:
-        largest = max((worker.memory for worker in workers), default=0)
-        # Once the larger GPUs have left, the largest remaining GPU may try again.
-        workers = [worker for worker in workers if worker.memory > needs.outgrown or worker.memory == largest]
-    if needs.sound_worker:
-        workers = [worker for worker in workers if not worker.failures] or workers
-    return workers
+class Start(NamedTuple):
+    run: Run
+    workers: list[Worker]
+    """By rank."""
+    passed_over: list[Run]
+    """The runs that had as good a claim, and let this run go first because that keeps more devices busy."""
 
 
-def _fits(fleet: Fleet, worker: Worker, needs: Needs) -> bool:
-    if needs.outgrown is None and not needs.sound_worker:
-        return True
-    return any(each is worker for each in able_workers(fleet, needs))
+class Reserve(NamedTuple):
+    run: Run
+    pool: Pool
 
 
-def _can_take(fleet: Fleet, worker: Worker, needs: Needs) -> bool:
-    if needs.worker:
-        return needs.worker == worker.info.id
-    return needs.host in (None, worker.info.host) and _fits(fleet, worker, needs)
+def next_placement(fleet: Fleet) -> Start | Reserve | None:
+    """What to do with the free workers next, or None if nothing can be done with them.
 
-
-def _free_for(fleet: Fleet, sweep: str) -> list[Worker]:
-    return [worker for worker in fleet.free.values() if not fleet.sweeps[sweep].is_paused_on(worker.info.host)]
-
-
-def _by_share(fleet: Fleet) -> list[str]:
-    """The sweeps with queued runs, in fair-share order: fewest workers first, then least time served."""
-    waiting = (sweep for sweep in fleet.admitted if fleet.queues[sweep].places)
-    return sorted(waiting, key=lambda sweep: (len(fleet.running[sweep]), fleet.sweeps[sweep].seconds_served, sweep))
-
-
-def live_runs(fleet: Fleet, worker: Worker) -> set[RunKey]:
-    """The runs that the worker could continue straight from its memory."""
-    return {
-        key
-        for key, state_id in worker.holdings.live
-        if (run := fleet.find(key)) and run.has_work and _latest_state_id(run) == state_id
-    }
-
-
-def _latest_state_id(run: Run) -> str | None:
-    if run.saves.writing:
-        return run.saves.writing.state_id
-    return run.saved.id if run.saved else None
-
-
-def next_placement(fleet: Fleet) -> tuple[Worker, Run] | None:
-    """The next run to start and its worker, or None if no free worker has anything to do.
-
-    Within a sweep, the run with the least progress goes first. Ties go to a run that the worker holds live, then to
-    a run on the worker's loaded base model, then to the lowest id. A run stays on the host that has its snapshot.
+    Runs that have ended and need their model come first, then runs with a reservation, then the sweeps' queues.
     """
     if not fleet.free:
         return None
-    # Ended runs come first: a user may be waiting to export them, and writing a model takes little time.
-    for run in fleet.winding_up.values():
-        needs = Needs.of(run)._replace(host=None) if run.checkpointed else Needs.of(run)
-        if not run.leased and (able := [w for w in _free_for(fleet, run.key.sweep) if _can_take(fleet, w, needs)]):
-            return max(able, key=lambda worker: run.key in live_runs(fleet, worker)), run
-    # A run that is marked as moving stays after all if its own host has nothing else to do.
-    for moving, sweep in itertools.product((False, True), _by_share(fleet)):
-        options = (option for worker in _free_for(fleet, sweep) for option in _options(fleet, sweep, worker, moving))
-        if best := min(options, default=None):
-            *_, number, worker_id = best
-            return fleet.workers[worker_id], fleet.runs[sweep][number]
-    return None
+    # A user may be waiting to export an ended run, and writing a model takes so little time that no device is spared.
+    unwritten = [run for run in fleet.winding_up.values() if not run.leased]
+    for run in unwritten:
+        if start := _start_at_once(fleet, run, fleet.free):
+            return start
+    free = dict(fleet.free)
+    for run, devices in reservations.held_devices(fleet):
+        if start := _start_at_once(fleet, run, free):
+            return start
+        for worker in reservations.all_slots(fleet, devices):
+            free.pop(worker.info.id, None)
+    for run in unwritten:
+        if run.key not in fleet.reservations and (waits := options.of_run(fleet, run, free.values())):
+            return Reserve(run, _best(waits).pool)
+    return _from_queues(fleet, list(free.values())) or _stay_after_all(fleet, list(free.values()))
 
 
-def _options(fleet: Fleet, sweep: str, worker: Worker, moving: bool) -> Iterator[tuple[float, bool, bool, int, str]]:
-    """The worker's candidate runs, each as a sort key. The lowest key is the best."""
-    queue = fleet.queues[sweep]
-    live = {key.run for key in live_runs(fleet, worker) if key.sweep == sweep and key.run in queue.places}
-    for needs, (progress, number) in (*queue.heads(), *(queue.places[number] for number in live)):
-        if needs.moving == moving and _can_take(fleet, worker, needs):
-            yield progress, number not in live, needs.base != worker.holdings.base, number, worker.info.id
+def by_share(fleet: Fleet) -> list[str]:
+    """The sweeps with queued runs, in fair-share order: fewest devices first, then least time served."""
+    waiting = [sweep for sweep in fleet.admitted if fleet.queues[sweep].places]
+    if len(waiting) > 1:
+        waiting.sort(key=lambda sweep: (fleet.devices_in_use(sweep), fleet.sweeps[sweep].seconds_served, sweep))
+    return waiting
 
 
-def next_move(fleet: Fleet) -> Run | None:
-    """A run to move off its host because another host's worker idles. Call when nothing more can be placed.
+def _best(choices: list[Option]) -> Option:
+    return min(choices, key=lambda option: option.cost)
 
-    A moving run must wait for its checkpoint, so the choice is the run that its own host would reach last.
+
+def _start_at_once(fleet: Fleet, run: Run, free: dict[str, Worker]) -> Start | None:
+    ready = [option for option in options.of_run(fleet, run, free.values()) if not option.cost.must_wait]
+    return Start(run, _best(ready).workers, []) if ready else None
+
+
+def _from_queues(fleet: Fleet, free: list[Worker]) -> Start | Reserve | None:
+    """Starts the best run that can start, unless that would take a host's workers from a run that is ahead of it.
+
+    A run gets a reservation only then. While no other run wants the workers, it waits in its queue as any run does.
     """
-    sweeps = _by_share(fleet) if fleet.free else []
-    for sweep in sweeps:
-        idle = _free_for(fleet, sweep)
-        on_their_way = sum(fleet.queues[each].count_moving() for each in sweeps)
-        places = [
-            place
-            for needs, place in fleet.queues[sweep].tails()
-            if not (needs.worker or fleet.runs[sweep][place[1]].saves.is_moving)
-            and sum(_fits(fleet, worker, needs) for worker in idle) > on_their_way
-        ]
-        if places:
-            return fleet.runs[sweep][max(places)[1]]
+    waiting: list[Option] = []
+    own_sweeps_turn: Option | None = None
+    for sweep in by_share(fleet) if free else ():
+        choices = options.in_queue(fleet, sweep, free, moving=False)
+        ready = [option for option in choices if not option.cost.must_wait]
+        best = _best(ready) if ready else None
+        ahead = _waiting_ahead(choices, best)
+        waiting += ahead
+        if best is None:
+            continue
+        if overtaken := _on_same_host(ahead, best):
+            # The sweep may not run `best`. Whether it may make workers wait depends on the sweeps that follow.
+            own_sweeps_turn = own_sweeps_turn or overtaken[0]
+            continue
+        overtaken = _on_same_host(waiting, best)
+        for option in overtaken:
+            if _is_owed_a_turn(fleet, option, rival=sweep):
+                return Reserve(option.run, option.pool)
+        passed_over = {option.run.key: option.run for option in (*overtaken, *_lost_ties(choices, best))}
+        return Start(best.run, best.workers, list(passed_over.values()))
+    first = own_sweeps_turn or next((option for option in waiting if option.needs_only_vacating), None)
+    return Reserve(first.run, first.pool) if first else None
+
+
+def _waiting_ahead(choices: list[Option], best: Option | None) -> list[Option]:
+    """The options, best first, of the runs that would go before `best` if they could start."""
+    ahead = [option for option in choices if option.cost.must_wait and (best is None or option.cost < best.cost)]
+    return sorted(ahead, key=lambda option: option.cost)
+
+
+def _on_same_host(choices: list[Option], other: Option) -> list[Option]:
+    return [option for option in choices if option.pool.host == other.pool.host]
+
+
+def _lost_ties(choices: list[Option], best: Option) -> list[Option]:
+    """The options that lose to `best` for their size alone, and not for their progress."""
+    return [
+        option
+        for option in choices
+        if option.cost.must_wait or option.run.devices != best.run.devices
+        if option.cost.progress == best.cost.progress and option.run is not best.run
+    ]
+
+
+def _is_owed_a_turn(fleet: Fleet, option: Option, rival: str) -> bool:
+    """Whether workers should idle for the option's run, although the rival sweep has a run that could start.
+
+    Gathering devices wastes their time, so a sweep may do so only once it is behind the rival by a chunk of the run.
+    """
+    run, sweep = option.run, fleet.sweeps[option.run.key.sweep]
+    if option.needs_only_vacating or options.is_overdue(fleet, run):
+        return True
+    return sweep.seconds_served + run.devices * sweep.chunk_seconds(run) <= fleet.sweeps[rival].seconds_served
+
+
+def _stay_after_all(fleet: Fleet, free: list[Worker]) -> Start | None:
+    """Starts a run that is marked as moving on its own host, which has nothing else to do."""
+    for sweep in by_share(fleet) if free else ():
+        if ready := [each for each in options.in_queue(fleet, sweep, free, moving=True) if not each.cost.must_wait]:
+            best = _best(ready)
+            return Start(best.run, best.workers, [])
     return None
+
+
+def unreserved_workers(fleet: Fleet) -> list[Worker]:
+    """The free workers whose devices no reservation holds."""
+    held = _held_for(fleet)
+    return [worker for id, worker in fleet.free.items() if id not in held]
+
+
+def _held_for(fleet: Fleet) -> dict[str, RunKey]:
+    return {
+        worker.info.id: run.key
+        for run, devices in reservations.held_devices(fleet)
+        for worker in reservations.all_slots(fleet, devices)
+    }
+
+
+def awaited_runs(fleet: Fleet) -> dict[str, RunKey]:
+    """By the id of an idle worker, the run that will have its device once other tasks have ended. For the views."""
+    awaited, free = _held_for(fleet), unreserved_workers(fleet)
+    for sweep in by_share(fleet) if free else ():
+        for option in _waiting_ahead(options.in_queue(fleet, sweep, free, moving=False), best=None):
+            if option.run.key not in awaited.values():
+                for worker in option.workers:
+                    awaited.setdefault(worker.info.id, option.run.key)
+    return {id: key for id, key in awaited.items() if id in fleet.free}

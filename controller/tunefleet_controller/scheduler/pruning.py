@@ -59,7 +59,7 @@ def note_score(sweep: Sweep, run: Run, step: int, score: float | None) -> None:
 def review(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
     """Holds each run that has reached a rung, and judges the run once the rest of its cohort has arrived or ended."""
     numbers = {run.key.run for run in changed if run.pruning.is_held or _rung_reached(sweep, run) is not None}
-    has_left_cohort = any(run.pruning.is_exempt or not run.active for run in changed)
+    has_left_cohort = any(run.pruning.is_exempt or not run.active or fleet.is_oversized(run) for run in changed)
     if numbers or has_left_cohort:  # The held runs may have been waiting for the changed runs.
         numbers |= fleet.held[sweep.id]
     bars: dict[tuple[int, float], tuple[float | None, int] | None] = {}
@@ -95,6 +95,11 @@ def _rung_reached(sweep: Sweep, run: Run) -> float | None:
     return next((rung for rung in reached if rung > run.pruning.cleared_rung), None)
 
 
+def _is_before(sweep: Sweep, run: Run, rung: float) -> bool:
+    """Whether the run has yet to arrive at the rung."""
+    return run.active and run.pruning.cleared_rung < rung and _rung_reached(sweep, run) != rung
+
+
 def _bar(fleet: Fleet, sweep: Sweep, cohort: int, rung: float) -> tuple[float | None, int] | None:
     """The score and run id that a run must match to pass the rung, or None while the cohort has yet to arrive.
 
@@ -106,7 +111,9 @@ def _bar(fleet: Fleet, sweep: Sweep, cohort: int, rung: float) -> tuple[float | 
         if cohort == sweep.cohort and len(members) < sweep.concurrent and sweep.trials_left and not sweep.stopped:
             return None
         rivals = [run for run in members if not run.pruning.is_exempt and (run.active or run.state == "completed")]
-        if any(run.active and run.pruning.cleared_rung < rung and _rung_reached(sweep, run) != rung for run in rivals):
+        # A run that no host can hold is not waited for. It is judged by this threshold if it ever arrives.
+        rivals = [run for run in rivals if not (fleet.is_oversized(run) and _is_before(sweep, run, rung))]
+        if any(_is_before(sweep, run, rung) for run in rivals):
             return None
         direction = sweep.objective[sweep.metric]
         scores = [(run.pruning.rung_scores.get(rung, run.score(sweep.metric)), run.key.run) for run in rivals]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tunefleet_common.protocol.messages import (
     Holdings,
+    Member,
     Purpose,
     RunKey,
     Values,
@@ -72,6 +73,9 @@ class Sweep:
     baselines: dict[str, Values] = field(default_factory=dict)
     """The evaluation at step 0, by the runs' `start`."""
     seconds_served: float = 0
+    """The time for which the sweep's runs have had devices, summed over the devices."""
+    peak_memory: dict[str, int] = field(default_factory=dict)
+    """By base model, the largest peak of the runs on one device. A run that has not been measured borrows it."""
     cohort: int = 0
     """The cohort that new runs join."""
     bars: dict[str, tuple[float | None, int]] = field(default_factory=dict)
@@ -95,6 +99,11 @@ class Sweep:
         if not run.progress.total_steps:
             return 0
         return chunking.progress(run.latest_step, run.progress.total_steps, self.chunks)
+
+    def chunk_seconds(self, run: Run) -> float:
+        """How long the steps of a chunk of the run take, or 0 if the run has not been timed."""
+        steps = run.progress.total_steps or 0
+        return (run.progress.seconds_per_step or 0) * max(1, steps / self.chunks)
 
     def may_go_on_unsaved(self, run: Run) -> bool:
         """Whether the run may start a chunk before its last chunk is committed.
@@ -124,6 +133,16 @@ class Lease:
     """The id of the state that the task continues from, if that state was still being written."""
     started: bool = False
     interrupted: bool = False
+    group: list[Member] = field(default_factory=list)
+    """For a run on several devices, all the ranks in order, each with its own lease."""
+    device_share: float = 1
+    """The part of its device that the lease counts as, for fair share."""
+    had_company: bool = False
+    """Whether another slot of the device has had a task, or has kept memory, during this lease."""
+
+    @property
+    def rank(self) -> int | None:
+        return [member.lease for member in self.group].index(self.id) if self.group else None
 
 
 @dataclass
@@ -137,7 +156,13 @@ class Worker:
     """An earlier lease, whose steps are done and whose snapshot is being written."""
     leaving: bool = False
     missed_a_task: bool = False
+    abandoned_lease: str | None = None
+    """The lease of a group that has broken. The worker gets no task until a heartbeat shows that it has let go."""
     holdings: Holdings = field(default_factory=Holdings)
+    is_empty: bool = False
+    """Whether the worker has had no task since its process started or vacated, and so has nothing more to free."""
+    vacating_since: float | None = None
+    """When the idle worker was asked to free its share of its GPU, for a run on another slot."""
     problem: str | None = None
     """Why the worker's device failed its start-up test."""
     failures: int = 0
@@ -161,7 +186,7 @@ class Worker:
 
     @property
     def free(self) -> bool:
-        return self.pid is not None and self.lease is None and self.usable
+        return self.pid is not None and self.lease is None and self.abandoned_lease is None and self.usable
 
 
 @dataclass

@@ -19,6 +19,7 @@ class Needs(NamedTuple):
     outgrown: int | None
     sound_worker: bool
     base: str
+    devices: int
 
     @classmethod
     def of(cls, run: Run) -> "Needs":
@@ -31,7 +32,19 @@ class Needs(NamedTuple):
             run.failures.outgrown_memory,
             run.needs_sound_worker,
             run.models[0],
+            run.devices,
         )
+
+    @classmethod
+    def of_next_task(cls, run: Run) -> "Needs":
+        """Like `of`, but any host can write the model of a run that has ended, once the store has its state."""
+        needs = cls.of(run)
+        return needs._replace(host=None) if run.checkpointed and not run.active else needs
+
+    @property
+    def is_choosy(self) -> bool:
+        """Whether earlier failures keep the run off some of the usable workers."""
+        return self.outgrown is not None or self.sound_worker
 
 
 Place = tuple[float, int]
@@ -41,27 +54,30 @@ Place = tuple[float, int]
 class RunQueue:
     def __init__(self) -> None:
         self.places: dict[int, tuple[Needs, Place]] = {}
-        self._groups: dict[Needs, list[Place]] = {}
+        self._lines: dict[Needs, list[Place]] = {}
 
     def put(self, run: Run, progress: float) -> None:
         self.remove(number := run.key.run)
         needs, place = self.places[number] = Needs.of(run), (progress, number)
-        bisect.insort(self._groups.setdefault(needs, []), place)
+        bisect.insort(self._lines.setdefault(needs, []), place)
 
     def remove(self, number: int) -> None:
         if number in self.places:
             needs, place = self.places.pop(number)
-            group = self._groups[needs]
-            del group[bisect.bisect_left(group, place)]
-            if not group:
-                del self._groups[needs]
+            line = self._lines[needs]
+            del line[bisect.bisect_left(line, place)]
+            if not line:
+                del self._lines[needs]
 
     def heads(self) -> Iterator[tuple[Needs, Place]]:
-        """The first run of each group of runs with the same needs."""
-        return ((needs, group[0]) for needs, group in self._groups.items())
+        """The first run of each line of runs with the same needs."""
+        return ((needs, line[0]) for needs, line in self._lines.items())
 
     def tails(self) -> Iterator[tuple[Needs, Place]]:
-        return ((needs, group[-1]) for needs, group in self._groups.items())
+        return ((needs, line[-1]) for needs, line in self._lines.items())
 
-    def count_moving(self) -> int:
-        return sum(len(group) for needs, group in self._groups.items() if needs.moving)
+    def numbers_with(self, needs: Needs) -> list[int]:
+        return [number for _, number in self._lines[needs]]
+
+    def count_moving_devices(self) -> int:
+        return sum(len(line) * needs.devices for needs, line in self._lines.items() if needs.moving)

@@ -58,7 +58,7 @@ class Failures:
     since_furthest_step: int = 0
     """The number of failures since `RunProgress.furthest_step` last grew."""
     needs_whole_gpu: bool = False
-    """Set after an out-of-memory error: the worker evicts all other runs first."""
+    """Set after an out-of-memory error: the worker evicts all other runs first, and the GPU's other slots vacate."""
     outgrown_memory: int | None = None
     """The memory of the largest GPU that the run did not fit."""
 
@@ -114,6 +114,15 @@ class Run:
     turns: int = 0
     awaits_parent: bool = False
     """The run starts from a model that another sweep has not finished yet."""
+
+    devices: int = 1
+    """The configuration's `devices_per_run`."""
+    device_share: float = 1
+    """How many devices the run's latest task counts as, for fair share. A slot counts as its part of a device."""
+    peak_memory: int | None = None
+    """The most bytes of a GPU that the run has taken in any chunk."""
+    times_passed_over: int = 0
+    """How often, since its last task, another run has gone first only because that kept more devices busy."""
 
     parent: int | None = None
     begins: Start = "fresh"

@@ -112,6 +112,7 @@ class RunCreator:
             zip(self.pin(sweep_id, definition, configs, afresh), values, strict=True), first
         ):
             runs.append(Run(RunKey(sweep_id, number), [model.key for model in config.models], config.start_key))
+            runs[-1].devices = config.devices_per_run
             runs[-1].awaits_parent = bool(definition.lacks(config))
             added.runs[runs[-1].key] = RunDefinition(config=config, values=by_content(each))
         self.uploads.claim(added.uploads([sweep_id]))
