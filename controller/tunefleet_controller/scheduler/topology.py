@@ -16,7 +16,7 @@ class Pool(NamedTuple):
 
     @classmethod
     def of(cls, worker: Worker) -> "Pool":
-        return cls(worker.info.host, worker.info.network, worker.info.device == "CPU")
+        return cls(worker.info.host, worker.info.network, worker.info.device.startswith("CPU"))
 
 
 def device_of(worker: Worker) -> tuple[str, str]:
