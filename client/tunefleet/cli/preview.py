@@ -19,6 +19,7 @@ from tunefleet_common.errors import InputError, TunefleetError, suggest
 from tunefleet_common.protocol.hub_lookup import look_up
 from tunefleet_common.protocol.messages import CheckReport
 from tunefleet_common.protocol.views import label
+from tunefleet_common.spec.batches import splits_batches, train_batch
 from tunefleet_common.spec.catalog import load_catalog
 from tunefleet_common.spec.config import ModelSpec, RunConfig, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
@@ -88,6 +89,23 @@ def _list_runs(plan: Plan, runs: list[RunConfig]) -> None:
         print(f"The {search.method} search draws them. These show each option, and each end of a range:")
     for number, params in enumerate(params_of(runs), 1):
         print(f"  {number:>3}  {label(params)}".rstrip(), flush=True)
+    numbers_by_text: dict[str, list[str]] = {}
+    for number, run in enumerate(runs, 1):
+        if run.devices_per_run > 1:
+            numbers_by_text.setdefault(_describe_group(run), []).append(str(number))
+    for text, numbers in numbers_by_text.items():
+        print(f"Run{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {text}", flush=True)
+
+
+def _describe_group(run: RunConfig) -> str:
+    batch, unit = train_batch(run), "completions" if run.trainer_info.generates else "rows"
+    method = f"{'FSDP2' if run.is_sharded else 'DDP'} on {batch.devices} devices"
+    if splits_batches(run):
+        return f"{method}, which split each batch. A step takes {batch.size // batch.devices} {unit}."
+    factors = f"{batch.devices} devices x {batch.per_device} per device"
+    if batch.accumulation > 1:
+        factors += f" x {batch.accumulation} accumulated batches"
+    return f"{method}, which multiplies the batch by {batch.devices}. A step takes {factors} = {batch.size} {unit}."
 
 
 def _show(report: CheckReport) -> None:

@@ -110,14 +110,18 @@ def load_catalog(cache_dir: Path) -> Catalog:
         with FileLock((path := cache_dir / "fields" / path.name).with_suffix(".lock")):
             if not path.exists():
                 write_atomically(path, read_fields())
-    return TypeAdapter(Catalog).validate_json(path.read_bytes())
+    catalog = TypeAdapter(Catalog).validate_json(path.read_bytes())
+    for fields in catalog.values():
+        for key in _MORE_KINDS.keys() & fields.keys():
+            fields[key].kinds[:0] = _MORE_KINDS[key]
+    return catalog
 
 
 def field_faults(block: str, values: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> Iterator[Fault]:
     """What is wrong with the `args` or `lora` of one run."""
     for key, value in values.items():
         if key in fields:
-            problem = _refusal(key, value) or _mismatch(value, _widened(key, fields[key])) or _unusable(key, value)
+            problem = _refusal(key, value) or _mismatch(value, fields[key]) or _unusable(key, value)
         elif block == "args" and key in _REMOVED:
             problem = f"this version of TRL has removed it. {_REMOVED[key]}"
         else:
@@ -132,10 +136,6 @@ def _refusal(key: str, value: Any) -> str | None:
     if key == "dataloader_in_order" and value is False:
         return "the fleet cannot honour this, because the order of batches could not be repeated. Remove it."
     return None
-
-
-def _widened(key: str, field: FieldInfo) -> FieldInfo:
-    return FieldInfo(kinds=[*_MORE_KINDS[key], *field.kinds]) if key in _MORE_KINDS else field
 
 
 def _mismatch(value: Any, field: FieldInfo) -> str | None:

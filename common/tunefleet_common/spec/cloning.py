@@ -18,6 +18,10 @@ _POSITION_ARGS = {
     "dataloader_drop_last", "shuffle_dataset", "optim", "optim_args", "optim_target_modules",
 }  # fmt: skip
 _POSITION_DATA = {"train", "limit", "format", "columns"}
+_DEALING_KEYS = {f"args.accelerator_config.{name}" for name in ("split_batches", "dispatch_batches", "even_batches")}
+"""These decide which rows each of several devices gets."""
+_LAYOUT_ARGS = {"fsdp", "fsdp_config"}
+"""With `devices_per_run`, these decide which part of a state each rank holds."""
 _TRLS_EPOCHS = 3
 
 
@@ -64,9 +68,17 @@ def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[F
     for key in sorted({*before, *after}):
         block, name, *_ = [*key.split("."), ""]
         splits = key == "data.eval" and float in (type(before.get(key)), type(after.get(key)))
+        deals = key in _DEALING_KEYS and parent.devices_per_run > 1
         if (block in ("model", "lora") and f"{block}.{name}" not in _SAME_SHAPE) or name == "chat_template_path":
             problem = f"this changes the shape of the weights, so a '{start}' clone cannot have it. Start it 'fresh'."
-        elif start == "state" and (splits or name in {"args": _POSITION_ARGS, "data": _POSITION_DATA}.get(block, ())):
+        elif start == "state" and (block == "devices_per_run" or (block == "args" and name in _LAYOUT_ARGS)):
+            problem = (
+                "a state has a part for each of its devices, so a 'state' clone must be divided as its parent is. "
+                "Start it from 'weights' or 'fresh'."
+            )
+        elif start == "state" and (
+            splits or deals or name in {"args": _POSITION_ARGS, "data": _POSITION_DATA}.get(block, ())
+        ):
             problem = (
                 "this changes the batches or the optimizer, so the clone could not go on from its parent's state. "
                 "Start it from 'weights' or 'fresh'."

@@ -13,6 +13,9 @@ from tunefleet_common.spec.trainers import TRAINERS, TrainerInfo, TrainerName
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
+MAX_DEVICES_PER_RUN = 64
+"""A run's devices are on one host, and 8 GPUs under MIG are 56 devices."""
+
 _DATA_LAYOUT = 1
 """Increase this when the same data starts to give different rows, so that cached rows are not reused."""
 
@@ -187,7 +190,7 @@ class RunConfig(Strict):
     rewards: list[_Reward] = []
     metrics: Metrics | None = None
     trainer_kwargs: Function | None = None
-    devices_per_run: PositiveInt = 1
+    devices_per_run: Annotated[int, Field(gt=0, le=MAX_DEVICES_PER_RUN)] = 1
 
     @property
     def is_sharded(self) -> bool:
@@ -276,5 +279,5 @@ def params_of(configs: list[RunConfig]) -> list[space.Tree]:
     """For each run, the values that set it apart. A revision is left out where the model's name differs too."""
     names = {"model.revision": "model", "reference.revision": "reference", "model.adapter_revision": "model.adapter"}
     names["model.tokenizer_kwargs.revision"] = "model.tokenizer"
-    differing = space.differences([config.flat() for config in configs])
+    differing = space.differences([config.flat() | {"devices_per_run": config.devices_per_run} for config in configs])
     return [{key: params[key] for key in params if names.get(key) not in params} for params in differing]

@@ -4,19 +4,18 @@ from collections.abc import Iterator
 
 from tunefleet_common.errors import Fault, KeyPath
 from tunefleet_common.limits import MAX_RUNS
+from tunefleet_common.spec.batches import eval_generations as eval_generations
+from tunefleet_common.spec.batches import generation_faults
 from tunefleet_common.spec.config import ModelSpec, RewardModel, RunConfig
+from tunefleet_common.spec.groups import group_faults
 from tunefleet_common.spec.optimizers import optimizer_of
 from tunefleet_common.spec.trainers import trainers_that
-
-_DEFAULT_GENERATIONS = 8
-"""TRL's default for `num_generations`."""
 
 
 def conflicts(config: RunConfig) -> Iterator[Fault]:
     yield from _evaluation(config)
     yield from _trainer(config)
-    if config.is_sharded and config.devices_per_run == 1:
-        yield Fault(("args", "fsdp"), "this needs several devices. Set devices_per_run to 2 or more, or remove it.")
+    yield from group_faults(config)
     yield from _model(("model",), config.model)
     if config.reference:
         yield from _model(("reference",), config.reference)
@@ -60,7 +59,7 @@ def _trainer(config: RunConfig) -> Iterator[Fault]:
         names = trainers_that(lambda other: other.takes_rewards)
         yield Fault(("rewards",), f"only {names.upper()} takes rewards. Remove them, or set trainer to {names}.")
     if trainer.generates:
-        yield from _generation(config)
+        yield from generation_faults(config)
 
 
 def _rewards(config: RunConfig) -> Iterator[Fault]:
@@ -70,20 +69,6 @@ def _rewards(config: RunConfig) -> Iterator[Fault]:
     weights = config.args.get("reward_weights")
     if isinstance(weights, list) and len(weights) != len(config.rewards):
         yield Fault(("args", "reward_weights"), f"give one weight for each of the {len(config.rewards)} rewards.")
-
-
-def _generation(config: RunConfig) -> Iterator[Fault]:
-    batch, group = config.args.get("per_device_eval_batch_size"), eval_generations(config)
-    if config.data.eval and isinstance(batch, int) and isinstance(group, int) and batch % group:
-        yield Fault(
-            ("args", "per_device_eval_batch_size"),
-            f"a batch must hold whole groups of {group} generations. Use a multiple of {group}.",
-        )
-
-
-def eval_generations(config: RunConfig) -> int:
-    """How many completions are generated for each eval prompt."""
-    return config.args.get("num_generations_eval") or config.args.get("num_generations") or _DEFAULT_GENERATIONS
 
 
 def _parent(path: KeyPath, model: ModelSpec) -> Iterator[Fault]:

@@ -7,13 +7,14 @@ from tunefleet_common.errors import shortened, suggest
 from tunefleet_common.spec import optimizers
 from tunefleet_common.spec.catalog import SET_BY_FLEET
 from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.fsdp import ineffective_fsdp_settings
 from tunefleet_common.spec.trainers import trainers_that
 
 _Values = dict[str, Any]
 
 _NEVER_USED = {
     ("hub_",): "the fleet pushes nothing to the Hub",
-    ("ddp_", "local_rank"): "a run uses one device",
+    ("local_rank",): "the fleet gives each device its rank",
     ("vllm_", "transformers_continuous_batching_config"): "the fleet generates with Transformers' generate()",
     ("ref_model_",): "the reference never changes",
     ("trackio_", "project"): "the spec's trackers get the logs",
@@ -21,6 +22,7 @@ _NEVER_USED = {
 }
 """Why arguments are never used, by the prefixes of their names."""
 
+_ONLY_DDP = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph")
 _SCHEDULES_FROM_SCORES = ("reduce_lr_on_plateau", "greedy")
 _SMOOTHED_LOSSES = {"exo_pair", "robust", "aot", "aot_unpaired", "udpo"}
 _SAMPLING_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
@@ -51,6 +53,7 @@ def _of_run(config: RunConfig) -> Iterator[str]:
             yield f"args.{key} does nothing, because {reason}."
     yield from _unmet("args", config.args, _needs_of_args(config))
     yield from _optimizer(config.args)
+    yield from _devices(config)
     if config.lora is not None:
         yield from _unmet("lora", config.lora, _needs_of_lora(config.lora))
         yield from _lora(config.lora, has_users_code=bool(config.trainer_kwargs or config.model.factory))
@@ -98,6 +101,7 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
     reads_metric = schedule in _SCHEDULES_FROM_SCORES or saves == "best" or config.trainer_kwargs
     need("a schedule or callback that reads it. To rank the runs, set objective", reads_metric, "metric_for_best_model")
 
+    need("fsdp: true", config.is_sharded, "fsdp_config")
     need("packing: true", args.get("packing") or args.get("eval_packing"), "packing_strategy")
     need("use_liger_kernel: true", args.get("use_liger_kernel"), "liger_kernel_config")
 
@@ -120,6 +124,15 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
     need("use_adaptive_entropy: true", args.get("use_adaptive_entropy"), adaptive)
     need("log_completions: true", args.get("log_completions"), "num_completions_to_print log_unique_prompts")
     return needs
+
+
+def _devices(config: RunConfig) -> Iterator[str]:
+    given = [key for key, value in config.args.items() if key.startswith("ddp_") and value]
+    if config.devices_per_run == 1:
+        yield from (f"args.{key} does nothing without a devices_per_run of 2 or more." for key in given)
+    elif config.is_sharded:
+        yield from (f"args.{key} does nothing, because args.fsdp replaces DDP." for key in given if key in _ONLY_DDP)
+        yield from ineffective_fsdp_settings(config.args)
 
 
 def _optimizer(args: _Values) -> Iterator[str]:

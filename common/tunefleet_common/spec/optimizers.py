@@ -46,6 +46,13 @@ _LOMO = Package("lomo_optim", "lomo-optim")
 _IGNORED_BY_LOMO = (*_ADAM_ARGS, "weight_decay", "max_grad_norm")
 _SCHEDULE_FREE, _AVERAGING = Package("schedulefree", "schedulefree"), ("weight_lr_power", "r")
 
+_FROM_BITSANDBYTES = {
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), Optimizer()),
+    **dict.fromkeys(("ademamix", "ademamix_8bit", "paged_ademamix_8bit", "paged_ademamix_32bit"), _ADEMAMIX),
+    **dict.fromkeys(("lion_8bit", "lion_32bit", "paged_lion_8bit", "paged_lion_32bit"), _LION),
+    **dict.fromkeys(("rmsprop_bnb", "rmsprop_bnb_8bit", "rmsprop_bnb_32bit"), Optimizer(_ADAM_ARGS)),
+}
+
 EXACT: dict[str, Optimizer] = {
     # From torch and Transformers.
     "adamw_torch": Optimizer(),
@@ -54,11 +61,7 @@ EXACT: dict[str, Optimizer] = {
     "sgd": Optimizer(_ADAM_ARGS, ("momentum", "dampening", "nesterov")),
     "adagrad": Optimizer(_ADAM_ARGS, ("lr_decay", "eps")),
     "rmsprop": Optimizer(_ADAM_ARGS, ("momentum", "alpha", "eps", "centered")),
-    # From bitsandbytes.
-    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), Optimizer()),
-    **dict.fromkeys(("ademamix", "ademamix_8bit", "paged_ademamix_8bit", "paged_ademamix_32bit"), _ADEMAMIX),
-    **dict.fromkeys(("lion_8bit", "lion_32bit", "paged_lion_8bit", "paged_lion_32bit"), _LION),
-    **dict.fromkeys(("rmsprop_bnb", "rmsprop_bnb_8bit", "rmsprop_bnb_32bit"), Optimizer(_ADAM_ARGS)),
+    **_FROM_BITSANDBYTES,
     # From other packages.
     "galore_adamw": _GALORE,
     "galore_adafactor": _GALORE,
@@ -93,6 +96,28 @@ REFUSED: dict[str, str] = {
     "grokadamw": "it keeps its moments outside the optimizer's state, where a snapshot looks for them. Use adamw_torch",
 }
 """Why each optimizer is refused, and what to use instead."""
+
+_LAYERWISE = "Transformers runs layerwise optimizers only on one device"
+_DRIFTS = "it updates the weights before DDP has averaged the gradients, so the devices' models drift apart. Use sgd"
+_INSTEAD = "Use adamw_torch_fused, or remove args.fsdp to train with DDP"
+_UNSHARDED_MOMENTS = f"its moments do not fit sharded weights. {_INSTEAD}"
+
+REFUSED_UNDER_DDP: dict[str, str] = {
+    "galore_adamw_layerwise": f"{_LAYERWISE}. Use galore_adamw",
+    "apollo_adamw_layerwise": f"{_LAYERWISE}. Use apollo_adamw",
+    "lomo": _DRIFTS,
+    "adalomo": _DRIFTS,
+}
+"""The same for a run on several devices, where plain TRL fails with these too."""
+
+REFUSED_UNDER_FSDP: dict[str, str] = {
+    **dict.fromkeys(_FROM_BITSANDBYTES, f"bitsandbytes' kernels take no sharded weights. {_INSTEAD}"),
+    **dict.fromkeys(("adafactor", "galore_adafactor"), _UNSHARDED_MOMENTS),
+    **dict.fromkeys(("galore_adamw_layerwise", "apollo_adamw_layerwise"), f"{_LAYERWISE}. Use galore_adamw"),
+    "adalomo": "its moments do not fit sharded weights. Use adamw_torch_fused",
+    "stable_adamw": f"its Triton kernels take no sharded weights. {_INSTEAD}",
+    "apollo_adamw": f"it loses its projections' seeds when the weights are sharded. {_INSTEAD}",
+}
 
 
 def optimizer_of(args: dict[str, object]) -> Optimizer:

@@ -261,6 +261,8 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
             faults.append(Fault(("configs", index, key), problem))
         template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
         template = space.rewrite_all(template, ("model", "reference"), _by_rank)
+        if repr(template.get("devices_per_run")) == "1":  # As `_without_defaults` does for a block.
+            template = {key: value for key, value in template.items() if key != "devices_per_run"}
         for key, model in _BLOCKS.items():
             template = space.rewrite(template, key, partial(_without_defaults, model))
         yield index, template

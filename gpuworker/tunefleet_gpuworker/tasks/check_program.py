@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunefleet_common.protocol.messages import CheckReport
+from tunefleet_common.spec.batches import splits_batches, train_batch
 from tunefleet_common.spec.config import RunConfig, digest
 from tunefleet_common.spec.optimizers import optimizer_of
 from tunefleet_common.store import FolderStore
@@ -20,6 +21,18 @@ from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.registry import ADAPTERS
 
 _ROWS = 1000
+
+
+def _on_one_device(config: RunConfig) -> RunConfig:
+    """The config for one process, with the batches of all its devices together. GRPO's rules count those."""
+    if config.devices_per_run == 1:
+        return config
+    args = {key: value for key, value in config.args.items() if not key.startswith(("fsdp", "ddp_"))}
+    if not splits_batches(config) or config.trainer_info.generates:
+        args["per_device_train_batch_size"] = train_batch(config).per_device * config.devices_per_run
+        if "per_device_eval_batch_size" in args:
+            args["per_device_eval_batch_size"] *= config.devices_per_run
+    return config.model_copy(update={"args": args, "devices_per_run": 1})
 
 
 def _light(config: RunConfig) -> RunConfig:
@@ -87,7 +100,8 @@ def _trial_key(config: RunConfig) -> str:
 def main(store: str) -> None:
     folder = Path(store)
     builder = Builder(FolderStore(folder), folder / "cache")
-    configs = list(map(RunConfig.model_validate_json, (folder / "runs.jsonl").read_text().splitlines()))
+    written = (folder / "runs.jsonl").read_text().splitlines()
+    configs = [_on_one_device(RunConfig.model_validate_json(line)) for line in written]
     groups: dict[str, list[int]] = {}
     for number, config in enumerate(configs, 1):
         groups.setdefault(_trial_key(config), []).append(number)

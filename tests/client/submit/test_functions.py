@@ -189,3 +189,17 @@ def test_check_calls_each_function_and_marks_what_counts(new_fleet, spec, tmp_pa
     assert "{'eval_rows': 1.0}" in result.stdout
     assert "run 2: ZeroDivisionError: division by zero (in broken, mine.py, line 5)" in result.stderr
     assert json.loads(fleet.cli("status", "--json").stdout) == {"workers": [], "sweeps": []}
+
+
+def test_check_gives_a_groups_batch_and_builds_its_trainer_in_one_process(new_fleet, spec, tmp_path):
+    write(tmp_path, {"mine.py": "def score(completions, **_): return [1.0] * len(completions)"})
+    # Neither batch holds a whole group of generations on one device.
+    batches = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
+    spec |= {"trainer": "grpo", "rewards": "mine.py:score", "devices_per_run": 2}
+    spec["args"] = batches | {"num_generations": 4, "eval_strategy": "epoch", "fsdp": {"choice": [False, True]}}
+    said = new_fleet().cli("check", write_spec(tmp_path, spec)).stdout
+    batch = "which multiplies the batch by 2. A step takes 2 devices x 1 per device x 2 accumulated batches = 4"
+    assert f"Run 1: DDP on 2 devices, {batch}" in said
+    assert f"Run 2: FSDP2 on 2 devices, {batch}" in said
+    assert "Runs 1, 2: " in said
+    assert "The reward score gives 1" in said

@@ -46,6 +46,12 @@ def warnings_of(catalog):
     ("spec", "change", "named"),
     [
         (SFT, {"args": {"per_device_eval_batch_size": 1}}, "args.per_device_eval_batch_size"),
+        (SFT, {"devices_per_run": 2}, "devices_per_run"),
+        (
+            SFT | {"devices_per_run": 2},
+            {"args": {"average_tokens_across_devices": False}},
+            "args.average_tokens_across_devices",
+        ),
         (SFT, {"trainer_kwargs": functions.masking_collator}, "trainer_kwargs"),
         (SFT, {"data": {"format": "json:dumps"}}, "data.format"),
         (SFT, {"data": {"columns": {"completion": "prompt", "prompt": "completion"}}}, "data.columns"),
@@ -89,6 +95,9 @@ def test_a_setting_that_changes_what_is_measured_is_named(warnings_of, spec, cha
         (SFT, {"data": {"train": tiny.rows(5), "limit": 2}, "args": {"neftune_noise_alpha": 5}}),
         (SFT, {"model": {"quantization": "nf4", "adapter": "some/adapter"}, "metrics": "json:dumps"}),
         (SFT_WITHOUT_EVAL, {"args": {"per_device_eval_batch_size": 1}}),
+        (SFT_WITHOUT_EVAL, {"devices_per_run": 2}),
+        (SFT, {"args": {"average_tokens_across_devices": False}}),
+        (SFT | {"devices_per_run": 2}, {"args": {"fsdp": True}}),
         (ranked_by(SFT, "eval_mean_token_accuracy"), {"args": {"loss_type": "dft"}}),
         (ranked_by(SFT, "train_runtime"), {"model": "other/model"}),
         (SCORED, {"model": "other/model", "args": {"max_length": 8, "per_device_eval_batch_size": 1}}),
