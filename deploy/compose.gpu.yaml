@@ -1,7 +1,7 @@
-# Gives the fleet all the GPUs, with a worker for each. It needs NVIDIA's container toolkit.
+# Gives the fleet all the GPUs, with SLOTS workers for each. It needs NVIDIA's container toolkit.
 services:
   worker:
-    command: [tunefleet, worker, --gpus, all]
+    command: [tunefleet, worker, --gpus, all, --slots, "${SLOTS:-1}"]
     deploy:
       resources:
         reservations:

@@ -13,7 +13,7 @@ services:
         TORCH_BACKEND: ${TORCH_BACKEND:-}
         TORCH_VERSION: ${TORCH_VERSION:-}
       secrets: [ca_bundle, pip_conf]
-    command: [tunefleet, worker]
+    command: [tunefleet, worker, --slots, "${SLOTS:-1}"]
     init: true
     restart: unless-stopped
     uts: host # Its workers are named for this machine.

@@ -75,7 +75,7 @@ services:
   # It depends on the controller so that `down` stops it first, while its checkpoints can still be committed.
   worker:
     <<: *service
-    command: [tunefleet, worker]
+    command: [tunefleet, worker, --slots, "${SLOTS:-1}"]
     hostname: fleet
     depends_on:
       controller: {condition: service_healthy}

@@ -32,6 +32,14 @@ def test_compose_accepts_the_files_and_they_keep_their_promises(files):
     assert ("capabilities': ['gpu']" in str(worker), "all" in worker["command"]) == (len(files) == 2,) * 2
 
 
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"], ["compose.worker.yaml"]])
+def test_slots_reach_the_workers_command(files):
+    settings = {"REDIS_PASSWORD": "x", "REDIS_ADDRESS": "127.0.0.1", "TUNEFLEET_STORE": "s3://bucket"}
+    for given, slots in (({}, "1"), ({"SLOTS": "3"}, "3")):
+        worker = compose.configuration(*files, **settings, **given)["services"]["worker"]
+        assert worker["command"][-2:] == ["--slots", slots]
+
+
 def test_the_build_sees_only_what_it_needs_and_the_image_does_not_run_as_root():
     lines = [line.split() for line in (compose.DEPLOY / "Dockerfile").read_text().splitlines() if line]
     context = set(re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))

@@ -38,7 +38,7 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
     seconds = estimate.training_seconds + estimate.fleet_seconds
     if json:
         shapes = [
-            {"params": shape.params, "runs": shape.runs, "error": shape.error}
+            {"params": shape.params, "runs": shape.runs, "devices": shape.devices, "error": shape.error}
             | (
                 {}
                 if not (each := shape.timings)
@@ -56,7 +56,8 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
         totals = {"workers": estimate.workers, "seconds": seconds, "fleet_seconds": estimate.fleet_seconds}
         print(to_json({"name": estimate.name, **totals, "shapes": shapes}).decode())
         return
-    headings = ["runs", "steps", "a step", "an evaluation", "peak memory", "a run"]
+    has_groups = any(shape.devices > 1 for shape in estimate.shapes)
+    headings = ["runs", *["devices"] * has_groups, "steps", "a step", "an evaluation", "peak memory", "a run"]
     table = plain_table(Column("shape", overflow="fold"), *map(fixed, headings))
     for shape in estimate.shapes:
         each = shape.timings
@@ -71,7 +72,8 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
                 duration(each.of_run()),
             ]
         )
-        table.add_row(Text(label(shape.params) or "all"), f"{round(shape.runs, 1):g}", *cells)
+        counts = [f"{round(shape.runs, 1):g}", *[str(shape.devices)] * has_groups]
+        table.add_row(Text(label(shape.params) or "all"), *counts, *cells)
     console().print(table)
     for shape in [shape for shape in estimate.shapes if shape.timings is None]:
         print(f"The shape {label(shape.params)} is not counted. {shape.error or 'It was stopped.'}")

@@ -15,10 +15,12 @@ def in_notebook() -> bool:
 
 def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
     """Renders the sweep's ranking, or only `runs` if given. Users' text is escaped."""
+    devices = tables.devices_column(sweep)
     header = [
         "run",
         "configuration",
         "state",
+        *devices,
         "step",
         "loss",
         *sweep.objective,
@@ -30,7 +32,7 @@ def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
     for run in sweep.ranking() if runs is None else runs:
         loss = f"{tables.number(run.metrics.get('loss'))} {tables.sparkline(run.curve)}"
         bar = f'<progress value="{run.step}" max="{run.total_steps or 1}"></progress> {tables.steps(run)}'
-        before = [str(run.id), tables.describe(run), run.state]
+        before = [str(run.id), tables.describe(run), run.state, *(str(run.devices) for _ in devices)]
         after = [loss, *map(tables.number, run.scores.values()), tables.number(run.baseline)]
         after += tables.throughput(run).values()
         after.append(run.error or run.reason or ("Pareto front" if run.pareto else tables.duration(run.seconds_left)))

@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from tunefleet_common.protocol.views import FleetView, RunView, SweepView
+from tunefleet_common.protocol.views import FleetView, RunView, SweepView, WorkerView
 from tunefleet_common.system.capacity import shown
 
 THROUGHPUT = ["tok/s", "TFLOP/s", "memory"]
@@ -60,6 +60,11 @@ def describe(run: RunView) -> str:
     return f"{run.label} ({kind} of {run.parent})".strip() if run.parent else run.label
 
 
+def devices_column(sweep: SweepView) -> list[str]:
+    """The heading of the column that counts each run's devices. A sweep with no group has no such column."""
+    return ["devices"] if any(run.devices > 1 for run in sweep.runs) else []
+
+
 def savings(sweep: SweepView) -> str | None:
     if not sweep.steps_saved:
         return None
@@ -104,10 +109,12 @@ def heading(sweep: SweepView) -> Text:
 def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableType:
     """Builds a sweep's live table. If not all runs fit, running runs are chosen first, and then the best-ranked."""
     listed = sorted(sweep.ranking(), key=lambda run: run.state != "running")[:most_rows]
+    devices = devices_column(sweep)
     table = plain_table(
         fixed("run"),
         Column("configuration", overflow="fold"),
         fixed("state", right=False),
+        *map(fixed, devices),
         Column("progress", width=8),
         fixed("step"),
         fixed("loss", right=False),
@@ -119,6 +126,7 @@ def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableTy
             str(run.id),
             Text(describe(run)),
             _state(run),
+            *(str(run.devices) for _ in devices),
             ProgressBar(total=run.total_steps or 1, completed=run.step, complete_style="cyan"),
             steps(run),
             f"{number(run.metrics.get('loss'))} {sparkline(run.curve, 8)}",
@@ -148,17 +156,18 @@ def _grouped(sweep: SweepView, remark: Callable[[RunView], str | None]) -> list[
 
 
 def print_ranking(sweep: SweepView) -> None:
-    fronts = ["Pareto"] * (len(sweep.objective) > 1)
+    fronts, devices = ["Pareto"] * (len(sweep.objective) > 1), devices_column(sweep)
     speeds, left = _throughput_columns(console().width), ["left"] * sweep.active
     table = plain_table(
         fixed("rank"),
         fixed("run"),
         Column("configuration", overflow="fold"),
         fixed("state", right=False),
-        *map(fixed, ["step", *sweep.objective, *fronts, "at step 0", *speeds, *left]),
+        *map(fixed, [*devices, "step", *sweep.objective, *fronts, "at step 0", *speeds, *left]),
     )
     for rank, run in enumerate(sweep.ranking(), 1):
         values = [
+            *(str(run.devices) for _ in devices),
             steps(run),
             *map(number, run.scores.values()),
             *("*" * run.pareto for _ in fronts),
@@ -184,10 +193,14 @@ def print_ranking(sweep: SweepView) -> None:
         print(f"Best model (run {sweep.best}): {model}")
 
 
+def device_of(worker: WorkerView) -> str:
+    return worker.device if worker.slots == 1 else f"{worker.device}, 1 of {worker.slots} slots"
+
+
 def fleet_tables(fleet: FleetView) -> RenderableType:
     workers, sweeps = plain_table("worker", "device", "pid", "training"), plain_table("sweep", "state")
     for worker in fleet.workers:
-        workers.add_row(Text(worker.name), Text(worker.device), str(worker.pid or "-"), Text(worker.activity))
+        workers.add_row(Text(worker.name), Text(device_of(worker)), str(worker.pid or "-"), Text(worker.activity))
     for sweep in fleet.sweeps:
         sweeps.add_row(Text(sweep.name), sweep.state)
     return Group(workers if fleet.workers else "No workers.", "", sweeps if fleet.sweeps else "No sweeps.")

@@ -16,6 +16,7 @@ import psutil
 from tunefleet.display.terminal import notify
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations import temporary_sweeps
+from tunefleet.operations.room_for_groups import require_room
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import stage
 from tunefleet.submit.submission import explaining, require_parents
@@ -42,6 +43,8 @@ class Shape:
     """How many runs have this shape. For a search, the expected number of trials."""
     timings: Timings | None
     error: str | None
+    devices: int = 1
+    """How many workers a run of this shape takes."""
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,14 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
         require_parents(connection, [(source, staged)])
         for parent in [name for name in staged.parents if connection.reader().sweep(name).active]:
             raise InputError(f"The sweep's starting model is still being trained. Estimate it once {parent} has ended.")
-        api = connection.controller()
+        api = connection.controller(staged.group_size)
+        require_room(f"Timing {plan.settings.name}", staged.group_size, fleet := api.status().workers)
         api.upload(staged.uploads.values())
         keys = [digest(_shape_of(config)) for config in plan.runs]
         firsts = {key: keys.index(key) for key in dict.fromkeys(keys)}
         count = plan.settings.search.trials or len(keys)
-        workers = max(1, min(len(api.status().workers), count, plan.settings.search.concurrent or count))
-        timing_spec = _timing_spec(plan, [plan.values[index] for index in firsts.values()], workers)
+        workers = _busy_workers(plan, count, len(fleet))
+        timing_spec = _timing_spec(plan, list(firsts.values()), workers)
         timing_sweep = api.submit(timing_spec, connection.settings.user, estimate=True)
     notify(f"Timing a few steps of {len(firsts)} shape{'s' * (len(firsts) > 1)}...")
     timing_sweep, starting = _outcome_and_start(connection, timing_sweep)
@@ -97,6 +101,7 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
             counts[key] * count / len(keys),
             Timings.model_validate(run.metrics) if run.metrics else None,
             run.error or run.reason,
+            plan.runs[firsts[key]].devices_per_run,
         )
         for key, each, run in zip(firsts, params, timing_sweep.runs, strict=False)
     ]
@@ -107,13 +112,25 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     )
 
 
-def _timing_spec(plan: Plan, shapes: list[space.Tree], workers: int) -> space.Tree:
-    """Builds the spec of the temporary sweep that times the shapes.
+def _busy_workers(plan: Plan, count: int, available: int) -> int:
+    """How many workers the sweep's `count` runs can keep busy at once."""
+    sizes = [config.devices_per_run for config in plan.runs]
+    wanted = math.ceil(min(count, plan.settings.search.concurrent or count) * sum(sizes) / len(sizes))
+    usable = available - available % math.gcd(*sizes)
+    return max(*sizes, min(usable, wanted))
 
-    Workers slow each other down, so shapes are repeated until the number of runs is a multiple of `workers`.
+
+def _timing_spec(plan: Plan, indices: list[int], workers: int) -> space.Tree:
+    """Builds the spec of the temporary sweep that times the plan's runs at `indices`.
+
+    Workers slow each other down, so shapes are repeated until the last round of runs leaves no room for another.
     """
-    repeats = itertools.islice(itertools.cycle(shapes), -len(shapes) % workers)
-    more = [space.overlay(values, {"args": {"seed": 1000 + index}}) for index, values in enumerate(repeats)]
+    shapes, more = [plan.values[index] for index in indices], list[space.Tree]()
+    free = -sum(plan.runs[index].devices_per_run for index in indices) % workers
+    for index in itertools.islice(itertools.cycle(indices), free * len(indices)):
+        if (devices := plan.runs[index].devices_per_run) <= free:
+            more.append(space.overlay(plan.values[index], {"args": {"seed": 1000 + len(more)}}))
+            free -= devices
     settings = plan.settings.model_dump(include={"trainer", "chunks", "cadence"})
     return settings | {"name": f"estimate-{secrets.token_hex(4)}", "configs": [*shapes, *more], "trackers": []}
 
@@ -142,8 +159,12 @@ def share_left(prune: Prune | None, runs: int) -> float:
 
 def sweep_seconds(shapes: list[Shape], workers: int, starts: int, share: float) -> float:
     """Assumes that the workers share the work evenly, but that the sweep takes at least as long as its longest run."""
-    timed = [(shape.runs, shape.timings) for shape in shapes if shape.timings]
-    at_step_0 = max(starts, workers) * sum(each.evaluation for _, each in timed) / len(timed)
-    work = at_step_0 + sum(runs * each.of_run(share) for runs, each in timed)
+    timed = [(shape, shape.timings) for shape in shapes if shape.timings]
+    at_step_0 = sum(max(starts * shape.devices, workers) * each.evaluation for shape, each in timed) / len(timed)
+    work = at_step_0 + sum(shape.runs * shape.devices * each.of_run(share) for shape, each in timed)
     longest = max(each.of_run() + each.evaluation for _, each in timed)
-    return max(each.warming_up for _, each in timed) + max(work / workers, longest)
+    in_turns = max(  # Only so many groups of a size fit at once, however many workers are left over.
+        sum(shape.runs * each.of_run(share) for shape, each in timed if shape.devices >= size) / (workers // size)
+        for size in {shape.devices for shape, _ in timed}
+    )
+    return max(each.warming_up for _, each in timed) + max(work / workers, longest, in_turns)

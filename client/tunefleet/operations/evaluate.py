@@ -7,6 +7,7 @@ from typing import Any
 from tunefleet.display.terminal import notify
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations import temporary_sweeps
+from tunefleet.operations.room_for_groups import require_room
 from tunefleet.operations.steering import stage_changes
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.messages import Values
@@ -33,6 +34,8 @@ def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data
     """Scores the runs on `data`, which goes through each run's own `format`, `columns` and `chat`."""
     sweep = connection.reader().sweep(name)
     numbers = _chosen(sweep, runs)
+    devices = max(sweep.run(number).devices for number in numbers)
+    require_room(f"Evaluating {sweep.name}", devices, connection.controller(devices).status().workers)
     staged = stage_changes(connection, sweep.reference, numbers[0], {"data.eval": data})["data"]["eval"]
     if not isinstance(staged, dict):
         raise InputError(f"{data!r} is not data to evaluate on. Give a file, rows or {{hub: NAME}}.")

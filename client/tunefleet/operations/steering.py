@@ -7,13 +7,14 @@ from typing import Any, Literal, get_args
 
 from tunefleet.display.terminal import notify
 from tunefleet.fleet.connection import Connection
+from tunefleet.operations.room_for_groups import group_size
 from tunefleet.operations.waiting import POLL_SECONDS
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import stage
 from tunefleet_common.errors import InputError, suggest
 from tunefleet_common.protocol.views import RunView
 from tunefleet_common.spec.cloning import clone_values
-from tunefleet_common.spec.config import Start
+from tunefleet_common.spec.config import MAX_DEVICES_PER_RUN, Start
 from tunefleet_common.spec.space import Tree
 
 
@@ -23,7 +24,7 @@ def order(
     """Applies `verb` to `runs`, or with None to the sweep. A stop returns once the runs have left their workers."""
     sweep = connection.reader().sweep(name)  # A wrong name is refused before a fleet is started for it.
     numbers = None if runs is None else [sweep.run(number).id for number in runs]
-    api = connection.controller()
+    api = connection.controller(group_size(sweep))
     api.order(verb, sweep.reference, numbers)
     if sweep.owner != connection.settings.user:
         notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
@@ -38,7 +39,10 @@ def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any
     if start not in get_args(Start):
         raise InputError(f"A clone cannot start from '{start}'. {suggest(start, get_args(Start), 'starts')}")
     sweep = connection.reader().sweep(name)
-    staged = stage_changes(connection, sweep.reference, sweep.run(run).id, changes)
+    parent, devices = sweep.run(run), changes.get("devices_per_run")
+    is_valid = type(devices) is int and devices <= MAX_DEVICES_PER_RUN  # Staging the changes explains other values.
+    connection.controller(max(group_size(sweep), devices if devices and is_valid else 1))
+    staged = stage_changes(connection, sweep.reference, parent.id, changes)
     blocks = {str(key).partition(".")[0] for key in changes}
     made = connection.controller().clone(sweep.reference, run, {block: staged[block] for block in blocks}, start)
     for warning in connection.reader().sweep(sweep.reference).warnings:

@@ -11,6 +11,7 @@ from tunefleet.display import notebook, tables
 from tunefleet.display.terminal import notify
 from tunefleet.fleet.api import Api, Unreachable
 from tunefleet.fleet.connection import Connection
+from tunefleet.operations.room_for_groups import RoomWatch, awaits_a_group
 from tunefleet_common.errors import FleetError
 from tunefleet_common.protocol.views import SweepView, WorkerView
 
@@ -29,7 +30,7 @@ def follow(
     began = time.monotonic()
     answered_at = None
     warned_of_no_workers = False
-    active = list(names)
+    active, room = list(names), RoomWatch()
     with nullcontext(show) if show else _display() as show:
         while True:
             reader = connection.reader()
@@ -43,6 +44,8 @@ def follow(
                         notify("No worker has joined this fleet. Start one with `tunefleet worker`.")
                 if connection.started_fleet and any(sweep.paused for sweep in sweeps):
                     _require_a_device(reader.status().workers)
+                if connection.started_fleet and awaits_a_group(sweeps):
+                    room.look(sweeps, reader.status().workers)
             except Unreachable:
                 if answered_at is None or time.monotonic() - answered_at > _UNREACHABLE_SECONDS:
                     raise

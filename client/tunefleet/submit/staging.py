@@ -29,6 +29,8 @@ class Staged:
     notes: list[str]
     parents: list[str]
     """The names of the sweeps that this sweep starts from."""
+    group_size: int
+    """The most devices that one of its runs takes."""
 
 
 @contextmanager
@@ -70,9 +72,8 @@ class _Stager:
         self._raise_faults()
         spec = space.rewrite_all(spec, DATA_KEYS, partial(_with_hash, hashes))
         notes = [note for source in self._sources.values() for note in source.notes]
-        return Staged(
-            {"name": f"sweep-{digest(by_content(spec))[:8]}"} | spec, self._uploads, notes, parents_of(plan.runs)
-        )
+        named = {"name": f"sweep-{digest(by_content(spec))[:8]}"} | spec
+        return Staged(named, self._uploads, notes, parents_of(plan.runs), max(run.devices_per_run for run in plan.runs))
 
     @contextmanager
     def _collecting(self, key: KeyPath) -> Iterator[None]:

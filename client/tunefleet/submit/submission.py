@@ -38,7 +38,7 @@ def stage_all(sources: Sequence[SpecSource], catalog: Catalog) -> Iterator[list[
 def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: bool) -> Iterator[SweepView]:
     with stage_all(sources, connection.catalog()) as ordered:
         require_parents(connection, ordered)
-        api = connection.controller()
+        api = connection.controller(max(each.group_size for _, each in ordered))
         for source, each in ordered:
             api.upload(each.uploads.values())
             with explaining(source):

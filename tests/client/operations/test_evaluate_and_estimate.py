@@ -89,3 +89,12 @@ def test_a_sweeps_time_is_its_work_shared_evenly_but_no_less_than_one_runs():
     assert share_left(Halving(), 16) == 208 / 1024
     assert sweep_seconds([Shape({}, 8, timings, None)], workers=2, starts=1, share=1) == 7 + (2 * 5 + 8 * 122) / 2
     assert sweep_seconds([Shape({}, 8, timings, None)], workers=8, starts=1, share=0.25) == 7 + 5 + 122
+
+
+def test_a_group_takes_all_its_devices_for_its_time_and_leaves_a_spare_one_idle():
+    unused = {"snapshots": 0, "peak_memory": 0, "tokens_per_second": 0, "evaluations": 0, "evaluation": 0}
+    timings = Timings(total_steps=100, step=1, warming_up=0, **unused)
+    pairs, singles = Shape({}, 4, timings, None, devices=2), Shape({}, 7, timings, None)
+    assert sweep_seconds([pairs], workers=4, starts=1, share=1) == 200
+    assert sweep_seconds([pairs], workers=3, starts=1, share=1) == 400
+    assert sweep_seconds([pairs, singles], workers=3, starts=1, share=1) == 500

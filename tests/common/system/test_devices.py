@@ -10,6 +10,7 @@ import torch
 
 from support.fleets import wait_until, write_spec
 from support.nvml import CARDS, Card
+from tunefleet.fleet.worker_options import WorkerOptions
 from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.system import nvidia_driver
 from tunefleet_common.system.devices import Gpu, choose_devices, find_gpus
@@ -189,6 +190,25 @@ def test_cpu_workers_divide_the_cores_unless_told_otherwise(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)))
     assert [device.threads for device in choose_devices([], {}, 3, None)] == [4, 4, 4]
     assert [device.threads for device in choose_devices([], {"OMP_NUM_THREADS": "1"}, None, None)] == [1, 1]
+
+
+def test_the_slots_of_all_devices_divide_the_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)))
+    assert [(device.threads, device.slots) for device in choose_devices([], {}, 2, None, slots=3)] == [(2, 3)] * 2
+    assert [(device.threads, device.slots) for device in choose_devices(GPUS, {}, None, "2", slots=4)] == [(3, 4)]
+
+
+@pytest.mark.parametrize("slots", [0, -1, 17])
+def test_a_number_of_slots_that_cannot_work_is_refused(slots):
+    with pytest.raises(InputError, match="Ask for 1 to 16"):
+        WorkerOptions(slots=slots).devices({"CUDA_VISIBLE_DEVICES": ""}, group_size=1)
+
+
+def test_a_fleet_on_cpus_gets_enough_devices_for_its_largest_group_unless_told_otherwise(gpu_machine):
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+    assert len(WorkerOptions(slots=2).devices(no_gpu, group_size=3)) == 3
+    assert len(WorkerOptions(workers=1).devices(no_gpu, group_size=3)) == 1
+    assert [device.pin for device in WorkerOptions(gpus="2").devices(os.environ | gpu_machine(), 3)] == ["2"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in's GPUs must not be real ones")
