@@ -372,3 +372,19 @@ def test_a_score_from_an_earlier_step_says_so(play, page, show):
     row(page, 1).press("Enter")
     page.get_by_role("tab", name="Values").click()
     expect(page.locator("#tab")).to_contain_text("measured at step 60")
+
+
+def test_a_groups_chunk_is_on_each_members_lane_and_a_devices_slots_stay_together(api, play, page, show):
+    sweep = play()
+    names = ["here.gpu10-slot0", "here.gpu2-slot0", "here.gpu2-slot1"]
+    for run, group in ((1, names[:2]), (2, [])):
+        worker = group[0] if group else names[2]
+        span = m.ChunkSpan(worker=worker, group=group, from_step=0, to_step=5, first_step_at=0, last_step_at=60)
+        sweep.report(run, m.ChunkDone, span=span)
+    show(sweep)
+    value_in(page, "timeline.content.bars.length === 3")
+    assert page.evaluate("timeline.content.lanes") == [names[1], names[2], names[0]]
+    page.locator("#timeline").scroll_into_view_if_needed()
+    for lane, tip in enumerate((f"as rank 1 of 2, with {names[0]}", f"Run 2 on {names[2]}", "as rank 0 of 2")):
+        page.mouse.move(*page.evaluate(PIXEL_AT.replace("charts[1]", "{ plot: timeline }"), [0.5, lane]))
+        expect(page.locator("#timeline .tip")).to_contain_text(tip)

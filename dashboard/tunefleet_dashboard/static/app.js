@@ -3,10 +3,14 @@
 let answeredAt, refreshing, refreshAgain, timer;
 
 function activityOf(worker) {
+  if (worker.run && worker.ranks) return `${worker.sweep}, run ${worker.run}, rank ${worker.rank} of ${worker.ranks}`;
   if (worker.run) return `${worker.sweep}, run ${worker.run}`;
   if (worker.set_aside) return `set aside: ${worker.set_aside}`;
+  if (worker.pid && worker.waits_for) return `waits for ${worker.waits_for}`;
   return worker.pid ? "idle" : "starting";
 }
+
+const deviceOf = (worker) => (worker.slots > 1 ? `${worker.device}, 1 of ${worker.slots} slots` : worker.device);
 
 function updateNavigation(status, open) {
   const link = (sweep) => {
@@ -14,7 +18,9 @@ function updateNavigation(status, open) {
     return element("a", attributes, sweep.name, element("small", {}, stateMark(sweep.state)));
   };
   fill($("sweeps"), [status.sweeps, open], () => status.sweeps.map(link));
-  const workers = status.workers.map((each) => [each.name, each.device, activityOf(each)]);
+  const workers = status.workers
+    .toSorted((one, other) => compareWorkers(one.name, other.name))
+    .map((each) => [each.name, deviceOf(each), activityOf(each)]);
   const entry = ([name, ...notes]) =>
     element(
       "div",

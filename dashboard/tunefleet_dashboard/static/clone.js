@@ -34,6 +34,7 @@ const parsedList = (text) =>
  */
 function parsed(text, kinds) {
   if (CONSTANTS.get(text) === null) return null;
+  if (kinds.includes("bool") && CONSTANTS.has(text)) return CONSTANTS.get(text);
   if (kinds.includes("list") && NAMES.test(text) && text !== "all-linear") return parsedList(text);
   if (kinds.length && kinds.every((kind) => kind === "str" || kind === "NoneType"))
     return text.replace(/^(['"])(.*)\1$/, "$2");
@@ -106,7 +107,10 @@ function announceClone(sweep, clone, changes) {
 
 async function askForClone(sweep, run, requestKey) {
   const [config, catalog] = await Promise.all([source.config(sweep, run.id), source.fields()]);
-  const values = flatten(config).filter(([key]) => /^(args|lora)\./.test(key));
+  const hasGroups = sweep.runs.some((each) => each.devices > 1);
+  const values = flatten(config).filter(
+    ([key]) => /^(args|lora)\./.test(key) || (hasGroups && key === "devices_per_run"),
+  );
   const searchedFirst = values.sort(([a], [b]) => (b in run.params) - (a in run.params));
   const before = new Map(searchedFirst.map(([key, value]) => [key, written(value)]));
   ask(`Clone run ${run.id}`, cloneForm(run, before), "Clone", async (form) => {

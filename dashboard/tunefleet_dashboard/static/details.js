@@ -128,9 +128,8 @@ async function updateDetails(sweep) {
     run.starts_from && `from run ${run.starts_from.run} of ${run.starts_from.sweep}`,
   ];
   fill($("run-title"), [run.id, run.state], () => element("h1", {}, `Run ${run.id}`, stateMark(run.state)));
-  fill($("run-label"), [notes, run.worker], () =>
-    [...notes, run.worker && `on ${run.worker}`].filter(Boolean).join(" · "),
-  );
+  const workers = run.workers.join(", ") || run.worker;
+  fill($("run-label"), [notes, workers], () => [...notes, workers && `on ${workers}`].filter(Boolean).join(" · "));
   showActions($("run-actions"), [...runActions(sweep, run), deletion(sweep, run)]);
   fill($("run-notices"), [run.error, run.reason, run.state], () => [
     run.error && notice(run.error, "error"),

@@ -60,6 +60,7 @@ function objectiveColumns(sweep) {
 /** Each has a `value` to sort by, and a `cell` to show. */
 function columnsOf(sweep) {
   const keys = paramKeys(sweep);
+  const hasDevicesColumn = !keys.includes("devices_per_run") && sweep.runs.some((run) => run.devices > 1);
   return [
     { title: "#", value: (run) => run.rank, cell: (run) => String(run.rank) },
     { title: "run", value: (run) => run.id, cell: (run) => runCell(sweep, run) },
@@ -71,6 +72,7 @@ function columnsOf(sweep) {
       value: (run) => run.params[key],
       cell: (run) => plain(run.params[key]),
     })),
+    ...(hasDevicesColumn ? [figure("devices", (run) => run.devices)] : []),
     { title: "step", value: (run) => run.step, cell: progressCell },
     ...("loss" in sweep.objective ? [] : [figure("loss", (run) => valuesOf(run).loss)]),
     figure("tok/s", (run) => run.throughput.tokens_per_second, wholeNumber),
