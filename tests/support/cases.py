@@ -186,5 +186,35 @@ def grpo(folders):
     }
 
 
+LAYOUTS = {"DDP on 2": (2, {}), "DDP on 3": (3, {}), "FSDP2 on 2": (2, {"fsdp": True})}
+"""The ways to put a run on several devices: their number, and the arguments."""
+
+
+def on_several_devices(folders, layout):
+    """Each trainer's cases by name. Among them are chunks that end after one step, and within a generation batch."""
+    devices, args = LAYOUTS[layout]
+    args = args | {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "max_steps": 4}
+    families = {
+        "sft": {
+            "lora": case(logging_steps=3, **args),
+            "full": case(lora=None, gradient_accumulation_steps=2, weight_decay=0.1, **args),
+            "qlora": with_model(case(**args), name=folders["model"], quantization="nf4"),
+        },
+        "dpo": {
+            "lora": dpo_case(disable_dropout=False, **args),
+            "full, precomputed": dpo_case(lora=None, precompute_ref_log_probs=True, **args),
+        },
+        "grpo": {
+            "lora": grpo_case(steps_per_generation=2, **args),
+            "full, with a reference": grpo_case(lora=None, beta=0.1, **args),
+        },
+    }
+    shared = {"model": folders["model"], "devices_per_run": devices}
+    return {
+        trainer: {name: {"trainer": trainer} | shared | config for name, config in configs.items()}
+        for trainer, configs in families.items()
+    }
+
+
 FAMILIES = {"sft": ("sft", lambda _: SFT), "models": ("sft", sft_variants), "dpo": ("dpo", dpo), "grpo": ("grpo", grpo)}
 """Each is trained as one sweep: its trainer, and its cases given the models' folders."""

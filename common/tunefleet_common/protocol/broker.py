@@ -75,7 +75,7 @@ def vacate_key(worker: str) -> str:
 
 
 def meeting_key(lease: str, topic: str) -> str:
-    """A list in which the lease's holder gets messages from the other ranks of its group."""
+    """A stream in which the ranks of a task write to each other. `lease` is rank 0's."""
     return f"tunefleet:meeting:{lease}:{topic}"
 
 

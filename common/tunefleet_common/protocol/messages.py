@@ -1,5 +1,6 @@
 """The messages between the controller and the workers, which all travel as JSON."""
 
+from itertools import accumulate
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
@@ -58,6 +59,12 @@ class Saved(Message):
     """For a run on several devices, the file's parts by rank. These have the checksums, and `checksum` is empty."""
     logged: Logged = Logged()
     """The metrics to show if the run falls back to this state. The controller fills them in at the commit."""
+
+    @property
+    def placed_parts(self) -> list[tuple[int, Part]]:
+        """Each part with its offset in the file. The file of a run on one device is a single part."""
+        parts = self.parts or [Part(bytes=self.bytes, checksum=self.checksum)]
+        return list(zip(accumulate((part.bytes for part in parts), initial=0), parts, strict=False))
 
 
 class SnapshotEntry(Message):

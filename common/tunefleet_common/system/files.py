@@ -1,7 +1,7 @@
 """Writes local files atomically, and cleans up the partial files of writers that died."""
 
 import fcntl
-import hashlib
+import math
 import os
 import secrets
 import shutil
@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import IO
 
 import xxhash
+
+_BLOCK_BYTES = 1 << 18
 
 
 def remove(path: Path) -> None:
@@ -72,10 +74,15 @@ def replacing(path: Path) -> Iterator[Path]:
         _flush(path.parent)
 
 
-def checksum(path: Path) -> str:
+def checksum(path: Path, offset: int = 0, size: float = math.inf) -> str:
     """A fast checksum, against damage and not forgery. It must cost less than the copy that it checks."""
+    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        file.seek(offset)
+        while block := file.read(int(min(size, _BLOCK_BYTES))):
+            digest.update(block)
+            size -= len(block)
+    return digest.hexdigest()
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -8,13 +8,19 @@ from filelock import FileLock, Timeout
 from redis import Redis
 
 from tunefleet_common.protocol import broker
-from tunefleet_common.protocol.messages import Checkpointed, CheckpointFailed, SnapshotEntry, SnapshotLost
+from tunefleet_common.protocol.messages import Checkpointed, CheckpointFailed, Saved, SnapshotEntry, SnapshotLost
 from tunefleet_common.store import formats, layout, store_of
 from tunefleet_common.system.files import checksum, remove, remove_abandoned
 from tunefleet_common.system.settings import Settings
 from tunefleet_gpuworker.host.shared_memory import Membership, free
 
 _RETRY_SECONDS = 2
+
+
+def _is_sound(path: Path, snapshot: Saved) -> bool:
+    return path.stat().st_size == snapshot.bytes and all(
+        checksum(path, offset, part.bytes) == part.checksum for offset, part in snapshot.placed_parts
+    )
 
 
 class Janitor:
@@ -107,7 +113,7 @@ class Janitor:
         location = layout.checkpoint(entry.run, snapshot.id)
         try:
             # A damaged snapshot must not replace a sound checkpoint.
-            if path.exists() and checksum(path) != snapshot.checksum:
+            if path.exists() and not _is_sound(path, snapshot):
                 free(path)
             self._store.require_reachable()
             self._store.put(path, location)

@@ -7,13 +7,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
+import torch
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors import safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.system.files import link_or_copy, replacing
-from tunefleet_gpuworker.process import progress_signal
+from tunefleet_gpuworker.process import progress_signal, ranks
+from tunefleet_gpuworker.state import shards
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.state.schedule_free import averaged_weights
 
@@ -27,10 +29,38 @@ def _adapter_options(model: PreTrainedModel, config: RunConfig) -> dict[str, Any
     return {"selected_adapters": ["default"], "save_embedding_layers": False if untouched else "auto"}
 
 
+def _exported_names(model: PreTrainedModel, weights: dict[str, torch.Tensor], options: dict[str, Any]) -> list[str]:
+    if not isinstance(model, PeftModel):
+        return list(weights)
+    # PEFT renames the weights that it picks, and would gather real weights onto the GPU.
+    stand_ins = {name: torch.empty(0) for name in weights}
+    picked = get_peft_model_state_dict(model, dict(stand_ins), save_embedding_layers=options["save_embedding_layers"])
+    picked_ids = set(map(id, picked.values()))
+    return [name for name, stand_in in stand_ins.items() if id(stand_in) in picked_ids]
+
+
+def _gathered_weights(model: PreTrainedModel, options: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Gathers a sharded model into rank 0's host memory, one weight at a time. Tied weights stay one tensor."""
+    weights = {shards.unwrapped(name): each for name, each in model.state_dict(keep_vars=True).items()}
+    gathered: dict[int, torch.Tensor] = {}
+    for weight in [weights[name] for name in _exported_names(model, weights, options)]:
+        if id(weight) not in gathered:
+            whole = weight.detach().full_tensor() if shards.is_sharded(weight) else weight.detach()
+            gathered[id(weight)] = whole.cpu() if ranks.is_leader() else torch.empty(0)
+            progress_signal.beat()
+    return {name: gathered.get(id(weight), torch.empty(0)) for name, weight in weights.items()}
+
+
 def write_model(trainer: Trainer, config: RunConfig, pins: Pins, folder: Path) -> None:
-    model = trainer.model
+    """Call this on every rank. Only rank 0 writes."""
+    model = getattr(trainer.model, "_orig_mod", trainer.model)  # Under FSDP2 it may be a compiled model.
+    options = _adapter_options(model, config) if isinstance(model, PeftModel) else {}
     with averaged_weights(trainer):
-        model.save_pretrained(folder, **_adapter_options(model, config) if isinstance(model, PeftModel) else {})
+        if config.is_sharded:
+            options["state_dict"] = _gathered_weights(model, options)
+        if not ranks.is_leader():
+            return
+        model.save_pretrained(folder, **options)
     trainer.processing_class.save_pretrained(folder)
     resolved = config.model_dump(mode="json", exclude_defaults=True)
     resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
@@ -51,8 +81,10 @@ def warnings(trainer: Trainer, folder: Path) -> Iterator[str]:
     model = trainer.model
     if not isinstance(model, PeftModel):
         return
-    own = {id(weight) for weight in (*trainer.trained_weights.weights().values(), *trainer.inputs.rewritten_weights)}
-    names = [name for name, weight in model.named_parameters() if id(weight) in own and ".default" not in name]
+    own = {id(weight) for weight in (*trainer.trained_weights.parameters.values(), *trainer.inputs.rewritten_weights)}
+    names = [
+        name for name, each in shards.named_parameters(model).items() if id(each) in own and ".default" not in name
+    ]
     with safe_open(folder / "adapter_model.safetensors", "pt") as file:
         left_out = sorted(set(names) - set(file.keys()))
     if left_out:

@@ -46,6 +46,8 @@ class Recipe:
     swaps_layers: bool = True
     """Whether Transformers may swap layers for kernels from the Hub, as the run's process state has it."""
     adds_dropped_tokens: bool = True
+    is_sharded: bool = False
+    """Whether FSDP2 will shard the model. Then it loads into the host's memory, and goes to the GPU in slices."""
 
     @property
     def is_made(self) -> bool:
@@ -55,6 +57,11 @@ class Recipe:
     @property
     def merges(self) -> bool:
         return bool(self.spec.adapter) and self.merged
+
+    @property
+    def _loads_onto_gpu(self) -> bool:
+        """bitsandbytes quantizes on the GPU."""
+        return torch.cuda.is_available() and (self.spec.is_quantized or not self.is_sharded)
 
     def checkpoint_dtype(self) -> torch.dtype:
         config = AutoConfig.from_pretrained(self.spec.name, revision=self.spec.revision, **self._trust())
@@ -72,7 +79,7 @@ class Recipe:
             if not isinstance(made, tuple | list) or len(made) != 2 or not isinstance(made[0], torch.nn.Module):
                 raise InputError(f"{spec.factory.call} returned {made!r:.60}. Make it return (model, tokenizer).")
             model, tokenizer = made
-            model = model.cuda() if torch.cuda.is_available() and model.device.type == "cpu" else model
+            model = model.cuda() if self._loads_onto_gpu and model.device.type == "cpu" else model
         else:
             set_seed(seed)
             model, tokenizer = self._from_pretrained(), self.tokenizer()
@@ -114,7 +121,7 @@ class Recipe:
 
     def _from_pretrained(self) -> PreTrainedModel:
         options = self._trust() | self.spec.model_dump()["kwargs"] | {"revision": self.spec.revision}
-        options |= {"dtype": self.dtype, "device_map": {"": 0} if torch.cuda.is_available() else None}
+        options |= {"dtype": self.dtype, "device_map": {"": 0} if self._loads_onto_gpu else None}
         if self.spec.is_quantized:
             options["quantization_config"] = self._quantization(options.get("quantization_config"))
         if self.scorer:
@@ -126,11 +133,13 @@ class Recipe:
             return AutoQuantizationConfig.from_dict(given)
         if self.spec.quantization == "int8":
             return BitsAndBytesConfig(load_in_8bit=True)
+        dtype = self.checkpoint_dtype() if self.dtype == "auto" else self.dtype
         return BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type=self.spec.quantization,
             bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=self.checkpoint_dtype() if self.dtype == "auto" else self.dtype,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=dtype if self.is_sharded else None,  # FSDP2 shards only floating-point tensors.
         )
 
 

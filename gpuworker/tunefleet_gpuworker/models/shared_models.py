@@ -55,6 +55,8 @@ class Models:
 
     def view(self, recipe: Recipe) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """A model on the shared weights, and a tokenizer. Call `unshare` before training the model."""
+        if recipe.is_sharded:  # FSDP2 replaces the weights with the run's own slices.
+            return recipe.make(self._code)
         name = _name(recipe)
         self._import_factory(recipe)
         if name not in self._bases:
@@ -63,7 +65,7 @@ class Models:
 
     def private(self, recipe: Recipe, seed: int) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """A model whose weights may be written to."""
-        if not (recipe.is_made and self._shared):
+        if recipe.is_sharded or not (recipe.is_made and self._shared):
             return recipe.make(self._code, seed)
         self._import_factory(recipe)
         base = self._from_host(recipe)
@@ -166,7 +168,7 @@ def _read_base(recipe: Recipe, weights: Path, tokenizer: Path) -> _Base | None:
 
 
 def _name(recipe: Recipe) -> str:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() and not recipe.is_sharded else "cpu"
     dtype = None if recipe.spec.factory else recipe.dtype
     options = (recipe.merges, recipe.scorer, recipe.trust_remote_code, recipe.swaps_layers, recipe.adds_dropped_tokens)
     return digest(recipe.spec, dtype, *options, device)

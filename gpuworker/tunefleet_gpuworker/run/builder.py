@@ -1,9 +1,11 @@
 """Builds a run's TRL trainer from its configuration."""
 
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ from tunefleet_gpuworker.inputs.user_code import UserCode, is_edited
 from tunefleet_gpuworker.models import export, lora_names
 from tunefleet_gpuworker.models.loading import HARMLESS_INITS, Recipe, adapter_writes_into_base, with_adapter
 from tunefleet_gpuworker.models.shared_models import Models
-from tunefleet_gpuworker.process import hub_kernels, patch_watch, progress_signal
+from tunefleet_gpuworker.process import hub_kernels, patch_watch, progress_signal, ranks
 from tunefleet_gpuworker.process.process_state import ProcessState
 from tunefleet_gpuworker.run import setup_checks
 from tunefleet_gpuworker.run.build_cache import BuildCache, CachedBuild
@@ -69,6 +71,8 @@ class Builder:
             _drop_what_a_clone_changes(saved, config)
         trainer, generation_metrics = self.trainer(config, pins, saved, run)
         self.models.unshare(trainer.model, source.weights if source else ())
+        if ranks.count() > 1:
+            trainer.leave_out_of_broadcast(self.models.storages([config.model.key]))
         trainer.trained_weights = TrainedWeights(trainer, has_users_code=config.trainer_kwargs is not None)
         if not isinstance(trainer.model, PeftModel):  # A clone with other functions must still get these weights.
             trainer.trained_weights.adopt(trainer.inputs.rewritten_weights)
@@ -127,6 +131,7 @@ class Builder:
         if problem := compat.problem():
             raise FleetError(problem)
         self._untouched.install()
+        os.environ.update(ranks.environment())
         if config.runs_foreign_code:
             patch_watch.start()
         hub_kernels.switch(pins.swaps_layers)
@@ -141,7 +146,7 @@ class Builder:
     def _reusing_peft_model(
         self, cached: CachedBuild, config: RunConfig, restored: Collection[str]
     ) -> AbstractContextManager[None]:
-        if restored and config.lora is not None and not _writes_into_base(config):
+        if restored and config.lora is not None and not (_writes_into_base(config) or config.is_sharded):
             return cached.reusing_peft_model(config, restored, self.models.storages([config.model.key]))
         return nullcontext()
 
@@ -178,10 +183,11 @@ class Builder:
             trust_remote_code=trust,
             swaps_layers=pins.swaps_layers,
             adds_dropped_tokens=pins.adds_dropped_tokens,
+            is_sharded=config.is_sharded,
         )
 
     def _reward_recipe(self, config: RunConfig, spec: ModelSpec, pins: Pins) -> Recipe:
-        return replace(self._recipe(config, spec, pins), dtype=spec.dtype or "auto", scorer=True)
+        return replace(self._recipe(config, spec, pins), dtype=spec.dtype or "auto", scorer=True, is_sharded=False)
 
     def _own_recipe(self, config: RunConfig, pins: Pins) -> Recipe:
         """The recipe of the trained model. A starting adapter is merged if the run has a `lora`, and else trains on."""
@@ -231,11 +237,17 @@ class Builder:
         return data, {"reward_funcs": rewards, "reward_processing_classes": tokenizers}
 
     def write_model(self, training: Training, config: RunConfig, sweep: str, location: str) -> None:
-        """Exports the model to the store. An adapter whose base cannot be loaded by name gets a copy of that base."""
+        """Exports the model to the store. An adapter whose base cannot be loaded by name gets a copy of that base.
+
+        Call this on every rank.
+        """
         recipe = self._own_recipe(self._localized(config), training.pins)
         is_nameless = recipe.merges or config.model.factory or str(config.model.name).startswith(layout.STORED)
-        with self._store.writing(location) as folder:
+        training.trainer.trained_weights.update()
+        with ranks.entered_by_leader(partial(self._store.writing, location)) as folder:
             export.write_model(training.trainer, config, training.pins, folder)
+            if not ranks.is_leader():
+                return
             training.trainer.warnings += export.warnings(training.trainer, folder)
             if is_nameless and isinstance(training.trainer.model, PeftModel):
                 base = self._store.workspace / layout.base_model(

@@ -4,6 +4,7 @@ import math
 
 from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import Cadence, Every
+from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.run.training import Training
 
 
@@ -32,7 +33,7 @@ class Clock:
         if every is None:
             return False
         seconds, last_times = self._training.trainer.seconds_trained, self._training.last_times
-        due = every.seconds is not None and seconds - last_times.get(what, 0) >= every.seconds
+        due = every.seconds is not None and ranks.on_any(seconds - last_times.get(what, 0) >= every.seconds)
         for unit in self._now:
             if size := getattr(every, unit):
                 due |= math.floor(self._now[unit] / size + 1e-9) > math.floor(self._before[unit] / size + 1e-9)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.process.random_state import get_rng, set_rng
 from tunefleet_gpuworker.state.schedule_free import averaged_weights
 from tunefleet_gpuworker.trainers.base import FleetTrainer
@@ -24,6 +25,7 @@ def isolated(trainer: FleetTrainer) -> Iterator[None]:
         with averaged_weights(trainer):
             yield
     finally:
+        trainer.reshard()
         trainer.callback_handler.callbacks, trainer.is_in_train = callbacks, in_train
         del trainer.state.log_history[logs:]
         for module, mode in modes.items():
@@ -37,5 +39,6 @@ def isolated(trainer: FleetTrainer) -> Iterator[None]:
 def evaluate_in_isolation(trainer: FleetTrainer) -> dict[str, float]:
     with isolated(trainer):
         metrics = trainer.evaluate_with_new_loader()
-    print(metrics)
+    if ranks.is_leader():
+        print(metrics)
     return metrics

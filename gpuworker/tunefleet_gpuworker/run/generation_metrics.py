@@ -14,6 +14,7 @@ from tunefleet_common.protocol.messages import Sample
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.inputs.function_signatures import column_for, named_parameters
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, render
+from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import CANNOT_SAMPLE, Diverged, guarded_sampling
 
@@ -36,9 +37,9 @@ class GenerationMetrics:
     def __call__(self, trainer: FleetTrainer) -> tuple[dict[str, float], list[Sample]]:
         prompts, references = map(list, zip(*map(prompt_and_reference, self._rows), strict=True))
         size, step = trainer.args.per_device_eval_batch_size, trainer.state.global_step
-        predictions = [
-            text for at in range(0, len(prompts), size) for text in self._generate(trainer, prompts[at : at + size])
-        ]
+        predictions = self._generate_all(trainer, [prompts[at : at + size] for at in range(0, len(prompts), size)])
+        if not ranks.is_leader():
+            return ranks.from_leader({}), []
         samples = [
             Sample(
                 step=step,
@@ -52,7 +53,15 @@ class GenerationMetrics:
             print(f"Sample at step {step}\n  prompt:     {sample.prompt!r}\n  prediction: {sample.prediction!r}")
             print(f"  reference:  {sample.reference!r}")
         print(values := self.score(predictions, references))
-        return values, samples
+        return ranks.from_leader(values), samples
+
+    def _generate_all(self, trainer: FleetTrainer, batches: list[list[Any]]) -> list[str]:
+        """The ranks take the batches in turn. Under FSDP they generate in step, so a rank left over repeats a batch."""
+        texts: list[str] = []
+        for first in range(0, len(batches), ranks.count()):
+            answers = self._generate(trainer, batches[min(first + ranks.own(), len(batches) - 1)])
+            texts += itertools.chain(*ranks.gather(answers)[: len(batches) - first])
+        return texts
 
     def keep_first(self, count: int) -> None:
         self._rows = self._rows.take(min(count, len(self._rows)))
@@ -89,6 +98,6 @@ class GenerationMetrics:
             output = model.generate(
                 **inputs, tokenizer=tokenizer, **{"pad_token_id": padding} | self._options | options
             )
-        if nan_flags and torch.stack(nan_flags).any():
+        if ranks.on_any(bool(nan_flags and torch.stack(nan_flags).any())):
             raise Diverged(f"{CANNOT_SAMPLE} at step {trainer.state.global_step}")
         return tokenizer.batch_decode(output[:, width:], skip_special_tokens=True)

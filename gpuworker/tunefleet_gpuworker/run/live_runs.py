@@ -19,9 +19,14 @@ from tunefleet_gpuworker.state.snapshot_files import StateFiles
 _DEFAULT_SHARE = 0.25
 
 
-def default_budget(neighbours: int) -> int:
-    """A share of the GPU's memory, or of the main memory that this host's CPU workers divide."""
-    return int((gpu_memory() or memory_limit() / neighbours) * _DEFAULT_SHARE)
+def live_budget(wanted: int | None, slots: int, neighbours: int) -> int:
+    """The memory for a worker's parked runs. A device's `slots` divide its budget.
+
+    The default is a share of the GPU's memory, or of the main memory that the `neighbours` of a CPU fleet divide.
+    """
+    if wanted is not None:
+        return wanted // slots
+    return int((gpu_memory() / slots or memory_limit() / neighbours) * _DEFAULT_SHARE)
 
 
 @dataclass
@@ -30,6 +35,7 @@ class _Parked:
     state_id: str
     progress: float
     models: list[str]
+    is_in_group: bool
 
 
 class LiveRuns:
@@ -57,7 +63,7 @@ class LiveRuns:
             return training
         self.make_room_for(task)
         saved = self._files.read(task.state) if task.state else None
-        weights_from = self._files.read(task.weights) if task.weights and not saved else None
+        weights_from = self._files.read_for_weights(task.weights) if task.weights and not saved else None
         source = saved or weights_from
         self.adopt(task, source.pins if source else Pins.of(task.config))
         return self.builder.build(task.config, saved, weights_from, task.run)
@@ -83,13 +89,14 @@ class LiveRuns:
             return
         training.park()
         progress = chunking.progress(training.global_step, training.total_steps, task.chunks)
-        self._parked[task.run] = _Parked(training, state_id, progress, self._models)
+        self._parked[task.run] = _Parked(training, state_id, progress, self._models, bool(task.group))
         self._measure(training)
 
     def _measure(self, training: Training) -> None:
         if training not in self._own_bytes:
             shared = self.builder.models.storages(self._models)
-            self._own_bytes[training] = sum(size for at, size in training.storages().items() if at not in shared)
+            own = sum(size for at, size in training.storages().items() if at not in shared)
+            self._own_bytes[training] = own + training.bucket_bytes
 
     def discard(self, training: Training) -> None:
         self._garbage_bytes += self._own_bytes.pop(training, self._budget + 1)
@@ -101,7 +108,21 @@ class LiveRuns:
 
     def holdings(self) -> Holdings:
         live = [(run, parked.state_id) for run, parked in self._parked.items()]
-        return Holdings(live=live, base=next(iter(self._models), None))
+        holdings = Holdings(live=live, base=next(iter(self._models), None))
+        if not torch.cuda.is_initialized():
+            return holdings
+        return holdings.model_copy(
+            update={"memory": torch.cuda.memory_reserved(), "parked_memory": self.parked_bytes()}
+        )
+
+    def group_runs(self) -> list[tuple[RunKey, str]]:
+        """The parked runs on several devices, each with the id of its state."""
+        return [(run, parked.state_id) for run, parked in self._parked.items() if parked.is_in_group]
+
+    def keep_group_runs(self, kept: Collection[tuple[RunKey, str]]) -> None:
+        """Evicts the other runs on several devices. Such a run can go on only if all its ranks hold it."""
+        for run, _ in set(self.group_runs()) - set(kept):
+            self.discard(self._parked.pop(run).training)
 
     def keep_only(self, needed: Collection[str]) -> None:
         """Drops the models that no active run needs, and evicts the parked runs that use those models."""
@@ -115,12 +136,18 @@ class LiveRuns:
         """
         for run in stale & self._parked.keys():
             self.discard(self._parked.pop(run).training)
-        while (held := self._bytes_parked()) > self._budget:
+        while (held := self.parked_bytes()) > self._budget:
             last = max(self._parked, key=lambda run: (self._parked[run].progress, run))
             self.discard(self._parked.pop(last).training)
         may_stay = self._budget - held if hurry else 0
         if self.builder.keep_only({*self._models, *self._parked_models()}) or self._garbage_bytes > may_stay:
             self._collect_garbage()
+
+    def give_back_unused_memory(self) -> None:
+        """For a worker that shares its GPU: the other slots can use neither its closed runs nor torch's cache."""
+        if self._garbage_bytes and torch.cuda.is_initialized():
+            self._collect_garbage()
+        torch.cuda.empty_cache()
 
     def _collect_garbage(self) -> None:
         self._garbage_bytes = 0
@@ -130,6 +157,6 @@ class LiveRuns:
     def _parked_models(self) -> set[str]:
         return {model for parked in self._parked.values() for model in parked.models}
 
-    def _bytes_parked(self) -> int:
+    def parked_bytes(self) -> int:
         only_theirs = self.builder.models.storages(self._parked_models() - set(self._models))
         return sum(only_theirs.values()) + sum(self._own_bytes[parked.training] for parked in self._parked.values())

@@ -54,6 +54,10 @@ class ThroughputMeter:
             "seconds_left": self.seconds_per_step() * (training.total_steps - training.global_step),
         }
 
+    def own_gpu_peak(self, parked_bytes: int) -> int | None:
+        """The most that the process has taken from its GPU during the chunk, without the other runs that it holds."""
+        return max(0, torch.cuda.max_memory_reserved() - parked_bytes) if torch.cuda.is_initialized() else None
+
     def span(self) -> ChunkSpan:
         return ChunkSpan(
             worker=self._worker,

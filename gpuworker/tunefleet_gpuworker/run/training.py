@@ -13,11 +13,12 @@ from transformers import TrainerCallback
 
 from tunefleet_common.protocol.messages import ChunkTask, Row, Sample, Values
 from tunefleet_gpuworker.models.shared_models import storages
+from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.process.process_state import ProcessState
 from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation, isolated
 from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
 from tunefleet_gpuworker.run.pausable import pausable
-from tunefleet_gpuworker.state import trained_weights
+from tunefleet_gpuworker.state import shards, snapshot_parts, trained_weights
 from tunefleet_gpuworker.state.device_copy import may_read_in_background
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
@@ -36,6 +37,8 @@ class _BeforeUpdate(TrainerCallback):
 
 class Training:
     """Between calls, the loop stands at a step boundary. A parked run must be unparked before any other call.
+
+    On several devices, every rank must make the same calls, but for those that only report.
 
     With `only_updates_write`, nothing but the optimizer's step changes the weights and the moments. The next forward
     and backward passes then run while a snapshot is still being copied. Otherwise the whole step waits for the copy.
@@ -68,6 +71,7 @@ class Training:
             trainer.add_callback(_BeforeUpdate(self._wait_within_step))
         self._loop = pausable(trainer.train)
         self._loop.switch()
+        trainer.reshard()
         self._weights_checked_at = self.global_step
         self._collect_logs()
 
@@ -113,6 +117,7 @@ class Training:
     def require_finite_losses(self) -> None:
         """Raises Diverged if a loss was not finite. Does not wait for the GPU, so it may notice a step late."""
         self.trainer.tally_losses(wait=False)
+        self.trainer.loss_watch.agree_with_other_ranks()
         if problem := self.trainer.loss_watch.problem:
             raise Diverged(problem)
 
@@ -121,7 +126,7 @@ class Training:
         self._wait_unless_only_updates_write()  # To write a model, a schedule-free optimizer swaps the weights.
         self.trainer.tally_losses(wait=True)
         self.require_finite_losses()
-        if self._weights_checked_at != self.global_step and not self.trainer.trained_weights.is_finite():
+        if self._weights_checked_at != self.global_step and ranks.on_any(not self.trainer.trained_weights.is_finite()):
             raise Diverged(f"its weights were not finite at step {self.global_step}")
         self._weights_checked_at = self.global_step
 
@@ -130,6 +135,7 @@ class Training:
         self._wait_unless_only_updates_write()
         began = time.monotonic()
         self._loop.switch()
+        self.trainer.reshard()
         self.trainer.seconds_trained += time.monotonic() - began
         self._collect_logs()
 
@@ -209,6 +215,9 @@ class Training:
         """The training values' means since the last call, whatever the logging interval."""
         self.trainer.tally_losses(wait=True)
         tally, self.trainer.tally = self.trainer.tally, {}
+        sums = [of_rank["loss"] for of_rank in ranks.gather(tally) if "loss" in of_rank]  # TRL gathers its own values.
+        if sums:
+            tally["loss"] = (sum(total for total, _ in sums), sum(count for _, count in sums))
         return numbers({name: total / count for name, (total, count) in tally.items() if count})
 
     def capture(self) -> TrainingState:
@@ -223,9 +232,16 @@ class Training:
             tally=trainer.tally,
             last_times=self.last_times,
             overflowed_steps=trainer.loss_watch.overflowed_steps,
+            sharded_weights=[
+                name for name, each in trainer.trained_weights.parameters.items() if shards.is_sharded(each)
+            ],
         )
 
     def begin_write(self, files: StateFiles, task: ChunkTask) -> StateWrite:
+        """On several devices the write has ended on return, so that a group is never in two tasks at once."""
+        if ranks.count() > 1:
+            part = snapshot_parts.own_part(self.capture(), task.config.is_sharded, not self._only_updates_write)
+            return files.write_together(task, self.global_step, part)
         updated = set(map(id, self.trainer.trained_weights.updated_tensors()))
 
         def stays(tensor: torch.Tensor) -> bool:
@@ -252,6 +268,11 @@ class Training:
 
     def storages(self) -> dict[int, int]:
         return storages(self.trainer.trained_weights.tensors())
+
+    @property
+    def bucket_bytes(self) -> int:
+        """The memory in which DDP sums gradients."""
+        return self.trainer.gradient_buckets.nbytes
 
     def park(self) -> None:
         self._process_state = ProcessState.capture()

@@ -4,12 +4,14 @@ A spec here has no choices, its data are lists of rows in TRL's own shapes, and 
 """
 
 import copy
-import tempfile
+import os
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from accelerate.state import GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import DistributedType
 from bitsandbytes.optim import GlobalOptimManager
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
@@ -28,16 +30,19 @@ TRAINERS = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer), "grp
 Log = dict[str, Any]
 
 
-def load_model(spec: Any, training: bool, device: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def load_model(
+    spec: Any, training: bool, device: str, sharded: bool = False
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model and tokenizer, or only the model's name if TRL can load it itself."""
     if isinstance(spec, str):
         return spec, None
     if "factory" in spec:
         set_seed(42)
         return spec["factory"](**spec.get("kwargs", {}))
+    loads_onto_gpu = device == "cuda" and (not sharded or "quantization" in spec)
     options = {
         "dtype": getattr(torch, spec.get("dtype", "float32")),
-        "device_map": {"": 0} if device == "cuda" else None,
+        "device_map": {"": torch.cuda.current_device()} if loads_onto_gpu else None,
     }
     if spec.get("quantization") == "int8":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
@@ -47,6 +52,7 @@ def load_model(spec: Any, training: bool, device: str) -> tuple[PreTrainedModel,
             bnb_4bit_quant_type=spec["quantization"],
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=options["dtype"],
+            bnb_4bit_quant_storage=options["dtype"] if sharded else None,
         )
     model, tokenizer = AutoModelForCausalLM.from_pretrained(spec["name"], **options), None
     if "tokenizer_kwargs" in spec:
@@ -62,11 +68,33 @@ def load_model(spec: Any, training: bool, device: str) -> tuple[PreTrainedModel,
     return model, tokenizer
 
 
+_initialize_accelerator = AcceleratorState.__init__
+
+
+def _with_fsdp_on_a_cpu(state: AcceleratorState, *arguments: Any, **keywords: Any) -> None:
+    """The one change to plain TRL: without it, Accelerate would train with DDP on a CPU, whatever `fsdp` says."""
+    _initialize_accelerator(state, *arguments, **keywords)
+    if keywords.get("fsdp_plugin") and state.distributed_type == "MULTI_CPU":
+        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, keywords["fsdp_plugin"]
+        if state.mixed_precision != "no":
+            state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+        PartialState().distributed_type = DistributedType.FSDP
+
+
+def _dataset(rows: list[dict[str, Any]], folder: str) -> Dataset:
+    """Under torchrun the rows are in a file, since DPO's ranks share their reference values through its folder."""
+    if "WORLD_SIZE" not in os.environ:
+        return Dataset.from_list(rows)
+    return Dataset.from_generator(lambda: iter(rows), cache_dir=folder)
+
+
 def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
     config_class, trainer_class = TRAINERS[spec["trainer"]]
     defaults = {"use_cpu": True, "bf16": False} if device == "cpu" else {}
     args = config_class(output_dir=folder, disable_tqdm=True, **defaults | spec.get("args", {}))
-    model, tokenizer = load_model(spec["model"], training=spec.get("lora") is None, device=device)
+    model, tokenizer = load_model(
+        spec["model"], training=spec.get("lora") is None, device=device, sharded=bool(args.fsdp)
+    )
     more = {}
     if "reference" in spec:
         more["ref_model"] = AutoModelForCausalLM.from_pretrained(spec["reference"], dtype=torch.float32)
@@ -79,8 +107,8 @@ def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
         model=model,
         args=args,
         processing_class=tokenizer,
-        train_dataset=Dataset.from_list(spec["data"]["train"]),
-        eval_dataset=Dataset.from_list(spec["data"]["eval"]) if "eval" in spec["data"] else None,
+        train_dataset=_dataset(spec["data"]["train"], folder),
+        eval_dataset=_dataset(spec["data"]["eval"], folder) if "eval" in spec["data"] else None,
         peft_config=LoraConfig(task_type="CAUSAL_LM", **spec["lora"]) if spec.get("lora") is not None else None,
         **more,
     )
@@ -93,14 +121,30 @@ def reset_libraries() -> None:
     torch.use_deterministic_algorithms(False)
 
 
+def _save_model(trainer: Any, folder: Path) -> None:
+    """Under FSDP2, `save_model` has PEFT gather an adapter once more on all ranks but the first, which then fail."""
+    if not trainer.is_fsdp_enabled:
+        trainer.save_model(str(folder))
+    elif weights := trainer.accelerator.get_state_dict(trainer.model):  # Empty on all ranks but the first.
+        for tied, source in trainer.model.all_tied_weights_keys.items():
+            if tied in weights:  # Gathering has made a copy, which an ordinary model folder leaves out.
+                weights[tied] = weights[source]
+        trainer.model.save_pretrained(folder, state_dict=weights)
+
+
 def train(spec: dict[str, Any], device: str, model_folder: Path) -> tuple[list[Log], Log | None]:
-    """Trains and saves the model. Returns the logs, and a final evaluation unless the logs end with an evaluation."""
+    """Trains and saves the model. Returns the logs, and a final evaluation unless the logs end with an evaluation.
+
+    Under torchrun, call this on every rank. Rank 0 saves the model, and its logs count.
+    """
     reset_libraries()
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(copy.deepcopy(spec), folder, device)
+    with mock.patch.object(AcceleratorState, "__init__", _with_fsdp_on_a_cpu):
+        trainer = make_trainer(copy.deepcopy(spec), str(model_folder / "output"), device)
+        if trainer.is_fsdp_enabled:  # Its own checkpoints, which nothing here reads, would fail as `save_model` does.
+            trainer.args.save_strategy = "no"
         trainer.train()
         trainer.optimizer.eval()  # A schedule-free optimizer must be told to put its result into the model.
-        trainer.save_model(str(model_folder))
+        _save_model(trainer, model_folder)
         history = list(trainer.state.log_history)
         last_logs = [log for log in history if log["step"] == trainer.state.global_step]
         if trainer.eval_dataset is None or any("eval_loss" in log for log in last_logs):

@@ -11,7 +11,7 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from tunefleet_common.errors import InputError
-from tunefleet_gpuworker.state import galore_projectors
+from tunefleet_gpuworker.state import galore_projectors, shards
 from tunefleet_gpuworker.state.training_state import OptimizerAsBuilt, OptimizerState, StateDict
 
 Named = dict[str, torch.nn.Parameter]
@@ -55,7 +55,8 @@ class RunOptimizer:
         return {parameter: state for each in self._updaters() for parameter, state in each.state.items()}
 
     def moments(self) -> list[torch.Tensor]:
-        return [value for state in self._states().values() for value in state.values() if torch.is_tensor(value)]
+        values = [value for state in self._states().values() for value in state.values()]
+        return [shards.local(value) for value in values if torch.is_tensor(value)]
 
     def _groups(self) -> list[StateDict]:
         return [{key: group[key] for key in group if key != "params"} for group in self._optimizer.param_groups]
@@ -71,7 +72,10 @@ class RunOptimizer:
 
     def capture(self, parameters: Named) -> OptimizerState:
         optimizer = self._optimizer
-        moments = {id(parameter): galore_projectors.to_values(state) for parameter, state in self._states().items()}
+        moments = {
+            id(weight): shards.local_moments(galore_projectors.to_values(state), weight)
+            for weight, state in self._states().items()
+        }
         attributes = _ADALOMO_STATE if type(optimizer).__name__ == "AdaLomo" else ()
         scaler = self._trainer.accelerator.scaler
         return OptimizerState(
@@ -135,9 +139,8 @@ class RunOptimizer:
         updater_of = {id(weight): each for each in self._updaters() for weight in _weights_of(each)}
         for name in [name for name in saved if id(parameters[name]) in updater_of]:  # A clone may train fewer weights.
             optimizer = updater_of[id(parameters[name])]
-            moments = optimizer.state[parameters[name]] = galore_projectors.from_values(
-                saved[name], parameters[name].device
-            )
+            values = galore_projectors.from_values(saved[name], parameters[name].device)
+            moments = optimizer.state[parameters[name]] = shards.sharded_moments(values, parameters[name])
             for key in moments.keys() & {"state1", "state2"} if getattr(optimizer, "is_paged", False) else ():
                 # A paged optimizer's moments are in CUDA managed memory, which only the optimizer can allocate.
                 is_double = moments[key].shape != parameters[name].shape  # AdEMAMix keeps two averages in one tensor.

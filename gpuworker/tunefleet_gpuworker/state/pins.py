@@ -6,7 +6,7 @@ import torch
 
 from tunefleet_common.protocol.messages import Platform
 from tunefleet_common.spec.config import RunConfig
-from tunefleet_gpuworker.process import hub_kernels
+from tunefleet_gpuworker.process import hub_kernels, ranks
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,15 @@ class Pins:
 
     @classmethod
     def of(cls, config: RunConfig) -> "Pins":
-        """The pins of a run that starts on this worker."""
+        """The pins of a run that starts on this worker. Call this on every rank: all get rank 0's pins."""
         on_gpu, has_adapter = torch.cuda.is_available(), config.lora is not None or config.model.adapter
-        return cls(
+        own = cls(
             dtype=config.model.dtype or ("auto" if on_gpu and has_adapter else "float32"),
             bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
             threads=torch.get_num_threads(),
             adds_dropped_tokens=True,
         )
+        return ranks.from_leader(own)
 
     def with_loaded_kernels(self) -> "Pins":
         """Adds the commits of all loaded kernels. The libraries cache kernels per process, so any may be this run's."""

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from transformers import Trainer
 
+from tunefleet_gpuworker.state import shards
+
 
 @contextmanager
 def averaged_weights(trainer: Trainer) -> Iterator[None]:
@@ -15,7 +17,8 @@ def averaged_weights(trainer: Trainer) -> Iterator[None]:
     """
     groups = trainer.optimizer.param_groups if trainer.optimizer else []
     in_training = [group for group in groups if group.get("train_mode")]
-    copies = [(weight, weight.detach().to("cpu", copy=True)) for group in in_training for weight in group["params"]]
+    weights = [shards.local(weight) for group in in_training for weight in group["params"]]
+    copies = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
     if in_training:
         trainer.optimizer.eval()
     try:

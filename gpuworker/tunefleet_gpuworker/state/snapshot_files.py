@@ -1,13 +1,16 @@
-"""Writes and reads a run's state as one safetensors file, whose header holds the JSON that describes the state."""
+"""Writes and reads a run's state as one safetensors file, whose header holds the JSON that describes the state.
+
+For a run on several devices, the file is one such part for each rank, end to end.
+"""
 
 import errno
 import json
-import mmap
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +18,15 @@ import torch
 import xxhash
 
 from tunefleet_common.errors import TunefleetError
-from tunefleet_common.protocol.messages import ChunkTask, Saved
+from tunefleet_common.protocol.messages import ChunkTask, Part, Saved
 from tunefleet_common.store import Store, formats, layout
 from tunefleet_common.system import files
 from tunefleet_common.system.capacity import require_room
 from tunefleet_gpuworker.host.shared_memory import HostFolder
-from tunefleet_gpuworker.state import encoding, tensor_file
+from tunefleet_gpuworker.process import ranks
+from tunefleet_gpuworker.state import encoding, snapshot_parts, tensor_file
 from tunefleet_gpuworker.state.memory_maps import Mappings
-from tunefleet_gpuworker.state.tensor_file import TensorFile
+from tunefleet_gpuworker.state.tensor_file import Memory, TensorFile
 from tunefleet_gpuworker.state.training_state import MOMENTS_PATH, TrainingState, Weights
 
 _WEIGHTS = "weights/"
@@ -58,7 +62,7 @@ def _as_file(weights: Weights, values: Mapping[str, object], stays: Callable[[to
     return TensorFile({name: each if stays(each) else each.detach().clone() for name, each in tensors.items()}, header)
 
 
-def _contents_of(memory: mmap.mmap, name: object) -> tuple[Weights, dict[str, Any]]:
+def _contents_of(memory: Memory, name: object) -> tuple[Weights, dict[str, Any]]:
     header, tensors = tensor_file.read(memory)
     formats.require_known(name, header["tunefleet"], formats.SNAPSHOT)
     weights = {name.removeprefix(_WEIGHTS): tensors[name] for name in tensors if name.startswith(_WEIGHTS)}
@@ -110,6 +114,45 @@ class StateFiles:
 
         return StateWrite(state_id, step, copied, self._writer.submit(write))
 
+    def write_together(self, task: ChunkTask, step: int, part: TrainingState) -> StateWrite:
+        """Call this on every rank. Each writes its part into one file, and all return once that file is whole."""
+        file = _as_file(part.weights, part.to_values(), stays=lambda _: True)
+        state_id, sizes = f"{task.leading_lease}-step{step}", ranks.gather(file.padded_size)
+        with ranks.entered_by_leader(partial(self._new_file, task, step, state_id, sum(sizes))) as (
+            host,
+            location,
+            path,
+        ):
+            checksums = ranks.gather(file.write_at(path, offset=sum(sizes[: ranks.own()])))
+        parts = [Part(bytes=size, checksum=checksum) for size, checksum in zip(sizes, checksums, strict=True)]
+        write = StateWrite(state_id, step, threading.Event(), Future())
+        write.copied.set()
+        write.saved.set_result(
+            Saved(id=state_id, step=step, host=host, location=location, bytes=sum(sizes), checksum="", parts=parts)
+        )
+        return write
+
+    @contextmanager
+    def _new_file(self, task: ChunkTask, step: int, state_id: str, size: int) -> Iterator[tuple[str | None, str, Path]]:
+        """Yields the host, location and path of a snapshot to fill or, if shared memory has no room, a checkpoint."""
+        location = self.folder.snapshot_location(task.lease, step)
+        try:
+            self.folder.reserve(path := self.folder.snapshots / location, size, mapped=())
+        except OSError as error:
+            self._note_no_room(task, error)
+        else:
+            yield self._host, location, path
+            return
+        require_room(self._store.workspace, size)
+        with self._store.writing(location := layout.checkpoint(task.run, state_id)) as path:
+            path.touch()
+            yield None, location, path
+
+    def _note_no_room(self, task: ChunkTask, error: OSError) -> None:
+        # The process's output may go to another run's log by now.
+        with self._store.log_path(task.run, task.log_piece).open("a") as log:
+            print(f"Shared memory cannot take this snapshot, so it goes to the store: {error.strerror}", file=log)
+
     def _write(
         self, task: ChunkTask, step: int, state_id: str, file: TensorFile, note_copied: Callable[[], None]
     ) -> tuple[str | None, str, str]:
@@ -121,9 +164,7 @@ class StateFiles:
                 self.unmap_removed()
             memory = self._mappings.open(path)
         except OSError as error:
-            # The process's output may go to another run's log by now.
-            with self._store.log_path(task.run, task.log_piece).open("a") as log:
-                print(f"Shared memory cannot take this snapshot, so it goes to the store: {error.strerror}", file=log)
+            self._note_no_room(task, error)
         else:
             file.copy_to(memory)
             note_copied()
@@ -136,16 +177,35 @@ class StateFiles:
             return None, location, files.checksum(path)
 
     def read(self, saved: Saved) -> TrainingState:
+        """The state from which this rank goes on. Call this on every rank."""
+        return snapshot_parts.own_state(self._open(saved))
+
+    def read_for_weights(self, saved: Saved) -> TrainingState:
+        """A state with whole weights, from however many devices it comes. Call this on every rank."""
+        return snapshot_parts.with_whole_weights(self._open(saved), len(saved.placed_parts))
+
+    def _open(self, saved: Saved) -> snapshot_parts.ReadPart:
         name = self.folder.snapshots / saved.location if saved.host else self._store.url_of(saved.location)
+        damaged = StateLost(f"The state at step {saved.step}, in {name}, is damaged.")
+        local_file = partial(nullcontext, Path(name)) if saved.host else partial(self._store.local_file, saved.location)
         try:
-            with nullcontext(Path(name)) if saved.host else self._store.local_file(saved.location) as path:
-                is_whole = path.stat().st_size == saved.bytes
-                memory = is_whole and (self._mappings.open(path) if saved.host else tensor_file.map_for_reading(path))
+            with ranks.entered_by_leader(local_file) as path:
+                if path.stat().st_size != saved.bytes:
+                    raise damaged
+                is_read_whole = saved.host and not saved.parts
+                memory = self._mappings.open(path) if is_read_whole else tensor_file.map_for_reading(path)
         except OSError as error:
             if not isinstance(error, FileNotFoundError) and error.errno not in (errno.ESTALE, errno.EIO):
                 raise
             lost = StateLost if saved.host else StateMissing
             raise lost(f"The state at step {saved.step} is gone from {name}.") from None
-        if not memory or xxhash.xxh3_128_hexdigest(memory) != saved.checksum:
-            raise StateLost(f"The state at step {saved.step}, in {name}, is damaged.")
-        return TrainingState.from_values(*_contents_of(memory, name))
+
+        def read_part(rank: int) -> TrainingState:
+            offset, part = saved.placed_parts[rank]
+            # A view would keep a cached mapping from being resized.
+            own = memoryview(memory)[offset : offset + part.bytes] if saved.parts else memory
+            if xxhash.xxh3_128_hexdigest(own) != part.checksum:
+                raise damaged
+            return TrainingState.from_values(*_contents_of(own, name))
+
+        return read_part

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
+import xxhash
 from pydantic_core import from_json, to_json
 from safetensors.torch import _TYPES
 
@@ -16,6 +17,8 @@ from tunefleet_gpuworker.state import device_copy
 
 # Tensors that view a read-only mapping are only copied from, never written to.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
+Memory = mmap.mmap | memoryview
 
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _PIECE_BYTES = 64 << 20
@@ -78,6 +81,26 @@ class TensorFile:
 
             self._write(write)
 
+    def write_at(self, path: Path, offset: int) -> str:
+        """Writes into an existing file, beside other processes. Returns the checksum of the bytes written."""
+        digest = xxhash.xxh3_128()
+        with path.open("r+b") as file:
+            file.seek(offset)
+
+            def write(address: int, size: int) -> None:
+                digest.update(piece := (ctypes.c_char * size).from_address(address))
+                file.write(piece)
+
+            self._write(write)
+            file.write(padding := bytes(self.padded_size - self.size))
+        digest.update(padding)
+        return digest.hexdigest()
+
+    @property
+    def padded_size(self) -> int:
+        """The bytes that `write_at` writes. The padding keeps the next file's tensors aligned."""
+        return self.size + -self.size % mmap.PAGESIZE
+
     def release(self) -> None:
         """Drops the tensors, so that an evicted run's memory is freed at once."""
         self._tensors = []
@@ -89,14 +112,14 @@ def map_for_reading(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def view_of(memory: mmap.mmap, dtype: torch.dtype, count: int, offset: int) -> torch.Tensor:
+def view_of(memory: Memory, dtype: torch.dtype, count: int, offset: int) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
 
 
-def read(memory: mmap.mmap) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+def read(memory: Memory) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
     """The file's metadata and tensors. The tensors are views, valid only while `memory` is unchanged."""
     start = 8 + int.from_bytes(memory[:8], "little")
-    entries, tensors = from_json(memory[8:start]), {}
+    entries, tensors = from_json(bytes(memory[8:start])), {}
     metadata = entries.pop("__metadata__")
     for name, entry in entries.items():
         dtype, count, offset = _TYPES[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0]

@@ -10,7 +10,7 @@ from tunefleet_gpuworker.process.random_state import RandomState
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.trainers.compat import Completions
 
-Weights = dict[str, torch.Tensor]
+Weights = Mapping[str, torch.Tensor]
 StateDict = dict[str, Any]
 """What a torch object's `state_dict()` returns, or one of an optimizer's parameter groups."""
 Tally = dict[str, tuple[float, float]]
@@ -100,6 +100,8 @@ class LoopState:
     rng: RandomState
     seconds_trained: float
     has_eval_workers: bool
+    gradient_buckets: list[list[int]] | None = None
+    """Under DDP, the layout of the buckets in which gradients are summed."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,10 @@ class TrainingState:
     last_times: dict[str, float]
     """When each action of the cadence was last due, in seconds of training."""
     overflowed_steps: list[int]
+    sharded_weights: list[str] = field(default_factory=list)
+    """Under FSDP, the names in `weights` that stand for this rank's slice and not for the whole weight."""
+    is_replica: bool = False
+    """Under DDP, set in a rank's part that leaves out the weights and moments, because they equal rank 0's."""
 
     def to_values(self) -> dict[str, Any]:
         """All but the weights, as plain containers. No tensor is copied."""
@@ -141,6 +147,9 @@ class TrainingState:
             "tally": self.tally,
             "last_times": self.last_times,
             "overflowed_steps": self.overflowed_steps,
+            "gradient_buckets": loop.gradient_buckets,
+            "sharded_weights": self.sharded_weights,
+            "is_replica": self.is_replica,
         }
 
     @classmethod
@@ -155,6 +164,7 @@ class TrainingState:
             rng=values["rng"],
             seconds_trained=values["seconds_trained"],
             has_eval_workers=values["has_eval_workers"],
+            gradient_buckets=values.get("gradient_buckets"),
         )
         return cls(
             weights=weights,
@@ -164,6 +174,8 @@ class TrainingState:
             tally=values["tally"],
             last_times=values["last_times"],
             overflowed_steps=values.get("overflowed_steps", []),  # Format 1 lacks it.
+            sharded_weights=values.get("sharded_weights", []),
+            is_replica=values.get("is_replica", False),
         )
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from tunefleet_common.protocol.messages import ChunkTask, Progress, Row
 from tunefleet_common.protocol.timings import Timings
 from tunefleet_common.store import layout
+from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.run.cadence import evaluations_of
 from tunefleet_gpuworker.run.live_runs import LiveRuns
 from tunefleet_gpuworker.run.throughput import ThroughputMeter
@@ -42,7 +43,7 @@ def _try_out(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -
     try:
         with failures.noting_sizes(training.trainer, task.config):
             timings = _measure(task, lease, training, files)
-            location = layout.model(task.run, training.global_step, task.lease)
+            location = layout.model(task.run, training.global_step, task.leading_lease)
             _, writing = _timed(lambda: live.builder.write_model(training, task.config, task.run.sweep, location))
     finally:
         live.discard(training)
@@ -78,7 +79,7 @@ def _measure(task: ChunkTask, lease: Lease, training: Training, files: StateFile
 
 
 def _enough(times: list[float]) -> bool:
-    return len(times) >= _MOST_STEPS or (len(times) >= _FEWEST_STEPS and sum(times) >= _SECONDS)
+    return len(times) >= _MOST_STEPS or (len(times) >= _FEWEST_STEPS and ranks.on_any(sum(times) >= _SECONDS))
 
 
 def _evaluations(task: ChunkTask, training: Training) -> Callable[[float], float]:

@@ -58,6 +58,7 @@ def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     try:
         with failures.noting_sizes(trainer, task.config):
             _load_weights(trainer.model, folder, live.builder.models)
+            trainer.shard_for_evaluation()
             values = evaluate_in_isolation(trainer)
             with isolated(trainer):
                 scores, samples = generation_metrics(trainer) if generation_metrics else ({}, [])
@@ -65,6 +66,7 @@ def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
         trainer.end_helpers()
         live.note_garbage()
     trainer.tally_losses(wait=True)
+    trainer.loss_watch.agree_with_other_ranks()
     if trainer.loss_watch.problem:
         raise Diverged(trainer.loss_watch.problem)
     values = {name: value for name, value in (values | scores).items() if name.startswith("eval_")}

@@ -21,6 +21,7 @@ from tunefleet_common.protocol.messages import (
     Holdings,
     RunKey,
     StepsDone,
+    Vacated,
     WorkerInfo,
 )
 from tunefleet_common.store import FolderStore, store_of
@@ -33,19 +34,23 @@ from tunefleet_gpuworker.process.hub_kernels import OtherKernelLoaded
 from tunefleet_gpuworker.process.user_modules import Imports
 from tunefleet_gpuworker.run import setup_checks
 from tunefleet_gpuworker.run.builder import Builder
-from tunefleet_gpuworker.run.live_runs import LiveRuns, default_budget
+from tunefleet_gpuworker.run.live_runs import LiveRuns, live_budget
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
 from tunefleet_gpuworker.tasks import failures
 from tunefleet_gpuworker.tasks.estimate import estimate_run
 from tunefleet_gpuworker.tasks.evaluate import evaluate_model
+from tunefleet_gpuworker.tasks.group import Group, NeedsFreshProcess, ending_process_if_stuck
 from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
 from tunefleet_gpuworker.tasks.reporter import Reporter
 from tunefleet_gpuworker.tasks.train import Chunk
+from tunefleet_gpuworker.trainers.divergence import Diverged
 
 _Outcome = ChunkDone | ChunkFailed
 
 _TEMPORARY_CAUSES = ("disk", "kernel", "missing")
 """The causes of failure for which the sweep only pauses."""
+_ECHO_SECONDS = 10
+"""How long a rank keeps back an error that another rank's fault may have caused, so that the fault comes first."""
 _TIDY_SECONDS = 2
 _IDLE_SECONDS = 300
 """A process that has trained ends after this long without a task, which gives its device's memory back."""
@@ -61,8 +66,9 @@ class Executor:
             malloc_tuning.keep_freed_memory()
         self._store.on_progress = progress_signal.beat
         self._files = StateFiles(folder, worker.host, self._store)
-        budget = default_budget(neighbours) if settings.live_budget is None else int(settings.live_budget)
+        budget = live_budget(settings.live_budget, worker.slots, neighbours)
         self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder), self._files, budget)
+        self._group = Group(self._redis, self._live)
         self._folders = [self._store.workspace, settings.cache_dir]
         self._idle_since = 0.0
         self._deterministic: bool | None = None
@@ -81,26 +87,34 @@ class Executor:
             signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
 
     def _execute(self, task: ChunkTask) -> ChunkFailed | None:
-        lease = Lease(self._redis, self._reporter, task.lease)
+        lease = Lease(self._redis, self._reporter, task.lease, is_leading=task.rank == 0)
         if not lease.claim():
             return None
         if self._needs_fresh_process(task):
             self._hand_to_fresh_process(lease)
+        with ending_process_if_stuck(lease) if task.group else contextlib.nullcontext():
+            return self._execute_claimed(task, lease)
+
+    def _execute_claimed(self, task: ChunkTask, lease: Lease) -> ChunkFailed | None:
         try:
             report, write = self._attempt(task, lease)
         except LeaseLost:
             self._note_patches(task)
             return None
-        except OtherKernelLoaded:
+        except (OtherKernelLoaded, NeedsFreshProcess):
             self._hand_to_fresh_process(lease)
         if (patches := self._note_patches(task)) and isinstance(report, ChunkDone):
             report = report.model_copy(update={"warnings": [setup_checks.on_patching(patches)]})
-        holdings = self._live.holdings()
+        holdings = self._group.holdings()
         if write and not (task.must_write_alone or write.saved.done()):
             lease.report(StepsDone(lease=lease.id, step=write.step, state_id=write.id, holdings=holdings))
-        self._reporter.send_later(partial(self._last_report, task, lease, report, write, holdings))
+        if lease.is_leading or isinstance(report, ChunkFailed):
+            self._reporter.send_later(partial(self._last_report, task, lease, report, write, holdings))
         if isinstance(report, ChunkFailed) and report.cause in ("device", "memory"):
             self._exit_process()
+        if task.group and isinstance(report, ChunkFailed):
+            self._reporter.flush()  # Leaving makes the other ranks fail, and this rank's error must come first.
+            self._group.leave()
         return report if isinstance(report, ChunkFailed) else None
 
     def _note_patches(self, task: ChunkTask) -> list[str]:
@@ -137,7 +151,7 @@ class Executor:
         return report.model_copy(update={"holdings": holdings})
 
     def _hand_to_fresh_process(self, lease: Lease) -> NoReturn:
-        lease.report(ChunkDone(lease=lease.id))
+        self._reporter.send(ChunkDone(lease=lease.id))
         self._exit_process()
 
     def _exit_process(self) -> NoReturn:
@@ -149,10 +163,17 @@ class Executor:
         """Frees memory between tasks. This is a signal handler because only the main thread can end a parked loop."""
         if time.monotonic() - self._idle_since > _IDLE_SECONDS:
             self._exit_process()
+        if self._redis.exists(broker.vacate_key(self._worker.id)):
+            self._vacate()
         self._live.keep_only(self._redis.smembers(broker.NEEDED_MODELS))
         self._files.unmap_removed()
         malloc_tuning.give_back()
         signal.setitimer(signal.ITIMER_REAL, _TIDY_SECONDS)
+
+    def _vacate(self) -> None:
+        """Frees this slot's share of the GPU, for a run on another slot."""
+        self._live.keep_only(())
+        self._reporter.send(Vacated(worker=self._worker.id, holdings=self._group.holdings()))
 
     def _changes_determinism(self, task: ChunkTask) -> bool:
         """Whether `full_determinism` has changed. That option sizes cuBLAS's workspace, which is fixed at first use."""
@@ -170,8 +191,8 @@ class Executor:
                 for folder in self._folders:
                     require_room(folder)
                 stack.enter_context(_output_to(self._store.log_path(task.run, task.log_piece)))
-                return self._work(task, lease)
-            except (LeaseLost, OtherKernelLoaded):
+                return self._work_as_rank(task, lease) if task.group else self._work(task, lease)
+            except (LeaseLost, OtherKernelLoaded, NeedsFreshProcess):
                 raise
             except BaseException as error:  # noqa: BLE001 - Users' code runs in here, and may raise anything.
                 failure = self._failure(task, error)
@@ -186,17 +207,39 @@ class Executor:
         if cause == "disk" and failures.is_users_own_disk(error, task.config, self._folders):
             cause = "exception"
         message = failures.explain(error, cause, task.config, self._folders)
+        if task.group and cause in ("exception", "memory", "device", "crash"):
+            message = f"On rank {task.rank} ({self._worker.name}): {message}"
         return ChunkFailed(lease=task.lease, cause=cause, message=message)
+
+    def _work_as_rank(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
+        has_begun = False
+        try:
+            with self._group.joined(task, lease):
+                has_begun = True
+                if self._needs_fresh_process(task):  # Another rank may have evicted the run.
+                    raise NeedsFreshProcess
+                done, write = self._work(task, lease)
+                return self._group.conclude(done), write
+        except (Exception, LeaseLost) as error:
+            is_echo = failures.cause_of(error) == "crash" or (isinstance(error, Diverged) and not lease.is_leading)
+            if lease.lost.wait(_ECHO_SECONDS if is_echo else 0):
+                if has_begun:
+                    self._group.leave()
+                raise LeaseLost from None
+            raise
 
     def _work(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
         self._live.builder.require_pinned_files(task.config)
+        done, write = ChunkDone(lease=lease.id), None
         if task.purpose == "train":
-            return Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
-        if task.purpose == "evaluate":
+            done, write = Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
+        elif task.purpose == "evaluate":
             lease.report(evaluate_model(task, self._live, self._store))
         else:
             lease.report(estimate_run(task, lease, self._live, self._files))
-        return ChunkDone(lease=lease.id), None
+        if self._worker.slots > 1:
+            self._live.give_back_unused_memory()
+        return done, write
 
     def _publish_log(self, task: ChunkTask) -> None:
         """Uploads the log now: a client that hears of the run's end may read it before the next regular upload."""

@@ -18,6 +18,7 @@ from tunefleet_common.store.formats import NewerFormat
 from tunefleet_common.system.capacity import disk_room, is_disk_full, memory_limit, shown
 from tunefleet_gpuworker.inputs.user_code import comes_from_users_code, describe
 from tunefleet_gpuworker.process.hub_kernels import KernelUnavailable
+from tunefleet_gpuworker.state import shards
 from tunefleet_gpuworker.state.snapshot_files import StateLost, StateMissing
 from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import Diverged
@@ -28,6 +29,7 @@ _DEVICE_FAULT = re.compile(
     r"CUDA (driver |unknown )?error|CU(BLAS|DNN|SPARSE)_STATUS|cuDNN error|Triton Error \[CUDA\]"
     r"|CUDA driver initialization failed|No CUDA GPUs are available|Unexpected error from cudaGetDeviceCount"
 )
+_LOST_RANK = re.compile(r"gloo.*(Connection (closed|reset|refused)|Broken pipe|(Read|Write) error)", re.DOTALL)
 
 
 def behind(error: BaseException, store: Store) -> BaseException:
@@ -53,6 +55,8 @@ def cause_of(error: BaseException) -> FailureCause:
         return "disk"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(native):
         return "memory"
+    if isinstance(error, torch.distributed.DistError) or _LOST_RANK.search(native):
+        return "crash"
     if isinstance(error, torch.AcceleratorError) or _DEVICE_FAULT.search(native):
         return "device"
     return "input" if isinstance(error, InputError) and not isinstance(error, NewerFormat) else "exception"
@@ -111,8 +115,8 @@ def noting_sizes(trainer: FleetTrainer, config: RunConfig) -> Iterator[None]:
 
 def _sizes(trainer: FleetTrainer, config: RunConfig) -> str:
     parameters, args = list(trainer.model.parameters()), trainer.args
-    weights = sum(parameter.nbytes for parameter in parameters)
-    trained = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+    weights = sum(shards.local(parameter).nbytes for parameter in parameters)
+    trained = sum(shards.local(parameter).nbytes for parameter in parameters if parameter.requires_grad)
     length = getattr(args, config.trainer_info.length_argument)
     return (
         f"The weights take {shown(weights)}, and gradients and Adam's moments {shown(3 * trained)} more. "
@@ -132,6 +136,10 @@ def _savings(config: RunConfig) -> Iterator[str]:
         yield "turn args.activation_checkpointing on"
     yield f"lower args.{config.trainer_info.length_argument}"
     if config.lora is None and not config.model.adapter:
-        yield "or add lora"
+        yield "add lora"
     else:
-        yield "or take a smaller model" if config.model.is_quantized else "or set model.quantization to nf4"
+        yield "take a smaller model" if config.model.is_quantized else "set model.quantization to nf4"
+    if config.is_sharded:
+        yield "or raise devices_per_run"
+    else:
+        yield "or shard the model over several GPUs, with devices_per_run and args.fsdp: true"

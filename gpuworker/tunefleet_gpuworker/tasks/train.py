@@ -9,6 +9,7 @@ from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import rung_step
 from tunefleet_common.store import Store, layout
 from tunefleet_common.system.capacity import require_room
+from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.run.cadence import Clock, evaluations_of
 from tunefleet_gpuworker.run.live_runs import LiveRuns
 from tunefleet_gpuworker.run.throughput import ThroughputMeter
@@ -46,6 +47,8 @@ class Chunk:
         except BaseException:
             self._live.discard(training)
             raise
+        if self._meter:
+            done = done.model_copy(update={"peak_memory": self._meter.own_gpu_peak(self._live.parked_bytes())})
         self._live.put_back(task, training, None if task.only_model or done.model else self._state_id())
         return done, self._write
 
@@ -69,7 +72,8 @@ class Chunk:
                 return self._run(training)
             except Exception as error:
                 if failures.cause_of(error) == "exception":  # Weights that are not finite can make any code raise.
-                    training.require_finite()
+                    with ranks.using(None):  # The other ranks may be anywhere.
+                        training.require_finite()
                 raise
         except Diverged:
             training.void_filtered_losses()
@@ -105,7 +109,8 @@ class Chunk:
             training.evaluate()
             model = self._write_model(training, last=True, rotating=self._trl_saves(training))
         self._report(training)
-        return ChunkDone(lease=task.lease, span=meter.span(), means=means, checkpoint_due=checkpoint_due, model=model)
+        span = meter.span().model_copy(update={"group": [member.name for member in task.group]})
+        return ChunkDone(lease=task.lease, span=span, means=means, checkpoint_due=checkpoint_due, model=model)
 
     def _train(self, training: Training, meter: ThroughputMeter, end: int, rungs: set[int]) -> bool:
         """Takes steps until `end`, or until told to stop. Returns whether a checkpoint of the last step is due."""
@@ -133,7 +138,9 @@ class Chunk:
             if checkpoint_due or time.monotonic() - self._reported_at >= _REPORT_SECONDS:
                 self._report(training)
             if checkpoint_due:
-                self._lease.reporter.send_later(partial(self._state_saved, self._save(training)))
+                write = self._save(training)
+                if self._lease.is_leading:
+                    self._lease.reporter.send_later(partial(self._state_saved, write))
 
     def _trl_saves(self, training: Training) -> bool:
         """Whether TRL would save at this step. Its default of every 500 steps counts only if the spec asks to save."""
@@ -143,10 +150,10 @@ class Chunk:
     def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
         task = self._task
         self._require_sound(training)
-        location = layout.model(task.run, training.global_step, task.lease)
+        location = layout.model(task.run, training.global_step, task.leading_lease)
         require_room(self._store.workspace, training.model_bytes)
         self._live.builder.write_model(training, task.config, task.run.sweep, location)
-        if not self._lease.keeps(self._store, location):
+        if self._lease.is_leading and not self._lease.keeps(self._store, location):
             raise LeaseLost
         limit = task.config.args.get("save_total_limit") or 0
         keep = limit if rotating and limit > 0 else None

@@ -103,7 +103,10 @@ class FleetTrainer(Resumable, compat.TokenizingHook):
     def __init__(self, inputs: FleetInputs, **arguments: Any) -> None:
         self.inputs, self.warnings, self.user_callbacks = inputs, inputs.warnings, inputs.callbacks
         data, callbacks = inputs.data, inputs.callbacks.listening()
-        with compat.replacing_chat_detection(self.trl_class, partial(_is_conversational, self.chat_columns)):
+        with (
+            compat.replacing_chat_detection(self.trl_class, partial(_is_conversational, self.chat_columns)),
+            compat.allowing_fsdp_on_a_cpu(),
+        ):
             super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
         self.loss_watch = LossWatch(has_scaler=self.accelerator.scaler is not None)
 

@@ -11,16 +11,18 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 from typing import Any
 from unittest import mock
 
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import DistributedType
 from datasets import Dataset
 from datasets.fingerprint import Hasher
 from kernels._internals import load as kernel_loading
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Sampler
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.utils.generic import GeneralInterface
@@ -48,6 +50,10 @@ class LoopHooks(Trainer):
     seconds_trained: float
     train_sampler: Sampler[int] | None = None
 
+    def while_wrapping(self) -> AbstractContextManager[None]:
+        """Surrounds the making of the optimizer, and the wrapping of the model for several devices."""
+        raise NotImplementedError
+
     def after_optimizer_built(self) -> None:
         raise NotImplementedError
 
@@ -73,7 +79,8 @@ class LoopHooks(Trainer):
         raise NotImplementedError
 
     def _prepare_for_training(self, *arguments: object) -> object:
-        prepared = super()._prepare_for_training(*arguments)
+        with self.while_wrapping():
+            prepared = super()._prepare_for_training(*arguments)
         self.after_optimizer_built()
         return prepared
 
@@ -150,7 +157,9 @@ class TokenizingHook(Trainer):
     ) -> Dataset:
         *options, name = others  # A trainer that can pack rows passes `packing` first.
         tokenize = functools.partial(super()._prepare_dataset, dataset, processing_class, args, *others)
-        return self.tokenized(dataset, name, args, bool(options and options[0]), tokenize)
+        # TRL's ranks take turns through barriers. Here a lock does that, and a rank may have the rows already.
+        with mock.patch(f"{self.trl_class.__module__}.global_then_local_main_first", nullcontext):
+            return self.tokenized(dataset, name, args, bool(options and options[0]), tokenize)
 
 
 class DpoHooks(DPOTrainer):
@@ -213,6 +222,21 @@ def replacing_peft(
 def giving_grpo_its_reference(reference: PreTrainedModel | None) -> AbstractContextManager[object]:
     """Hands GRPO `reference`. GRPO has no argument for it, and would load a copy by name, ignoring the revision."""
     return mock.patch(f"{GRPOTrainer.__module__}.create_model_from_path", lambda *_, **__: reference)
+
+
+def allowing_fsdp_on_a_cpu() -> AbstractContextManager[object]:
+    """Accelerate turns FSDP on only for GPUs, though FSDP2 works over gloo too."""
+    initialize = AcceleratorState.__init__
+
+    def with_fsdp(state: AcceleratorState, *arguments: object, **keywords: Any) -> None:
+        initialize(state, *arguments, **keywords)
+        if (plugin := keywords.get("fsdp_plugin")) and state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = plugin
+            if state.mixed_precision != "no":
+                plugin.set_mixed_precision(state.mixed_precision)
+
+    return mock.patch.object(AcceleratorState, "__init__", with_fsdp)
 
 
 # Single attributes
@@ -284,11 +308,16 @@ _OF_EVERY_TRAINER = (
 )  # fmt: skip
 
 _NAMES: dict[type, Sequence[str]] = {
-    SFTTrainer: _OF_EVERY_TRAINER,
-    DPOTrainer: (*_OF_EVERY_TRAINER, "_precompute_model_hash", "_get_cache_file_path"),
+    SFTTrainer: (*_OF_EVERY_TRAINER, "global_then_local_main_first"),
+    DPOTrainer: (*_OF_EVERY_TRAINER, "global_then_local_main_first", "_precompute_model_hash", "_get_cache_file_path"),
     GRPOTrainer: (*_OF_EVERY_TRAINER, *GRPO_STATE, "_logs", "_has_async_funcs", "create_model_from_path"),
     Dataset: ["_fingerprint"],
     DataLoader: ["_iterator"],
+    DistributedDataParallel: [
+        "_compute_bucket_assignment_by_size",
+        "_rebuild_buckets",
+        "_ddp_params_and_buffers_to_ignore",
+    ],
     PreTrainedConfig: ["_attn_implementation"],
     GeneralInterface: ["_local_mapping"],
     GradientState: ["_shared_state"],

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from tunefleet_common.errors import TunefleetError
+from tunefleet_gpuworker.process import ranks
 
 MOST_OVERFLOWS = 10
 """Under fp16 the scaler skips a step that overflows. After this many such steps in a row, the run has diverged."""
@@ -90,6 +91,12 @@ class LossWatch:
                 yield value, reading.weight
             else:
                 self._note_overflow(reading.step)
+
+    def agree_with_other_ranks(self) -> None:
+        """Call this on every rank. Afterwards all have the earliest problem that any of them has met."""
+        if ranks.on_any(self.problem is not None):
+            found = ranks.gather((self.diverged_at, self.problem))
+            self.diverged_at, self.problem = min(each for each in found if each[1] is not None)
 
     def _note_overflow(self, step: int) -> None:
         if step - 1 not in self.overflowed_steps and step not in self.overflowed_steps:

@@ -3,7 +3,8 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer
@@ -11,11 +12,11 @@ from trl import DPOConfig, DPOTrainer
 from tunefleet_common.spec.catalog import FieldInfo
 from tunefleet_common.spec.config import RunConfig, digest
 from tunefleet_common.system.files import replacing
-from tunefleet_gpuworker.process import progress_signal
+from tunefleet_gpuworker.process import progress_signal, ranks
 from tunefleet_gpuworker.process.random_state import RandomState, get_rng, set_rng
 from tunefleet_gpuworker.state.snapshot_files import read_values, write_values
 from tunefleet_gpuworker.trainers import compat
-from tunefleet_gpuworker.trainers.base import FleetTrainer
+from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
 from tunefleet_gpuworker.trainers.preview import marked_sequences
 
 
@@ -23,6 +24,11 @@ class Dpo(FleetTrainer, compat.DpoHooks):
     trl_class, config_class = DPOTrainer, DPOConfig
     chat_columns = ("prompt", "chosen")
     args_skipped_by_check = ("precompute_ref_log_probs",)
+
+    def __init__(self, inputs: FleetInputs, **arguments: Any) -> None:
+        super().__init__(inputs, **arguments)
+        if self.is_fsdp_enabled and self.args.precompute_ref_log_probs:
+            self.ref_model = None  # TRL frees only a reference that it has loaded itself.
 
     @classmethod
     def field_overrides(cls) -> dict[str, FieldInfo]:
@@ -33,7 +39,8 @@ class Dpo(FleetTrainer, compat.DpoHooks):
 
     @classmethod
     def needs_reference(cls, config: RunConfig) -> bool:
-        return not config.args.get("precompute_ref_log_probs")
+        """Under FSDP, TRL precomputes with a reference, because the model itself is sharded only later."""
+        return config.is_sharded or not config.args.get("precompute_ref_log_probs")
 
     @classmethod
     def reads_model_while_built(cls, config: RunConfig) -> bool:
@@ -52,15 +59,18 @@ class Dpo(FleetTrainer, compat.DpoHooks):
         rows, folder = rows.with_format(None), self.inputs.data.folder
         key = digest(compat.fingerprint(rows), self.inputs.run_key)
         compat.set_fingerprint(rows, key)
-        generators_path = folder / f"generators-{key}.safetensors"
-        with progress_signal.locked(generators_path.with_suffix(".lock")):
-            if not generators_path.exists():  # A crash may have left values without their generators.
+        of_rank = f"-rank{ranks.own()}" if ranks.own() else ""
+        generators_path = folder / f"generators-{key}{of_rank}.safetensors"
+        with ranks.entered_by_leader(partial(progress_signal.locked, generators_path.with_suffix(".lock"))):
+            is_new = ranks.on_any(not generators_path.exists())
+            if is_new and ranks.is_leader():  # A crash may have left values without their generators.
                 for stale in folder.glob(f"{self.reference_logps_cache_name(rows)}*"):
                     stale.unlink()
+            ranks.wait_for_all()
             result = compute(rows)
-            if not generators_path.exists():
-                with replacing(generators_path) as partial:
-                    write_values(partial, {}, get_rng())
+            if is_new:
+                with replacing(generators_path) as unfinished:
+                    write_values(unfinished, {}, get_rng())
         _, generators = read_values(generators_path)
         set_rng(cast(RandomState, generators))
         return result

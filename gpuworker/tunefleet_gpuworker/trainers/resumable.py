@@ -5,6 +5,7 @@ the state itself, through the hooks in `compat.py`.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
@@ -16,9 +17,9 @@ from transformers import TrainerCallback
 
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.process.random_state import RandomState, get_rng, set_rng
-from tunefleet_gpuworker.state.trained_weights import TrainedWeights
 from tunefleet_gpuworker.state.training_state import DataPosition, LoopState, TrainerProgress, TrainingState
 from tunefleet_gpuworker.trainers import compat
+from tunefleet_gpuworker.trainers.distributed import Distributed
 from tunefleet_gpuworker.trainers.user_callbacks import UserCallbacks
 
 
@@ -30,7 +31,7 @@ class _OnTrainBegin(TrainerCallback):
         self._action()
 
 
-class Resumable(compat.LoopHooks):
+class Resumable(Distributed):
     """Calls `pause` before the first step and after each step. List it before the TRL trainer in a class's bases.
 
     A pause comes after all that belongs to the step, including the end of its epoch. The loop never ends early, so
@@ -43,7 +44,6 @@ class Resumable(compat.LoopHooks):
     """The carried attributes whose tensors must be on the training device."""
 
     user_callbacks: UserCallbacks
-    trained_weights: TrainedWeights
 
     def prepare(self, pause: Callable[[], None], saved: TrainingState | None) -> None:
         self._pause, self._saved = pause, saved
@@ -66,6 +66,9 @@ class Resumable(compat.LoopHooks):
             for name, value in vars(self._saved.loop.progress).items():
                 setattr(self.state, name, value)
         return self._position.epoch
+
+    def while_wrapping(self) -> AbstractContextManager[None]:
+        return self.wrapping_model(self._saved.loop.gradient_buckets if self._saved else None)
 
     def after_optimizer_built(self) -> None:
         self.trained_weights.optimizer.note_as_built()
@@ -128,6 +131,7 @@ class Resumable(compat.LoopHooks):
             rng=get_rng(),
             seconds_trained=self.seconds_trained,
             has_eval_workers=bool(self.kept_eval_loaders),
+            gradient_buckets=self.gradient_buckets.capture(self.model_wrapped),
         )
 
     def _restore(self, saved: TrainingState) -> None:

@@ -1,0 +1,45 @@
+"""Plain TRL under real torchrun. One launch trains many specs, since starting the ranks takes longest."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import cloudpickle
+
+from support.fleets import free_port
+from support.plain import Outcome, by_step, read_weights, train, without_timings
+
+
+def plain_trl_on(ranks, specs, device="cpu", **variables):
+    """The outcome of each of the specs, which are by name."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "specs").write_bytes(cloudpickle.dumps(list(specs.values())))
+        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nproc-per-node={ranks}"]
+        command = [sys.executable, "-m", "torch.distributed.run", *place, "-m", __name__, folder, device]
+        path = os.pathsep.join(filter(None, [variables.pop("PYTHONPATH", None), *sys.path]))
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        environment = os.environ | loopback | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""} | variables
+        environment = {name: value for name, value in environment.items() if value is not None}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
+        assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-20000:]
+        return {name: _outcome(Path(folder, str(number))) for number, name in enumerate(specs)}
+
+
+def _outcome(folder):
+    history, evaluation = pickle.loads((folder / "logs").read_bytes())
+    return Outcome(read_weights(folder), by_step(history), evaluation and without_timings(evaluation))
+
+
+def _train_all(folder, device):
+    for number, spec in enumerate(pickle.loads((folder / "specs").read_bytes())):
+        logs = train(spec, device, folder / str(number))
+        if os.environ["RANK"] == "0":
+            (folder / str(number) / "logs").write_bytes(pickle.dumps(logs))
+
+
+if __name__ == "__main__":
+    _train_all(Path(sys.argv[1]), sys.argv[2])
+    os._exit(0)  # gloo's threads now and then abort a process that is shutting down.
