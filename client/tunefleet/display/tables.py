@@ -61,8 +61,8 @@ def describe(run: RunView) -> str:
 
 
 def devices_column(sweep: SweepView) -> list[str]:
-    """The heading of the column that counts each run's devices. A sweep with no group has no such column."""
-    return ["devices"] if any(run.devices > 1 for run in sweep.runs) else []
+    """The heading of the column that counts each run's devices, if there are groups that the labels do not show."""
+    return ["devices"] if any(run.devices > 1 and "devices_per_run" not in run.params for run in sweep.runs) else []
 
 
 def savings(sweep: SweepView) -> str | None:

@@ -44,7 +44,6 @@ class Shape:
     timings: Timings | None
     error: str | None
     devices: int = 1
-    """How many workers a run of this shape takes."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,11 @@ class Estimate:
     training_seconds: float
     fleet_seconds: float
     """The time to start and stop a fleet, if none was up."""
+
+
+def _width(devices: int, slots: int) -> int:
+    """How many workers a run keeps from other runs. A group has its devices to itself, with all their slots."""
+    return devices * slots if devices > 1 else 1
 
 
 def _shape_of(config: RunConfig) -> RunConfig:
@@ -85,8 +89,10 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
         keys = [digest(_shape_of(config)) for config in plan.runs]
         firsts = {key: keys.index(key) for key in dict.fromkeys(keys)}
         count = plan.settings.search.trials or len(keys)
-        workers = _busy_workers(plan, count, len(fleet))
-        timing_spec = _timing_spec(plan, list(firsts.values()), workers)
+        slots = min((worker.slots for worker in fleet), default=1)
+        widths = [_width(config.devices_per_run, slots) for config in plan.runs]
+        workers = _busy_workers(widths, min(count, plan.settings.search.concurrent or count), len(fleet))
+        timing_spec = _timing_spec(plan, {index: widths[index] for index in firsts.values()}, workers)
         timing_sweep = api.submit(timing_spec, connection.settings.user, estimate=True)
     notify(f"Timing a few steps of {len(firsts)} shape{'s' * (len(firsts) > 1)}...")
     timing_sweep, starting = _outcome_and_start(connection, timing_sweep)
@@ -107,30 +113,28 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     ]
     share = share_left(plan.settings.prune, count)
     starts = len({config.start_key for config in plan.runs})
-    return Estimate(
-        plan.settings.name, workers, shapes, share, sweep_seconds(shapes, workers, starts, share), fleet_seconds
-    )
+    seconds = sweep_seconds(shapes, workers, starts, share, slots)
+    return Estimate(plan.settings.name, workers, shapes, share, seconds, fleet_seconds)
 
 
-def _busy_workers(plan: Plan, count: int, available: int) -> int:
-    """How many workers the sweep's `count` runs can keep busy at once."""
-    sizes = [config.devices_per_run for config in plan.runs]
-    wanted = math.ceil(min(count, plan.settings.search.concurrent or count) * sum(sizes) / len(sizes))
-    usable = available - available % math.gcd(*sizes)
-    return max(*sizes, min(usable, wanted))
+def _busy_workers(widths: list[int], runs: int, available: int) -> int:
+    """How many workers are taken if `runs` runs of these widths may train at once."""
+    wanted = math.ceil(runs * sum(widths) / len(widths))
+    usable = available - available % math.gcd(*widths)
+    return max(*widths, min(usable, wanted))
 
 
-def _timing_spec(plan: Plan, indices: list[int], workers: int) -> space.Tree:
-    """Builds the spec of the temporary sweep that times the plan's runs at `indices`.
+def _timing_spec(plan: Plan, widths: dict[int, int], workers: int) -> space.Tree:
+    """Builds the spec of the temporary sweep that times some of the plan's runs. `widths` has them by their index.
 
     Workers slow each other down, so shapes are repeated until the last round of runs leaves no room for another.
     """
-    shapes, more = [plan.values[index] for index in indices], list[space.Tree]()
-    free = -sum(plan.runs[index].devices_per_run for index in indices) % workers
-    for index in itertools.islice(itertools.cycle(indices), free * len(indices)):
-        if (devices := plan.runs[index].devices_per_run) <= free:
+    shapes, more = [plan.values[index] for index in widths], list[space.Tree]()
+    free = -sum(widths.values()) % workers
+    for index, width in itertools.islice(itertools.cycle(widths.items()), free * len(widths)):
+        if width <= free:
             more.append(space.overlay(plan.values[index], {"args": {"seed": 1000 + len(more)}}))
-            free -= devices
+            free -= width
     settings = plan.settings.model_dump(include={"trainer", "chunks", "cadence"})
     return settings | {"name": f"estimate-{secrets.token_hex(4)}", "configs": [*shapes, *more], "trackers": []}
 
@@ -157,14 +161,14 @@ def share_left(prune: Prune | None, runs: int) -> float:
     return work / runs
 
 
-def sweep_seconds(shapes: list[Shape], workers: int, starts: int, share: float) -> float:
+def sweep_seconds(shapes: list[Shape], workers: int, starts: int, share: float, slots: int = 1) -> float:
     """Assumes that the workers share the work evenly, but that the sweep takes at least as long as its longest run."""
-    timed = [(shape, shape.timings) for shape in shapes if shape.timings]
-    at_step_0 = sum(max(starts * shape.devices, workers) * each.evaluation for shape, each in timed) / len(timed)
-    work = at_step_0 + sum(shape.runs * shape.devices * each.of_run(share) for shape, each in timed)
-    longest = max(each.of_run() + each.evaluation for _, each in timed)
+    timed = [(shape.runs, _width(shape.devices, slots), shape.timings) for shape in shapes if shape.timings]
+    at_step_0 = sum(max(starts * width, workers) * each.evaluation for _, width, each in timed) / len(timed)
+    work = at_step_0 + sum(runs * width * each.of_run(share) for runs, width, each in timed)
+    longest = max(each.of_run() + each.evaluation for _, _, each in timed)
     in_turns = max(  # Only so many groups of a size fit at once, however many workers are left over.
-        sum(shape.runs * each.of_run(share) for shape, each in timed if shape.devices >= size) / (workers // size)
-        for size in {shape.devices for shape, _ in timed}
+        sum(runs * each.of_run(share) for runs, width, each in timed if width >= least) / (workers // least)
+        for least in {width for _, width, _ in timed}
     )
-    return max(each.warming_up for _, each in timed) + max(work / workers, longest, in_turns)
+    return max(each.warming_up for _, _, each in timed) + max(work / workers, longest, in_turns)

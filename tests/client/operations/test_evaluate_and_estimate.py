@@ -98,3 +98,4 @@ def test_a_group_takes_all_its_devices_for_its_time_and_leaves_a_spare_one_idle(
     assert sweep_seconds([pairs], workers=4, starts=1, share=1) == 200
     assert sweep_seconds([pairs], workers=3, starts=1, share=1) == 400
     assert sweep_seconds([pairs, singles], workers=3, starts=1, share=1) == 500
+    assert sweep_seconds([pairs, singles], workers=4, starts=1, share=1, slots=2) == 400 + 700 / 4

@@ -47,10 +47,14 @@ def test_run_trains_what_its_own_fleet_can_hold_on_slots_and_then_says_what_it_c
     single, pair = json.loads(fleet.cli("status", spec["name"], "--json", "--history").stdout)["runs"]
     assert [(run["state"], run["devices"]) for run in (single, pair)] == [("completed", 1), ("waiting", 2)]
     assert single["chunks"][0]["worker"].endswith((".cpu0-slot0", ".cpu0-slot1"))
-    assert "state devices step" in " ".join(fleet.cli("status", spec["name"]).stdout.split())
-    assert "<th>devices</th>" in fleet.client().sweep(spec["name"])._repr_html_()
 
 
-def test_estimate_refuses_a_group_that_the_fleet_cannot_hold(fleet, spec, tmp_path):
-    result = fleet.cli("estimate", write_spec(tmp_path, spec | {"devices_per_run": 3}), expect=1)
+def test_on_a_fleet_that_was_up_such_a_run_waits_and_estimate_refuses_it(fleet, spec, tmp_path):
+    spec["devices_per_run"] = 3
+    result = fleet.cli("estimate", write_spec(tmp_path, spec), expect=1)
     assert "needs 3 devices on one host, and the fleet has no more than 2." in result.stderr
+    sweep = fleet.submit(spec)
+    heading, row = (line.split() for line in fleet.cli("status", sweep.name).stdout.splitlines()[1:3])
+    assert (heading[3:5], row[2:4]) == (["state", "devices"], ["waiting", "3"])
+    assert "<td>waiting</td><td>3</td>" in sweep._repr_html_()
+    sweep.delete()
