@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tunefleet_common.protocol.selftest import PlainFolder
 from tunefleet_common.spec.trainers import TRAINERS
@@ -11,6 +11,8 @@ METHODS = ("lora", "qlora", "full")
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 """Maps each precision to the dtype of a frozen base. Trained weights stay in float32, as mixed precision needs."""
 STEPS = 10
+GROUP_SIZE = 2
+SLOTS = 2
 
 _LORA = {"r": 4, "lora_alpha": 8, "lora_dropout": 0.2, "target_modules": "all-linear"}
 _ARGS = {"learning_rate": 5e-3, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
@@ -62,6 +64,26 @@ class Case:
         if TRAINERS[self.trainer].takes_rewards:
             spec["rewards"] = [function("distinct_letters")]
         return spec
+
+
+@dataclass(frozen=True)
+class GroupCase(Case):
+    """A case that is trained on GROUP_SIZE devices, and on the plain side under torchrun."""
+
+    parallelism: Literal["ddp", "fsdp2"]
+
+    @property
+    def name(self) -> str:
+        return f"{self.parallelism} {super().name}"
+
+    def spec(self, folder: PlainFolder) -> Spec:
+        spec: Spec = super().spec(folder) | {"devices_per_run": GROUP_SIZE}
+        if self.parallelism == "fsdp2":
+            spec["args"]["fsdp"] = True
+        return spec
+
+
+GROUP_CASES = (GroupCase("sft", "lora", "fp32", "ddp"), GroupCase("sft", "full", "fp32", "fsdp2"))
 
 
 def all_cases() -> list[Case]:

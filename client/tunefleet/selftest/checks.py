@@ -7,19 +7,22 @@ from functools import partial
 from pathlib import Path
 
 from tunefleet.selftest import verdicts
-from tunefleet.selftest.cases import Case, Spec, all_cases, function, sweep_of
+from tunefleet.selftest.cases import GROUP_CASES, GROUP_SIZE, Case, GroupCase, Spec, all_cases, function, sweep_of
 from tunefleet.selftest.failures import reason_of
 from tunefleet.selftest.fleet import TemporaryFleet, TrainedSweep
-from tunefleet.selftest.plain_trl import outcome_of
+from tunefleet.selftest.plain_trl import outcome_of, train_under_torchrun
 from tunefleet.selftest.report import Check
 from tunefleet_common.protocol.selftest import PlainFolder
 from tunefleet_common.protocol.views import RunView
 from tunefleet_common.spec.trainers import TRAINERS
+from tunefleet_common.system.devices import Device
 
 _CHUNKS = 5
 """Each chunk has two steps, so a fault comes within the third chunk, when all runs have begun and none has ended."""
 _REBUILT_CHUNKS = 3
 _EQUAL = "equals plain TRL"
+_EXCLUSIVE_MODE = "busy or unavailable"
+"""From the error that CUDA gives a second process on a GPU that admits only one."""
 
 Judge = Callable[[RunView, TrainedSweep], str]
 """Returns the report's text for a run that passes, or raises CheckFailed."""
@@ -65,6 +68,41 @@ class Checks:
             spec = sweep_of(f"{cases[0].trainer} rebuilt", specs, _REBUILT_CHUNKS)
             judges = {f"{case.name}, rebuilt": partial(self._judge_rebuilt, case) for case in cases}
             yield from self._train_and_judge(spec, judges)
+
+    def groups(self) -> Iterator[Check]:
+        """Checks DDP and FSDP2, each with a rank killed.
+
+        Call this before the fleet has started, since a GPU may admit only one process, and plain TRL goes first.
+        """
+        devices = self.fleet.devices[:GROUP_SIZE]
+        obstacles = {case: _obstacle_to(case, devices) for case in GROUP_CASES}
+        for case in [case for case in GROUP_CASES if not obstacles[case]]:
+            train_under_torchrun(case, self.folder, devices)
+        for case, obstacle in obstacles.items():
+            name = f"{case.parallelism}, a rank killed"
+            if obstacle:
+                yield Check(device=self.label, name=name, status="skipped", detail=obstacle)
+            elif error := outcome_of(case, self.folder.for_groups).error:
+                yield Check(device=self.label, name=name, status="failed", detail=f"plain TRL itself fails: {error}")
+            else:
+                spec = case.spec(self.folder) | {"trainer_kwargs": function("kill")}
+                judge = partial(self._judge_group, case)
+                yield from self._train_and_judge(sweep_of(case.name, [spec], _CHUNKS), {name: judge})
+
+    def slots(self) -> Iterator[Check]:
+        """Checks runs that share a device. Needs a fleet of one device with several slots."""
+        (device,), cases_by_trainer = self.fleet.devices, self._cases_by_trainer()
+        if not cases_by_trainer:
+            yield Check(device=self.label, name="slots", status="skipped", detail="plain TRL trained no case")
+            return
+        case = cases_by_trainer[0][0]
+        spec, names = case.spec(self.folder), [f"slots, run {number}" for number in range(1, device.slots + 1)]
+        specs = [spec | {"args": spec["args"] | {"run_name": name}} for name in names]  # Equal runs would count as one.
+        judges = dict.fromkeys(names, partial(self._judge_on_slots, case, device.slots))
+        for check in self._train_and_judge(sweep_of("slots", specs, _CHUNKS), judges):
+            if _EXCLUSIVE_MODE in check.detail:
+                check.status, check.detail = "skipped", "the GPU admits only one process"
+            yield check
 
     def out_of_memory(self) -> Iterator[Check]:
         yield from self._fault("out of memory", "out_of_memory", "memory", "provoked under a cap on the process")
@@ -113,6 +151,18 @@ class Checks:
         rebuilds = verdicts.require_rebuilds(run, sweep)
         return f"{_EQUAL} after {rebuilds} rebuild{'s' * (rebuilds > 1)}, on {workers} worker{'s' * (workers > 1)}"
 
+    def _judge_group(self, case: GroupCase, run: RunView, sweep: TrainedSweep) -> str:
+        verdicts.require_equal_to_plain(run, case, self.folder.for_groups)
+        verdicts.require_groups(run, GROUP_SIZE)
+        verdicts.require_new_process(run, sweep)
+        return f"{_EQUAL} under torchrun on {GROUP_SIZE} devices, after the chunk was trained again"
+
+    def _judge_on_slots(self, case: Case, slots: int, run: RunView, sweep: TrainedSweep) -> str:
+        verdicts.require_equal_to_plain(run, case, self.folder)
+        verdicts.require_no_retries(run)
+        verdicts.require_all_slots(sweep, slots)
+        return f"{_EQUAL} on a device that {slots} workers share"
+
     def _cases_by_trainer(self) -> list[list[Case]]:
         """Returns the cases that plain TRL has trained, grouped by trainer."""
         trained = [case for case in all_cases() if outcome_of(case, self.folder).history]
@@ -132,6 +182,17 @@ class Checks:
                 yield Check(device=self.label, name=name, status="passed", detail=judge(run, sweep))
             except Exception as error:  # noqa: BLE001 - The other runs are still judged.
                 yield Check(device=self.label, name=name, status="failed", detail=reason_of(error))
+
+
+def _obstacle_to(case: GroupCase, devices: list[Device]) -> str | None:
+    """Why these devices cannot train the case as a group, or None."""
+    if len(devices) < GROUP_SIZE:
+        return f"this needs {GROUP_SIZE} devices of one model"
+    if devices[0].pin.startswith("MIG-"):
+        return "torchrun cannot give its ranks MIG instances"
+    if case.parallelism == "fsdp2" and not devices[0].pin:
+        return "plain TRL has FSDP2 only on GPUs"
+    return None
 
 
 def _is_mps_running() -> bool:

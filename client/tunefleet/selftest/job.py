@@ -7,12 +7,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
 from tunefleet.selftest import plain_trl, timings
+from tunefleet.selftest.cases import SLOTS
 from tunefleet.selftest.checks import Checks
 from tunefleet.selftest.failures import CheckFailed
 from tunefleet.selftest.fleet import TemporaryFleet
@@ -31,8 +33,12 @@ class Job(BaseModel):
 
     @property
     def label(self) -> str:
-        pins = [device.pin for device in self.devices if device.pin]
-        return f"GPU {','.join(pins)}" if pins else "CPU"
+        return _label_of(self.devices)
+
+
+def _label_of(devices: list[Device]) -> str:
+    pins = [device.pin for device in devices if device.pin]
+    return f"GPU {','.join(pins)}" if pins else "CPU"
 
 
 def _test_alone(job: Job) -> Iterator[Check | Timing]:
@@ -58,8 +64,13 @@ def _test_alone(job: Job) -> Iterator[Check | Timing]:
 def _test_together(job: Job) -> Iterator[Check | Timing]:
     folder = PlainFolder(job.plain_root)
     with closing(TemporaryFleet(job.devices, job.homes, parks_runs=False)) as fleet:
-        yield from Checks(job.label, fleet, folder).rebuilds()
+        checks = Checks(job.label, fleet, folder)
+        yield from checks.groups()
+        yield from checks.rebuilds()
         yield timings.time_switch(job.label, "switch to a rebuilt run", fleet, folder)
+    shared = [replace(job.devices[0], slots=SLOTS)]
+    with closing(TemporaryFleet(shared, job.homes, parks_runs=True)) as fleet:
+        yield from Checks(_label_of(shared), fleet, folder).slots()
 
 
 def main(job: Job) -> None:

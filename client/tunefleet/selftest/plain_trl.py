@@ -2,15 +2,18 @@
 
 import json
 import os
+import socket
 from collections.abc import Callable
 from contextlib import closing
 
-from tunefleet.selftest.cases import Case, Spec, all_cases
+from tunefleet.selftest.cases import Case, GroupCase, Spec, all_cases
 from tunefleet.selftest.failures import LIMIT_SECONDS, CheckFailed, last_words, wait_until
 from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
 from tunefleet_common.system.devices import Device
 from tunefleet_common.system.files import write_atomically
-from tunefleet_common.system.processes import Child, worker_program
+from tunefleet_common.system.processes import Child, python_module, worker_program
+
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class PlainProcess:
@@ -48,6 +51,25 @@ def train_cases(folder: PlainFolder, device: Device) -> None:
         except CheckFailed:
             if _untrained(folder) == untrained:
                 raise
+
+
+def train_under_torchrun(case: GroupCase, folder: PlainFolder, devices: list[Device]) -> None:
+    """Writes the case's outcome into `folder.for_groups`. Each of `devices` gets a rank."""
+    groups = folder.for_groups
+    write_atomically(groups.spec(case.name), json.dumps(case.spec(folder)).encode())
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = [f"--nproc-per-node={len(devices)}", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+    rank_command = worker_program("selftest.plain_program", "train_rank", str(groups.root), case.name)
+    environment = devices[0].environment(os.environ) | _LOOPBACK
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.uuid or device.pin for device in devices if device.pin)
+    log_file = groups.spec(case.name).with_name("torchrun.log")
+    child = Child("torchrun", python_module("torch.distributed.run", *options, *rank_command), environment, log_file)
+    has_ended = wait_until(lambda: not child.alive)
+    child.stop(seconds=0)
+    if not groups.outcome(case.name).exists():
+        error = f"torchrun crashed: {last_words(log_file)}" if has_ended else f"torchrun hung for {LIMIT_SECONDS} s"
+        groups.outcome(case.name).write_text(PlainOutcome(error=error).model_dump_json())
 
 
 def outcome_of(case: Case, folder: PlainFolder) -> PlainOutcome:

@@ -73,6 +73,16 @@ def require_under_way(run: RunView, moment: float) -> None:
         raise CheckFailed("the run was not under way when its process was killed")
 
 
+def require_groups(run: RunView, size: int) -> None:
+    if not run.chunks or any(len(set(chunk.group)) != size for chunk in run.chunks):
+        raise CheckFailed(f"not every chunk was trained by {size} workers")
+
+
+def require_all_slots(sweep: TrainedSweep, slots: int) -> None:
+    if (used := len({chunk.worker for run in sweep.runs for chunk in run.chunks or []})) != slots:
+        raise CheckFailed(f"the runs were trained on {used} of the device's {slots} slots")
+
+
 def require_causes(sweep: TrainedSweep, expected: list[str]) -> None:
     if sweep.failure_causes != expected:
         raise CheckFailed(f"the fleet classified its failures as {sweep.failure_causes}, and not as {expected}")

@@ -37,6 +37,11 @@ class PlainFolder:
     root: Path
 
     @property
+    def for_groups(self) -> "PlainFolder":
+        """Holds the cases that are trained on several devices. Their specs name this folder's model and rows."""
+        return PlainFolder(self.root / "groups")
+
+    @property
     def tiny_model(self) -> Path:
         return self.root / "tiny"
 

@@ -34,7 +34,10 @@ class Stopwatch(TrainerCallback):
 
 
 class _FaultOnce(TrainerCallback):
-    """Provokes a fault when its run first gets to FAULT_STEP, and logs each process that gets to that step."""
+    """Provokes a fault when its run first gets to FAULT_STEP, and logs each process that gets to that step.
+
+    In a group, the last rank has the fault, and rank 0 keeps the log.
+    """
 
     def __init__(self, provoke: Callable[[torch.device], None]) -> None:
         self._provoke = provoke
@@ -42,13 +45,28 @@ class _FaultOnce(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if state.global_step != FAULT_STEP:
             return
-        print_note(pid=os.getpid(), at=time.time())
-        marker = Path(args.output_dir, "provoked")  # A file, since the run goes back to an earlier snapshot.
-        if not marker.exists():
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
+        last_pid = _from_each_rank(os.getpid(), args)[-1]
+        is_first_time = args.process_index == 0 and _note_arrival(last_pid, args)
+        if _from_each_rank(is_first_time, args)[0] and os.getpid() == last_pid:
             self._provoke(args.device)
             raise RuntimeError("The selftest could not provoke its fault on this device.")
+
+
+def _from_each_rank(value: int, args: TrainingArguments) -> list[int]:
+    values = [value] * args.world_size
+    if args.world_size > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def _note_arrival(pid: int, args: TrainingArguments) -> bool:
+    """Logs that the process has got to FAULT_STEP, and returns whether it is the first of its run to get there."""
+    print_note(pid=pid, at=time.time())
+    marker = Path(args.output_dir, "provoked")  # A file, since the run goes back to an earlier snapshot.
+    is_first = not marker.exists()
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+    return is_first
 
 
 def _kill(device: torch.device) -> None:

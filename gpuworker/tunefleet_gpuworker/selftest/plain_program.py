@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
+from tunefleet_common.system.files import write_atomically
 from tunefleet_gpuworker.selftest import plain, tiny
 from tunefleet_gpuworker.selftest.functions import Stopwatch
 
@@ -89,6 +91,16 @@ def _train_cases(folder: PlainFolder, device: str) -> None:
             torch.cuda.synchronize()  # Ends this process if the case has ruined the CUDA context.
 
 
+def _train_rank(folder: PlainFolder, device: str, case: str) -> None:
+    """Trains a case as one of torchrun's ranks. The first rank to fail writes the outcome, and otherwise rank 0."""
+    outcome, path = _train_case(folder, case, device), folder.outcome(case)
+    if not outcome.error:
+        torch.distributed.barrier()
+    if (outcome.error or os.environ["RANK"] == "0") and not path.exists():
+        write_atomically(path, outcome.model_dump_json().encode())
+    os._exit(bool(outcome.error))  # gloo's threads now and then abort a process that is shutting down.
+
+
 class _OneStep(TrainerCallback):
     """Has the trainer save a checkpoint and stop after one step."""
 
@@ -132,12 +144,13 @@ def _time_in_turns(folder: PlainFolder, device: str) -> None:
         unfinished.rename(folder.times(turn))
 
 
-def main(task: str, root: str) -> None:
-    """Runs the task `train` or `time`.
+def main(task: str, root: str, *arguments: str) -> None:
+    """Runs the task `train`, `time`, or under torchrun `train_rank`, which takes a case's name.
 
     Each needs its own process, since `full_determinism` slows a process for good.
     """
     # `fast_imports.load` hides W&B while TRL is imported. TRL's model card would fail if it saw W&B afterwards.
     sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]
     device = "cuda" if os.environ["CUDA_VISIBLE_DEVICES"] else "cpu"
-    {"train": _train_cases, "time": _time_in_turns}[task](PlainFolder(Path(root)), device)
+    tasks: dict[str, Callable[..., None]] = {"train": _train_cases, "time": _time_in_turns, "train_rank": _train_rank}
+    tasks[task](PlainFolder(Path(root)), device, *arguments)

@@ -53,6 +53,9 @@ SABOTAGE = """
 
     cases.sweep_of, cases.function = sweep_of, function
 
+    from tunefleet.selftest import checks
+    checks.Checks.slots = lambda _: []  # This would take a further fleet.
+
 def crash(**_):
     os.kill(os.getpid(), 9)
 """
@@ -116,7 +119,7 @@ def statuses(report):
 
 
 def passing(precisions):
-    names = ["torch", "out of memory", "device-side assert"]
+    names = ["torch", "out of memory", "device-side assert", "slots, run 1", "slots, run 2"]
     for trainer in ("sft", "dpo", "grpo"):
         cases = [f"{trainer} {method} {each}" for method in ("lora", "qlora", "full") for each in precisions]
         names += [f"{case}, {ordeal}" for case in cases for ordeal in ("killed", "rebuilt")]
@@ -129,7 +132,8 @@ def test_all_checks_pass_offline_from_an_installed_wheel(user):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", wheel]
     subprocess.run([*install, ROOT], check=True)
     report = json.loads(user.selftest("--json", PYTHONPATH=str(wheel)))
-    assert statuses(report) == passing(["fp32", "bf16"]) | {"fp16": "skipped"}
+    groups = {"ddp, a rank killed": "passed", "fsdp2, a rank killed": "skipped"}
+    assert statuses(report) == passing(["fp32", "bf16"]) | {"fp16": "skipped"} | groups
     assert report["passed"]
     assert torch.__version__.startswith(report["versions"]["torch"])
     assert [timing["name"] for timing in report["timings"]] == [
@@ -157,6 +161,7 @@ def test_a_failed_check_makes_the_status_1_and_the_others_still_run(user):
     assert failed["grpo lora fp32"] == "plain TRL itself fails: its process crashed or hung"
     later = ["sft lora fp32, killed", "out of memory", "device-side assert", "dpo lora fp32, rebuilt"]
     assert [statuses(report)[name] for name in later] == ["passed"] * 4
+    assert statuses(report)["ddp, a rank killed"] == "skipped"
     assert not report["passed"]
 
 
@@ -208,6 +213,20 @@ def test_no_assert_is_provoked_on_a_gpu_that_is_shared_through_mps(tmp_path, mon
     (tmp_path / "control").touch()
     (check,) = Checks("GPU 0", SimpleNamespace(devices=[Device("0", "GPU 0", 1)]), None).device_assert()
     assert (check.status, "Multi-Process Service" in check.detail) == ("skipped", True)
+
+
+@pytest.mark.parametrize(("pins", "reason"), [(["0"], "needs 2 devices"), (["MIG-a", "MIG-b"], "MIG instances")])
+def test_groups_are_skipped_with_the_reason_where_the_devices_cannot_form_one(pins, reason):
+    checks = Checks("GPU", SimpleNamespace(devices=[Device(pin, "GPU", 1) for pin in pins]), None).groups()
+    assert [(check.status, reason in check.detail) for check in checks] == [("skipped", True)] * 2
+
+
+def test_a_group_or_a_slot_that_was_not_used_fails_the_check():
+    run = SimpleNamespace(chunks=[SimpleNamespace(worker="a", group=group) for group in (["a", "b"], [])])
+    with pytest.raises(CheckFailed, match="not every chunk was trained by 2 workers"):
+        verdicts.require_groups(run, 2)
+    with pytest.raises(CheckFailed, match="on 1 of the device's 2 slots"):
+        verdicts.require_all_slots(TrainedSweep([run], {}, []), 2)
 
 
 def test_a_wait_ends_once_there_is_no_progress(monkeypatch):
