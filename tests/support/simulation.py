@@ -1,14 +1,17 @@
 """The real scheduler with imaginary workers, and a stored copy of its records that only its changes update."""
 
+import collections
 import copy
 import dataclasses
 import itertools
+import random
 from unittest import mock
 
 from tunefleet_common.protocol import messages as m
 from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import rung_step
 from tunefleet_controller.scheduler import events as e
+from tunefleet_controller.scheduler import leases
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.lifecycle import TRANSITIONS
 from tunefleet_controller.scheduler.machine import Scheduler
@@ -17,6 +20,7 @@ from tunefleet_controller.scheduler.run_record import Run
 
 LEASE_SECONDS = 30
 CHECKPOINT_SECONDS = 300
+GIB = 2**30
 
 
 def _set_if_allowed(run, name, value):
@@ -82,6 +86,16 @@ class Simulation:
                 self.store_files.discard(command.location)
             case e.Forget():
                 self.store_files -= {each for each in self.store_files if each.startswith(f"{command.run}/")}
+
+    def watching_grants(self, watch):
+        """Within this block, `watch(run, workers)` is called just before the scheduler leases a run."""
+        grant = leases.grant
+
+        def watched(context, run, workers):
+            watch(run, workers)
+            grant(context, run, workers)
+
+        return mock.patch.object(leases, "grant", watched)
 
     def records(self):
         runs = {run.key: run for runs in self.fleet.runs.values() for run in runs.values()}
@@ -200,7 +214,8 @@ class Simulation:
             if self.fleet.run(task.run).progress.evaluated_step != step:
                 rows = [m.Row(step=step, at=self.now, values={"eval_loss": self.loss(task.run.run, step)})]
                 self.apply(m.Progress(lease=task.lease, step=step, total_steps=total, rows=rows))
-            self.apply(done := m.ChunkDone(lease=task.lease))
+            held = [self.holdings[member.worker] for member in task.group]
+            self.apply(done := m.ChunkDone(lease=task.lease, holdings_by_rank=held))
             return done
         start, total = task.state.step if task.state else 0, self.total_steps[task.run]
         if task.unsaved_state:
@@ -275,3 +290,46 @@ class Simulation:
         for run in list(self.fleet.in_shm.values()):
             if run.saves.checkpoint_wanted:
                 self.apply(self.copy(run))
+
+
+class TimedSimulation(Simulation):
+    """The workers train at the same time, on a clock that jumps from the end of one chunk to the end of the next.
+
+    Each run has a speed of its own, up to `spread` times another's, and each chunk varies by a fifth around it.
+    """
+
+    def __init__(self, seed, spread=4):
+        super().__init__()
+        self._random, self._spread = random.Random(seed), spread
+        self._ends_at = {}
+        """By rank 0's lease."""
+        self.busy_seconds = collections.Counter()
+        """By sweep, summed over the devices."""
+
+    def apply(self, event):
+        """Skips the stored copy of the records, which would take most of the time."""
+        commands = self.scheduler.apply(event, self.now)
+        for command in commands:
+            self._obey(command, resent=False, is_broken=False)
+        return commands
+
+    def finish_next_chunk(self):
+        while self.vacate():
+            pass
+        leaders = [task for worker, task in self.tasks.items() if self.ranks(worker)[0] == worker]
+        for task in [task for task in leaders if task.lease not in self._ends_at]:
+            speed = self.seconds_per_step.setdefault(task.run, self._random.uniform(1, self._spread))
+            steps = self.total_steps[task.run] / self.fleet.sweeps[task.run.sweep].chunks
+            self._ends_at[task.lease] = self.now + speed * steps * self._random.uniform(0.8, 1.2)
+        first = min(leaders, key=lambda task: self._ends_at[task.lease])
+        for task in self.tasks.values():
+            self.busy_seconds[task.run.sweep] += self._ends_at[first.lease] - self.now
+        self.now = self._ends_at[first.lease]
+        self.finish_chunk(first.worker, step_seconds=0)
+
+    def busy_share(self):
+        """Trains while the unfinished runs need at least twice the fleet, and returns the share of busy devices."""
+        workers = len(self.fleet.workers)
+        while sum(run.devices for runs in self.fleet.admitted.values() for run in runs.values()) >= 2 * workers:
+            self.finish_next_chunk()
+        return self.busy_seconds.total() / (self.now * workers)

@@ -180,14 +180,11 @@ class RedisRecords:
                 pipe.hset(_WORKERS, worker, _WORKER.dump_json(record))
             else:
                 pipe.hdel(_WORKERS, worker).delete(broker.queue_name(worker))
+            pipe.delete(broker.released_key(worker), broker.vacate_key(worker))
             if record and record.leaving and not record.lease:
                 pipe.set(broker.released_key(worker), broker.STILL_WRITING if record.saving else broker.RELEASED)
-            else:
-                pipe.delete(broker.released_key(worker))
             if record and record.vacating_since is not None:
                 pipe.set(broker.vacate_key(worker), 1)
-            elif record is None or record.info.slots > 1:
-                pipe.delete(broker.vacate_key(worker))
 
     def _write_snapshot_entry(self, pipe: Any, run: Run) -> None:
         """Updates the run's entry in the snapshot registry, and wakes the janitors of the affected hosts."""

@@ -140,6 +140,9 @@ class Fleet:
         self._update_queue(run, number in admitted)
         while queued and self._has_room(sweep):
             first = next(iter(queued))
+            if self.is_oversized(queued[first]):  # `set_largest_group` has yet to reach this run.
+                del queued[first]
+                continue
             admitted[first] = queued.pop(first)
             self._update_queue(admitted[first], True)
             if admitted[first].pruning.rung_scores:  # The run has yet to be judged at its rungs.

@@ -5,6 +5,7 @@ from typing import assert_never
 from tunefleet_common.protocol.messages import (
     ChunkDone,
     ChunkFailed,
+    Holdings,
     LeaseReport,
     ModelWritten,
     Progress,
@@ -66,8 +67,8 @@ def on_report(context: Context, report: LeaseReport) -> None:
 def _may_send(worker: Worker, lease: Lease, report: LeaseReport) -> bool:
     if lease is worker.saving:
         return isinstance(report, ChunkDone | ChunkFailed)
-    if lease.rank:  # Rank 0 reports for the group.
-        return isinstance(report, Started | ChunkFailed)
+    if lease.rank:  # Rank 0 reports for the group, but any rank may give the task back for a fresh process.
+        return isinstance(report, Started | ChunkFailed) or report == ChunkDone(lease=lease.id)
     return not (lease.group and isinstance(report, StepsDone))
 
 
@@ -79,14 +80,22 @@ def _on_done(context: Context, worker: Worker, lease: Lease, report: ChunkDone) 
     if report.peak_memory is not None:
         device_sharing.note_peak(fleet, run, report.peak_memory)
     if lease.group:
-        # The list is empty if the ranks gave the task back unstarted. They then hold what they held.
-        for (rank, _), held in zip(leases.ranks(fleet, worker, lease), report.holdings_by_rank, strict=False):
-            rank.holdings = held
+        _note_ranks_holdings(leases.ranks(fleet, worker, lease), report.holdings_by_rank)
     elif lease is worker.lease:  # A later task may have changed what the worker holds.
         worker.holdings = report.holdings
     leases.release(context, worker, lease)
     context.commands += reports.on_done(sweep, run, report, worker.info.host, context.now)
     fleet.touch_sweep(sweep)
+
+
+def _note_ranks_holdings(ranks: list[tuple[Worker, Lease]], holdings: list[Holdings]) -> None:
+    """With no holdings, the ranks have given the task back unstarted, and hold what they held."""
+    for (worker, _), held in zip(ranks, holdings, strict=False):
+        worker.holdings = held
+    for worker, lease in ranks:
+        if not (holdings or lease.interrupted):
+            # One of the ranks is replacing its process. A task sent to it now would be lost, and break the group.
+            worker.abandoned_lease = lease.id
 
 
 def _note_success(context: Context, worker: Worker, lease: Lease) -> None:

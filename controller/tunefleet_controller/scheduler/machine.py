@@ -92,9 +92,10 @@ class Scheduler:
         match placement.next_placement(self.fleet):
             case placement.Start() as start:
                 self._start(start)
-            case placement.Reserve(run, pool):
+            case placement.Reserve(run, pool, passed_over):
                 self.fleet.reservations[run.key] = pool
                 self.fleet.touch(run)
+                self._pass_over(passed_over)
             case None if moving := moves.next_move(self.fleet):
                 self._move(moving)
             case None:
@@ -109,9 +110,12 @@ class Scheduler:
             self.fleet.touch(run)
             return
         leases.grant(self._context, run, start.workers)
-        for other in start.passed_over:
-            other.times_passed_over += 1
-            self.fleet.touch(other)
+        self._pass_over(start.passed_over)
+
+    def _pass_over(self, runs: list[Run]) -> None:
+        for run in runs:
+            run.times_passed_over += 1
+            self.fleet.touch(run)
 
     def _move(self, run: Run) -> None:
         run.saves.is_moving = True

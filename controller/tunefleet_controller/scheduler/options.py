@@ -8,11 +8,12 @@ from tunefleet_controller.scheduler import device_sharing, eligibility
 from tunefleet_controller.scheduler.holdings import intact_group, live_runs
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Worker
-from tunefleet_controller.scheduler.run_queue import Needs
+from tunefleet_controller.scheduler.run_queue import Needs, Place
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.scheduler.topology import Pool, device_of
 
 PASSES_UNTIL_OVERDUE = 64
+"""How often a run lets others go first for the sake of busy devices, before it insists on its turn."""
 
 
 class Cost(NamedTuple):
@@ -20,8 +21,11 @@ class Cost(NamedTuple):
 
     progress: float
     can_be_passed: bool
+    """False once the run is overdue, so that the preferences below cannot starve it."""
     must_wait: bool
     keeps_no_group: bool
+    discards_runs: bool
+    """Whether a new group would break groups that have parked runs, which must then be rebuilt."""
     minus_devices: int
     """Larger runs go first, since smaller runs can fill whatever they leave."""
     device_load: int
@@ -38,16 +42,17 @@ class Option(NamedTuple):
     run: Run
     workers: list[Worker]
     """By rank. If the run must wait, these are the free workers that it would wait with."""
-    needs_only_vacating: bool
-    """The run must wait, but for no task: only for idle slots to free their memory."""
+    is_blocked: bool
+    """Whether the run must wait for other tasks to end. If it must wait and is not blocked, slots must vacate."""
 
     @property
     def pool(self) -> Pool:
         return Pool.of(self.workers[0])
 
 
-Candidate = tuple[Needs, tuple[float, int]]
-"""A run's needs, its progress and its number."""
+class Candidate(NamedTuple):
+    needs: Needs
+    place: Place
 
 
 def is_overdue(fleet: Fleet, run: Run) -> bool:
@@ -59,16 +64,16 @@ def is_overdue(fleet: Fleet, run: Run) -> bool:
 def in_queue(fleet: Fleet, sweep: str, free: Iterable[Worker], moving: bool) -> list[Option]:
     """The options of the first queued run of each kind, and of the queued runs that the free workers hold live."""
     queue, workers = fleet.queues[sweep], _open_to(fleet, sweep, free)
-    heads = [head for head in queue.heads() if head[0].moving == moving]
+    heads = [head for head in map(Candidate._make, queue.heads()) if head.needs.moving == moving]
     options: list[Option] = []
-    group_runs = {head[1][1]: head for head in heads if head[0].devices > 1}
+    for_groups = dict.fromkeys(head for head in heads if head.needs.devices > 1)
     for worker in workers if heads else ():
         numbers = {key.run for key in live_runs(fleet, worker) if key.sweep == sweep}
-        parked = [queue.places[number] for number in numbers if number in queue.places]
-        parked = [candidate for candidate in parked if candidate[0].moving == moving]
+        parked = [Candidate(*queue.places[number]) for number in numbers if number in queue.places]
+        parked = [candidate for candidate in parked if candidate.needs.moving == moving]
         options += _on_one_device(fleet, sweep, worker, [*heads, *parked], numbers)
-        group_runs |= {candidate[1][1]: candidate for candidate in parked if candidate[0].devices > 1}
-    for candidate in group_runs.values():
+        for_groups |= dict.fromkeys(candidate for candidate in parked if candidate.needs.devices > 1)
+    for candidate in for_groups:
         options += _on_several_devices(fleet, sweep, workers, candidate)
     return options
 
@@ -76,7 +81,7 @@ def in_queue(fleet: Fleet, sweep: str, free: Iterable[Worker], moving: bool) -> 
 def of_run(fleet: Fleet, run: Run, free: Iterable[Worker]) -> list[Option]:
     """The options of a run that goes before the queues: it has ended and needs its model, or has a reservation."""
     sweep, number = run.key
-    workers, candidate = _open_to(fleet, sweep, free), (Needs.of_next_task(run), (0.0, number))
+    workers, candidate = _open_to(fleet, sweep, free), Candidate(Needs.of_next_task(run), (0.0, number))
     if run.devices > 1:
         return list(_on_several_devices(fleet, sweep, workers, candidate))
     options: list[Option] = []
@@ -108,6 +113,7 @@ def _on_one_device(
             can_be_passed=not is_overdue(fleet, run),
             must_wait=must_wait,
             keeps_no_group=True,
+            discards_runs=False,
             minus_devices=-1,
             device_load=load,
             must_rebuild=number not in live,
@@ -116,7 +122,7 @@ def _on_one_device(
             number=number,
             first_worker=worker.info.id,
         )
-        yield Option(cost, run, [worker], needs_only_vacating=bool(in_the_way))
+        yield Option(cost, run, [worker], is_blocked=in_the_way is None)
 
 
 def _on_several_devices(fleet: Fleet, sweep: str, free: list[Worker], candidate: Candidate) -> Iterator[Option]:
@@ -133,6 +139,9 @@ def _on_several_devices(fleet: Fleet, sweep: str, free: list[Worker], candidate:
 
 def _in_pool(fleet: Fleet, run: Run, progress: float, free: list[Worker]) -> Iterator[Option]:
     """The options of a run on several devices, with the free workers of one pool."""
+    in_the_way = {worker.info.id: device_sharing.slots_in_the_way(fleet, run, worker) for worker in free}
+    ready = {worker.info.id: worker for worker in free if in_the_way[worker.info.id] == []}
+    drained = _one_for_each_device(worker for worker in free if in_the_way[worker.info.id] is not None)
 
     def option(workers: list[Worker], keeps_group: bool = False, must_wait: bool = False) -> Option:
         cost = Cost(
@@ -140,6 +149,7 @@ def _in_pool(fleet: Fleet, run: Run, progress: float, free: list[Worker]) -> Ite
             can_be_passed=not is_overdue(fleet, run),
             must_wait=must_wait,
             keeps_no_group=not keeps_group,
+            discards_runs=not keeps_group and any(_has_group_runs(fleet, worker) for worker in workers),
             minus_devices=-run.devices,
             device_load=run.devices - len(workers),  # A run waits in the pool in which it lacks the fewest devices.
             must_rebuild=not (keeps_group and all(run.key in live_runs(fleet, worker) for worker in workers)),
@@ -148,11 +158,8 @@ def _in_pool(fleet: Fleet, run: Run, progress: float, free: list[Worker]) -> Ite
             number=run.key.run,
             first_worker=workers[0].info.id,
         )
-        return Option(cost, run, workers, needs_only_vacating=must_wait and len(drained) >= run.devices)
+        return Option(cost, run, workers, is_blocked=len(drained) < run.devices)
 
-    in_the_way = {worker.info.id: device_sharing.slots_in_the_way(fleet, run, worker) for worker in free}
-    ready = {worker.info.id: worker for worker in free if in_the_way[worker.info.id] == []}
-    drained = _one_for_each_device(worker for worker in free if in_the_way[worker.info.id] is not None)
     for id, worker in ready.items():
         ids = worker.holdings.group
         if len(ids) == run.devices and ids[0] == id and ready.keys() >= set(ids) and intact_group(fleet, worker):
@@ -164,10 +171,14 @@ def _in_pool(fleet: Fleet, run: Run, progress: float, free: list[Worker]) -> Ite
         yield option(drained[: run.devices] or free[:1], must_wait=True)
 
 
+def _has_group_runs(fleet: Fleet, worker: Worker) -> bool:
+    return any(fleet.run(key).devices > 1 for key in live_runs(fleet, worker))
+
+
 def _loss_by_regrouping(fleet: Fleet, run: Run, worker: Worker) -> tuple[bool, list[str], bool, str]:
-    """Sorts workers with no process group first, and the ranks of each group together, so that few groups break."""
+    """Sorts workers with no group's runs first, and the ranks of each group together, so that few groups break."""
     group = [rank.info.id for rank in intact_group(fleet, worker)]
-    return bool(group), group, run.models[0] != worker.holdings.base, worker.info.id
+    return _has_group_runs(fleet, worker), group, run.models[0] != worker.holdings.base, worker.info.id
 
 
 def _one_for_each_device(workers: Iterable[Worker]) -> list[Worker]:

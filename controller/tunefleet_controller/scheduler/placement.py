@@ -22,6 +22,7 @@ class Start(NamedTuple):
 class Reserve(NamedTuple):
     run: Run
     pool: Pool
+    passed_over: list[Run]
 
 
 def next_placement(fleet: Fleet) -> Start | Reserve | None:
@@ -31,7 +32,7 @@ def next_placement(fleet: Fleet) -> Start | Reserve | None:
     """
     if not fleet.free:
         return None
-    # A user may be waiting to export an ended run, and writing a model takes so little time that no device is spared.
+    # A user may be waiting to export an ended run, and writing a model is quick, so reserved workers do it too.
     unwritten = [run for run in fleet.winding_up.values() if not run.leased]
     for run in unwritten:
         if start := _start_at_once(fleet, run, fleet.free):
@@ -44,7 +45,7 @@ def next_placement(fleet: Fleet) -> Start | Reserve | None:
             free.pop(worker.info.id, None)
     for run in unwritten:
         if run.key not in fleet.reservations and (waits := options.of_run(fleet, run, free.values())):
-            return Reserve(run, _best(waits).pool)
+            return Reserve(run, _best(waits).pool, [])
     return _from_queues(fleet, list(free.values())) or _stay_after_all(fleet, list(free.values()))
 
 
@@ -66,37 +67,38 @@ def _start_at_once(fleet: Fleet, run: Run, free: dict[str, Worker]) -> Start | N
 
 
 def _from_queues(fleet: Fleet, free: list[Worker]) -> Start | Reserve | None:
-    """Starts the best run that can start, unless that would take a host's workers from a run that is ahead of it.
+    """Takes the best run that no task blocks, unless that would take a host's workers from a run that is ahead of it.
 
-    A run gets a reservation only then. While no other run wants the workers, it waits in its queue as any run does.
+    A blocked run gets a reservation only then. While no other run wants the workers, it stays in its queue.
     """
-    waiting: list[Option] = []
-    own_sweeps_turn: Option | None = None
+    blocked: list[Option] = []
+    last_resort: Reserve | None = None
     for sweep in by_share(fleet) if free else ():
         choices = options.in_queue(fleet, sweep, free, moving=False)
-        ready = [option for option in choices if not option.cost.must_wait]
-        best = _best(ready) if ready else None
-        ahead = _waiting_ahead(choices, best)
-        waiting += ahead
+        unblocked = [option for option in choices if not option.is_blocked]
+        best = _best(unblocked) if unblocked else None
+        ahead = _blocked_ahead(choices, best)
+        blocked += ahead
         if best is None:
             continue
         if overtaken := _on_same_host(ahead, best):
-            # The sweep may not run `best`. Whether it may make workers wait depends on the sweeps that follow.
-            own_sweeps_turn = own_sweeps_turn or overtaken[0]
+            # It is not `best`'s turn. Whether the sweep may make workers wait depends on the sweeps that follow.
+            last_resort = last_resort or Reserve(overtaken[0].run, overtaken[0].pool, [])
             continue
-        overtaken = _on_same_host(waiting, best)
+        overtaken = _on_same_host(blocked, best)
         for option in overtaken:
-            if _is_owed_a_turn(fleet, option, rival=sweep):
-                return Reserve(option.run, option.pool)
-        passed_over = {option.run.key: option.run for option in (*overtaken, *_lost_ties(choices, best))}
-        return Start(best.run, best.workers, list(passed_over.values()))
-    first = own_sweeps_turn or next((option for option in waiting if option.needs_only_vacating), None)
-    return Reserve(first.run, first.pool) if first else None
+            if _is_owed_a_turn(fleet, option.run, rival=sweep):
+                return Reserve(option.run, option.pool, [])
+        passed_over = list({option.run.key: option.run for option in (*overtaken, *_lost_ties(choices, best))}.values())
+        if best.cost.must_wait:  # Idle slots must vacate first.
+            return Reserve(best.run, best.pool, passed_over)
+        return Start(best.run, best.workers, passed_over)
+    return last_resort
 
 
-def _waiting_ahead(choices: list[Option], best: Option | None) -> list[Option]:
-    """The options, best first, of the runs that would go before `best` if they could start."""
-    ahead = [option for option in choices if option.cost.must_wait and (best is None or option.cost < best.cost)]
+def _blocked_ahead(choices: list[Option], best: Option | None) -> list[Option]:
+    """The options, best first, of the runs that would go before `best` if no task blocked them."""
+    ahead = [option for option in choices if option.is_blocked and (best is None or option.cost < best.cost)]
     return sorted(ahead, key=lambda option: option.cost)
 
 
@@ -114,15 +116,14 @@ def _lost_ties(choices: list[Option], best: Option) -> list[Option]:
     ]
 
 
-def _is_owed_a_turn(fleet: Fleet, option: Option, rival: str) -> bool:
-    """Whether workers should idle for the option's run, although the rival sweep has a run that could start.
+def _is_owed_a_turn(fleet: Fleet, run: Run, rival: str) -> bool:
+    """Whether workers should idle for a blocked run, although the rival sweep has a run that could start.
 
     Gathering devices wastes their time, so a sweep may do so only once it is behind the rival by a chunk of the run.
     """
-    run, sweep = option.run, fleet.sweeps[option.run.key.sweep]
-    if option.needs_only_vacating or options.is_overdue(fleet, run):
-        return True
-    return sweep.seconds_served + run.devices * sweep.chunk_seconds(run) <= fleet.sweeps[rival].seconds_served
+    sweep = fleet.sweeps[run.key.sweep]
+    seconds_behind = fleet.sweeps[rival].seconds_served - sweep.seconds_served
+    return seconds_behind >= run.devices * sweep.chunk_seconds(run) or options.is_overdue(fleet, run)
 
 
 def _stay_after_all(fleet: Fleet, free: list[Worker]) -> Start | None:
@@ -152,7 +153,7 @@ def awaited_runs(fleet: Fleet) -> dict[str, RunKey]:
     """By the id of an idle worker, the run that will have its device once other tasks have ended. For the views."""
     awaited, free = _held_for(fleet), unreserved_workers(fleet)
     for sweep in by_share(fleet) if free else ():
-        for option in _waiting_ahead(options.in_queue(fleet, sweep, free, moving=False), best=None):
+        for option in _blocked_ahead(options.in_queue(fleet, sweep, free, moving=False), best=None):
             if option.run.key not in awaited.values():
                 for worker in option.workers:
                     awaited.setdefault(worker.info.id, option.run.key)

@@ -157,7 +157,7 @@ class Worker:
     leaving: bool = False
     missed_a_task: bool = False
     abandoned_lease: str | None = None
-    """The lease of a group that has broken. The worker gets no task until a heartbeat shows that it has let go."""
+    """The lease of a group's task that ended early. The process may be ending, so it gets no task until a heartbeat."""
     holdings: Holdings = field(default_factory=Holdings)
     is_empty: bool = False
     """Whether the worker has had no task since its process started or vacated, and so has nothing more to free."""

@@ -41,15 +41,16 @@ def held_devices(fleet: Fleet) -> Iterator[tuple[Run, list[Device]]]:
 
 
 def closest_devices(fleet: Fleet, run: Run, pool: Pool, but: Container[tuple[str, str]] = ()) -> list[Device]:
-    """As many of the pool's devices as the run needs: those with the fewest tasks."""
+    """As many of the pool's devices as the run needs: those that no task blocks, then those with the fewest tasks."""
     devices = defaultdict(list)
     for worker in eligibility.able_in_pool(fleet, Needs.of_next_task(run), pool):
         if device_of(worker) not in but:
             devices[device_of(worker)].append(worker)
 
-    def distance(slots: Device) -> tuple[int, bool]:
+    def distance(slots: Device) -> tuple[bool, int]:
+        is_blocked = all(device_sharing.slots_in_the_way(fleet, run, each) is None for each in slots if each.free)
         tasks = device_sharing.load(fleet, slots[0]) + (slots[0].lease is not None)
-        return tasks, not any(worker.free for worker in slots)
+        return is_blocked, tasks
 
     return sorted(devices.values(), key=distance)[: run.devices]
 
