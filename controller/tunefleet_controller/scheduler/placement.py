@@ -46,7 +46,7 @@ def next_placement(fleet: Fleet) -> Start | Reserve | None:
     for run in unwritten:
         if run.key not in fleet.reservations and (waits := options.of_run(fleet, run, free.values())):
             return Reserve(run, _best(waits).pool, [])
-    return _from_queues(fleet, list(free.values())) or _stay_after_all(fleet, list(free.values()))
+    return _from_queues(fleet, list(free.values()))
 
 
 def by_share(fleet: Fleet) -> list[str]:
@@ -93,7 +93,8 @@ def _from_queues(fleet: Fleet, free: list[Worker]) -> Start | Reserve | None:
         if best.cost.must_wait:  # Idle slots must vacate first.
             return Reserve(best.run, best.pool, passed_over)
         return Start(best.run, best.workers, passed_over)
-    return last_resort
+    awaited_hosts = {option.pool.host for option in blocked}
+    return last_resort or _stay_after_all(fleet, [each for each in free if each.info.host not in awaited_hosts])
 
 
 def _blocked_ahead(choices: list[Option], best: Option | None) -> list[Option]:

@@ -324,7 +324,8 @@ class MixedFleet(RuleBasedStateMachine):
     def no_slot_idles_beside_a_run_that_fits(self):
         fleet = self.fleet
         reserved = set(map(tuple, fleet.reservations.values()))
-        for run in in_line(fleet):
+        # A moving run waits for its checkpoint, and leaves its host's workers to any run that is gathering them.
+        for run in [run for run in in_line(fleet) if not run.saves.is_moving or len(in_line(fleet)) == 1]:
             for worker in [each for each in reachable(fleet, run) if each.free and pool(each) not in reserved]:
                 others = slots(fleet, worker)
                 runs = [run, *(fleet.run(each.lease.run) for each in others if each.lease)]

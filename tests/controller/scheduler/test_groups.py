@@ -329,6 +329,18 @@ def test_a_group_moves_to_the_only_host_that_is_large_enough_however_busy_that_i
     assert (run.step > 1, run.saves.snapshot.host) == (True, "b")
 
 
+def test_a_run_that_is_moving_away_does_not_take_a_worker_from_a_group_that_is_behind():
+    sim = Simulation().join_host("a", 2).submit("s", [8] * 3)
+    for worker in ("a0", "a1", "a0"):
+        sim.finish_chunk(worker)
+    add_run(sim.join("b0"), devices=2)
+    assert sum(run.saves.is_moving for run in sim.fleet.runs["s"].values()) == 1
+    sim.apply(Stop("s", [sim.tasks["a0"].run.run]))
+    for _ in range(2):  # The stopped run ends its chunk, and then writes its model.
+        sim.finish_chunk("a0")
+    assert list(sim.tasks) == ["a1"]
+
+
 def test_runs_that_no_host_can_hold_take_no_room_from_the_others_and_start_when_a_host_can():
     sim = Simulation().join_host("a", 2).submit("s", [8] * 5, devices=[4, 4, 4, 1, 2], concurrent=2)
     notice_the_hosts(sim)
