@@ -81,5 +81,8 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
     print(f"{estimate.name} would take about {duration(seconds)} on {workers}.")
     if estimate.fleet_seconds:
         print(f"Of that, {duration(estimate.fleet_seconds)} is for starting and ending the fleet.")
+    if estimate.slots > 1 and any(shape.devices == 1 for shape in estimate.shapes):
+        slowest = f"up to {estimate.slots} times as long"
+        print(f"Each run was timed alone on its device. Runs that share a device may take {slowest}.")
     if estimate.share < 1:
         print(f"Halving leaves {estimate.share:.0%} of the steps.")

@@ -56,6 +56,8 @@ class Estimate:
     training_seconds: float
     fleet_seconds: float
     """The time to start and stop a fleet, if none was up."""
+    slots: int
+    """How many workers a device has. A run is timed with its device to itself, whatever this is."""
 
 
 def _width(devices: int, slots: int) -> int:
@@ -114,7 +116,7 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     share = share_left(plan.settings.prune, count)
     starts = len({config.start_key for config in plan.runs})
     seconds = sweep_seconds(shapes, workers, starts, share, slots)
-    return Estimate(plan.settings.name, workers, shapes, share, seconds, fleet_seconds)
+    return Estimate(plan.settings.name, workers, shapes, share, seconds, fleet_seconds, slots)
 
 
 def _busy_workers(widths: list[int], runs: int, available: int) -> int:
