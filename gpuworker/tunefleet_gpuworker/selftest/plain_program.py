@@ -16,7 +16,6 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, PlainOutcome, PlainTimes
-from tunefleet_common.system.files import write_atomically
 from tunefleet_gpuworker.selftest import plain, tiny
 from tunefleet_gpuworker.selftest.functions import Stopwatch
 
@@ -97,7 +96,9 @@ def _train_rank(folder: PlainFolder, device: str, case: str) -> None:
     if not outcome.error:
         torch.distributed.barrier()
     if (outcome.error or os.environ["RANK"] == "0") and not path.exists():
-        write_atomically(path, outcome.model_dump_json().encode())
+        unfinished = path.with_suffix(f".rank{os.environ['RANK']}")
+        unfinished.write_text(outcome.model_dump_json())
+        unfinished.rename(path)
     os._exit(bool(outcome.error))  # gloo's threads now and then abort a process that is shutting down.
 
 
