@@ -306,7 +306,8 @@ class StepsDone(Message):
 class ChunkDone(Message):
     """The task is over. `state` is None if the task took no step. `model` is set if the run is at its end.
 
-    Of a group only rank 0 sends this, once all ranks are done. It ends the leases of all.
+    Rank 0 sends this for its group, once all ranks are done. It ends the leases of all. Any rank may send it empty,
+    to give the task back.
     """
 
     type: Literal["chunk_done"] = "chunk_done"

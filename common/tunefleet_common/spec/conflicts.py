@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from tunefleet_common.errors import Fault, KeyPath
 from tunefleet_common.limits import MAX_RUNS
-from tunefleet_common.spec.batches import eval_generations as eval_generations
 from tunefleet_common.spec.batches import generation_faults
 from tunefleet_common.spec.config import ModelSpec, RewardModel, RunConfig
 from tunefleet_common.spec.groups import group_faults

@@ -29,6 +29,16 @@ def group_faults(config: RunConfig) -> Iterator[Fault]:
     if config.is_sharded and _is_int8(config.model):
         key = ("quantization",) if config.model.quantization else ("kwargs", "quantization_config")
         yield Fault(("model", *key), "FSDP2 cannot shard int8 weights. Use nf4, or remove args.fsdp to train with DDP.")
+    if config.is_sharded and _precomputes_with_its_own_model(config):
+        problem = "TRL would run the whole model on each device for this, before it is sharded."
+        yield Fault(("args", "precompute_ref_log_probs"), f"{problem} Remove this or args.fsdp, or name a reference.")
+
+
+def _precomputes_with_its_own_model(config: RunConfig) -> bool:
+    """An adapter's reference is its own base. A quantized base is whole on each device while it loads, in any case."""
+    has_adapter = config.lora is not None or bool(config.model.adapter)
+    uses_its_base = has_adapter and not (config.reference or config.model.is_quantized)
+    return uses_its_base and bool(config.args.get("precompute_ref_log_probs"))
 
 
 def _is_int8(model: ModelSpec) -> bool:

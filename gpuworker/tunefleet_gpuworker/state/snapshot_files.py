@@ -8,7 +8,7 @@ import json
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -187,7 +187,10 @@ class StateFiles:
     def _open(self, saved: Saved) -> snapshot_parts.ReadPart:
         name = self.folder.snapshots / saved.location if saved.host else self._store.url_of(saved.location)
         damaged = StateLost(f"The state at step {saved.step}, in {name}, is damaged.")
-        local_file = partial(nullcontext, Path(name)) if saved.host else partial(self._store.local_file, saved.location)
+
+        def local_file() -> AbstractContextManager[Path]:
+            return nullcontext(Path(name)) if saved.host else self._store.local_file(saved.location)
+
         try:
             with ranks.entered_by_leader(local_file) as path:
                 if path.stat().st_size != saved.bytes:

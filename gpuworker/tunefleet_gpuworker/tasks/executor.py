@@ -43,14 +43,11 @@ from tunefleet_gpuworker.tasks.group import Group, NeedsFreshProcess, ending_pro
 from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
 from tunefleet_gpuworker.tasks.reporter import Reporter
 from tunefleet_gpuworker.tasks.train import Chunk
-from tunefleet_gpuworker.trainers.divergence import Diverged
 
 _Outcome = ChunkDone | ChunkFailed
 
 _TEMPORARY_CAUSES = ("disk", "kernel", "missing")
 """The causes of failure for which the sweep only pauses."""
-_ECHO_SECONDS = 10
-"""How long a rank keeps back an error that another rank's fault may have caused, so that the fault comes first."""
 _TIDY_SECONDS = 2
 _IDLE_SECONDS = 300
 """A process that has trained ends after this long without a task, which gives its device's memory back."""
@@ -68,7 +65,7 @@ class Executor:
         self._files = StateFiles(folder, worker.host, self._store)
         budget = live_budget(settings.live_budget, worker.slots, neighbours)
         self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder), self._files, budget)
-        self._group = Group(self._redis, self._live)
+        self._group = Group(self._redis, self._live, self._exit_process)
         self._folders = [self._store.workspace, settings.cache_dir]
         self._idle_since = 0.0
         self._deterministic: bool | None = None
@@ -114,7 +111,7 @@ class Executor:
             self._exit_process()
         if task.group and isinstance(report, ChunkFailed):
             self._reporter.flush()  # Leaving makes the other ranks fail, and this rank's error must come first.
-            self._group.leave()
+            self._group.break_up()
         return report if isinstance(report, ChunkFailed) else None
 
     def _note_patches(self, task: ChunkTask) -> list[str]:
@@ -173,6 +170,7 @@ class Executor:
     def _vacate(self) -> None:
         """Frees this slot's share of the GPU, for a run on another slot."""
         self._live.keep_only(())
+        self._live.give_back_unused_memory()
         self._reporter.send(Vacated(worker=self._worker.id, holdings=self._group.holdings()))
 
     def _changes_determinism(self, task: ChunkTask) -> bool:
@@ -212,21 +210,11 @@ class Executor:
         return ChunkFailed(lease=task.lease, cause=cause, message=message)
 
     def _work_as_rank(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
-        has_begun = False
-        try:
-            with self._group.joined(task, lease):
-                has_begun = True
-                if self._needs_fresh_process(task):  # Another rank may have evicted the run.
-                    raise NeedsFreshProcess
-                done, write = self._work(task, lease)
-                return self._group.conclude(done), write
-        except (Exception, LeaseLost) as error:
-            is_echo = failures.cause_of(error) == "crash" or (isinstance(error, Diverged) and not lease.is_leading)
-            if lease.lost.wait(_ECHO_SECONDS if is_echo else 0):
-                if has_begun:
-                    self._group.leave()
-                raise LeaseLost from None
-            raise
+        with self._group.joined(task, lease):
+            if self._needs_fresh_process(task):  # Another rank may have evicted the run.
+                raise NeedsFreshProcess
+            done, write = self._work(task, lease)
+            return self._group.conclude(done), write
 
     def _work(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
         self._live.builder.require_pinned_files(task.config)

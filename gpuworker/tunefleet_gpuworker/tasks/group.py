@@ -3,9 +3,9 @@
 import faulthandler
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from redis import Redis
 
@@ -14,10 +14,14 @@ from tunefleet_common.protocol.messages import ChunkDone, ChunkTask, Holdings, M
 from tunefleet_gpuworker.process import progress_signal, ranks
 from tunefleet_gpuworker.process.process_group import ProcessGroup, backend_for
 from tunefleet_gpuworker.run.live_runs import LiveRuns
-from tunefleet_gpuworker.tasks.lease import Lease
+from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
+from tunefleet_gpuworker.trainers.divergence import Diverged
 
 _GRACE_SECONDS = 3
 """How long a rank that has lost its lease may take to leave its task, before its process is ended."""
+_ECHO_SECONDS = 10
+"""How long a rank keeps back an error that another rank's fault may have caused, so that the fault comes first."""
 _LOOK_MILLISECONDS = 200
 _LETTER_SECONDS = 3600
 
@@ -53,11 +57,12 @@ L = TypeVar("L", bound=_Letter)
 class Group:
     """Keeps the process group from one task to the next, for as long as the members stay the same."""
 
-    def __init__(self, redis: Redis, live: LiveRuns) -> None:
-        self._redis, self._live = redis, live
+    def __init__(self, redis: Redis, live: LiveRuns, exit_process: Callable[[], NoReturn]) -> None:
+        self._redis, self._live, self._exit_process = redis, live, exit_process
         self._identity: _Identity | None = None
         self._process_group: ProcessGroup | None = None
         self._has_sharded = False
+        """torch caches what it has worked out for the ranks' shards, so such a process cannot join another group."""
 
     def holdings(self) -> Holdings:
         return self._live.holdings().model_copy(update={"group": self._identity.workers if self._identity else []})
@@ -78,13 +83,19 @@ class Group:
             self._form(task, lease, wanted.model_copy(update={"formed_under": task.leading_lease}))
         assert self._process_group is not None
         self._has_sharded |= task.config.is_sharded
-        with self._process_group.in_use():
-            yield
+        try:
+            with self._process_group.in_use():
+                yield
+        except (Exception, LeaseLost) as error:
+            if lease.lost.wait(_ECHO_SECONDS if _is_echo(error, lease) else 0):
+                self.break_up()
+                raise LeaseLost from None
+            raise
 
     def _form(self, task: ChunkTask, lease: Lease, identity: _Identity) -> None:
-        if self._has_sharded:  # torch caches what it has worked out for the old ranks' shards.
+        if self._has_sharded:
             raise NeedsFreshProcess
-        self.leave()
+        self._leave()
 
         def share_port(port: int) -> int:
             return self._exchange(task, lease, _Address(rank=task.rank, port=port))[0].port
@@ -112,12 +123,26 @@ class Group:
         peak = max(filter(None, peaks), default=None)
         return done.model_copy(update={"holdings_by_rank": list(holdings), "peak_memory": peak})
 
-    def leave(self) -> None:
+    def break_up(self) -> None:
+        """Leaves after a task that did not come to its end, since the ranks' collectives may be out of step."""
+        if self._has_sharded:
+            self._exit_process()
+        try:
+            self._leave()
+        except Exception:  # noqa: BLE001 - A process whose group is half ended is of no more use.
+            self._exit_process()
+
+    def _leave(self) -> None:
         """Ends the process group, and with it the runs that are parked on it."""
         if self._process_group:
             self._live.keep_group_runs(set())
             self._process_group.end()
         self._identity = self._process_group = None
+
+
+def _is_echo(error: BaseException, lease: Lease) -> bool:
+    """Whether another rank probably has more to say: it has broken the connection, or reports the divergence."""
+    return failures.cause_of(error) == "crash" or (isinstance(error, Diverged) and not lease.is_leading)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from transformers import PreTrainedModel
 
 from tunefleet_gpuworker.state import shards
 from tunefleet_gpuworker.state.trained_weights import TrainedWeights
@@ -14,6 +15,7 @@ from tunefleet_gpuworker.trainers.gradient_buckets import GradientBuckets, Layou
 class Distributed(compat.LoopHooks):
     """Changes nothing for a run on one device."""
 
+    model: PreTrainedModel
     trained_weights: TrainedWeights
     gradient_buckets: GradientBuckets
     _sharded_modules: list[FSDPModule] | tuple[()] = ()

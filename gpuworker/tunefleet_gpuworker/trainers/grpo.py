@@ -8,8 +8,8 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import GRPOConfig, GRPOTrainer
 
+from tunefleet_common.spec.batches import eval_batch_multiple
 from tunefleet_common.spec.config import RunConfig
-from tunefleet_common.spec.conflicts import eval_generations
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, render
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
@@ -33,9 +33,9 @@ class Grpo(FleetTrainer, compat.GrpoHooks):
 
     @classmethod
     def default_args(cls, config: RunConfig) -> dict[str, object]:
-        """An eval batch must hold whole groups, so TRL's default size is rounded up."""
-        group = eval_generations(config)
-        return {"per_device_eval_batch_size": math.ceil(GRPOConfig.per_device_eval_batch_size / group) * group}
+        """The devices' eval batches together must hold whole groups, so TRL's default size is rounded up."""
+        multiple = eval_batch_multiple(config)
+        return {"per_device_eval_batch_size": math.ceil(GRPOConfig.per_device_eval_batch_size / multiple) * multiple}
 
     @classmethod
     def needs_reference(cls, config: RunConfig) -> bool:
