@@ -66,9 +66,10 @@ def home(options: argparse.Namespace, workers: int = 1, **variables: str) -> Ite
     """A new home, whose fleet is not up yet."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if options.device == "cuda" else ""
     variables = {"CUDA_VISIBLE_DEVICES": visible, "OMP_NUM_THREADS": os.environ["OMP_NUM_THREADS"]} | variables
+    gpus = "all" if options.device == "cuda" else None  # The baselines compute there too, so the GPU is not idle.
     with (
         tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Fleet(folder, None, workers, **variables)) as fleet,
+        contextlib.closing(Fleet(folder, None, workers, gpus=gpus, **variables)) as fleet,
     ):
         yield fleet
 

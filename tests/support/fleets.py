@@ -45,8 +45,8 @@ def free_port():
 class Fleet:
     """A home. Its fleet starts with the first command that needs one."""
 
-    def __init__(self, home, fields, workers=1, shm=None, **variables):
-        self.home, self.workers = Path(home), workers
+    def __init__(self, home, fields, workers=1, shm=None, gpus=None, **variables):
+        self.home, self.workers, self.gpus = Path(home), workers, gpus
         self.shm = shm or Path(tempfile.mkdtemp(prefix="tunefleet-test-", dir="/dev/shm"))
         if fields:  # Reading them anew takes seconds.
             shutil.copytree(fields, self.home / "cache" / "fields")
@@ -65,7 +65,7 @@ class Fleet:
 
     def client(self):
         with self.environment():
-            return Client(workers=self.workers)
+            return Client(workers=self.workers, gpus=self.gpus)
 
     @functools.cached_property
     def _connection(self):
