@@ -71,13 +71,30 @@ def test_a_callback_hears_what_it_hears_under_plain_trl(shared_fleet, model, tmp
     assert heard.count("on_evaluate") == heard.count("on_epoch_end") > 1
 
 
+@pytest.fixture(scope="module")
+def trained_on_cuda(shared_fleet, folders):
+    @functools.cache
+    def train(family, live):
+        sweep, alone = sweep_of(family, folders, full_determinism=True)
+        fleet = shared_fleet(min(2, len(find_gpus())), live, gpu=True)
+        assert all(worker["device"].startswith("GPU") for worker in fleet.status()["workers"])
+        runs = fleet.train(sweep)["runs"]
+        return {name: (run, spec) for run, (name, spec) in zip(runs, alone.items(), strict=True)}
+
+    return train
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("live", [True, False])
-@pytest.mark.parametrize("family", cases.FAMILIES)
-def test_runs_equal_plain_trl_on_cuda(shared_fleet, expected, folders, family, live):
-    sweep, alone = sweep_of(family, folders, full_determinism=True)
-    fleet = shared_fleet(min(2, len(find_gpus())), live, gpu=True)
-    assert all(worker["device"].startswith("GPU") for worker in fleet.status()["workers"])
-    for run, spec in zip(fleet.train(sweep)["runs"], alone.values(), strict=True):
-        assert run["error"] is None
-        assert_same(run["model"], run["history"], expected(spec, "cuda"))
+@pytest.mark.parametrize(
+    ("family", "name", "live"),
+    [
+        pytest.param(family, name, live, id=f"{family}: {name}; live {live}")
+        for family, (_, configs) in cases.FAMILIES.items()
+        for live in (True, False)
+        for name in configs(defaultdict(str))
+    ],
+)
+def test_a_run_equals_plain_trl_on_cuda(trained_on_cuda, expected, family, name, live):
+    run, spec = trained_on_cuda(family, live)[name]
+    assert (run["state"], run["error"], run["retries"]) == ("completed", None, 0)
+    assert_same(run["model"], run["history"], expected(spec, "cuda"))
