@@ -33,11 +33,6 @@ def under_torchrun(folders):
     return lambda layout, trainer, name: train(cases.LAYOUTS[layout][0])[layout, trainer, name]
 
 
-def sweep_of(name, specs, chunks=CHUNKS):
-    entries = [{key: value for key, value in spec.items() if key != "trainer"} for spec in specs]
-    return {"name": name, "trainer": specs[0]["trainer"], "chunks": chunks, "trackers": [], "configs": entries}
-
-
 def on_one_device(spec):
     args = {key: value for key, value in spec["args"].items() if key != "fsdp"}
     return spec | {"devices_per_run": 1, "args": args}
@@ -51,7 +46,7 @@ def trained(shared_fleet, folders):
     def train(layout, trainer, live):
         family = cases.on_several_devices(folders, layout)[trainer]
         specs = family | ({"single": on_one_device(family["lora"])} if live else {})
-        sweep = sweep_of(f"{trainer} with {layout}", list(specs.values()), CHUNKS if live else 4)
+        sweep = cases.as_sweep(f"{trainer} with {layout}", list(specs.values()), CHUNKS if live else 4)
         runs = shared_fleet(cases.LAYOUTS[layout][0], live).train(sweep)["runs"]
         return {name: (run, spec) for run, (name, spec) in zip(runs, specs.items(), strict=True)}
 

@@ -54,10 +54,10 @@ def optimizer_case(optim, lora=None, **args):
     return case(lora, **{"optim": optim, "max_steps": 3, "weight_decay": 0.1} | args)
 
 
-def low_rank_case(optim, options="", lora=None):
+def low_rank_case(optim, options="", lora=None, **args):
     """The projection is used again at the second step, and renewed at the third."""
     options = ", ".join(filter(None, ["rank=4, update_proj_gap=2", options]))
-    return optimizer_case(optim, lora, optim_args=options, optim_target_modules="all-linear")
+    return optimizer_case(optim, lora, optim_args=options, optim_target_modules="all-linear", **args)
 
 
 OPTIMIZERS = {
@@ -209,11 +209,26 @@ def on_several_devices(folders, layout):
             "full, with a reference": grpo_case(lora=None, beta=0.1, **args),
         },
     }
+    if "fsdp" in args:
+        rebalancing = args | {"train_sampling_strategy": "batch_rebalance", "max_steps": 6}
+        new_tokens = case(LORA | {"modules_to_save": ["lm_head"]}, chat_template_path=folders["template"], **args)
+        families["sft"] |= {
+            "batch rebalancing in the second epoch": case(data={"train": TRAIN[:12]}, **rebalancing),
+            "tokens from a chat template": new_tokens | {"model": folders["other"]},
+            "moments in another shape": low_rank_case("galore_adamw", **args),
+            "a callback that holds weights": case(**args) | {"trainer_kwargs": functions.stateful_callback},
+        }
     shared = {"model": folders["model"], "devices_per_run": devices}
     return {
         trainer: {name: {"trainer": trainer} | shared | config for name, config in configs.items()}
         for trainer, configs in families.items()
     }
+
+
+def as_sweep(name, specs, chunks):
+    """One sweep of whole specs, which have the same trainer."""
+    entries = [{key: value for key, value in spec.items() if key != "trainer"} for spec in specs]
+    return {"name": name, "trainer": specs[0]["trainer"], "chunks": chunks, "trackers": [], "configs": entries}
 
 
 FAMILIES = {"sft": ("sft", lambda _: SFT), "models": ("sft", sft_variants), "dpo": ("dpo", dpo), "grpo": ("grpo", grpo)}

@@ -17,6 +17,7 @@ from redis import Redis, RedisError
 from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.protocol import broker, hub_lookup
 from tunefleet_common.protocol.messages import HostAlive, Leaving, Left, WorkerInfo
+from tunefleet_common.spec.config import digest
 from tunefleet_common.store import RemoteStore, formats, store_of
 from tunefleet_common.system.devices import Device, choose_devices, find_gpus
 from tunefleet_common.system.processes import Child, python_module, supervise, termination_event
@@ -45,10 +46,13 @@ def _host_name(redis: Redis, host: str) -> str:
     return name if redis.hget(broker.HOST_NAMES, name) == host else f"{name}-{host[:4]}"
 
 
-def _network() -> str:
-    """Identifies this process's network namespace. Containers can share a host's memory and not its loopback."""
+def _network(settings: Settings) -> str:
+    """Identifies this process's network namespace, and its home, whose cache a group's ranks use together.
+
+    Containers can share a host's memory and not its loopback.
+    """
     try:
-        return str(Path("/proc/self/ns/net").stat().st_ino)
+        return digest(Path("/proc/self/ns/net").stat().st_ino, str(settings.home))
     except OSError:
         return _OWN_NETWORK
 
@@ -63,7 +67,7 @@ def _claim(device: Device, membership: Membership) -> str:
     return name
 
 
-def _identify(device: Device, membership: Membership, host_name: str) -> list[WorkerInfo]:
+def _identify(device: Device, membership: Membership, host_name: str, network: str) -> list[WorkerInfo]:
     """The device's workers, one for each slot."""
     host, device_name = membership.host, _claim(device, membership)
     names = [device_name] if device.slots == 1 else [f"{device_name}-slot{slot}" for slot in range(device.slots)]
@@ -76,7 +80,7 @@ def _identify(device: Device, membership: Membership, host_name: str) -> list[Wo
             session=secrets.token_hex(4),
             device_id=f"{host}.{device_name}",
             slots=device.slots,
-            network=_network(),
+            network=network,
         )
         for name in names
     ]
@@ -178,7 +182,8 @@ def main() -> None:
     except RedisError as error:
         raise FleetError(f"Cannot reach Redis ({error}). Start it, or correct TUNEFLEET_REDIS_URL.") from None
 
-    placed = [(worker, device) for device in devices for worker in _identify(device, membership, host_name)]
+    network = _network(settings)
+    placed = [(worker, device) for device in devices for worker in _identify(device, membership, host_name, network)]
     workers, children = [worker for worker, _ in placed], []
     environment = settings.environment() | {"PYTHONUNBUFFERED": "1"}  # A crash must not swallow the log's end.
     for worker, device in placed:

@@ -64,7 +64,8 @@ def write_model(trainer: Trainer, config: RunConfig, pins: Pins, folder: Path) -
     trainer.processing_class.save_pretrained(folder)
     resolved = config.model_dump(mode="json", exclude_defaults=True)
     resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
-    resolved["embeddings"] = model.get_input_embeddings().weight.shape[0]
+    # With trained tokens, the layer's `weight` is computed, which fails under FSDP2.
+    resolved["embeddings"] = max(model.get_input_embeddings().parameters(), key=torch.numel).shape[0]
     resolved["pins"] = asdict(pins.with_loaded_kernels())
     (folder / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
     open_up_weights(folder)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy
 import torch
 
+from tunefleet_gpuworker.state import shards
+
 _PLAIN = {type(None), bool, int, float, str}
 _TEXT = {str}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "Size": torch.Size}
@@ -24,6 +26,10 @@ def encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     if kind is torch.Tensor:
         tensors[name := str(len(tensors))] = value
         return {"cpu" if value.is_cpu else "cuda": name}
+    if shards.is_sharded(value) and not isinstance(value, torch.nn.Parameter):
+        local = shards.local(value)
+        parts = [local, list(local.stride()), list(value.shape), list(value.stride()), shards.placement_of(value)]
+        return {"shard": encode(parts, tensors)}
     if kind is list:
         if _PLAIN.issuperset(map(type, value)):
             return value
@@ -82,6 +88,8 @@ def decode(tree: Any, tensors: dict[str, torch.Tensor], lazy_at: tuple[str, ...]
             return {key: decode(item, tensors, within.get(key)) for key, item in body.items()}
         case "cpu" | "cuda":
             return tensors[body].to(kind if torch.cuda.is_available() else "cpu", copy=True)
+        case "shard":
+            return shards.SavedShard(*decode(body, tensors))
         case "array":
             return tensors[body].numpy().copy()
         case "scalar":

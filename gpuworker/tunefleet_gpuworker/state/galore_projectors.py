@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from tunefleet_gpuworker.state import shards
+
 _CLASSES = {
     "galore_torch.galore_projector.GaLoreProjector",
     "apollo_torch.random_projector.GradientProjector",
@@ -42,7 +44,7 @@ def from_values(moments: Moments, device: torch.device) -> Moments:
         return moments
     values = saved["values"]
     matrices = [
-        torch.empty_strided(matrix.shape, stride, dtype=matrix.dtype, device=device).copy_(matrix)
+        matrix if shards.is_sharded(matrix) else shards.with_strides(matrix.to(device), stride)
         for matrix, stride in zip(_matrices(values), saved["strides"], strict=True)
     ]
     module, _, name = saved["class"].rpartition(".")

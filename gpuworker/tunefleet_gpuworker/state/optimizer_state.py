@@ -72,10 +72,7 @@ class RunOptimizer:
 
     def capture(self, parameters: Named) -> OptimizerState:
         optimizer = self._optimizer
-        moments = {
-            id(weight): shards.local_moments(galore_projectors.to_values(state), weight)
-            for weight, state in self._states().items()
-        }
+        moments = {id(parameter): galore_projectors.to_values(state) for parameter, state in self._states().items()}
         attributes = _ADALOMO_STATE if type(optimizer).__name__ == "AdaLomo" else ()
         scaler = self._trainer.accelerator.scaler
         return OptimizerState(
@@ -139,8 +136,8 @@ class RunOptimizer:
         updater_of = {id(weight): each for each in self._updaters() for weight in _weights_of(each)}
         for name in [name for name in saved if id(parameters[name]) in updater_of]:  # A clone may train fewer weights.
             optimizer = updater_of[id(parameters[name])]
-            values = galore_projectors.from_values(saved[name], parameters[name].device)
-            moments = optimizer.state[parameters[name]] = shards.sharded_moments(values, parameters[name])
+            values = shards.restored(saved[name], [parameters[name]])
+            moments = optimizer.state[parameters[name]] = galore_projectors.from_values(values, parameters[name].device)
             for key in moments.keys() & {"state1", "state2"} if getattr(optimizer, "is_paged", False) else ():
                 # A paged optimizer's moments are in CUDA managed memory, which only the optimizer can allocate.
                 is_double = moments[key].shape != parameters[name].shape  # AdEMAMix keeps two averages in one tensor.

@@ -1,13 +1,15 @@
 """Handles the tensors of a run under FSDP2, of which each rank holds a slice along the first dimension."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
+from torch.utils._pytree import tree_map_only
 
-from tunefleet_common.errors import InputError
+T = TypeVar("T")
 
 _WRAPPERS = ("_checkpoint_wrapped_module.", "_orig_mod.")
 
@@ -36,25 +38,48 @@ def sharded_modules(model: torch.nn.Module) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
-def local_moments(moments: Mapping[str, Any], weight: torch.Tensor) -> dict[str, Any]:
-    """This rank's slices of an optimizer's moments for one weight."""
-    for key, value in moments.items():
-        if isinstance(value, DTensor) and (value.shape, value.placements) != (weight.shape, weight.placements):
-            raise InputError(
-                f"The optimizer's '{key}' is not sharded like its weight, so it cannot go into a snapshot. "
-                "Under args.fsdp, use another optimizer, such as adamw_torch."
-            )
-    return {key: local(value) for key, value in moments.items()}
+def placement_of(tensor: DTensor) -> int | str | None:
+    """The dimension that is sliced, or how the ranks' values add up to the whole, or None if each has the whole."""
+    (placement,) = tensor.placements
+    if type(placement) is Shard:
+        return placement.dim
+    if type(placement) is Partial:
+        return placement.reduce_op
+    if type(placement) is Replicate:
+        return None
+    raise TypeError(f"a tensor that is sharded as {placement} cannot be written to a snapshot")
 
 
-def sharded_moments(moments: Mapping[str, Any], weight: torch.Tensor) -> dict[str, Any]:
-    """The reverse of `local_moments`."""
-    restored = dict(moments)
-    for key, value in moments.items() if is_sharded(weight) else ():
-        if isinstance(value, torch.Tensor) and value.shape == local(weight).shape:
-            restored[key] = torch.empty_like(weight, dtype=value.dtype)
-            local(restored[key]).copy_(value)
-    return restored
+def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A copy with these strides, on which a product's last bits depend. A snapshot holds tensors without gaps."""
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+@dataclass(frozen=True)
+class SavedShard:
+    """A sharded tensor as it comes out of a snapshot, before the model has its mesh of devices."""
+
+    local: torch.Tensor
+    local_stride: list[int]
+    shape: list[int]
+    stride: list[int]
+    placement: int | str | None
+
+    def on(self, mesh: DeviceMesh) -> DTensor:
+        if self.placement is None:
+            placement = Replicate()
+        else:
+            placement = Shard(self.placement) if isinstance(self.placement, int) else Partial(self.placement)
+        layout = {"shape": torch.Size(self.shape), "stride": tuple(self.stride)}
+        return DTensor.from_local(with_strides(self.local, self.local_stride), mesh, [placement], **layout).to(
+            self.local.device
+        )
+
+
+def restored(values: T, weights: Iterable[torch.Tensor]) -> T:
+    """`values` with each `SavedShard` in them as a sharded tensor, on the devices over which `weights` are sharded."""
+    mesh = next((weight.device_mesh for weight in weights if is_sharded(weight)), None)
+    return values if mesh is None else tree_map_only(SavedShard, lambda shard: shard.on(mesh), values)
 
 
 class JoinedWeights(Mapping[str, torch.Tensor]):

@@ -17,6 +17,7 @@ from transformers import TrainerCallback
 
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.process.random_state import RandomState, get_rng, set_rng
+from tunefleet_gpuworker.state import shards
 from tunefleet_gpuworker.state.training_state import DataPosition, LoopState, TrainerProgress, TrainingState
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.distributed import Distributed
@@ -137,6 +138,8 @@ class Resumable(Distributed):
     def _restore(self, saved: TrainingState) -> None:
         loop = saved.loop
         self.trained_weights.restore(saved.weights, loop.optimizer)
+        for callback in loop.callbacks or []:
+            callback.attributes = shards.restored(callback.attributes, self.model.parameters())
         self._restore_attributes(loop.attributes)
         self.seconds_trained = loop.seconds_trained
         self.count_speeds_from_step_zero()
@@ -203,6 +206,9 @@ class Resumable(Distributed):
         rng, position = get_rng(), self._position
         skipped = 0 if self.args.dataloader_num_workers else max(batches_done - 2, 0)
         loader.set_epoch(position.epoch)
+        sampler: Any = getattr(loader.batch_sampler, "batch_sampler", None)
+        if hasattr(sampler, "set_epoch"):  # On several devices, the loader does not pass the epoch on to this one.
+            sampler.set_epoch(position.epoch)
         set_rng(position.epoch_rng)
         batches = iter(skip_first_batches(loader, skipped) if skipped else loader)
         for _ in range(batches_done - skipped - 1):

@@ -94,6 +94,7 @@ def test_what_plain_trl_can_do_is_accepted_without_a_warning(plan, spec):
         (fsdp({"state_dict_type": "SHARDED_STATE_DICT"}, save_only_model=True), "args.save_only_model"),
         (fsdp({"activation_checkpointing": True}), "which TRL turns on by default. Set that to false."),
         (fsdp() | INT8, "model.quantization: FSDP2 cannot shard int8 weights"),
+        (fsdp(precompute_ref_log_probs=True) | {"trainer": "dpo", "lora": {}}, "or name a reference"),
         (fsdp(optim="paged_adamw_8bit"), "paged_adamw_8bit cannot train with args.fsdp"),
         (fsdp(optim="adafactor"), "Use adamw_torch_fused"),
         (ddp(optim="galore_adamw_layerwise", optim_target_modules=["mlp"]), "only on one device. Use galore_adamw."),
