@@ -21,6 +21,9 @@ SPECS = {
     ]
 }
 
+SHARDED = SPECS["sft"] | {"name": "sharded", "devices_per_run": 2, "chunks": 3, "args": _ARGS | {"fsdp": True}}
+"""In the homes from format 3 on."""
+
 
 def hub_variables(url, folder):
     return {"HF_ENDPOINT": url, "HF_HOME": str(folder / "hf"), "HF_TOKEN": hub.TOKEN, "NO_PROXY": "127.0.0.1"}

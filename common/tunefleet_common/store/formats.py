@@ -7,13 +7,15 @@ from typing import Any
 
 from tunefleet_common.errors import InputError
 
-RECORDS = 2
-STORE = 2
-SNAPSHOT = 2
+RECORDS = 3
+STORE = 3
+SNAPSHOT = 3
 """Format 2 groups the fields of a run's record.
 
 Format 2 also adds a second lease, pins of contents and kernels, and more of the optimizer's state. The controller's
 `persistence/migrations.py` reads format 1.
+
+Format 3 adds runs on several devices, whose states have parts. Its new fields have defaults, so it needs no migration.
 """
 
 RECORDS_KEY = "tunefleet:format"

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from support import ROOT, functions, hub
 from support.fleets import Fleet, free_port, wait_until
 from support.plain import read_weights
-from support.stored import SPECS, hub_variables
+from support.stored import SHARDED, SPECS, hub_variables
 from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import formats, layout
@@ -41,8 +41,9 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
     with tarfile.open(archive) as tar:
         tar.extractall(tmp_path, filter="data")
     stored = json.loads((tmp_path / "views.json").read_text().replace("HOME", str(tmp_path / "home")))
+    has_group = SHARDED["name"] in stored
     with hub.serving({"team/tiny": tmp_path / "model"}) as url:
-        fleet = Fleet(tmp_path / "home", fields, TUNEFLEET_USER="owner", **hub_variables(url, tmp_path))
+        fleet = Fleet(tmp_path / "home", fields, 1 + has_group, TUNEFLEET_USER="owner", **hub_variables(url, tmp_path))
         with contextlib.closing(fleet):
             assert all(holds(fleet.sweep(name), view) for name, view in stored.items())
             client = fleet.start().client()
@@ -54,12 +55,17 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
                 run, before = fleet.sweep(client.sweep(name).wait(timeout=300).name)["runs"][0], stored[name]["runs"][0]
                 assert (run["state"], run["retries"]) == ("completed", 0)
                 assert holds(run["history"][: len(before["history"])], before["history"])
-                assert run["chunks"][: len(before["chunks"])] == before["chunks"]
+                assert holds(run["chunks"][: len(before["chunks"])], before["chunks"])
                 assert [chunk["from_step"] for chunk in run["chunks"]].count(0) == 1
                 rewards = {"rewards": [functions.distinct_letters]} if name == "grpo" else {}
                 plain = expected(SPECS[name] | rewards | {"model": str(tmp_path / "model")})
                 # The first steps were taken on whatever processor stored the home, so the last bits may differ.
                 torch.testing.assert_close(read_weights(run["model"]), plain.weights, rtol=0, atol=1e-5)
+            if has_group:
+                again = fleet.train(SHARDED | {"name": "from its start"})["runs"][0]
+                run = fleet.sweep(client.sweep(SHARDED["name"]).wait(timeout=300).name)["runs"][0]
+                assert [chunk["from_step"] for chunk in run["chunks"]].count(0) == 1
+                torch.testing.assert_close(read_weights(run["model"]), read_weights(again["model"]), rtol=0, atol=1e-5)
 
 
 def leaves(record):
@@ -78,7 +84,8 @@ def test_each_field_of_a_format_1_run_is_carried_over():
     record |= {field: True for field, value in record.items() if value is False}
     migrated = json.loads(RUN.dump_json(run := RUN.validate_json(json.dumps(record))))
     assert RUN.validate_json(json.dumps(migrated)) == run
-    del migrated["saves"]["checkpoint"]["logged"]  # Format 1 has no such field.
+    for added in ("logged", "parts"):  # Format 1 has no such fields.
+        del migrated["saves"]["checkpoint"][added]
     assert leaves(record) - leaves(migrated) == Counter()
     assert (run.failures.since_commit, run.pruning.rung_scores) == ({"crash": 2}, {0.25: 1.5})
 
