@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -16,25 +17,33 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks import setting
+from support.fleets import Fleet
 from tunefleet import choice
 
 RUNS = 3
 
 
-def switches(options: argparse.Namespace, lora: dict | None, live_budget: int, chunks: int) -> list[float]:
+def switches(
+    fleet: Fleet, options: argparse.Namespace, lora: dict | None, chunks: int, devices: int = 1
+) -> list[float]:
     """Each sweep's median, between two runs that have both had a chunk, and will have another."""
     medians = []
-    with setting.home(options, TUNEFLEET_LIVE_BUDGET=str(live_budget)) as fleet:
-        for repeat in range(options.repeats):
-            spec = setting.spec(options, str(repeat), lora, max_steps=chunks, seed=choice(*range(RUNS)))
-            gaps = [
-                after["first_step_at"] - before["last_step_at"]
-                for before, after in itertools.pairwise(setting.turns(setting.train(fleet, spec | {"chunks": chunks})))
-                if before["run"] != after["run"] and after["from_step"] and not before["last"]
-            ]
-            medians.append(statistics.median(gaps))
-            fleet.client().sweep(spec["name"]).delete()
+    for repeat in range(options.repeats):
+        spec = setting.spec(options, str(repeat), lora, max_steps=chunks, seed=choice(*range(RUNS)))
+        runs = setting.train(fleet, spec | {"chunks": chunks, "devices_per_run": devices})
+        gaps = [
+            after["first_step_at"] - before["last_step_at"]
+            for before, after in itertools.pairwise(setting.turns(runs))
+            if before["run"] != after["run"] and after["from_step"] and not before["last"]
+        ]
+        medians.append(statistics.median(gaps))
+        fleet.client().sweep(spec["name"]).delete()
     return medians
+
+
+def on_one_worker(options: argparse.Namespace, lora: dict | None, live_budget: int, chunks: int) -> list[float]:
+    with setting.home(options, TUNEFLEET_LIVE_BUDGET=str(live_budget)) as fleet:
+        return switches(fleet, options, lora, chunks)
 
 
 class OneStep(TrainerCallback):
@@ -49,8 +58,8 @@ class OneStep(TrainerCallback):
         self.times.append(time.time())
 
 
-def stock_resumes(options: argparse.Namespace, base: torch.nn.Module) -> list[float]:
-    """Checkpoints go to shared memory. Each trainer gets the loaded base and the tokenized rows for nothing."""
+def stock_resumes(options: argparse.Namespace, base: torch.nn.Module, folder: str | Path) -> list[float]:
+    """`folder` is in shared memory. Each trainer gets the loaded base and the tokenized rows for nothing."""
     tokenizer, timer, count = AutoTokenizer.from_pretrained(options.model), OneStep(), 2 * options.repeats + 3
     rows = Dataset.from_list([dict(tokenizer(row["prompt"] + row["completion"])) for row in setting.orders()])
     bases = [
@@ -58,7 +67,7 @@ def stock_resumes(options: argparse.Namespace, base: torch.nn.Module) -> list[fl
         for _ in range(count)
     ]
     args = setting.ARGS | {"use_cpu": options.device == "cpu", "bf16": False, "disable_tqdm": True}
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr):
         for turn in range(count):
             config = SFTConfig(f"{folder}/{turn % 2}", dataset_kwargs={"skip_prepare_dataset": True}, **args)
             parts = {"processing_class": tokenizer, "peft_config": LoraConfig(**setting.LORA), "callbacks": [timer]}
@@ -87,9 +96,10 @@ def main() -> None:
     options = parser.parse_args()
     base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(options.device)
     if lora_kinds := [kind for kind in options.kinds if kind != "full"]:
-        stock = setting.show("Stock save, build and resume", stock_resumes(options, base), "s")
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            stock = setting.show("Stock save, build and resume", stock_resumes(options, base, folder), "s")
     for kind in lora_kinds:
-        times = switches(options, setting.LORA, 1 << 40 if kind == "live" else 0, 8 if kind == "live" else 4)
+        times = on_one_worker(options, setting.LORA, 1 << 40 if kind == "live" else 0, 8 if kind == "live" else 4)
         print(f"  {stock / setting.show(f'Switch to a {kind} LoRA run', times, 's'):.1f} times less")
     if "full" in options.kinds:
         new, used = plain_copies(base, options.repeats)
@@ -97,7 +107,7 @@ def main() -> None:
             setting.show(f"Copy through {kind} memory", times, "s") for kind, times in (("new", new), ("used", used))
         ]
         # The budget is for parked runs, so with this one only the run that trains is in memory.
-        ours = setting.show("Switch between full fine-tunes", switches(options, None, 1, 4), "s")
+        ours = setting.show("Switch between full fine-tunes", on_one_worker(options, None, 1, 4), "s")
         print(f"  {ours / copies[0]:.1f} and {ours / copies[1]:.1f} times as long")
 
 

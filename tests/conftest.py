@@ -149,6 +149,12 @@ def new_fleet(tmp_path_factory, fields):
 
 
 @pytest.fixture(scope="session")
+def all_gpus():
+    """CUDA_VISIBLE_DEVICES as it was before this process took one GPU."""
+    return GPUS
+
+
+@pytest.fixture(scope="session")
 def gpu_machine(tmp_path_factory):
     """`nvml.machine`: the environment variables of a machine with stand-in GPUs, by default `nvml.CARDS`."""
     return functools.partial(nvml.machine, nvml.compile_library(tmp_path_factory.mktemp("nvml")))

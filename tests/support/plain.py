@@ -19,6 +19,8 @@ __all__ = [
     "plain_trl",
     "read_weights",
     "reset_libraries",
+    "train",
+    "without_timings",
 ]
 
 

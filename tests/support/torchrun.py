@@ -11,20 +11,26 @@ import cloudpickle
 
 from support.fleets import free_port
 from support.plain import Outcome, by_step, read_weights, train, without_timings
+from support.two_gpus import share_one_gpu_under_torchrun
 
 
-def plain_trl_on(ranks, specs, device="cpu", **variables):
+def torchrun(ranks, module, *arguments, gpus=""):
+    """Runs the module on each rank, and returns the output. `gpus` is CUDA_VISIBLE_DEVICES, or None for all."""
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *place, "-m", module, *map(str, arguments)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": gpus}
+    environment = {name: value for name, value in environment.items() if value is not None}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
+    assert result.returncode == 0, result.stderr[-20000:]
+    return result.stdout
+
+
+def plain_trl_on(ranks, specs, gpus=""):
     """The outcome of each of the specs, which are by name."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "specs").write_bytes(cloudpickle.dumps(list(specs.values())))
-        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nproc-per-node={ranks}"]
-        command = [sys.executable, "-m", "torch.distributed.run", *place, "-m", __name__, folder, device]
-        path = os.pathsep.join(filter(None, [variables.pop("PYTHONPATH", None), *sys.path]))
-        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        environment = os.environ | loopback | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""} | variables
-        environment = {name: value for name, value in environment.items() if value is not None}
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
-        assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-20000:]
+        torchrun(ranks, __name__, folder, "cpu" if gpus == "" else "cuda", gpus=gpus)
         return {name: _outcome(Path(folder, str(number))) for number, name in enumerate(specs)}
 
 
@@ -34,6 +40,7 @@ def _outcome(folder):
 
 
 def _train_all(folder, device):
+    share_one_gpu_under_torchrun()
     for number, spec in enumerate(pickle.loads((folder / "specs").read_bytes())):
         logs = train(spec, device, folder / str(number))
         if os.environ["RANK"] == "0":
