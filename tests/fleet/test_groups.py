@@ -1,5 +1,6 @@
 """Steering, scoring and faults of runs on several devices."""
 
+import json
 import os
 import signal
 import time
@@ -10,7 +11,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from support import cases, tiny
-from support.fleets import Fleet, wait_until
+from support.fleets import Fleet, wait_until, write_spec
 from support.gates import at_each_step, gated, wait_at
 from support.plain import assert_same, read_weights
 from tunefleet import choice
@@ -100,6 +101,13 @@ def test_scores_are_those_of_the_exported_model(fleet, spec, sharding):
     answers = [model.generate(**each, max_new_tokens=4)[0, each["input_ids"].shape[1] :] for each in prompts]
     texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
     assert summary(texts, None)["fingerprint"] == run["metrics"]["eval_fingerprint"]
+
+
+def test_an_estimate_times_a_run_on_its_group(fleet, spec, tmp_path):
+    estimate = json.loads(fleet.cli("estimate", write_spec(tmp_path, on_two(spec, fsdp=True)), "--json").stdout)
+    (shape,) = estimate["shapes"]
+    assert (shape["error"], shape["devices"], shape["total_steps"]) == (None, 2, 6)
+    assert shape["step_seconds"] > 0
 
 
 def test_a_sweep_of_groups_is_pruned(fleet, spec):

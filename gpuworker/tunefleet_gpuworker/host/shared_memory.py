@@ -131,7 +131,7 @@ class Membership:
         # the folder and cleans it up.
         self.folder = HostFolder(settings.shm_dir / f"tunefleet-{digest(settings.store_url)[:8]}", settings.shm_budget)
         self._locks: dict[str, Any] = {}
-        self._name = ""
+        self._name, self.home = "", settings.home
         try:
             self._descriptor = self._hold()
             self.host = self._identify(settings.home)

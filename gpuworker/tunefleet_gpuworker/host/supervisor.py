@@ -46,13 +46,13 @@ def _host_name(redis: Redis, host: str) -> str:
     return name if redis.hget(broker.HOST_NAMES, name) == host else f"{name}-{host[:4]}"
 
 
-def _network(settings: Settings) -> str:
+def _network(home: Path) -> str:
     """Identifies this process's network namespace, and its home, whose cache a group's ranks use together.
 
     Containers can share a host's memory and not its loopback.
     """
     try:
-        return digest(Path("/proc/self/ns/net").stat().st_ino, str(settings.home))
+        return digest(Path("/proc/self/ns/net").stat().st_ino, str(home))
     except OSError:
         return _OWN_NETWORK
 
@@ -67,7 +67,7 @@ def _claim(device: Device, membership: Membership) -> str:
     return name
 
 
-def _identify(device: Device, membership: Membership, host_name: str, network: str) -> list[WorkerInfo]:
+def _identify(device: Device, membership: Membership, host_name: str) -> list[WorkerInfo]:
     """The device's workers, one for each slot."""
     host, device_name = membership.host, _claim(device, membership)
     names = [device_name] if device.slots == 1 else [f"{device_name}-slot{slot}" for slot in range(device.slots)]
@@ -80,7 +80,7 @@ def _identify(device: Device, membership: Membership, host_name: str, network: s
             session=secrets.token_hex(4),
             device_id=f"{host}.{device_name}",
             slots=device.slots,
-            network=network,
+            network=_network(membership.home),
         )
         for name in names
     ]
@@ -182,8 +182,7 @@ def main() -> None:
     except RedisError as error:
         raise FleetError(f"Cannot reach Redis ({error}). Start it, or correct TUNEFLEET_REDIS_URL.") from None
 
-    network = _network(settings)
-    placed = [(worker, device) for device in devices for worker in _identify(device, membership, host_name, network)]
+    placed = [(worker, device) for device in devices for worker in _identify(device, membership, host_name)]
     workers, children = [worker for worker, _ in placed], []
     environment = settings.environment() | {"PYTHONUNBUFFERED": "1"}  # A crash must not swallow the log's end.
     for worker, device in placed:

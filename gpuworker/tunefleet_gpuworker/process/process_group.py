@@ -23,6 +23,11 @@ _DEFAULTS = {
 }
 
 
+def set_default_variables() -> None:
+    """Call this before any run's environment is captured, so that groups which users' code makes get them too."""
+    os.environ.update(_DEFAULTS | dict(os.environ))
+
+
 def backend_for(ddp_backend: str | None) -> str:
     """FSDP's CPU offload needs gloo beside NCCL."""
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and ddp_backend != "gloo" else "gloo"
@@ -45,12 +50,11 @@ class ProcessGroup:
     def __init__(self, rank: int, size: int, backend: str, share_port: Callable[[int], int]) -> None:
         """`share_port` is called on every rank, and returns the port that rank 0 gave it."""
         self._uses_nccl = "nccl" in backend
-        os.environ.update(_DEFAULTS | dict(os.environ))
         store = _connect_store(rank, size, share_port)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NO_TIME_OUT)
         self._world = dist.GroupMember.WORLD
         try:
-            if self._uses_nccl:  # NCCL connects at its first use, and reads the environment then.
+            if self._uses_nccl:  # NCCL connects at its first use. A failure to connect is not a run's error.
                 dist.all_reduce(torch.zeros(1, device="cuda"))
             self._for_agreeing = dist.new_group(backend="gloo", timeout=_NO_TIME_OUT)
         except BaseException:

@@ -89,9 +89,9 @@ class GenerationMetrics:
         # A chat template writes the special tokens itself.
         encoded = tokenizer(texts, add_special_tokens=isinstance(prompts[0], str))
         padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        width = max(map(len, encoded["input_ids"]))
+        width, device = max(map(len, encoded["input_ids"])), trainer.args.device
         inputs = {
-            key: torch.tensor([[filler] * (width - len(row)) + row for row in encoded[key]], device=model.device)
+            key: torch.tensor([[filler] * (width - len(row)) + row for row in encoded[key]], device=device)
             for key, filler in (("input_ids", padding), ("attention_mask", 0))
         }
         with torch.no_grad(), trainer.accelerator.autocast(), guarded_sampling() as nan_flags:

@@ -28,7 +28,7 @@ from tunefleet_common.store import FolderStore, store_of
 from tunefleet_common.system.capacity import require_room
 from tunefleet_common.system.settings import Settings
 from tunefleet_gpuworker.host.shared_memory import HostFolder
-from tunefleet_gpuworker.process import malloc_tuning, native_settings, patch_watch, progress_signal
+from tunefleet_gpuworker.process import malloc_tuning, native_settings, patch_watch, process_group, progress_signal
 from tunefleet_gpuworker.process.call_frames import with_room
 from tunefleet_gpuworker.process.hub_kernels import OtherKernelLoaded
 from tunefleet_gpuworker.process.user_modules import Imports
@@ -63,6 +63,7 @@ class Executor:
             malloc_tuning.keep_freed_memory()
         self._store.on_progress = progress_signal.beat
         self._files = StateFiles(folder, worker.host, self._store)
+        process_group.set_default_variables()
         budget = live_budget(settings.live_budget, worker.slots, neighbours)
         self._live = LiveRuns(Builder(self._store, settings.cache_dir, folder), self._files, budget)
         self._group = Group(self._redis, self._live, self._exit_process)

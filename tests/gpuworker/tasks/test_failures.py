@@ -94,6 +94,7 @@ def test_a_run_that_never_fits_fails_with_the_sizes_and_what_to_change(fleet, sp
         "The weights take",
         "A batch has 4 rows of up to",
         "lower args.per_device_train_batch_size",
+        "devices_per_run and args.fsdp",
     ):
         assert part in run["error"]
 
