@@ -61,7 +61,7 @@ def _too_large(runs: list[Run], largest: int | None) -> str:
     who = f"Run {runs[0].key.run} waits" if len(runs) == 1 else f"{len(runs):,} runs wait"
     return (
         f"{who} for {sizes} devices on one host, and the most that a host has in use is {largest}. "
-        "Start a host with more devices, or lower devices_per_run."
+        "Start a host with more devices, or lower devices_per_run. MIG instances form no groups."
     )
 
 

@@ -103,6 +103,21 @@ def test_scores_are_those_of_the_exported_model(fleet, spec, sharding):
     assert summary(texts, None)["fingerprint"] == run["metrics"]["eval_fingerprint"]
 
 
+def test_sharding_does_not_corrupt_a_4_bit_base_in_another_dtype_than_the_mixed_precision(fleet, spec, model):
+    """Plain TRL with the same packing would be corrupted alike, so the base is compared with its copy under DDP."""
+    own_packing = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_storage": "float16"}
+    sharded = {"fsdp": True, "fsdp_config": {"cpu_offload": True}}
+    configs = [
+        {"model": {"name": model, "quantization": "nf4", "dtype": dtype}, "args": args}
+        for dtype, args in [("float32", {}), ("float32", sharded), ("float16", sharded)]
+    ]
+    configs.append({"model": {"name": model, "kwargs": {"quantization_config": own_packing}}, "args": sharded})
+    *runs, refused = fleet.train(on_two(spec, max_steps=1, bf16=True) | {"configs": configs})["runs"]
+    assert [run["error"] for run in runs] == [None] * 3
+    assert [run["baseline"] for run in runs] == pytest.approx([runs[0]["baseline"]] * 3, abs=2e-3)
+    assert "Set bnb_4bit_quant_storage to bfloat16" in refused["error"]
+
+
 def test_an_estimate_times_a_run_on_its_group(fleet, spec, tmp_path):
     estimate = json.loads(fleet.cli("estimate", write_spec(tmp_path, on_two(spec, fsdp=True)), "--json").stdout)
     (shape,) = estimate["shapes"]

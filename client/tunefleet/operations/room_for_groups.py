@@ -11,11 +11,12 @@ _IDLE_SECONDS = 3
 
 
 def largest_group(workers: Sequence[WorkerView]) -> int:
-    """The most working devices that one host has. The slots of a device count once."""
+    """The most working devices that one host has. A device's slots count once, and a MIG instance is alone."""
     devices_by_host: dict[str, set[str]] = {}
     for worker in workers:
         if worker.pid or not worker.set_aside:
-            devices_by_host.setdefault(worker.name.rpartition(".")[0], set()).add(worker.device_id or worker.name)
+            host = worker.name if "MIG" in worker.device else worker.name.rpartition(".")[0]
+            devices_by_host.setdefault(host, set()).add(worker.device_id or worker.name)
     return max(map(len, devices_by_host.values()), default=0)
 
 

@@ -191,7 +191,7 @@ class WorkerInfo(Message):
     network: str = ""
     """Equal for the workers of a host that reach each other over loopback, as a group's ranks must.
 
-    Empty for a worker of an earlier release, which can join no group.
+    Empty for a worker that can join no group: a MIG instance, on which NCCL does not work, or an earlier release.
     """
 
 

@@ -14,7 +14,7 @@ from tunefleet_common.spec.trainers import TRAINERS, TrainerInfo, TrainerName
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 MAX_DEVICES_PER_RUN = 64
-"""A run's devices are on one host, and 8 GPUs under MIG are 56 devices."""
+"""A run's devices are on one host, and few hosts have more than 16 GPUs."""
 
 _DATA_LAYOUT = 1
 """Increase this when the same data starts to give different rows, so that cached rows are not reused."""

@@ -146,5 +146,7 @@ def ineffective_fsdp_settings(args: _Args) -> Iterator[str]:
     for key, needed in (("transformer_layer_cls_to_wrap", _BY_LAYER), ("min_num_params", _BY_SIZE)):
         if settings.get(key) and policy != needed:
             yield f"args.fsdp_config.{key} does nothing without auto_wrap_policy: {needed}."
+    if is_on(settings.get("cpu_ram_efficient_loading")):
+        yield "args.fsdp_config.cpu_ram_efficient_loading saves no memory, because each rank loads the model itself."
     if "state_dict_type" in settings:
         yield "args.fsdp_config.state_dict_type does nothing, because the fleet writes checkpoints and models itself."

@@ -80,7 +80,7 @@ def _identify(device: Device, membership: Membership, host_name: str) -> list[Wo
             session=secrets.token_hex(4),
             device_id=f"{host}.{device_name}",
             slots=device.slots,
-            network=_network(membership.home),
+            network="" if device.uuid.startswith("MIG-") else _network(membership.home),
         )
         for name in names
     ]

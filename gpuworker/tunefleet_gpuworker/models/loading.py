@@ -46,6 +46,8 @@ class Recipe:
     swaps_layers: bool = True
     """Whether Transformers may swap layers for kernels from the Hub, as the run's process state has it."""
     adds_dropped_tokens: bool = True
+    mixed_precision: str | None = None
+    """For a sharded model, the dtype to which FSDP2 casts each weight that it gathers."""
     is_sharded: bool = False
     """Whether FSDP2 will shard the model. Then it loads into the host's memory, and goes to the GPU in slices."""
 
@@ -139,7 +141,8 @@ class Recipe:
             bnb_4bit_quant_type=self.spec.quantization,
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
-            bnb_4bit_quant_storage=dtype if self.is_sharded else None,  # FSDP2 shards only floating-point tensors.
+            # FSDP2 shards only floating-point tensors, and a cast to another dtype would change the packed bits.
+            bnb_4bit_quant_storage=(self.mixed_precision or dtype) if self.is_sharded else None,
         )
 
 

@@ -96,6 +96,10 @@ class Builder:
         progress_signal.beat()
         if (reference := self._reference(config, pins, model)) is not None:
             arguments["ref_model"] = reference
+        if config.is_sharded:
+            setup_checks.require_uncast_packing(filter(None, [model, reference]), args.mixed_precision)
+            if args.use_cpu:  # There is no GPU to offload from, and pinning memory would fail.
+                args.fsdp_plugin_args.pop("cpu_offload", None)
         if config.rewards:
             data, reward_arguments = self._rewards(config, data, pins)
             arguments |= reward_arguments
@@ -183,6 +187,7 @@ class Builder:
             trust_remote_code=trust,
             swaps_layers=pins.swaps_layers,
             adds_dropped_tokens=pins.adds_dropped_tokens,
+            mixed_precision=_mixed_precision(config, pins) if config.is_sharded else None,
             is_sharded=config.is_sharded,
         )
 
@@ -270,6 +275,13 @@ class Builder:
             return model and model.model_copy(update=folders)
 
         return config.model_copy(update={"model": local(config.model), "reference": local(config.reference)})
+
+
+def _mixed_precision(config: RunConfig, pins: Pins) -> str | None:
+    if config.args.get("fp16"):
+        return "float16"
+    bf16 = config.args.get("bf16")
+    return "bfloat16" if bf16 or (bf16 is None and pins.bf16) else None
 
 
 def _config_keys(config: RunConfig) -> ConfigKeys:

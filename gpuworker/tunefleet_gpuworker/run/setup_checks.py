@@ -1,9 +1,10 @@
 """Checks for mistakes that show only once the data, the model and the functions are loaded together."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from bitsandbytes.nn import Params4bit
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tunefleet_common.data.rows import Shape
@@ -21,6 +22,18 @@ def require_optimizers_package(config: RunConfig) -> None:
         raise InputError(
             f"The optimizer {name} needs a package that this worker lacks. Run `pip install "
             f"{package.name_on_pypi}` where the workers run and restart them, or choose another args.optim."
+        )
+
+
+def require_uncast_packing(models: Iterable[PreTrainedModel], mixed_precision: str) -> None:
+    """FSDP2 casts each floating-point weight to the mixed precision, even if its bits are packed 4-bit values."""
+    wanted = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision)
+    packed = (weight for model in models for weight in model.parameters() if isinstance(weight, Params4bit))
+    if wanted and (others := {weight.dtype for weight in packed if weight.is_floating_point()} - {wanted}):
+        found, needed = (str(dtype).removeprefix("torch.") for dtype in (others.pop(), wanted))
+        raise InputError(
+            f"The model's 4-bit weights are packed as {found}, and FSDP2 would corrupt them by a cast to {needed}, "
+            f"the mixed precision. Set bnb_4bit_quant_storage to {needed}, or use model.quantization, which does that."
         )
 
 

@@ -31,7 +31,7 @@ Log = dict[str, Any]
 
 
 def load_model(
-    spec: Any, training: bool, device: str, sharded: bool = False
+    spec: Any, training: bool, device: str, sharded: bool = False, mixed_precision: str = "no"
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model and tokenizer, or only the model's name if TRL can load it itself."""
     if isinstance(spec, str):
@@ -47,12 +47,13 @@ def load_model(
     if spec.get("quantization") == "int8":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
     elif "quantization" in spec:
+        storage = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision, options["dtype"])
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type=spec["quantization"],
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=options["dtype"],
-            bnb_4bit_quant_storage=options["dtype"] if sharded else None,
+            bnb_4bit_quant_storage=storage if sharded else None,
         )
     model, tokenizer = AutoModelForCausalLM.from_pretrained(spec["name"], **options), None
     if "tokenizer_kwargs" in spec:
@@ -93,7 +94,11 @@ def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
     defaults = {"use_cpu": True, "bf16": False} if device == "cpu" else {}
     args = config_class(output_dir=folder, disable_tqdm=True, **defaults | spec.get("args", {}))
     model, tokenizer = load_model(
-        spec["model"], training=spec.get("lora") is None, device=device, sharded=bool(args.fsdp)
+        spec["model"],
+        training=spec.get("lora") is None,
+        device=device,
+        sharded=bool(args.fsdp),
+        mixed_precision=args.mixed_precision,
     )
     more = {}
     if "reference" in spec:

@@ -170,6 +170,7 @@ class Executor:
 
     def _vacate(self) -> None:
         """Frees this slot's share of the GPU, for a run on another slot."""
+        self._group.break_up()  # NCCL keeps buffers on the GPU.
         self._live.keep_only(())
         self._live.give_back_unused_memory()
         self._reporter.send(Vacated(worker=self._worker.id, holdings=self._group.holdings()))

@@ -1,6 +1,5 @@
 """A worker's part in a group: meeting the other ranks at each task, and leaving when the group breaks up."""
 
-import faulthandler
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -124,7 +123,7 @@ class Group:
         return done.model_copy(update={"holdings_by_rank": list(holdings), "peak_memory": peak})
 
     def break_up(self) -> None:
-        """Leaves after a task that did not come to its end, since the ranks' collectives may be out of step."""
+        """Leaves for good. That is due after a task that was cut short, since the collectives may be out of step."""
         if self._has_sharded:
             self._exit_process()
         try:
@@ -154,8 +153,7 @@ def ending_process_if_stuck(lease: Lease) -> Iterator[None]:
         lease.lost.wait()
         if not has_left.wait(_GRACE_SECONDS):
             with suppress(OSError):
-                os.write(2, b"The group has broken up, so this rank's process ends. It was here:\n")
-                faulthandler.dump_traceback(2)
+                os.write(2, b"Another rank has failed or was lost, so this rank's process ends.\n")
             os._exit(1)
 
     threading.Thread(target=guard, name="group guard", daemon=True).start()

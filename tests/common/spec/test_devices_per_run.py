@@ -124,6 +124,7 @@ def test_the_rest_is_refused_with_its_cause_and_its_fix(plan, spec, message):
         (fsdp(ddp_bucket_cap_mb=5), "args.fsdp replaces DDP"),
         (fsdp({"fsdp_use_orig_params": True}), "only FSDP1 reads it"),
         (fsdp({"min_num_params": 10}), "without auto_wrap_policy: SIZE_BASED_WRAP"),
+        (fsdp({"cpu_ram_efficient_loading": True}), "saves no memory"),
         (fsdp({"state_dict_type": "SHARDED_STATE_DICT"}), "the fleet writes checkpoints and models itself"),
     ],
 )

@@ -37,3 +37,8 @@ def test_a_gpu_that_has_workers_is_refused_to_another_supervisor_also_after_a_wi
     with pytest.raises(InputError, match="GPU 0 already has a worker"):
         _identify(Device("0", "GPU 0", 1, slots=wanted), second, "here")
     assert first.workers == taken
+
+
+def test_a_mig_instance_joins_no_group(two_supervisors):
+    (worker,) = _identify(Device("0.1", "GPU 0.1", 1, uuid="MIG-1234"), two_supervisors[0], "here")
+    assert worker.network == ""
