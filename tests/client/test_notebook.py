@@ -27,13 +27,14 @@ def next_message(client, kind):
     return wait_until(receive)
 
 
-def test_wait_draws_in_the_cell_and_an_interrupt_leaves_the_clean_running(fleet, spec, kernel):
+def test_wait_draws_in_the_cell_and_an_interrupt_leaves_the_clean_running(fleet, spec, kernel, request):
     manager, client = kernel
     spec["args"] |= {"max_steps": 100_000, "run_name": {"choice": ["<b>one", "two"]}}
     sweep = fleet.submit(spec)
+    request.addfinalizer(sweep.delete)  # Also after a failure, or it would keep the shared fleet from all later tests.
     client.execute(f"from tunefleet import Client; sweep = Client().sweep({sweep.name!r}); sweep.wait()")
-    frames = {next_message(client, "update_display_data")["data"]["text/html"] for _ in range(3)}
-    assert len(frames) > 1
+    frames = set()
+    wait_until(lambda: frames.add(next_message(client, "update_display_data")["data"]["text/html"]) or len(frames) > 1)
     assert all("<progress" in frame and "&lt;b&gt;one" in frame for frame in frames)
 
     manager.interrupt_kernel()
@@ -43,7 +44,6 @@ def test_wait_draws_in_the_cell_and_an_interrupt_leaves_the_clean_running(fleet,
     for code, rows in (("sweep", 3), ("sweep.runs[2]", 2)):
         client.execute(code)
         assert next_message(client, "execute_result")["data"]["text/html"].count("<tr>") == rows
-    sweep.delete()
 
 
 def test_a_submit_that_uploads_warns_of_nothing(fleet, spec, kernel):
