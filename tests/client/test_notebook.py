@@ -32,7 +32,9 @@ def test_wait_draws_in_the_cell_and_an_interrupt_leaves_the_clean_running(fleet,
     spec["args"] |= {"max_steps": 100_000, "run_name": {"choice": ["<b>one", "two"]}}
     sweep = fleet.submit(spec)
     request.addfinalizer(sweep.delete)  # Also after a failure, or it would keep the shared fleet from all later tests.
-    client.execute(f"from tunefleet import Client; sweep = Client().sweep({sweep.name!r}); sweep.wait()")
+    # By default the kernel drops the cells that arrive while it is still handling an error.
+    code = f"from tunefleet import Client; sweep = Client().sweep({sweep.name!r}); sweep.wait()"
+    client.execute(code, stop_on_error=False)
     frames = set()
     wait_until(lambda: frames.add(next_message(client, "update_display_data")["data"]["text/html"]) or len(frames) > 1)
     assert all("<progress" in frame and "&lt;b&gt;one" in frame for frame in frames)
