@@ -53,7 +53,7 @@ def as_messages(name: str, value: Any) -> Messages:
         if is_too_deep({name: value}):
             raise RowError(TOO_DEEP)
     if not value or not isinstance(value, list | dict):
-        raise RowError(f"'{name}' is {_excerpt(value)}, which holds no messages. Fill it in, or remove the row.")
+        raise RowError(f"'{name}' is {excerpt(value)}, which holds no messages. Fill it in, or remove the row.")
     return [_as_message(name, message) for message in (value if isinstance(value, list) else [value])]
 
 
@@ -67,7 +67,7 @@ def _as_message(name: str, message: Any) -> dict[str, Any]:
         message = fields if "role" in fields else message
     has_body = isinstance(message, dict) and (message.get("content") is not None or message.get("tool_calls"))
     if not has_body or not isinstance(message.get("role"), str):
-        raise RowError(f"'{name}' holds {_excerpt(message)}. Give each message a 'role' and a 'content'.")
+        raise RowError(f"'{name}' holds {excerpt(message)}. Give each message a 'role' and a 'content'.")
     role = message["role"].lower()
     if role in ("human", "gpt", "user", "assistant", "system"):
         return message | {"role": _SHAREGPT_ROLES[role]}
@@ -85,6 +85,6 @@ def as_text(value: str | Messages) -> str:
     return value if isinstance(value, str) else "\n".join(str(message.get("content")) for message in value)
 
 
-def _excerpt(value: Any) -> str:
+def excerpt(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= 80 else f"{text[:77]}..."

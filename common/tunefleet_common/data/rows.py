@@ -2,12 +2,15 @@
 
 import functools
 import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tunefleet_common.data.conversations import RowError, as_content, as_messages, as_text, split_answer
+from tunefleet_common.data.conversations import RowError, as_content, as_messages, as_text
+from tunefleet_common.data.forms import PARSERS, TOKEN_COLUMNS, TRAINER_ROWS, Form, TrainerRows
+from tunefleet_common.data.other_formats import translate
 from tunefleet_common.errors import InputError, suggest
 from tunefleet_common.spec.config import RunConfig
 
@@ -17,18 +20,6 @@ KNOWN_COLUMNS = frozenset({
     "prompt", "completion", "messages", "text", "input_ids", "chosen", "rejected",
     "conversations", "conversation", "instruction", "input", "output",
 })  # fmt: skip
-
-# What each trainer can read, in TRL's order of preference.
-_FORMS: dict[str, list[tuple[str, ...]]] = {
-    "sft": [("input_ids",), ("prompt", "completion"), ("messages",), ("text",)],
-    "dpo": [("prompt", "chosen", "rejected"), ("chosen", "rejected")],
-    "grpo": [("prompt",)],
-}
-_NEEDS = {
-    "sft": "SFT needs 'prompt' and 'completion', or 'messages', or 'text'",
-    "dpo": "DPO needs 'prompt', 'chosen' and 'rejected'",
-    "grpo": "GRPO needs a 'prompt'",
-}
 
 
 def fold(name: str) -> str:
@@ -44,17 +35,23 @@ class Shape:
     chat: bool = False
     text_field: str = "text"
     lenient: bool = False
-    """Rows of no known form pass unchanged, because the user's collator or formatting function may read them."""
+    """Rows of no known form pass unchanged, because the user's trainer or collator may read them."""
 
     @classmethod
     def of(cls, config: RunConfig) -> "Shape":
         columns, text_field = tuple(config.data.columns.items()), config.args.get("dataset_text_field", "text")
-        return cls(config.trainer, columns, config.data.chat, text_field, config.trainer_kwargs is not None)
+        lenient = config.trainer_kwargs is not None or getattr(config, "trainer_class", None) is not None
+        return cls(config.trainer, columns, config.data.chat, text_field, lenient)
+
+    @property
+    def trainer_rows(self) -> TrainerRows:
+        return TRAINER_ROWS[self.trainer]
 
     @property
     def expected(self) -> frozenset[str]:
         """The column names by which a header row can be recognized."""
-        return KNOWN_COLUMNS | {self.text_field} | {source for _, source in self.columns}
+        own = {name for form in self.trainer_rows.forms for name in form}
+        return KNOWN_COLUMNS | own | {self.text_field} | {source for _, source in self.columns}
 
     def checker(self) -> Callable[[str, DataRow], DataRow]:
         """Returns a function that shapes one source's rows in turn. Its errors name the row's position, `where`."""
@@ -79,92 +76,102 @@ class Shape:
     def apply(self, row: DataRow) -> DataRow:
         """The row as the trainer gets it. Columns that the trainer does not read keep their values."""
         row = {new: row[old] for new, old in _renaming(self, tuple(row))}
-        self._translate(row)
+        trainer = self.trainer_rows
+        if self._may_be_in_another_format(row):
+            translate(row, trainer, self.chat)
         read = self.columns_read(row)
         if not read and not self.lenient:
-            example = "{prompt: question" + {"sft": ", completion: answer}"}.get(self.trainer, "}")
             raise RowError(
-                f"{_NEEDS[self.trainer]}. The columns are: {', '.join(row)}. Name yours, as in data.columns: {example}."
+                f"{trainer.needs}. The columns are: {', '.join(row)}. Name yours, as in "
+                f"data.columns: {{{trainer.example}}}."
             )
-        for name in set(read) - {"input_ids"}:
-            row[name] = as_messages(name, row[name]) if name == "messages" else as_content(name, row[name])
-        self._wrap(row, read)
+        content = content_columns(read)
+        for name in read:
+            if name in PARSERS:
+                row[name] = PARSERS[name](row[name])
+            elif name in content:
+                row[name] = as_messages(name, row[name]) if name == "messages" else as_content(name, row[name])
+        self._wrap(row, content)
+        if "chosen" in content and not self.lenient:
+            self._require_usable_pair(row)
         return row
 
-    def columns_read(self, row: DataRow) -> tuple[str, ...]:
+    def columns_read(self, row: DataRow) -> Form:
         """The columns that the trainer reads from this row. Empty if the row has no known form."""
-        for form in _FORMS[self.trainer]:
+        for form in self.trainer_rows.forms:
             form = (self.text_field,) if form == ("text",) else form
+            if "prompt" in row and form[0] != "prompt" and form[0] not in TOKEN_COLUMNS:
+                continue  # TRL uses the prompt column whenever a row has it.
             if all(name in row for name in form):
                 return form
-            if form[0] == "prompt" and "prompt" in row:
-                break  # TRL uses the prompt column whenever a row has it.
         return ()
 
-    def _translate(self, row: DataRow) -> None:
-        """Converts ShareGPT and Alpaca rows to TRL's forms, in place. Rows in TRL's forms stay unchanged."""
-        if "prompt" in row or (self.trainer == "sft" and self.columns_read(row)):
-            return
-        if name := next((name for name in ("messages", "conversations", "conversation") if name in row), None):
-            if name == "messages" and self.trainer == "dpo" and not isinstance(row.get("chosen"), str):
-                return  # The answers are whole conversations, from which TRL takes the prompt.
-            messages = as_messages(name, row.pop(name))
-            if row.get("system") and messages[0]["role"] != "system":
-                messages.insert(0, {"role": "system", "content": row["system"]})
-            if self.trainer == "sft":
-                row["messages"] = messages
-                return
-            ends_in_answer = messages[-1]["role"] == "assistant"
-            row["prompt"], answer = split_answer(messages) if ends_in_answer else (messages, [])
-            for side in ("chosen", "rejected") if self.trainer == "dpo" else ():
-                if isinstance(row.get(side), str):
-                    row[side] = [{"role": "assistant", "content": row[side]}]
-            if self.trainer == "grpo" and answer and "reference" not in row:
-                # TRL passes every column to the reward functions, except a column named `completion`.
-                row["reference"] = as_text(answer)
-        elif "instruction" in row:
-            parts = [as_content("instruction", row.pop("instruction")), row.pop("input", None)]
-            row["prompt"] = "\n\n".join(str(part) for part in parts if part is not None and str(part).strip())
-            if self.trainer == "sft" and "completion" not in row and "output" in row:
-                row["completion"] = row.pop("output")
-            if self.chat:
-                turns = [{"role": "system", "content": row["system"]}] if row.get("system") else []
-                for pair in row["history"] if isinstance(row.get("history"), list) else ():
-                    if not isinstance(pair, list):
-                        raise RowError("'history' must hold pairs of a question and an answer. Correct or remove it.")
-                    turns += [
-                        {"role": role, "content": text} for role, text in zip(("user", "assistant"), pair, strict=False)
-                    ]
-                row["prompt"] = [*turns, {"role": "user", "content": row["prompt"]}]
+    def _may_be_in_another_format(self, row: DataRow) -> bool:
+        if "prompt" in row:
+            return False
+        read = self.columns_read(row)
+        return not read or read[0] == "chosen"  # A pair may have its prompt in ShareGPT's or Alpaca's columns.
 
-    def _wrap(self, row: DataRow, read: tuple[str, ...]) -> None:
-        plain = [name for name in read if isinstance(row[name], str)]
-        if plain == ["prompt"] and self.trainer == "dpo" and row["chosen"][0]["role"] != "assistant":
+    def _wrap(self, row: DataRow, content: Form) -> None:
+        plain = [name for name in content if isinstance(row[name], str)]
+        if plain == ["prompt"] and "chosen" in content and row["chosen"][0]["role"] != "assistant":
             del row["prompt"]  # A copy of the first turn of the whole conversations, as in UltraFeedback.
-        elif plain and "prompt" not in read:
-            if self.trainer == "dpo":
-                raise RowError("DPO on plain text needs a 'prompt'. Name it, as in data.columns: {prompt: question}.")
-            if self.chat:
+        elif plain and self.chat:
+            if "chosen" in content and "prompt" not in content:
                 raise RowError(
-                    f"data.chat needs a prompt and a completion, and the row has only '{read[0]}'. Remove it."
+                    "data.chat needs a 'prompt' beside 'chosen' and 'rejected'. Name it, as in data.columns: "
+                    "{prompt: question}, or remove data.chat."
                 )
-        elif self.chat:
+            if "prompt" not in content:
+                raise RowError(
+                    f"data.chat needs a prompt and a completion, and the row has only '{content[0]}'. Remove it."
+                )
             row |= {
                 name: [{"role": "user" if name == "prompt" else "assistant", "content": row[name]}] for name in plain
             }
-        elif 0 < len(plain) < len(read):
-            raise RowError(f"{' and '.join(read)} mix plain text with chat messages. Set data.chat to true.")
+        elif 0 < len(plain) < len(content):
+            advice = "Set data.chat to true" if "prompt" in content else "Use one form"
+            raise RowError(f"{' and '.join(content)} mix plain text with chat messages. {advice}.")
+
+    def _require_usable_pair(self, row: DataRow) -> None:
+        trainer = self.trainer_rows
+        if trainer.extracts_prompt and "prompt" not in row and not shares_a_start(row):
+            kind = "plain text" if isinstance(row["chosen"], str) else "chats"
+            raise RowError(
+                f"{self.trainer.upper()} on {kind} needs a 'prompt', unless 'chosen' and 'rejected' both start with "
+                "it. Name it, as in data.columns: {prompt: question}."
+            )
+        for name in ("completion", "label") if trainer.unpairs else ():
+            if name in row:
+                raise RowError(
+                    f"this row has '{name}' beside 'chosen' and 'rejected', and TRL would give both answers that "
+                    f"{name}. Remove one or the other, or rename it, as in data.columns: {{old_{name}: {name}}}."
+                )
 
     def prompt_of(self, row: DataRow) -> str:
         """A shaped row's prompt as text, which is the same for a plain row and for a chat row."""
-        read = self.columns_read(row)
-        if read in ((), ("input_ids",)):
+        content = content_columns(self.columns_read(row))
+        if not content:
             return json.dumps(row, default=str)
-        value = row[read[0]]
-        if isinstance(value, list) and read[0] != "prompt":
+        value = row[content[0]]
+        if isinstance(value, list) and content[0] != "prompt":
             roles = [message["role"] for message in value]
             value = value[: roles.index("user") + 1] if "user" in roles else value
+        elif content[0] == "chosen":
+            # The last line of the shared start may hold the first words of both answers.
+            start = os.path.commonprefix([value, row["rejected"]])  # noqa: RUF071 - These are not paths.
+            value = start.rpartition("\n")[0].strip() or start or value
         return as_text(value)
+
+
+def content_columns(read: Form) -> Form:
+    """Those of the columns that hold text or a chat."""
+    return tuple(name for name in read if name not in TOKEN_COLUMNS and name not in PARSERS)
+
+
+def shares_a_start(row: DataRow) -> bool:
+    """Whether 'chosen' and 'rejected' begin with the same character, or the same message."""
+    return bool(row["chosen"]) and bool(row["chosen"][:1] == row["rejected"][:1])
 
 
 def _form(read: tuple[str, ...], plain: bool) -> str:
