@@ -12,6 +12,7 @@ from tunefleet.submit import functions
 from tunefleet.submit.data_sources import Source
 from tunefleet.submit.plain_values import make_plain
 from tunefleet.submit.spec_file import SpecSource
+from tunefleet.submit.trainer_classes import with_base_trainer
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
 from tunefleet_common.spec import space
@@ -50,7 +51,7 @@ class _Stager:
         self._faults: list[Fault] = []
 
     def stage(self, values: space.Tree, catalog: Catalog) -> Staged:
-        spec = normalize(values)
+        spec, catalog = with_base_trainer(normalize(values), self._folder, catalog)
         for keys, replace in ((DATA_KEYS, self._source), (FUNCTION_KEYS, self._function)):
             for key in keys:
                 spec = space.rewrite(spec, key, partial(replace, tuple(key.partition(".*")[0].split("."))))

@@ -9,8 +9,6 @@ from tunefleet_common.spec.config import RunConfig
 
 DEFAULT_BATCH = 8
 """Transformers' default for `per_device_train_batch_size`."""
-_DEFAULT_GENERATIONS = 8
-"""TRL's default for `num_generations`."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,13 @@ def splits_batches(config: RunConfig) -> bool:
     return isinstance(options, dict) and bool(options.get("split_batches"))
 
 
+def _generations(config: RunConfig) -> int:
+    return _count(config, "num_generations", config.trainer_info.default_generations or 1)
+
+
 def eval_generations(config: RunConfig) -> int:
     """How many completions are generated for each eval prompt."""
-    return _count(config, "num_generations_eval", _count(config, "num_generations", _DEFAULT_GENERATIONS))
+    return _count(config, "num_generations_eval", _generations(config))
 
 
 def eval_batch_multiple(config: RunConfig) -> int:
@@ -70,7 +72,7 @@ def generation_faults(config: RunConfig) -> Iterator[Fault]:
 
 
 def _generation_batch_faults(config: RunConfig) -> Iterator[Fault]:
-    batch, group = train_batch(config), _count(config, "num_generations", _DEFAULT_GENERATIONS)
+    batch, group = train_batch(config), _generations(config)
     together = f"{batch.devices} devices x {batch.per_device} completions"
     if size := _count(config, "generation_batch_size", 0):
         multiple = math.lcm(batch.devices * batch.per_device, group)

@@ -33,7 +33,8 @@ _LOSSES = _args(
     "f_alpha_divergence_coef use_weighting discopop_tau epsilon epsilon_high delta sapo_temperature_neg "
     "sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg importance_sampling_level "
     "multi_objective_aggregation scale_rewards mask_truncated_completions top_entropy_quantile entropy_coef "
-    "use_adaptive_entropy off_policy_mask_threshold use_bias_correction_kl"
+    "use_adaptive_entropy off_policy_mask_threshold use_bias_correction_kl desirable_weight undesirable_weight "
+    "center_rewards_coefficient normalize_advantages reward_clip_range"
 )
 _SAMPLING = _args(
     "temperature top_p top_k min_p repetition_penalty generation_kwargs max_completion_length "
@@ -53,6 +54,11 @@ _RULES = (
         set(), ("data.format", "data.columns", "data.chat", "args.chat_template_kwargs"), "the rows read differently"
     ),
     _Rule(set(), ("trainer_kwargs",), "that function can set another loss, collator or metric"),
+    _Rule(set(), ("trainer_class", "config_class"), "a class can have another loss, collator or metric"),
+    _Rule({"taught"}, ("teacher",), "it is the distance to the teacher"),
+    _Rule(
+        {"mismatched pairs"}, _args("per_device_train_batch_size"), "KTO pairs each row with its neighbour in a batch"
+    ),
     _Rule({"per token"}, _TOKENIZER, "another tokenizer would cut the text into other tokens"),
     _Rule({"given answers"}, _MASKS, _OTHER_TOKENS),
     _Rule({"given answers", "eval"}, _args("eval_packing"), _OTHER_TOKENS),
@@ -63,7 +69,7 @@ _RULES = (
     _Rule({"eval", "shuffles eval rows", "batched", "shuffled"}, _args("seed"), _BY_BATCH),
     _Rule({"loss"}, _LOSSES, "the loss has another formula"),
     _Rule({"loss", "several devices"}, _args("average_tokens_across_devices"), "the devices are weighted differently"),
-    _Rule({"scaled by beta"}, _args("beta"), "DPO's rewards are multiplied by beta"),
+    _Rule({"scaled by beta"}, _args("beta"), "the rewards are multiplied by beta"),
     _Rule({"log-probability"}, _args("ld_alpha"), "the tokens of long answers are weighted differently"),
     _Rule({"relative"}, ("reference",), _OTHER_REFERENCE),
     _Rule(

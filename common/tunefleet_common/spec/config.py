@@ -16,8 +16,11 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 MAX_DEVICES_PER_RUN = 64
 """A run's devices are on one host, and few hosts have more than 16 GPUs."""
 
-_DATA_LAYOUT = 1
+_DATA_LAYOUT = 2
 """Increase this when the same data starts to give different rows, so that cached rows are not reused."""
+
+NAMED_MODELS = ("model", "reference", "teacher")
+"""The keys of a run that each hold one model. Reward models stand in a list."""
 
 Start = Literal["fresh", "weights", "state"]
 """What a clone takes over from its parent."""
@@ -98,7 +101,8 @@ class ModelSpec(Strict):
     @property
     def label(self) -> str:
         if self.sweep:
-            return f"the model of the sweep '{self.sweep}'"
+            place = f"model ranked {self.rank}" if (self.rank or 1) > 1 else "model"
+            return f"the {place} of the sweep '{self.sweep}'"
         return self.factory.call if self.factory else str(self.name)
 
     @property
@@ -187,9 +191,14 @@ class RunConfig(Strict):
     lora: dict[str, Any] | None = None
     args: dict[str, Any] = {}
     reference: ModelSpec | None = None
+    teacher: ModelSpec | None = None
     rewards: list[_Reward] = []
     metrics: Metrics | None = None
     trainer_kwargs: Function | None = None
+    trainer_class: Function | None = None
+    """A subclass of the TRL trainer that `trainer` names. A spec may also give it as `trainer: {class: …}`."""
+    config_class: Function | None = None
+    """The class that takes `args`, if `trainer_class` does not show it."""
     devices_per_run: Annotated[int, Field(gt=0, le=MAX_DEVICES_PER_RUN)] = 1
 
     @property
@@ -201,12 +210,13 @@ class RunConfig(Strict):
     def models(self) -> list[ModelSpec]:
         """Every model that the run loads, its own first."""
         rewards = [reward.model for reward in self.rewards if isinstance(reward, RewardModel)]
-        return [self.model, *filter(None, [self.reference]), *rewards]
+        return [self.model, *filter(None, [self.reference, self.teacher]), *rewards]
 
     @property
     def functions(self) -> list[Function]:
         rewards = [reward for reward in self.rewards if isinstance(reward, Function)]
         others = [self.data.format, self.metrics and self.metrics.function, self.trainer_kwargs]
+        others += [self.trainer_class, self.config_class]
         return [each for each in (*(model.factory for model in self.models), *rewards, *others) if each]
 
     @property
@@ -220,21 +230,23 @@ class RunConfig(Strict):
         return bool(self.functions or self.trusts_remote_code or self.args.get("use_liger_kernel"))
 
     @property
-    def may_change_anything(self) -> bool:
-        """Whether the run may alter its model or tokenizer.
+    def customizes_trainer(self) -> bool:
+        """Whether users' code takes part in the trainer, and so gets the model and the tokenizer."""
+        return bool(self.trainer_kwargs or self.trainer_class)
 
-        `trainer_kwargs` gets both, and a chat template may add tokens.
-        """
-        return bool(self.trainer_kwargs) or "chat_template_path" in self.args
+    @property
+    def may_change_anything(self) -> bool:
+        """Whether the run may alter its model or tokenizer. A chat template may add tokens."""
+        return self.customizes_trainer or "chat_template_path" in self.args
 
     @property
     def data_key(self) -> str:
         """Equal for runs with the same rows.
 
-        `trainer_kwargs` may give a formatting function, which `datasets` knows by its name and not by its code.
+        Users' code may bring a formatting function, which `datasets` knows by its name and not by its code.
         """
         text_field = self.args.get("dataset_text_field", "text")
-        return digest(_DATA_LAYOUT, self.data, self.trainer, text_field, self.trainer_kwargs)
+        return digest(_DATA_LAYOUT, self.data, self.trainer, text_field, self.trainer_kwargs, self.trainer_class)
 
     @property
     def optimization_key(self) -> str:
@@ -249,17 +261,30 @@ class RunConfig(Strict):
     def start_key(self) -> str:
         """Equal for runs whose evaluation at step 0 must be the same."""
         args = {key: value for key, value in self.args.items() if key not in _OPTIMIZATION_ARGS}
+        if self.trainer_class:  # The class may read any argument.
+            args = self.args
+        elif self.trainer_info.pairs_rows_within_batches:
+            args |= {key: self.args[key] for key in self.args.keys() & {"per_device_train_batch_size"}}
         # An adapter that is initialized in the default way adds exactly zero, whatever its shape.
-        neutral = self.lora is not None and self.lora.get("init_lora_weights", True) is True and not self.trainer_kwargs
-        return digest(self.model_copy(update={"args": args, "lora": {} if neutral else self.lora}))
+        neutral = self.lora is not None and self.lora.get("init_lora_weights", True) is True
+        lora = {} if neutral and not self.customizes_trainer else self.lora
+        return digest(self.model_copy(update={"args": args, "lora": lora}))
+
+    def with_models(self, change: Callable[[ModelSpec], ModelSpec]) -> "RunConfig":
+        """A copy with `change` applied to each of `models`."""
+        changed = {key: change(model) for key in NAMED_MODELS if (model := getattr(self, key))}
+        rewards = [
+            RewardModel(model=change(each.model)) if isinstance(each, RewardModel) else each for each in self.rewards
+        ]
+        return self.model_copy(update={**changed, "rewards": rewards})
 
     def with_parents(self, given: Callable[[ModelSpec], ModelSpec | None]) -> "RunConfig":
         """A copy in which each model that names a sweep is filled in, if `given` returns a model for it."""
 
-        def filled(model: ModelSpec | None) -> ModelSpec | None:
-            return model.laid_over(parents) if model and model.sweep and (parents := given(model)) else model
+        def filled(model: ModelSpec) -> ModelSpec:
+            return model.laid_over(parents) if model.sweep and (parents := given(model)) else model
 
-        return self.model_copy(update={"model": filled(self.model), "reference": filled(self.reference)})
+        return self.with_models(filled)
 
     def flat(self) -> dict[str, Any]:
         """The values that were set, under dotted keys, as a person would write them."""
@@ -269,7 +294,7 @@ class RunConfig(Strict):
                 flat[key] = source.name
         if self.rewards:
             flat["rewards"] = [each.call if isinstance(each, Function) else each.model.label for each in self.rewards]
-        names = {"model.name": "model", "reference.name": "reference"}
+        names = {f"{key}.name": key for key in NAMED_MODELS}
         return {
             names.get(key, key): value["call"] if space.is_function(value) else value for key, value in flat.items()
         }
@@ -277,7 +302,7 @@ class RunConfig(Strict):
 
 def params_of(configs: list[RunConfig]) -> list[space.Tree]:
     """For each run, the values that set it apart. A revision is left out where the model's name differs too."""
-    names = {"model.revision": "model", "reference.revision": "reference", "model.adapter_revision": "model.adapter"}
-    names["model.tokenizer_kwargs.revision"] = "model.tokenizer"
+    names = {f"{key}.revision": key for key in NAMED_MODELS}
+    names |= {"model.adapter_revision": "model.adapter", "model.tokenizer_kwargs.revision": "model.tokenizer"}
     differing = space.differences([config.flat() | {"devices_per_run": config.devices_per_run} for config in configs])
     return [{key: params[key] for key in params if names.get(key) not in params} for params in differing]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tunefleet_common.errors import Fault, KeyPath
 from tunefleet_common.limits import MAX_RUNS
 from tunefleet_common.spec.batches import generation_faults
-from tunefleet_common.spec.config import ModelSpec, RewardModel, RunConfig
+from tunefleet_common.spec.config import NAMED_MODELS, ModelSpec, RewardModel, RunConfig
 from tunefleet_common.spec.groups import group_faults
 from tunefleet_common.spec.optimizers import optimizer_of
 from tunefleet_common.spec.trainers import trainers_that
@@ -15,16 +15,14 @@ def conflicts(config: RunConfig) -> Iterator[Fault]:
     yield from _evaluation(config)
     yield from _trainer(config)
     yield from group_faults(config)
-    yield from _model(("model",), config.model)
-    if config.reference:
-        yield from _model(("reference",), config.reference)
+    for key in NAMED_MODELS:
+        if model := getattr(config, key):
+            yield from _model((key,), model)
     for index, reward in enumerate(config.rewards):
         if isinstance(reward, RewardModel):
-            yield from _model(path := ("rewards", index, "model"), reward.model)
-            if reward.model.sweep:
-                yield Fault((*path, "sweep"), "a sweep trains no reward model. Give a name.")
+            yield from _model(("rewards", index, "model"), reward.model)
     lora = config.lora or {}
-    if lora.get("inference_mode") and lora.get("bias", "none") == "none" and not config.trainer_kwargs:
+    if lora.get("inference_mode") and lora.get("bias", "none") == "none" and not config.customizes_trainer:
         yield Fault(("lora", "inference_mode"), "this freezes the adapter, so nothing would be trained. Remove it.")
     if optimizer_of(config.args).is_low_rank and not config.args.get("optim_target_modules"):
         problem = "this optimizer needs the modules whose gradients it projects, such as all-linear or [attn, mlp]."
@@ -50,15 +48,40 @@ def _trainer(config: RunConfig) -> Iterator[Fault]:
     if config.reference and not trainer.takes_reference:
         names = trainers_that(lambda other: other.takes_reference)
         yield Fault(
-            ("reference",), f"only {names.upper()} takes a reference model. Remove it, or set trainer to {names}."
+            ("reference",), f"only {_upper(names)} takes a reference model. Remove it, or set trainer to {names}."
         )
+    if trainer.takes_teacher and not (config.teacher or config.customizes_trainer):
+        yield Fault(("teacher",), "distillation needs the model to learn from. Give a name, a folder or {sweep: NAME}.")
+    if config.teacher and not (trainer.takes_teacher or config.trainer_class):
+        names = trainers_that(lambda other: other.takes_teacher)
+        yield Fault(("teacher",), f"only {names} takes a teacher. Remove it, or set trainer to {names}.")
+    if config.config_class and not config.trainer_class:
+        yield Fault(("config_class",), "this is the config of a trainer's class. Give trainer.class too, or remove it.")
+    if config.metrics and trainer.is_scorer:
+        yield Fault(("metrics",), "these are computed on generated text, and a reward model generates none.")
+    if trainer.pairs_rows_within_batches and config.args.get("loss_type", "kto") == "kto" and not config.trainer_class:
+        yield from _mismatched_pairs(config)
     if trainer.takes_rewards:
         yield from _rewards(config)
     elif config.rewards:
         names = trainers_that(lambda other: other.takes_rewards)
-        yield Fault(("rewards",), f"only {names.upper()} takes rewards. Remove them, or set trainer to {names}.")
-    if trainer.generates:
+        yield Fault(("rewards",), f"only {_upper(names)} takes rewards. Remove them, or set trainer to {names}.")
+    if trainer.default_generations:
         yield from generation_faults(config)
+
+
+def _upper(names: str) -> str:
+    return names.upper().replace(" OR ", " or ")
+
+
+def _mismatched_pairs(config: RunConfig) -> Iterator[Fault]:
+    reason = "KTO estimates its KL term from the neighbouring rows of a batch"
+    if config.args.get("per_device_train_batch_size") == 1:
+        problem = f"{reason}, so a batch needs 2 rows or more. Raise this, or set loss_type to apo_zero_unpaired."
+        yield Fault(("args", "per_device_train_batch_size"), problem)
+    if config.args.get("train_sampling_strategy", "sequential") != "sequential":
+        problem = f"{reason}, so it shuffles the rows once and reads them in order. Remove this."
+        yield Fault(("args", "train_sampling_strategy"), problem)
 
 
 def _rewards(config: RunConfig) -> Iterator[Fault]:

@@ -20,7 +20,7 @@ def known_metrics(config: RunConfig) -> set[str] | None:
 
     The results of the spec's `metrics` function are left out. Their names begin with `eval_`.
     """
-    if config.trainer_info.takes_rewards or config.trainer_kwargs:
+    if config.trainer_info.takes_rewards or config.customizes_trainer:
         return None
     own = config.trainer_info.metrics
     return {*own, *LOGGED_LATE, *({f"eval_{name}" for name in own} | EVAL_SPEEDS if config.data.eval else ())}

@@ -11,10 +11,11 @@ from pydantic import Field, PositiveInt, field_validator
 
 from tunefleet_common.errors import Fault, SpecError, dotted, suggest_block
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
-from tunefleet_common.spec import objectives, space
+from tunefleet_common.spec import objectives, space, trainer_classes
 from tunefleet_common.spec.catalog import Catalog, field_faults
 from tunefleet_common.spec.comparability import comparability_warnings
 from tunefleet_common.spec.config import (
+    NAMED_MODELS,
     DataSpec,
     HubData,
     Metrics,
@@ -34,12 +35,13 @@ from tunefleet_common.spec.validation_errors import validate
 
 RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
 
-MODEL_KEYS = ("model", "reference", "rewards.*.model")
+MODEL_KEYS = (*NAMED_MODELS, "rewards.*.model")
 FUNCTION_KEYS = (
     "data.format",
     "rewards.*",
     "metrics.function",
     "trainer_kwargs",
+    *trainer_classes.CLASS_KEYS,
     *(f"{key}.factory" for key in MODEL_KEYS),
 )
 DATA_KEYS = ("data.train", "data.eval")
@@ -99,6 +101,7 @@ def parents_of(runs: Iterable[RunConfig]) -> list[str]:
 
 def normalize(spec: Tree) -> Tree:
     """`spec` with its short forms expanded, so that they merge with the long forms."""
+    spec = trainer_classes.in_long_form(spec)
     for key in ("search", "prune"):
         spec = spec | ({key: {"method": spec[key]}} if isinstance(spec.get(key), str) else {})
     spec = spec | ({"trackers": [spec["trackers"]]} if isinstance(spec.get("trackers"), str) else {})
@@ -193,9 +196,10 @@ def check_run(
     trainer = trainer if isinstance(trainer, str) and trainer in TRAINERS else None
     found: list[Fault] = []
     config = as_config(trainer or DEFAULT_TRAINER, values, found)
-    for block, fields in (("args", trainer), ("lora", "lora")):
+    args_fields = trainer_classes.args_fields(catalog, trainer, values) if trainer else None
+    for block, fields in (("args", args_fields), ("lora", catalog["lora"])):
         if fields and isinstance(values.get(block), dict):
-            found += itertools.islice(field_faults(block, values[block], catalog[fields]), MAX_FAULTS + 1)
+            found += itertools.islice(field_faults(block, values[block], fields), MAX_FAULTS + 1)
     if config and trainer:
         found += conflicts(config)
     faults += [Fault(fault.path, fault.message, entry) for fault in found]
@@ -260,7 +264,7 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
             )
             faults.append(Fault(("configs", index, key), problem))
         template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
-        template = space.rewrite_all(template, ("model", "reference"), _by_rank)
+        template = space.rewrite_all(template, MODEL_KEYS, _by_rank)
         if repr(template.get("devices_per_run")) == "1":  # As `_without_defaults` does for a block.
             template = {key: value for key, value in template.items() if key != "devices_per_run"}
         for key, model in _BLOCKS.items():

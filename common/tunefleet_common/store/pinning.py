@@ -6,8 +6,9 @@ from collections.abc import Callable
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
 from tunefleet_common.protocol.messages import Answer, Lookup
-from tunefleet_common.spec.config import Function, HubData, ModelSpec, RewardModel, RunConfig, Upload
+from tunefleet_common.spec.config import NAMED_MODELS, Function, HubData, ModelSpec, RewardModel, RunConfig, Upload
 from tunefleet_common.spec.content_pins import subfolders_of
+from tunefleet_common.spec.trainer_classes import CLASS_KEYS
 from tunefleet_common.store import Store, layout
 
 
@@ -49,12 +50,11 @@ class _Pinner:
         metrics = config.metrics
         return config.model_copy(
             update={
-                "model": self._model(("model",), config.model),
-                "reference": config.reference and self._model(("reference",), config.reference),
+                **{key: self._model((key,), model) for key in NAMED_MODELS if (model := getattr(config, key))},
+                **{key: self._function(getattr(config, key)) for key in ("trainer_kwargs", *CLASS_KEYS)},
                 "rewards": rewards,
                 "data": data.model_copy(update={"format": self._function(data.format)}),
                 "metrics": metrics and metrics.model_copy(update={"function": self._function(metrics.function)}),
-                "trainer_kwargs": self._function(config.trainer_kwargs),
             }
         )
 
