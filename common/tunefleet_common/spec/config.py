@@ -67,6 +67,8 @@ class Function(Strict):
 
     A hash of the pickle's bytes would not do, because those bytes also change with line numbers.
     """
+    kwargs: dict[str, Any] = {}
+    """Keyword arguments that the function gets at each call."""
 
     @property
     def module(self) -> str | None:

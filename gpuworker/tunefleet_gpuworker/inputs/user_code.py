@@ -19,6 +19,7 @@ from tunefleet_common.spec.config import Bundle, Function, RunConfig, python_mis
 from tunefleet_common.spec.content_pins import module_pin
 from tunefleet_common.store import Store, layout
 from tunefleet_common.system.files import replacing
+from tunefleet_gpuworker.inputs.function_kwargs import with_kwargs
 from tunefleet_gpuworker.process import user_modules
 
 
@@ -56,7 +57,13 @@ class UserCode:
         self._store, self._folder = store, cache_dir / user_modules.FOLDER
 
     def load(self, function: Function) -> Callable[..., Any]:
-        """Imports the function. Its modules stay imported, and their folder on the path, as the run's process state."""
+        """Imports the function. Its modules stay imported, and their folder on the path, as the run's process state.
+
+        A function or class that has `kwargs` comes back as a `functools.partial`.
+        """
+        return with_kwargs(self._import(function), function)
+
+    def _import(self, function: Function) -> Callable[..., Any]:
         if function.python and (problem := python_mismatch(function.python)):
             raise InputError(problem)
         place, _, name = function.call.rpartition(":")
