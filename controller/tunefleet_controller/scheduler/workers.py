@@ -2,13 +2,15 @@
 
 from tunefleet_common.protocol.messages import Heartbeat, Holdings, Leaving, Vacated
 from tunefleet_controller.scheduler import health, leases
-from tunefleet_controller.scheduler.context import Context
+from tunefleet_controller.scheduler.context import Context, RequestedRestart
 from tunefleet_controller.scheduler.events import Restart
 from tunefleet_controller.scheduler.records import Worker
 
 
 def on_heartbeat(context: Context, beat: Heartbeat) -> bool:
     """Returns whether the worker or its training process is new."""
+    if _is_about_to_be_killed(context, beat):
+        return False
     fleet, now = context.fleet, context.now
     known = fleet.workers.get(beat.worker.id)
     worker = known or fleet.workers.setdefault(beat.worker.id, Worker(beat.worker))
@@ -28,6 +30,20 @@ def on_heartbeat(context: Context, beat: Heartbeat) -> bool:
     if worker.saving and worker.saving.id == beat.saving:
         worker.saving.confirmed_at = now
     return is_new
+
+
+def _is_about_to_be_killed(context: Context, beat: Heartbeat) -> bool:
+    """Whether the heartbeat is from a silent worker that is back before its supervisor has restarted it.
+
+    When a host's network returns, the heartbeats can overtake the request. A task would then be lost with the process,
+    and count as a crash of its run. The request can be lost too, so a process that lasts a lease time is accepted.
+    """
+    restart = context.requested_restarts.get(beat.worker.id)
+    if restart is None or (restart.session, restart.pid) != (beat.worker.session, beat.pid):
+        return False
+    if restart.heard_again_at is None:
+        restart.heard_again_at = context.now
+    return context.now - restart.heard_again_at < context.lease_seconds
 
 
 def _on_new_process(context: Context, worker: Worker, beat: Heartbeat) -> None:
@@ -68,6 +84,7 @@ def check_deadlines(context: Context) -> None:
             remove(context, worker)
             if worker.pid:  # The worker may be frozen and still hold its device.
                 context.commands.append(Restart(worker.info.session))
+                context.requested_restarts[worker.info.id] = RequestedRestart(worker.info.session, worker.pid)
         elif worker.lease and worker.lease.confirmed_at < cutoff:
             if worker.missed_a_task:
                 context.commands.append(Restart(worker.info.session))

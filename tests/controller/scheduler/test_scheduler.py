@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.simulation import CHECKPOINT_SECONDS, LEASE_SECONDS, Simulation
-from tunefleet_common.protocol.messages import ChunkDone, Leaving, Platform, Progress, SnapshotLost
+from tunefleet_common.protocol.messages import ChunkDone, Heartbeat, Leaving, Platform, Progress, SnapshotLost
 from tunefleet_common.spec import chunking
 from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Restart, Stop
 from tunefleet_controller.scheduler.failures import MAX_FAILURES_WITHOUT_PROGRESS
@@ -139,6 +139,38 @@ def test_a_worker_that_is_silent_or_takes_no_task_is_restarted():
     restart = Restart(sim.fleet.workers["a0"].info.session)
     assert [restart in sim.pass_time(LEASE_SECONDS + 1) for _ in range(2)] == [False, True]
     assert restart in sim.pass_time(LEASE_SECONDS + 1, silent={"a0"})
+
+
+def cut_off_with_a_run_waiting():
+    """Host b has gone silent, and a run waits on host a. Returns the heartbeat of b's old process too."""
+    sim = Simulation().join("a0").join("b0").submit("s", steps=[8, 8])
+    heartbeat = Heartbeat(worker=sim.fleet.workers["b0"].info, pid=sim.fleet.workers["b0"].pid)
+    assert Restart(heartbeat.worker.session) in sim.pass_time(LEASE_SECONDS + 1, silent={"b0"})
+    for _ in range(2):
+        sim.finish_chunk("a0")
+    sim.start("a0")
+    return sim, heartbeat
+
+
+def test_a_worker_that_is_back_before_its_restart_gets_no_task_that_the_restart_would_kill():
+    sim, heartbeat = cut_off_with_a_run_waiting()
+    sim.apply(heartbeat)
+    sim.run_janitors()
+    assert list(sim.tasks) == ["a0"]
+    sim.apply(heartbeat.model_copy(update={"pid": heartbeat.pid + 1000}))
+    sim.run_janitors()
+    assert sim.tasks["b0"].state.step == 2
+
+
+def test_a_worker_whose_restart_was_lost_gets_tasks_a_lease_time_after_it_is_back():
+    sim, heartbeat = cut_off_with_a_run_waiting()
+    has_task = []
+    for seconds in (10 * LEASE_SECONDS, LEASE_SECONDS - 1, 1):
+        sim.pass_time(seconds)
+        sim.apply(heartbeat)
+        sim.run_janitors()
+        has_task.append("b0" in sim.tasks)
+    assert has_task == [False, False, True]
 
 
 def test_a_lease_ends_when_its_worker_is_no_longer_busy_with_it():
