@@ -80,6 +80,7 @@ def test_a_cut_off_hosts_run_goes_on_elsewhere_and_a_run_moves_to_it_when_it_is_
     line = (f"{hosts.hosts['b'].name}_default", hosts.hosts["b"].container("worker"))
     docker("network", "disconnect", *line)
     hosts.wait_for("a")
+    held.wait_until_stranded()
     held.let_past(7)
     held.wait_at(11, runs=1)
     docker("network", "connect", *line)

@@ -66,6 +66,7 @@ def test_a_cut_off_hosts_run_goes_on_elsewhere_and_a_run_moves_to_it_when_it_is_
     held, (a, b) = Held(hosts, spec, tmp_path), hosts.workers().values()
     hosts.lines["b"].whole.clear()
     hosts.wait_for("a")
+    held.wait_until_stranded()
     held.let_past(7)
     held.wait_at(11, runs=1)
     hosts.lines["b"].whole.set()

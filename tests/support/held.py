@@ -25,10 +25,16 @@ class Held:
         wait_at(folder / "7", runs=len(hosts.hosts))
         wait_until(lambda: all(self.stored_steps()), pause=0.2)
 
-    def stored_steps(self):
+    def stored_saves(self):
         records = json.loads(self.store.find(layout.records(self.id)) or '{"runs": []}')
-        checkpoints = [run["saves"]["checkpoint"] for run in records["runs"]]
-        return [checkpoint and checkpoint["step"] for checkpoint in checkpoints]
+        return [run["saves"] for run in records["runs"]]
+
+    def stored_steps(self):
+        return [saves["checkpoint"] and saves["checkpoint"]["step"] for saves in self.stored_saves()]
+
+    def wait_until_stranded(self):
+        """Waits until a silent host's run may go elsewhere. The host can count as alive for longer than its worker."""
+        wait_until(lambda: any(saves["is_stranded"] for saves in self.stored_saves()), pause=0.2)
 
     def wait_at(self, step, runs):
         wait_at(self.folder / str(step), runs)
