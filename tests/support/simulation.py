@@ -30,6 +30,15 @@ def _set_if_allowed(run, name, value):
     object.__setattr__(run, name, value)
 
 
+def _without_times(records):
+    """Clears the times that heartbeats change, which a restart sets anew and so need not be stored."""
+    for worker in records["workers"].values():
+        worker.heard_at = 0
+        for lease in worker.leases:
+            lease.granted_at = lease.confirmed_at = 0
+    return records
+
+
 class Simulation:
     """A worker's name starts with its host's."""
 
@@ -100,6 +109,9 @@ class Simulation:
     def records(self):
         runs = {run.key: run for runs in self.fleet.runs.values() for run in runs.values()}
         return copy.deepcopy({"sweeps": self.fleet.sweeps, "runs": runs, "workers": self.fleet.workers})
+
+    def assert_every_change_is_stored(self):
+        assert _without_times(self.records()) == _without_times(self.stored)
 
     def restart(self):
         stored = {kind: copy.deepcopy(list(records.values())) for kind, records in self.stored.items()}

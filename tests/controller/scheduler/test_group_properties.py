@@ -352,14 +352,7 @@ class MixedFleet(RuleBasedStateMachine):
 
     @invariant()
     def every_change_is_stored(self):
-        def timeless(records):
-            for worker in records["workers"].values():
-                worker.heard_at = 0
-                for lease in worker.leases:
-                    lease.granted_at = lease.confirmed_at = 0
-            return records
-
-        assert timeless(self.sim.records()) == timeless(self.sim.stored)
+        self.sim.assert_every_change_is_stored()
 
     def work_until_idle(self):
         for _ in range(4):  # Pauses end, silent hosts are noticed, and runs move.

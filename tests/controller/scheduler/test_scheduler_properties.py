@@ -334,14 +334,7 @@ class Anything(RuleBasedStateMachine):
 
     @invariant()
     def every_change_is_stored(self):
-        def timeless(records):
-            for worker in records["workers"].values():
-                worker.heard_at = 0
-                for lease in worker.leases:
-                    lease.granted_at = lease.confirmed_at = 0
-            return records
-
-        assert timeless(self.sim.records()) == timeless(self.sim.stored)
+        self.sim.assert_every_change_is_stored()
 
     def teardown(self):
         """With its workers back, the fleet ends every sweep and frees all shared memory."""
