@@ -18,6 +18,9 @@ MAX_SWEEP_BYTES = 128 << 20
 """The total size of the configurations of a spec's runs, which both the controller and Redis hold in memory."""
 MAX_CHUNKS = 1_000_000
 
+MAX_MIXTURE_ENTRIES = 100
+MAX_REPEAT = 1000
+
 MAX_ROW_BYTES = 32 << 20
 MAX_COLUMNS = 20_000
 MAX_DOCUMENT_BYTES = 1 << 30

@@ -13,6 +13,8 @@ from tunefleet import datafiles
 from tunefleet.datafiles.base import Located, Reading, too_large
 from tunefleet.datafiles.objects import read_objects
 from tunefleet.datafiles.paths import is_file
+from tunefleet_common.data.chat_traits import left_to_the_template
+from tunefleet_common.data.oddities import oddities
 from tunefleet_common.data.rows import KNOWN_COLUMNS, DataRow, Shape
 from tunefleet_common.errors import InputError, KeyPath
 from tunefleet_common.limits import MAX_ROW_BYTES
@@ -28,6 +30,10 @@ class Source:
     shapes: list[Shape] = field(default_factory=list)
     """The row shapes that the runs need. A run with a `format` function adds none, since only workers call it."""
     notes: list[str] = field(default_factory=list)
+    left_to_template: set[str] = field(default_factory=set)
+    """What the rows hold that only the chat template can show to be trained on."""
+    first_rows: dict[Shape, DataRow] = field(default_factory=dict)
+    """The first row in each of `shapes`, once `check_first_rows` has passed."""
 
     @classmethod
     def of(cls, key: KeyPath, value: Any, folder: Path) -> "Source | None":
@@ -47,7 +53,11 @@ class Source:
     def name(self) -> str:
         more = f" and {len(self.files) - 3} more" if len(self.files) > 3 else ""
         names = ", ".join(os.fsencode(file.name).decode(errors="replace") for file in self.files[:3])
-        return names + more or f"the {self.key[-1]} data"
+        if self.files:
+            return names + more
+        if isinstance(position := self.key[-1], int):
+            return f"entry {position} of the {self.key[-2]} data"
+        return f"the {self.key[-1]} data"
 
     @property
     def size_on_disk(self) -> int:
@@ -66,32 +76,23 @@ class Source:
         for part in self._parts(rows):
             first = next(part)
             for shape in self.shapes:
-                shape.checker()(*first)
+                self.first_rows.setdefault(shape, shape.checker()(*first))
 
     def read(self) -> Iterator[tuple[bytes, list[DataRow]]]:
         """Yields each row as a line of JSON, together with the row converted to each of `shapes`."""
         checkers = [shape.checker() for shape in self.shapes]
-        oddities: dict[str, tuple[str, int]] = {}
+        found: dict[str, tuple[str, int]] = {}
         for part in self._parts(self.rows):
             for where, row in part:
                 shaped = [check(where, row) for check in checkers]
-                for oddity in {each for pair in zip(self.shapes, shaped, strict=True) for each in _oddities(*pair)}:
-                    first, count = oddities.get(oddity, (where, 0))
-                    oddities[oddity] = first, count + 1
+                for oddity in {each for pair in zip(self.shapes, shaped, strict=True) for each in oddities(*pair)}:
+                    first, count = found.get(oddity, (where, 0))
+                    found[oddity] = first, count + 1
+                for pair in zip(self.shapes, shaped, strict=True):
+                    self.left_to_template.update(left_to_the_template(*pair))
                 yield json_line(where, row), shaped
-        for oddity, (first, count) in sorted(oddities.items()):
+        for oddity, (first, count) in sorted(found.items()):
             self.notes.append(f"{oddity} in {count} of the rows, which are kept. The first is {first}.")
-
-
-def _oddities(shape: Shape, row: DataRow) -> Iterator[str]:
-    yield from (f"'{name}' is empty" for name in shape.columns_read(row) if _is_blank(row[name]))
-    if isinstance(row.get("prompt"), str):
-        yield from (f"'{name}' is not part of the prompt" for name in ("system", "history") if row.get(name))
-
-
-def _is_blank(value: Any) -> bool:
-    text = value[-1].get("content") if isinstance(value, list) and value and isinstance(value[-1], dict) else value
-    return isinstance(text, str) and not text.strip()
 
 
 def json_line(where: str, row: DataRow) -> bytes:

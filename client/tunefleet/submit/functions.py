@@ -19,6 +19,7 @@ import cloudpickle
 
 from tunefleet.datafiles.paths import is_file, neighbours, resolve
 from tunefleet.submit.fingerprint import fingerprint
+from tunefleet.submit.partials import bound_arguments
 from tunefleet_common.errors import InputError, shortened, suggest
 from tunefleet_common.spec.config import PYTHON, Bundle, Function
 from tunefleet_common.system.source_files import imports_of, is_installed, module_files, parse, with_imports
@@ -137,4 +138,5 @@ def _pack_callable(function: Any) -> tuple[Function, Bundle]:
         if root := _own_root(module):
             files |= with_imports(module_files(root, module), root)
     bundle = Bundle(files=_texts(files), pickle=base64.b64encode(buffer.getvalue()).decode())
-    return Function(call=name, python=PYTHON, source=fingerprint([function, bundle.files])), bundle
+    source = fingerprint([function, bundle.files])
+    return Function(call=name, python=PYTHON, source=source, bound=bound_arguments(function)), bundle

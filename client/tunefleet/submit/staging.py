@@ -13,12 +13,23 @@ from tunefleet.submit.data_sources import Source
 from tunefleet.submit.plain_values import make_plain
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.trainer_classes import with_base_trainer
+from tunefleet_common.data.mixing import require_mixable, shape_for
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
-from tunefleet_common.spec import space
+from tunefleet_common.limits import MAX_MIXTURE_ENTRIES
+from tunefleet_common.spec import mixtures, space
 from tunefleet_common.spec.catalog import Catalog
-from tunefleet_common.spec.config import Upload, digest
-from tunefleet_common.spec.plan import DATA_KEYS, FUNCTION_KEYS, Plan, by_content, make_plan, normalize, parents_of
+from tunefleet_common.spec.config import RunConfig, Upload, digest
+from tunefleet_common.spec.plan import (
+    DATA_KEYS,
+    FUNCTION_KEYS,
+    SOURCE_KEYS,
+    Plan,
+    by_content,
+    make_plan,
+    normalize,
+    parents_of,
+)
 from tunefleet_common.spec.size_limits import require_bounded
 
 
@@ -32,6 +43,8 @@ class Staged:
     """The names of the sweeps that this sweep starts from."""
     group_size: int
     """The most devices that one of its runs takes."""
+    left_to_template: set[str]
+    """What the rows hold that only the chat template can show to be trained on."""
 
 
 @contextmanager
@@ -51,10 +64,14 @@ class _Stager:
         self._faults: list[Fault] = []
 
     def stage(self, values: space.Tree, catalog: Catalog) -> Staged:
-        spec, catalog = with_base_trainer(normalize(values), self._folder, catalog)
-        for keys, replace in ((DATA_KEYS, self._source), (FUNCTION_KEYS, self._function)):
-            for key in keys:
-                spec = space.rewrite(spec, key, partial(replace, tuple(key.partition(".*")[0].split("."))))
+        spec = normalize(values)
+        for key in DATA_KEYS:
+            spec = space.rewrite(spec, key, partial(self._data, _path_of(key)))
+        spec = space.rewrite_all(spec, FUNCTION_KEYS, _with_one_call)
+        spec, catalog = with_base_trainer(spec, self._folder, catalog)
+        for key in FUNCTION_KEYS:
+            spec = space.rewrite(spec, key, partial(self._function, _path_of(key)))
+        require_bounded({key: spec[key] for key in ("data", "configs") if key in spec})  # Now without the rows.
         spec = make_plain(spec, self._folder)
         try:
             self._find_shapes(plan := make_plan({"name": "unnamed"} | spec, catalog))
@@ -65,16 +82,20 @@ class _Stager:
                 require_uploadable(source.size_on_disk)
                 source.check_first_rows()
         self._raise_faults()
+        self._check_mixtures(plan)
+        self._raise_faults()
 
         hashes = {}
         for number, source in self._sources.items():
             with self._collecting(source.key):
                 hashes[number] = self._write(line for line, _ in source.read())
         self._raise_faults()
-        spec = space.rewrite_all(spec, DATA_KEYS, partial(_with_hash, hashes))
+        spec = space.rewrite_all(spec, SOURCE_KEYS, partial(_with_hash, hashes))
         notes = [note for source in self._sources.values() for note in source.notes]
         named = {"name": f"sweep-{digest(by_content(spec))[:8]}"} | spec
-        return Staged(named, self._uploads, notes, parents_of(plan.runs), max(run.devices_per_run for run in plan.runs))
+        left_to_template = {each for source in self._sources.values() for each in source.left_to_template}
+        group_size = max(run.devices_per_run for run in plan.runs)
+        return Staged(named, self._uploads, notes, parents_of(plan.runs), group_size, left_to_template)
 
     @contextmanager
     def _collecting(self, key: KeyPath) -> Iterator[None]:
@@ -92,6 +113,19 @@ class _Stager:
         self._uploads[content.sha256] = content
         return content.sha256
 
+    def _data(self, key: KeyPath, value: Any) -> Any:
+        """`value` is a source, a mixture, or changes to some of a mixture's entries."""
+        if space.is_by_position(value):
+            return {position: self._entry((*key, int(position)), entry) for position, entry in value.items()}
+        if not mixtures.is_mixture(value):
+            return self._source(key, value)
+        if len(value) > MAX_MIXTURE_ENTRIES:
+            raise SpecError([Fault(key, f"{mixtures.TOO_MANY_ENTRIES}.")])
+        return [self._entry((*key, position), entry) for position, entry in enumerate(value)]
+
+    def _entry(self, key: KeyPath, entry: Any) -> Any:
+        return space.rewrite({"entry": mixtures.as_entry(entry)}, "entry.file", partial(self._source, key))["entry"]
+
     def _source(self, key: KeyPath, value: Any) -> Any:
         number = f"{len(self._sources):064x}"
         with self._collecting(key):
@@ -103,20 +137,50 @@ class _Stager:
         return {"upload": "f" * 64, "name": "faulty"}
 
     def _function(self, key: KeyPath, value: Any) -> Any:
-        if not isinstance(value, str) and not callable(value):
+        written = value if space.is_function(value) else {"call": value}
+        is_packed = not written.keys().isdisjoint(("code", "source"))  # As are the functions of a clone's parent.
+        if is_packed or not (isinstance(written["call"], str) or callable(written["call"])):
             return value
         with self._collecting(key):
-            function, bundle = functions.pack(value, self._folder)
+            function, bundle = functions.pack(written["call"], self._folder)
             code = bundle and self._write([bundle.model_dump_json().encode()])
-            return function.model_copy(update={"code": code}).model_dump(exclude_none=True)
+            return written | function.model_copy(update={"code": code}).model_dump(exclude_defaults=True)
         return {"call": "faulty"}
 
+    def _readable(self, run: RunConfig, split: str) -> Iterator[tuple[Source, Shape]]:
+        """The run's sources whose rows can be shaped here: those that are read here, and have no `format`."""
+        for entry in run.data.entries_of(run.data.sources[split]):
+            if entry.format is None and isinstance(entry.file, Upload) and entry.file.upload in self._sources:
+                yield self._sources[entry.file.upload], shape_for(entry, Shape.of(run))
+
     def _find_shapes(self, plan: Plan) -> None:
-        for run in plan.runs:
-            for upload in (run.data.train, run.data.eval) if run.data.format is None else ():
-                source = self._sources.get(upload.upload) if isinstance(upload, Upload) else None
-                if source and Shape.of(run) not in source.shapes:
-                    source.shapes.append(Shape.of(run))
+        for run in _with_distinct_data(plan):
+            for split in run.data.sources:
+                for source, shape in self._readable(run, split):
+                    if shape not in source.shapes:
+                        source.shapes.append(shape)
+
+    def _check_mixtures(self, plan: Plan) -> None:
+        for run in _with_distinct_data(plan):
+            for split in run.data.sources:
+                first_rows = [(source.name, source.first_rows[shape]) for source, shape in self._readable(run, split)]
+                with self._collecting(("data", split)):
+                    require_mixable(Shape.of(run), first_rows)
+
+
+def _with_distinct_data(plan: Plan) -> Iterable[RunConfig]:
+    return {run.data_key: run for run in plan.runs}.values()
+
+
+def _path_of(key: str) -> KeyPath:
+    return tuple(key.partition(".*")[0].split("."))
+
+
+def _with_one_call(function: Any) -> Any:
+    """Turns a choice in `call` into a choice of functions, since each of them has its own code."""
+    if not space.is_function(function):
+        return function
+    return space.for_each_option(function["call"], lambda call: function | {"call": call})
 
 
 def _with_hash(hashes: dict[str, str], value: Any) -> Any:

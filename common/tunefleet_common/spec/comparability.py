@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tunefleet_common.spec import objectives
+from tunefleet_common.spec import mixtures, objectives
 from tunefleet_common.spec.space import Tree
 from tunefleet_common.spec.trainers import TrainerInfo
 
@@ -40,6 +40,7 @@ _SAMPLING = _args(
     "temperature top_p top_k min_p repetition_penalty generation_kwargs max_completion_length "
     "max_tool_calling_iterations"
 )
+_REPEAT = "the repeat of an entry of data.train"
 _OTHER_ROWS = "it is taken over other rows"
 _OTHER_TOKENS = "it is taken over other tokens"
 _BY_BATCH = "TRL takes the mean of the eval batches' means, which moves with the rows that share a batch"
@@ -49,7 +50,7 @@ _RULES = (
     _Rule({"eval"}, ("data.eval", "data.eval_limit"), _OTHER_ROWS),
     _Rule({"eval", "held out"}, ("data.train",), _OTHER_ROWS),
     _Rule({"eval", "batched"}, _args("dataloader_drop_last"), _OTHER_ROWS),
-    _Rule({"train"}, ("data.train", "data.limit"), _OTHER_ROWS),
+    _Rule({"train"}, ("data.train", _REPEAT, "data.limit"), _OTHER_ROWS),
     _Rule(
         set(), ("data.format", "data.columns", "data.chat", "args.chat_template_kwargs"), "the rows read differently"
     ),
@@ -131,8 +132,20 @@ def _rewards_logged_as(metric: str, runs: list[Tree]) -> set[str]:
     """The distinct rewards behind `metric`. TRL logs each of GRPO's rewards as `rewards/NAME/mean`."""
     if not (logged := re.fullmatch(r"(?:eval_)?rewards/(.+)/(?:mean|std)", metric)):
         return set()
-    rewards = {str(reward) for run in runs for reward in run["rewards"]}
-    return {reward for reward in rewards if re.search(rf"\b{re.escape(logged[1])}[,']", reward)}
+    is_named = re.compile(rf"\b{re.escape(logged[1])}[,']").search
+    return {str(reward) for run in runs for reward in run["rewards"] if is_named(_without_kwargs(reward))}
+
+
+def _without_kwargs(reward: Tree | str) -> str:
+    return reward if isinstance(reward, str) else str(reward | {"kwargs": None})
+
+
+def _with_repeat_apart(run: Tree) -> Tree:
+    """Gives a mixture's `repeat` a key of its own, since it does not change which rows are held out."""
+    if not isinstance(entries := run["data.train"], list):
+        return run
+    repeats = {position: entry["repeat"] for position, entry in enumerate(entries) if "repeat" in entry}
+    return run | {"data.train": mixtures.without_repeats(entries), _REPEAT: repeats or None}
 
 
 def _warning(blocks: list[str], metric: str, reason: str) -> str:
@@ -142,7 +155,7 @@ def _warning(blocks: list[str], metric: str, reason: str) -> str:
 
 def comparability_warnings(trainer: TrainerInfo, metrics: Iterable[str], runs: list[Tree]) -> Iterator[str]:
     """Each of `runs` has dotted keys, and names its data and functions by their content."""
-    varied = _varied_keys(runs)
+    varied = _varied_keys(list(map(_with_repeat_apart, runs)))
     varied -= {revision for name, revision in _REVISIONS.items() if name in varied}
     for metric in metrics:
         if metric in _ABOUT_THE_TRAINING:

@@ -2,13 +2,28 @@
 
 import hashlib
 import json
+import re
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, PositiveInt, Tag
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PositiveInt,
+    RootModel,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    Tag,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+)
 
-from tunefleet_common.spec import space
+from tunefleet_common.limits import MAX_MIXTURE_ENTRIES, MAX_REPEAT
+from tunefleet_common.spec import mixtures, space
 from tunefleet_common.spec.trainers import TRAINERS, TrainerInfo, TrainerName
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -18,6 +33,8 @@ MAX_DEVICES_PER_RUN = 64
 
 _DATA_LAYOUT = 2
 """Increase this when the same data starts to give different rows, so that cached rows are not reused."""
+
+_FOR_A_DIGEST = "for a digest"
 
 NAMED_MODELS = ("model", "reference", "teacher")
 """The keys of a run that each hold one model. Reward models stand in a list."""
@@ -46,7 +63,11 @@ def python_mismatch(version: str) -> str | None:
 
 def digest(*parts: Any) -> str:
     """A short, stable hash of JSON values and models. A field that a later release adds does not change the hash."""
-    text = json.dumps(parts, sort_keys=True, default=lambda model: model.model_dump(mode="json", exclude_defaults=True))
+
+    def dumped(model: BaseModel) -> Any:
+        return model.model_dump(mode="json", exclude_defaults=True, context=_FOR_A_DIGEST)
+
+    text = json.dumps(parts, sort_keys=True, default=dumped)
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
@@ -69,6 +90,19 @@ class Function(Strict):
     """
     kwargs: dict[str, Any] = {}
     """Keyword arguments that the function gets at each call."""
+    bound: dict[str, Any] = {}
+    """The arguments that a pickled `functools.partial` holds, for labels. `source` covers them, so no digest does."""
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        values = serialize(self)
+        if info.context == _FOR_A_DIGEST:
+            values.pop("bound", None)
+        return values
+
+    def flat_parameters(self, key: str) -> dict[str, Any]:
+        """The function's parameters, under the dotted keys that set them. `key` is where the function stands."""
+        return {f"{key}.kwargs.{name}": value for name, value in (self.bound | self.kwargs).items()}
 
     @property
     def module(self) -> str | None:
@@ -99,6 +133,13 @@ class ModelSpec(Strict):
     top: PositiveInt | None = None
     """`make_plan` turns `top` into a choice of `rank`."""
     rank: PositiveInt | None = None
+
+    @field_validator("kwargs")
+    @classmethod
+    def _set_once(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if (factory := info.data.get("factory")) and (twice := sorted(kwargs.keys() & factory.kwargs.keys())):
+            raise ValueError(f"factory.kwargs sets '{twice[0]}' too, so keep one of the two")
+        return kwargs
 
     @property
     def label(self) -> str:
@@ -153,7 +194,9 @@ def _source_kind(value: Any) -> str | None:
     if isinstance(value, Upload) or (isinstance(value, dict) and "upload" in value):
         return "<upload>"
     if isinstance(value, HubData | dict):
-        return "<hub>"
+        return None if space.is_by_position(value) else "<hub>"
+    if isinstance(value, Mixture) or (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+        return "<mixture>"
     return "<share>" if isinstance(value, int | float) else None
 
 
@@ -163,17 +206,86 @@ _SOURCES = Discriminator(
     custom_error_message="Input should be a file, a list of files or {hub: NAME}",
 )
 _Source = Annotated[Upload, Tag("<upload>")] | Annotated[HubData, Tag("<hub>")]
+
+
+class MixtureEntry(Strict):
+    """One source of a mixture. Where `format`, `columns` or `chat` is None, the one under `data` holds."""
+
+    file: Annotated[_Source, _SOURCES]
+    repeat: Annotated[float, Field(ge=0, le=MAX_REPEAT)] = 1.0
+    limit: PositiveInt | None = None
+    format: Function | None = None
+    columns: dict[str, str] | None = None
+    chat: bool | None = None
+
+
+class Mixture(RootModel[list[MixtureEntry]]):
+    model_config = ConfigDict(frozen=True)
+
+    @field_validator("root")
+    @classmethod
+    def _usable(cls, entries: list[MixtureEntry]) -> list[MixtureEntry]:
+        if len(entries) > MAX_MIXTURE_ENTRIES:
+            raise ValueError(mixtures.TOO_MANY_ENTRIES)
+        if not any(entry.repeat for entry in entries):
+            raise ValueError("a mixture needs an entry whose repeat is above 0")
+        return entries
+
+    @property
+    def name(self) -> str:
+        return " + ".join(entry.file.name for entry in self.root)
+
+    def flat(self, key: str) -> dict[str, Any]:
+        """Each entry's settings, under the dotted keys that set them."""
+        flat: dict[str, Any] = {}
+        for position, entry in enumerate(self.root):
+            settings = entry.model_dump(exclude={"file", "format"}, exclude_none=True)
+            flat |= space.flatten(settings, f"{key}.{position}.")
+        return flat
+
+
+_Rows = _Source | Annotated[Mixture, Tag("<mixture>")]
 _Share = Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
 
 
 class DataSpec(Strict):
-    train: Annotated[_Source, _SOURCES]
-    eval: Annotated[_Source | _Share, _SOURCES] | None = None
+    train: Annotated[_Rows, _SOURCES]
+    eval: Annotated[_Rows | _Share, _SOURCES] | None = None
     format: Function | None = None
     columns: dict[str, str] = {}
     chat: bool = False
     limit: PositiveInt | None = None
     eval_limit: PositiveInt | None = None
+
+    @property
+    def sources(self) -> dict[str, Upload | HubData | Mixture]:
+        """By "train" and "eval". An eval share is no source."""
+        given = {"train": self.train, "eval": self.eval}
+        return {split: each for split, each in given.items() if isinstance(each, Upload | HubData | Mixture)}
+
+    def entries_of(self, source: Upload | HubData | Mixture) -> list[MixtureEntry]:
+        """The source's entries, with the settings that they leave to `data` filled in. A single source is one entry."""
+        entries = source.root if isinstance(source, Mixture) else [MixtureEntry(file=source)]
+        shared = {"format": self.format, "columns": self.columns, "chat": self.chat}
+        return [
+            entry.model_copy(update={key: value for key, value in shared.items() if getattr(entry, key) is None})
+            for entry in entries
+        ]
+
+    @property
+    def is_shaped_by_client(self) -> bool:
+        """Whether the client has seen all the rows as the trainer gets them. It reads no Hub data and runs no code."""
+        entries = [entry for source in self.sources.values() for entry in self.entries_of(source)]
+        return all(isinstance(entry.file, Upload) and entry.format is None for entry in entries)
+
+    @property
+    def formats(self) -> dict[str, Function]:
+        """Each `format`, by its dotted key."""
+        formats = {"data.format": self.format}
+        for split, source in self.sources.items():
+            if isinstance(source, Mixture):
+                formats |= {f"data.{split}.{position}.format": each.format for position, each in enumerate(source.root)}
+        return {key: function for key, function in formats.items() if function}
 
 
 def _reward_kind(value: Any) -> str:
@@ -215,11 +327,22 @@ class RunConfig(Strict):
         return [self.model, *filter(None, [self.reference, self.teacher]), *rewards]
 
     @property
+    def functions_by_key(self) -> dict[str, Function]:
+        """Each of the run's functions and classes, by the dotted key at which it stands."""
+        found = {f"{key}.factory": model.factory for key in NAMED_MODELS if (model := getattr(self, key))}
+        for position, reward in enumerate(self.rewards):
+            if isinstance(reward, Function):
+                found[f"rewards.{position}"] = reward
+            else:
+                found[f"rewards.{position}.model.factory"] = reward.model.factory
+        found |= self.data.formats
+        found["metrics.function"] = self.metrics.function if self.metrics else None
+        found |= {key: getattr(self, key) for key in ("trainer_kwargs", "trainer_class", "config_class")}
+        return {key: function for key, function in found.items() if function}
+
+    @property
     def functions(self) -> list[Function]:
-        rewards = [reward for reward in self.rewards if isinstance(reward, Function)]
-        others = [self.data.format, self.metrics and self.metrics.function, self.trainer_kwargs]
-        others += [self.trainer_class, self.config_class]
-        return [each for each in (*(model.factory for model in self.models), *rewards, *others) if each]
+        return list(self.functions_by_key.values())
 
     @property
     def trusts_remote_code(self) -> bool:
@@ -291,15 +414,18 @@ class RunConfig(Strict):
     def flat(self) -> dict[str, Any]:
         """The values that were set, under dotted keys, as a person would write them."""
         flat = space.flatten({"lora": None} | self.model_dump(mode="json", exclude_defaults=True))
-        for key, source in (("data.train", self.data.train), ("data.eval", self.data.eval)):
-            if isinstance(source, Upload | HubData):
-                flat[key] = source.name
+        for split, source in self.data.sources.items():
+            flat[f"data.{split}"] = source.name
+            if isinstance(source, Mixture):
+                flat |= source.flat(f"data.{split}")
         if self.rewards:
             flat["rewards"] = [each.call if isinstance(each, Function) else each.model.label for each in self.rewards]
+        for key, function in self.functions_by_key.items():
+            if not key.startswith("rewards."):
+                flat[key] = function.call
+            flat |= function.flat_parameters(key)
         names = {f"{key}.name": key for key in NAMED_MODELS}
-        return {
-            names.get(key, key): value["call"] if space.is_function(value) else value for key, value in flat.items()
-        }
+        return {names.get(key, key): value for key, value in flat.items()}
 
 
 def params_of(configs: list[RunConfig]) -> list[space.Tree]:
@@ -307,4 +433,12 @@ def params_of(configs: list[RunConfig]) -> list[space.Tree]:
     names = {f"{key}.revision": key for key in NAMED_MODELS}
     names |= {"model.adapter_revision": "model.adapter", "model.tokenizer_kwargs.revision": "model.tokenizer"}
     differing = space.differences([config.flat() | {"devices_per_run": config.devices_per_run} for config in configs])
-    return [{key: params[key] for key in params if names.get(key) not in params} for params in differing]
+    # Where only some of the runs have an entry of a mixture, a `repeat` that is always 1 says nothing.
+    telling = {key for params in differing for key in params if not _is_repeat(key) or params[key] != 1}
+    return [
+        {key: params[key] for key in params if key in telling and names.get(key) not in params} for params in differing
+    ]
+
+
+def _is_repeat(key: str) -> bool:
+    return re.fullmatch(r"data\.(train|eval)\.\d+\.repeat", key) is not None

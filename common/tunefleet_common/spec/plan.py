@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from tunefleet_common.errors import Fault, SpecError, dotted, suggest_block
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
-from tunefleet_common.spec import objectives, space, trainer_classes
+from tunefleet_common.spec import mixtures, objectives, space, trainer_classes
 from tunefleet_common.spec.catalog import Catalog, field_faults
 from tunefleet_common.spec.comparability import comparability_warnings
 from tunefleet_common.spec.config import (
@@ -19,6 +19,7 @@ from tunefleet_common.spec.config import (
     DataSpec,
     HubData,
     Metrics,
+    Mixture,
     ModelSpec,
     RunConfig,
     Strict,
@@ -36,19 +37,23 @@ from tunefleet_common.spec.validation_errors import validate
 RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
 
 MODEL_KEYS = (*NAMED_MODELS, "rewards.*.model")
+DATA_KEYS = ("data.train", "data.eval")
+ENTRY_KEYS = tuple(f"{key}.*" for key in DATA_KEYS)
+SOURCE_KEYS = (*DATA_KEYS, *(f"{key}.file" for key in ENTRY_KEYS))
+"""Where an upload or a Hub data set may stand."""
 FUNCTION_KEYS = (
     "data.format",
+    *(f"{key}.format" for key in ENTRY_KEYS),
     "rewards.*",
     "metrics.function",
     "trainer_kwargs",
     *trainer_classes.CLASS_KEYS,
     *(f"{key}.factory" for key in MODEL_KEYS),
 )
-DATA_KEYS = ("data.train", "data.eval")
 _BLOCKS: dict[str, type[Strict]] = {
     "data": DataSpec,
     "metrics": Metrics,
-    **dict.fromkeys(DATA_KEYS, HubData),
+    **dict.fromkeys(SOURCE_KEYS, HubData),
     **dict.fromkeys(MODEL_KEYS, ModelSpec),
 }
 
@@ -105,26 +110,62 @@ def normalize(spec: Tree) -> Tree:
     for key in ("search", "prune"):
         spec = spec | ({key: {"method": spec[key]}} if isinstance(spec.get(key), str) else {})
     spec = spec | ({"trackers": [spec["trackers"]]} if isinstance(spec.get("trackers"), str) else {})
-    spec = space.rewrite(spec, "rewards", lambda value: list(value) if isinstance(value, list | tuple) else [value])
-    spec = space.rewrite(spec, "metrics", lambda value: value if isinstance(value, dict) else {"function": value})
+    spec = space.rewrite(spec, "rewards", _as_rewards)
+    spec = space.rewrite(spec, "metrics", _as_metrics)
+    spec = space.rewrite_all(spec, DATA_KEYS, mixtures.in_long_form)
     return space.rewrite_all(
         spec, MODEL_KEYS, lambda name: {"name": name} if isinstance(name, str | PathLike) else name
     )
 
 
+def _as_rewards(value: Any) -> Any:
+    if space.is_by_position(value) or space.is_kwargs_only(value):  # A change to the rewards that it is laid over.
+        return value
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _as_metrics(value: Any) -> Any:
+    is_function = not isinstance(value, dict) or space.is_function(value) or space.is_kwargs_only(value)
+    return {"function": value} if is_function else value
+
+
 def by_content(spec: Tree) -> Tree:
-    """`spec` in a form for comparing: data is identified by its rows, and a function by its source."""
+    """`spec` in a form for comparing: data is identified by its rows, and a function by its source and `kwargs`."""
 
     def data(source: Any) -> Any:
         is_upload = isinstance(source, dict) and isinstance(source.get("upload"), str)
         return f"rows {source['upload'][:12]}" if is_upload else source
 
     def function(value: Any) -> Any:
-        if not space.is_function(value) or not value.get("code") or space.is_searched(value):
+        if not space.is_function(value) or not value.get("code") or space.is_searched(_without_kwargs(value)):
             return value
-        return f"{value['call'].rpartition(':')[2]}, source {(value.get('source') or value['code'])[:12]}"
+        name = f"{value['call'].rpartition(':')[2]}, source {(value.get('source') or value['code'])[:12]}"
+        return {"call": name, "kwargs": value["kwargs"]} if value.get("kwargs") else name
 
-    return space.rewrite_all(space.rewrite_all(spec, DATA_KEYS, data), FUNCTION_KEYS, function)
+    return space.rewrite_all(space.rewrite_all(spec, SOURCE_KEYS, data), FUNCTION_KEYS, function)
+
+
+def without_parameters(values: Tree) -> Tree:
+    """A run's values without its functions' `kwargs` and its mixtures' `repeat`.
+
+    Runs that differ only in those have the same functions and the same data.
+    """
+    values = space.rewrite_all(values, FUNCTION_KEYS, _without_kwargs)
+    return space.rewrite(values, "data.train", mixtures.without_repeats)
+
+
+def _without_kwargs(function: Any) -> Any:
+    return {key: function[key] for key in function if key != "kwargs"} if space.is_function(function) else function
+
+
+def _with_plain_kwargs(function: Any) -> Any:
+    """Makes a choice of whole `kwargs` a choice of functions, and drops empty ones, so that a run has one spelling."""
+    if not space.is_function(function):
+        return function
+    bare = _without_kwargs(function)
+    return space.for_each_option(
+        function.get("kwargs"), lambda kwargs: bare if kwargs in (None, {}) else bare | {"kwargs": kwargs}
+    )
 
 
 def flat_by_content(config: RunConfig) -> Tree:
@@ -201,9 +242,16 @@ def check_run(
         if fields and isinstance(values.get(block), dict):
             found += itertools.islice(field_faults(block, values[block], fields), MAX_FAULTS + 1)
     if config and trainer:
-        found += conflicts(config)
+        found += [*conflicts(config), *_repeated_eval_rows(config)]
     faults += [Fault(fault.path, fault.message, entry) for fault in found]
     return config
+
+
+def _repeated_eval_rows(config: RunConfig) -> Iterator[Fault]:
+    for position, entry in enumerate(config.data.eval.root if isinstance(config.data.eval, Mixture) else ()):
+        if entry.repeat > 1:
+            problem = "eval rows are never repeated. Remove this, or give a share of the rows, such as 0.5."
+            yield Fault(("data", "eval", position, "repeat"), problem)
 
 
 def _measured(templates: Iterable[tuple[int, Tree]], faults: list[Fault]) -> tuple[dict[int, Tree], list[SpaceSize]]:
@@ -263,7 +311,13 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
                 else f"unknown key. {suggest_block(key, RUN_KEYS)}"
             )
             faults.append(Fault(("configs", index, key), problem))
-        template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
+        try:
+            template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
+        except SpecError as error:
+            faults += [Fault(fault.path, fault.message, index) for fault in error.faults]
+            continue
+        template = space.rewrite_all(template, FUNCTION_KEYS, _with_plain_kwargs)
+        template = space.rewrite_all(template, ENTRY_KEYS, mixtures.with_repeat)
         template = space.rewrite_all(template, MODEL_KEYS, _by_rank)
         if repr(template.get("devices_per_run")) == "1":  # As `_without_defaults` does for a block.
             template = {key: value for key, value in template.items() if key != "devices_per_run"}

@@ -69,7 +69,7 @@ def require_bounded(*parts: Mapping[str, Any], with_rows: bool = False) -> None:
 
 
 def _holds_rows(path: KeyPath) -> bool:
-    names = [key for key in path if isinstance(key, str) and key not in ("choice", "configs")]
+    names = [key for key in path if not str(key).isdecimal() and key not in ("choice", "configs", "file")]
     return path[-1] != "choice" and names in (["data", "train"], ["data", "eval"])
 
 

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
 from typing import Any, TypeGuard
 
-from tunefleet_common.errors import Fault, KeyPath, excerpt, shortened
+from tunefleet_common.errors import Fault, KeyPath, SpecError, dotted, excerpt, shortened
 from tunefleet_common.limits import MAX_NUMBER
 
 Tree = dict[str, Any]
@@ -13,6 +14,8 @@ Tree = dict[str, Any]
 _ATOMS = {"upload", "hub", "call"}
 _MISSING = object()
 RANGES = ("uniform", "loguniform", "randint")
+ENTRY_SETTINGS = ("repeat", "limit", "format", "columns", "chat")
+"""What an entry of a mixture may set beside its `file`."""
 
 
 def is_choice(value: object) -> TypeGuard[Tree]:
@@ -21,6 +24,16 @@ def is_choice(value: object) -> TypeGuard[Tree]:
 
 def is_function(value: object) -> TypeGuard[Tree]:
     return isinstance(value, dict) and "call" in value
+
+
+def is_kwargs_only(value: object) -> TypeGuard[Tree]:
+    """Whether `value` is `{kwargs: …}`, which changes the parameters of the function that it is laid over."""
+    return isinstance(value, dict) and value.keys() == {"kwargs"}
+
+
+def is_by_position(value: object) -> TypeGuard[Tree]:
+    """Whether `value` is like `{0: …}`, which changes an item of the list that it is laid over."""
+    return isinstance(value, dict) and bool(value) and all(str(key).isdecimal() for key in value)
 
 
 def _is_block(value: object) -> TypeGuard[Tree]:
@@ -77,13 +90,81 @@ def is_searched(value: Any) -> bool:
     return bool(is_choice(value) or range_kind(value)) or any(is_searched(child) for _, child in children(value))
 
 
-def overlay(base: Any, top: Any) -> Any:
-    """`top` laid over `base`: mappings merge, and everything else replaces."""
+def for_each_option(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`change(value)`, or for a choice, the choice among its changed options."""
+    if is_choice(value) and isinstance(value["choice"], list | tuple):
+        return value | {"choice": [for_each_option(option, change) for option in value["choice"]]}
+    return change(value)
+
+
+def overlay(base: Any, top: Any, path: KeyPath = ()) -> Any:
+    """`top` laid over `base`: mappings merge, and everything else replaces.
+
+    `{kwargs: …}` merges into a function, and `{0: …}` into a list. Raises a SpecError if the list has no such item.
+    """
     if _is_block(top) and is_choice(base):
-        return {"choice": [overlay(option, top) for option in base["choice"]]}
+        return {"choice": [overlay(option, top, path) for option in base["choice"]]}
+    if is_by_position(top) and base is not None and not _is_block(base):
+        return _overlay_items(base, top, path)
+    if is_kwargs_only(top) and isinstance(base, list | tuple):
+        return _overlay_only_item(base, top, path)
+    if is_kwargs_only(top) and (isinstance(base, str) or callable(base) or is_function(base)):
+        function = base if is_function(base) else {"call": base}
+        return function | {"kwargs": _overlay_kwargs(function.get("kwargs"), top["kwargs"], (*path, "kwargs"))}
+    if is_kwargs_only(base) and is_function(top):
+        return top | {"kwargs": _overlay_kwargs(base["kwargs"], top.get("kwargs") or {}, (*path, "kwargs"))}
     if _is_block(top) and _is_block(base):
-        return base | {key: overlay(base.get(key), value) for key, value in top.items()}
+        return base | {key: overlay(base.get(key), value, (*path, key)) for key, value in top.items()}
     return top
+
+
+def _overlay_kwargs(base: Any, top: Any, path: KeyPath) -> Any:
+    """Merges, even if a parameter is named like a key of `_ATOMS`."""
+    if not isinstance(top, dict) or is_choice(top):
+        return top
+
+    def merged(option: Any) -> Tree:
+        before = option if isinstance(option, dict) else {}
+        return before | {key: overlay(before.get(key), value, (*path, key)) for key, value in top.items()}
+
+    return for_each_option(base, merged)
+
+
+def _overlay_only_item(base: Sequence[Any], top: Tree, path: KeyPath) -> list[Any]:
+    if len(base) != 1:
+        problem = f"this list has {len(base)} items. Say which one to change, as in {dotted((*path, 0, 'kwargs'))}."
+        raise SpecError([Fault((*path, "kwargs"), problem)])
+    return _overlay_items(base, {"0": top}, path)
+
+
+def _overlay_items(base: Any, top: Tree, path: KeyPath) -> list[Any]:
+    if not isinstance(base, list | tuple | str | PathLike):
+        problem = "this is not a list of entries, so it has no item to change. Give the whole value."
+        raise SpecError([Fault(path, problem)])
+    items = list(base) if isinstance(base, list | tuple) else [base]
+    for key, change in top.items():
+        if len(str(key)) > len(str(len(items))) or (position := int(key)) >= len(items):
+            problem = f"there is no such item. The list has {len(items)}, and the first is number 0."
+            raise SpecError([Fault((*path, key), problem)])
+        sets_entry = isinstance(change, dict) and not change.keys().isdisjoint(ENTRY_SETTINGS)
+        if sets_entry and isinstance(items[position], str | PathLike):
+            items[position] = {"file": items[position]}
+        items[position] = overlay(items[position], change, (*path, position))
+    return items
+
+
+def overlay_parts(base: Any, top: Any, path: KeyPath = ()) -> Any:
+    """Like `overlay`, but only for what `top` changes inside a list or a function that `base` has.
+
+    An entry of `configs` that gives a list or a function replaces the shared one, and with it any change to a part.
+    """
+    if is_choice(base):
+        return for_each_option(base, lambda option: overlay_parts(option, top, path))
+    if base is not None and (is_kwargs_only(top) or is_by_position(top)):
+        return overlay(base, top, path)
+    if _is_block(top) and _is_block(base):
+        return base | {key: overlay_parts(base[key], top[key], (*path, key)) for key in top if key in base}
+    return base
 
 
 def nest(key: str, value: Any) -> Tree:
@@ -134,6 +215,8 @@ def rewrite(spec: Tree, key: str, change: Callable[[Any], Any]) -> Tree:
             return None if value is None else change(value)
         if path[0] == "*" and isinstance(value, list):
             return [visit(item, path[1:]) for item in value]
+        if path[0] == "*" and is_by_position(value):
+            return {position: visit(item, path[1:]) for position, item in value.items()}
         if isinstance(value, dict) and path[0] in value:
             return value | {path[0]: visit(value[path[0]], path[1:])}
         return value

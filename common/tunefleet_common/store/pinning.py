@@ -6,7 +6,17 @@ from collections.abc import Callable
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
 from tunefleet_common.protocol.messages import Answer, Lookup
-from tunefleet_common.spec.config import NAMED_MODELS, Function, HubData, ModelSpec, RewardModel, RunConfig, Upload
+from tunefleet_common.spec.config import (
+    NAMED_MODELS,
+    Function,
+    HubData,
+    Mixture,
+    MixtureEntry,
+    ModelSpec,
+    RewardModel,
+    RunConfig,
+    Upload,
+)
 from tunefleet_common.spec.content_pins import subfolders_of
 from tunefleet_common.spec.trainer_classes import CLASS_KEYS
 from tunefleet_common.store import Store, layout
@@ -33,14 +43,7 @@ class _Pinner:
         self._has_upload, self._ask, self._answers = functools.cache(store.exists), ask, answers
 
     def pin(self, config: RunConfig) -> RunConfig:
-        data = config.data
-        for key, source in (("train", data.train), ("eval", data.eval)):
-            if isinstance(source, HubData):
-                lookup = Lookup(kind="dataset", name=source.hub, revision=source.revision)
-                pinned = source.model_copy(update={"revision": self._revision(("data", key), lookup)})
-                data = data.model_copy(update={key: pinned})
-            elif isinstance(source, Upload):
-                self._require_upload(source.upload, source.name)
+        sources = {split: self._source(("data", split), source) for split, source in config.data.sources.items()}
         rewards = [
             RewardModel(model=self._model(("rewards", index), each.model))
             if isinstance(each, RewardModel)
@@ -53,10 +56,22 @@ class _Pinner:
                 **{key: self._model((key,), model) for key in NAMED_MODELS if (model := getattr(config, key))},
                 **{key: self._function(getattr(config, key)) for key in ("trainer_kwargs", *CLASS_KEYS)},
                 "rewards": rewards,
-                "data": data.model_copy(update={"format": self._function(data.format)}),
+                "data": config.data.model_copy(update={**sources, "format": self._function(config.data.format)}),
                 "metrics": metrics and metrics.model_copy(update={"function": self._function(metrics.function)}),
             }
         )
+
+    def _source(self, path: KeyPath, source: Upload | HubData | Mixture) -> Upload | HubData | Mixture:
+        if isinstance(source, Mixture):
+            return Mixture([self._entry((*path, position), entry) for position, entry in enumerate(source.root)])
+        if isinstance(source, Upload):
+            self._require_upload(source.upload, source.name)
+            return source
+        lookup = Lookup(kind="dataset", name=source.hub, revision=source.revision)
+        return source.model_copy(update={"revision": self._revision(path, lookup)})
+
+    def _entry(self, path: KeyPath, entry: MixtureEntry) -> MixtureEntry:
+        return entry.model_copy(update={"file": self._source(path, entry.file), "format": self._function(entry.format)})
 
     def _function(self, function: Function | None) -> Function | None:
         if function is None:

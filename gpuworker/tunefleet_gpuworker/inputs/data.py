@@ -1,26 +1,27 @@
 """Makes a run's train and eval sets from its sources, once per host, in a disk cache."""
 
-import hashlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from datasets import Dataset, load_dataset
-from datasets.exceptions import DatasetsError
-from pydantic_core import from_json
-from transformers import set_seed
+from datasets import Dataset
+from pydantic import BaseModel
 
-from tunefleet_common.data.rows import DataRow, Shape, fold
+from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import DataSpec, HubData, RunConfig, Upload
-from tunefleet_common.store import Store, layout
+from tunefleet_common.spec.config import DataSpec, Mixture, RunConfig, digest
+from tunefleet_common.store import Store
 from tunefleet_common.system.files import replacing
 from tunefleet_gpuworker.inputs.arrow_tables import TableWriter
+from tunefleet_gpuworker.inputs.eval_split import held_out_test, place_of
+from tunefleet_gpuworker.inputs.mixture_tables import FileShare, MixtureSummary, part_folder, write_mixture
+from tunefleet_gpuworker.inputs.source_rows import SourceRows
 from tunefleet_gpuworker.inputs.user_code import UserCode
 from tunefleet_gpuworker.process import progress_signal
+
+_NOTES = "notes.json"
 
 
 @dataclass(frozen=True)
@@ -30,109 +31,101 @@ class Data:
     folder: Path
     lock: Path
     """Held while tokenizing. `datasets` caches the result beside the rows, keyed by all of its inputs."""
+    warnings: Sequence[str] = ()
+    files: Sequence[FileShare] = ()
+    """The entries of a mixture."""
+    parts: Sequence["Data"] = ()
+    """For an SFT mixture of several forms, the rows of each of `files`. A part's `train` may be empty.
+
+    `train` and `eval` then hold the same rows in the same order, with nulls in the columns that a row's file lacks.
+    """
+    name: str | None = None
+    """A part's file."""
+
+    @property
+    def uniform_parts(self) -> Sequence["Data"]:
+        """The data in pieces whose rows have one form each."""
+        return self.parts or [self]
+
+    def mapped(self, change: Callable[["Data"], "Data"]) -> "Data":
+        """Applies `change` to each of `uniform_parts`. It must keep the rows' number and order."""
+        return replace(self, parts=list(map(change, self.parts))) if self.parts else change(self)
 
 
-def load_data(config: RunConfig, store: Store, cache_dir: Path, code: UserCode) -> Data:
-    shape = Shape.of(config)
-    folder = cache_dir / "data" / config.data_key
+class _Notes(BaseModel):
+    """What was found while the rows were read, for the runs that take them from the cache."""
+
+    warnings: list[str] = []
+    mixture: MixtureSummary = MixtureSummary()
+
+
+def load_data(config: RunConfig, store: Store, cache_dir: Path, code: UserCode, repairs_chats: bool = True) -> Data:
+    """`repairs_chats` is False for a run that an earlier release began, which must go on with the rows that it had."""
+    shape = replace(Shape.of(config), repairs_chats=repairs_chats)
+    folder = cache_dir / "data" / (config.data_key + ("" if repairs_chats else "-unrepaired"))
     with progress_signal.locked(lock := folder.with_suffix(".lock")):
         if not folder.exists():
             with replacing(folder) as partial:
                 partial.mkdir()
-                format = code.load_unedited(config.data.format) if config.data.format else None
-                _write(config.data, shape, store, partial, format)
-    train, held_out = (str(folder / f"{name}.arrow") for name in ("train", "eval"))
-    return Data(Dataset.from_file(train), Dataset.from_file(held_out) if config.data.eval else None, folder, lock)
+                _write(config.data, shape, _sources(config.data, shape, store, code), partial)
+    notes = _Notes.model_validate_json(path.read_bytes()) if (path := folder / _NOTES).exists() else _Notes()
+    files = notes.mixture.files
+    parts = [
+        replace(_opened(part_folder(folder, position), lock), name=file.name)
+        for position, file in enumerate(files if notes.mixture.has_parts else ())
+    ]
+    return replace(_opened(folder, lock), warnings=notes.warnings, files=files, parts=parts)
 
 
-def _write(data: DataSpec, shape: Shape, store: Store, folder: Path, format: Callable[..., Any] | None) -> None:
-    def rows(source: Upload | HubData) -> Iterator[DataRow]:
-        check = shape.checker()
-        set_seed(0)  # A format function that draws random numbers gives the same rows on every pass and host.
-        for number, row in enumerate(_read(source, store), 1):
-            progress_signal.beat()
-            where = f"{source.name}, row {number}"
-            yield check(where, _formatted(format, where, row) if format else row)
+def _opened(folder: Path, lock: Path) -> Data:
+    train, held_out = (Dataset.from_file(str(folder / f"{split}.arrow")) for split in ("train", "eval"))
+    return Data(train, held_out if len(held_out) else None, folder, lock)
 
-    train, held_out = TableWriter(folder / "train.arrow"), TableWriter(folder / "eval.arrow")
+
+def _sources(data: DataSpec, shape: Shape, store: Store, code: UserCode) -> dict[str, list[SourceRows]]:
+    """The entries of `data.train`, and of `data.eval` unless that is a share. Entries share a loaded `format`."""
+    formats = {digest(function): function for function in data.formats.values()}
+    load = functools.cache(lambda key: code.load_unedited(formats[key]))
+    sources = {}
+    for split, source in data.sources.items():
+        entries = data.entries_of(source)
+        if not isinstance(source, Mixture) and not isinstance(data.eval, float):  # Its limit takes the first rows.
+            entries = [entries[0].model_copy(update={"limit": data.limit if split == "train" else data.eval_limit})]
+        sources[split] = [
+            SourceRows(entry, shape, store, load(digest(entry.format)) if entry.format else None) for entry in entries
+        ]
+    return sources
+
+
+def _write(data: DataSpec, shape: Shape, sources: dict[str, list[SourceRows]], folder: Path) -> None:
+    notes = _Notes()
+    if any(isinstance(source, Mixture) for source in data.sources.values()):
+        notes.mixture = write_mixture(data, shape, sources, folder, notes.warnings)
+    else:
+        _write_single_sources(data, shape, {split: source for split, (source,) in sources.items()}, folder)
+    notes.warnings += [warning for source in itertools.chain(*sources.values()) for warning in source.warnings]
+    if notes != _Notes():
+        (folder / _NOTES).write_text(notes.model_dump_json(), encoding="utf-8")
+
+
+def _write_single_sources(data: DataSpec, shape: Shape, sources: dict[str, SourceRows], folder: Path) -> None:
+    """Reads no further than the limits ask for."""
+    limits = {"train": data.limit, "eval": data.eval_limit}
+    tables = {split: TableWriter(folder / f"{split}.arrow", exact=shape.repairs_chats) for split in limits}
     if isinstance(data.eval, float):
-        is_eval = _split(lambda: map(shape.prompt_of, rows(data.train)), data.eval, data.train.name)
-        for row in rows(data.train):
-            table, limit = (held_out, data.eval_limit) if is_eval(shape.prompt_of(row)) else (train, data.limit)
-            if table.count != limit:
-                table.add(row)
-            if (train.count, held_out.count) == (data.limit, data.eval_limit):
+        rows = sources["train"]
+        is_held_out = held_out_test((place_of(rows.prompt_of(row)) for row in rows), data.eval, rows.name)
+        for row in rows:
+            split = "eval" if is_held_out(place_of(rows.prompt_of(row))) else "train"
+            if tables[split].count != limits[split]:
+                tables[split].add(row.values)
+            if all(tables[each].count == limits[each] for each in limits):
                 break
     else:
-        for table, source, limit in ((train, data.train, data.limit), (held_out, data.eval, data.eval_limit)):
-            for row in itertools.islice(rows(source), limit) if source else []:
-                table.add(row)
-            if source and not table.count:
-                raise InputError(f"{source.name} has no rows. Give data that has some.")
-    train.close()
-    held_out.close()
-
-
-class _AnyCase(dict[str, Any]):
-    """A row whose column names match in any letter case."""
-
-    def __missing__(self, name: str) -> Any:
-        for key, value in self.items():
-            if fold(key) == fold(str(name)):
-                return value
-        raise KeyError(f"{name} (the columns are: {', '.join(self)})")
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if fold(name) in map(fold, self) else default
-
-
-def _formatted(format: Callable[..., Any], where: str, row: DataRow) -> DataRow:
-    try:
-        result = format(_AnyCase(row))
-    except Exception as error:
-        error.add_note(f"data.format was given {where}.")
-        raise
-    if not isinstance(result, Mapping):
-        raise InputError(f"data.format returned {result!r:.60} for {where}. Make it return a dict of columns.")
-    return {name: value for name, value in row.items() if fold(name) not in map(fold, result)} | dict(result)
-
-
-def _place(prompt: str) -> float:
-    """A number in [0, 1) that depends on nothing but the prompt."""
-    return int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:6]) / 2**48
-
-
-def _split(prompts: Callable[[], Iterator[str]], share: float, name: str) -> Callable[[str], bool]:
-    """Returns a test for whether a prompt is held out.
-
-    In small data the threshold moves so each split gets a prompt.
-    """
-    lowest, highest = 1.0, 0.0
-    for place in map(_place, prompts()):
-        lowest, highest = min(lowest, place), max(highest, place)
-        if lowest < share <= highest:
-            break
-    if lowest >= highest:
-        raise InputError(
-            f"{name} has fewer than two different prompts, so it cannot be split. Add rows, or remove data.eval."
-        )
-    return lambda prompt: (place := _place(prompt)) == lowest or place < min(share, highest)
-
-
-def _parsed(line: bytes, where: str) -> DataRow:
-    with suppress(ValueError):
-        if isinstance(row := from_json(line), dict):
-            return row
-    raise InputError(f"{where}: this is not a JSON object. Upload JSON Lines, with an object on each line.")
-
-
-def _read(source: Upload | HubData, store: Store) -> Iterator[DataRow]:
-    if isinstance(source, Upload):
-        with store.reading(layout.upload(source.upload)) as file:
-            yield from (_parsed(line, f"{source.name}, row {number}") for number, line in enumerate(file, 1))
-        return
-    try:
-        dataset = load_dataset(source.hub, source.config, split=source.split, revision=source.revision)
-    except (DatasetsError, ValueError, FileNotFoundError) as error:
-        raise InputError(f"The data set {source.name} cannot be loaded: {error}") from error
-    yield from dataset
+        for split, rows in sources.items():
+            for row in rows:
+                tables[split].add(row.values)
+            if not tables[split].count:
+                raise InputError(f"{rows.name} has no rows. Give data that has some.")
+    for table in tables.values():
+        table.close()
