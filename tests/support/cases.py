@@ -1,6 +1,6 @@
 """The configurations on which a run must equal plain TRL."""
 
-from support import functions, tiny
+from support import classes, functions, tiny
 
 LORA = {"r": 4, "lora_alpha": 8, "lora_dropout": 0.2, "target_modules": "all-linear"}
 ARGS = {"learning_rate": 5e-3, "per_device_train_batch_size": 4, "num_train_epochs": 2, "logging_steps": 1}
@@ -186,6 +186,74 @@ def grpo(folders):
     }
 
 
+def kto_case(lora=LORA, **args):
+    return case(lora, {"train": tiny.labelled(14), "eval": tiny.labelled(5, seed=1)}, **args)
+
+
+def kto(folders):
+    pairs = {"data": {"train": tiny.pairs(7), "eval": tiny.pairs(2, seed=1)}}
+    return {
+        "lora": kto_case(logging_steps=3, disable_dropout=False),
+        "another seed": kto_case(logging_steps=3, disable_dropout=False, seed=5),
+        "another batch": kto_case(logging_steps=3, disable_dropout=False, per_device_train_batch_size=3),
+        "full, from pairs": kto_case(lora=None, undesirable_weight=2.0) | pairs,
+        "precomputed in full": kto_case(lora=None, precompute_ref_log_probs=True, disable_dropout=False),
+        "a named reference, unpaired": kto_case(loss_type="apo_zero_unpaired", train_sampling_strategy="random")
+        | {"reference": folders["other"]},
+    }
+
+
+def rloo(folders):
+    rewards = [functions.noisy_length, {"model": folders["scorer"]}]
+    return {
+        "lora": grpo_case(logging_steps=2, rewards=rewards, reward_clip_range=[0.0, 9.0]),
+        "full, within a generation batch": grpo_case(
+            lora=None, num_iterations=2, steps_per_generation=3, per_device_train_batch_size=2, log_completions=True
+        ),
+    }
+
+
+def reward_case(lora=LORA, **args):
+    return case(lora, {"train": tiny.pairs(14), "eval": tiny.pairs(4, seed=1)}, **args)
+
+
+def reward(folders):
+    chats = [tiny.as_chat(pair) | {"margin": number / 10} for number, pair in enumerate(tiny.pairs(10))]
+    return {
+        "lora": reward_case(logging_steps=3, disable_dropout=False),
+        "another seed": reward_case(logging_steps=3, disable_dropout=False, seed=5),
+        "full": reward_case(lora=None, seed=5, center_rewards_coefficient=0.1, gradient_accumulation_steps=2),
+        "qlora": with_model(reward_case(), name=folders["model"], quantization="nf4"),
+        "chats with margins": reward_case() | {"data": {"train": chats, "eval": chats[:2]}},
+        "a trained head": reward_case() | {"model": folders["scorer"]},
+    }
+
+
+def distillation_case(folders, lora=LORA, **args):
+    data = {"train": tiny.rows(10), "eval": tiny.rows(2, seed=1)}
+    return case(lora, data, max_completion_length=4, **args) | {"teacher": folders["other"]}
+
+
+def distillation(folders):
+    return {
+        "lora": distillation_case(folders, logging_steps=2, num_train_epochs=3, log_completions=True),
+        "full": distillation_case(
+            folders, None, beta=0.5, gradient_accumulation_steps=2, per_device_train_batch_size=2
+        ),
+    }
+
+
+def own_classes(folders):
+    curriculum = {"trainer_class": classes.CurriculumTrainer, "config_class": classes.CurriculumConfig}
+    chats = {"train": list(map(conversation, TRAIN[:10])), "eval": list(map(conversation, EVAL[:2]))}
+    gkd = {"trainer_class": classes.GKDTrainer, "config_class": classes.GKDConfig, "teacher": folders["other"]}
+    return {
+        "state of its own": case(momentum=0.7, gradient_accumulation_steps=2, logging_steps=2) | curriculum,
+        "in full, with TRL's evaluations": case(lora=None, eval_strategy="steps", eval_steps=5) | curriculum,
+        "GKD": case(data=chats, lmbda=0.7, max_new_tokens=3, seq_kd=True) | gkd,
+    }
+
+
 LAYOUTS = {"DDP on 2": (2, {}), "DDP on 3": (3, {}), "FSDP2 on 2": (2, {"fsdp": True})}
 """The ways to put a run on several devices: their number, and the arguments."""
 
@@ -231,5 +299,15 @@ def as_sweep(name, specs, chunks):
     return {"name": name, "trainer": specs[0]["trainer"], "chunks": chunks, "trackers": [], "configs": entries}
 
 
-FAMILIES = {"sft": ("sft", lambda _: SFT), "models": ("sft", sft_variants), "dpo": ("dpo", dpo), "grpo": ("grpo", grpo)}
+FAMILIES = {
+    "sft": ("sft", lambda _: SFT),
+    "models": ("sft", sft_variants),
+    "dpo": ("dpo", dpo),
+    "grpo": ("grpo", grpo),
+    "kto": ("kto", kto),
+    "rloo": ("rloo", rloo),
+    "reward": ("reward", reward),
+    "distillation": ("distillation", distillation),
+    "classes": ("sft", own_classes),
+}
 """Each is trained as one sweep: its trainer, and its cases given the models' folders."""

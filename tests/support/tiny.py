@@ -4,9 +4,19 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig, LlamaForCausalLM, LlamaForSequenceClassification
 
-from tunefleet_gpuworker.selftest.tiny import TEMPLATE, WORDS, make_model, make_tokenizer, pairs, rows
+from tunefleet_gpuworker.selftest.tiny import TEMPLATE, WORDS, labelled, make_model, make_tokenizer, pairs, rows
 
-__all__ = ["TEMPLATE", "WORDS", "as_chat", "make_companions", "make_model", "make_tokenizer", "pairs", "rows"]
+__all__ = [
+    "TEMPLATE",
+    "WORDS",
+    "as_chat",
+    "labelled",
+    "make_companions",
+    "make_model",
+    "make_tokenizer",
+    "pairs",
+    "rows",
+]
 
 
 def as_chat(row):

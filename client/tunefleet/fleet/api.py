@@ -144,7 +144,7 @@ class Api:
         body = {"set": changes, "start": start}
         return RunView.model_validate_json(self._post(f"{_path(name)}/runs/{run}/clone", body))
 
-    def evaluate(self, name: str, runs: list[int], data: Tree) -> SweepView:
+    def evaluate(self, name: str, runs: list[int], data: Tree | list[Tree]) -> SweepView:
         return SweepView.model_validate_json(self._post(f"{_path(name)}/evaluate", {"runs": runs, "data": data}))
 
     def sweep(self, name: str, history: bool = False) -> SweepView:

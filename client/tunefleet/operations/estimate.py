@@ -31,7 +31,8 @@ from tunefleet_common.spec.policies import Halving, Prune
 _COST_NEUTRAL_KEYS = {
     "adam_beta1", "adam_beta2", "adam_epsilon", "data_seed", "epsilon", "epsilon_high", "label_smoothing",
     "learning_rate", "lora_alpha", "lr_scheduler_kwargs", "lr_scheduler_type", "reward_weights", "run_name", "seed",
-    "temperature", "use_rslora", "warmup_steps", "weight_decay",
+    "temperature", "use_rslora", "warmup_steps", "weight_decay", "desirable_weight", "undesirable_weight",
+    "center_rewards_coefficient", "normalize_advantages", "reward_clip_range",
 }  # fmt: skip
 """The keys of `args` and `lora` that affect neither time nor memory."""
 

@@ -37,7 +37,7 @@ def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data
     devices = max(sweep.run(number).devices for number in numbers)
     require_room(f"Evaluating {sweep.name}", devices, connection.controller(devices).status().workers)
     staged = stage_changes(connection, sweep.reference, numbers[0], {"data.eval": data})["data"]["eval"]
-    if not isinstance(staged, dict):
+    if not isinstance(staged, dict | list):
         raise InputError(f"{data!r} is not data to evaluate on. Give a file, rows or {{hub: NAME}}.")
     notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {sweep.name}...")
     if not runs and sweep.leader not in (None, *numbers):

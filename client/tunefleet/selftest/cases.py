@@ -1,4 +1,4 @@
-"""The specs that the selftest trains: each trainer, with each method, in each precision."""
+"""The specs that the selftest trains: each trainer, with each method and precision."""
 
 import itertools
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ STEPS = 10
 GROUP_SIZE = 2
 SLOTS = 2
 
+_TRIED_IN_EVERY_WAY = ("sft", "dpo", "grpo")
+_WAYS_OF_THE_OTHERS = (("lora", "fp32"), ("qlora", "bf16"), ("full", "fp16"))
 _LORA = {"r": 4, "lora_alpha": 8, "lora_dropout": 0.2, "target_modules": "all-linear"}
 _ARGS = {"learning_rate": 5e-3, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
 _TRAINER_ARGS: dict[str, dict[str, Any]] = {
@@ -21,6 +23,10 @@ _TRAINER_ARGS: dict[str, dict[str, Any]] = {
     "dpo": {"disable_dropout": False},
     # A generation batch lasts three steps, so that chunks end in the middle of a generation batch.
     "grpo": {"num_generations": 2, "max_completion_length": 4, "beta": 0.1, "steps_per_generation": 3},
+    "kto": {"disable_dropout": False},
+    "rloo": {"max_completion_length": 4, "steps_per_generation": 3},
+    "reward": {"disable_dropout": False},
+    "distillation": {"max_completion_length": 4, "gradient_accumulation_steps": 2},
 }
 
 Spec = dict[str, Any]
@@ -63,6 +69,8 @@ class Case:
         }
         if TRAINERS[self.trainer].takes_rewards:
             spec["rewards"] = [function("distinct_letters")]
+        if TRAINERS[self.trainer].takes_teacher:
+            spec["teacher"] = str(folder.tiny_teacher)
         return spec
 
 
@@ -87,7 +95,10 @@ GROUP_CASES = (GroupCase("sft", "lora", "fp32", "ddp"), GroupCase("sft", "full",
 
 
 def all_cases() -> list[Case]:
-    return [Case(*parts) for parts in itertools.product(TRAINERS, METHODS, PRECISIONS)]
+    """The other trainers share most of their code with these three, so they try each method and precision once."""
+    cases = [Case(*parts) for parts in itertools.product(_TRIED_IN_EVERY_WAY, METHODS, PRECISIONS)]
+    others = [trainer for trainer in TRAINERS if trainer not in _TRIED_IN_EVERY_WAY]
+    return cases + [Case(trainer, *way) for trainer in others for way in _WAYS_OF_THE_OTHERS]
 
 
 def timing_spec(folder: PlainFolder, steps: int) -> Spec:

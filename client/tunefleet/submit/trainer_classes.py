@@ -3,6 +3,7 @@
 import os
 import subprocess
 import tempfile
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.trainer_classes import CLASS_FIELDS
 from tunefleet_common.system.processes import worker_program
 
+_STABLE_CONFIGS = ("trl.trainer.", "transformers.")
+"""An `args` object from any other module brings its class along."""
+
 
 def with_base_trainer(spec: space.Tree, folder: Path, catalog: Catalog) -> tuple[space.Tree, Catalog]:
     """Fills in the `trainer` of a spec that gives only a class, and adds the class's fields to the catalog.
@@ -23,6 +27,8 @@ def with_base_trainer(spec: space.Tree, folder: Path, catalog: Catalog) -> tuple
     """
     if spec.get("trainer") is not None or not (classes := _packed(spec, "trainer_class", folder)):
         return spec, catalog
+    if is_dataclass(args := spec.get("args")) and not type(args).__module__.startswith(_STABLE_CONFIGS):
+        spec = {"config_class": type(args)} | spec
     report = _ask(ClassQuestion(trainers=classes, configs=_packed(spec, "config_class", folder)))
     if report.problem:
         raise SpecError([Fault(("trainer",), report.problem)])
@@ -33,6 +39,7 @@ def _packed(spec: space.Tree, key: str, folder: Path) -> list[PackedClass]:
     """Each class that the spec has under `key`, in choices and in `configs` too."""
     found: list[Any] = []
     space.rewrite(spec, key, found.append)
+    found = [each for each in found if not space.is_kwargs_only(each)]
     try:
         packed = [functions.pack(each["call"] if space.is_function(each) else each, folder) for each in found]
     except InputError as error:

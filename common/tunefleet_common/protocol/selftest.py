@@ -42,6 +42,10 @@ class PlainFolder:
         return PlainFolder(self.root / "groups")
 
     @property
+    def tiny_teacher(self) -> Path:
+        return self.tiny_model.with_name("teacher")
+
+    @property
     def tiny_model(self) -> Path:
         return self.root / "tiny"
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from tunefleet_common.protocol.messages import Purpose
 from tunefleet_common.protocol.views import RunView, SweepView, reference_to
 from tunefleet_common.spec.catalog import Catalog
-from tunefleet_common.spec.config import HubData, RunConfig, Start, Upload
+from tunefleet_common.spec.config import HubData, Mixture, RunConfig, Start, Upload
 from tunefleet_controller.api.error_responses import RESPONSES, answer_errors
 from tunefleet_controller.api.middleware import PREFIX, TokenAndSizeCheck
 from tunefleet_controller.api.result_routes import result_routes
@@ -56,7 +56,7 @@ class CloneRequest(BaseModel):
 
 class EvaluationRequest(BaseModel):
     runs: Annotated[list[int], Field(min_length=1)]
-    data: Upload | HubData
+    data: Upload | HubData | Mixture
 
 
 def create_app(controller: Controller, views: Views, run_creator: RunCreator, token: str) -> FastAPI:

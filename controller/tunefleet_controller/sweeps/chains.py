@@ -3,12 +3,13 @@
 import itertools
 import json
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 from tunefleet_common.errors import Fault, SpecError, suggest
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.views import RunView
-from tunefleet_common.spec.config import ModelSpec, RunConfig
+from tunefleet_common.spec.config import NAMED_MODELS, ModelSpec, RewardModel, RunConfig
+from tunefleet_common.spec.trainers import TRAINERS
 from tunefleet_common.store import layout
 from tunefleet_common.store.definitions import Inherited, Parent, SweepDefinition
 from tunefleet_controller.loop import Controller
@@ -45,6 +46,28 @@ def find_parent(fleet: Fleet, definitions: Definitions, name: str, child: str) -
         problem = f"'{name}' starts from this sweep, so they would form a cycle. Give this one another name."
         raise SpecError([Fault(("model", "sweep"), problem)])
     return Parent(id=parent.id)
+
+
+def require_right_kinds(configs: list[RunConfig], parents: Mapping[str, Parent], definitions: Definitions) -> None:
+    """Refuses a parent sweep whose models cannot play their part: reward models only score, and others only write."""
+    trainers = {
+        name: definitions.sweeps[each.id].trainer for name, each in parents.items() if each.id in definitions.sweeps
+    }
+    if faults := dict.fromkeys(fault for config in configs for fault in _kind_faults(config, trainers)):
+        raise SpecError(list(faults))
+
+
+def _kind_faults(config: RunConfig, trainers: Mapping[str, str]) -> Iterator[Fault]:
+    for index, reward in enumerate(config.rewards):
+        name = reward.model.sweep if isinstance(reward, RewardModel) else None
+        if name in trainers and not TRAINERS[trainers[name]].is_scorer:
+            problem = f"'{name}' trains with {trainers[name]}, so its models give no scores. Name a reward sweep."
+            yield Fault(("rewards", index, "model", "sweep"), problem)
+    for key in NAMED_MODELS:
+        name = model.sweep if (model := getattr(config, key)) else None
+        if name in trainers and TRAINERS[trainers[name]].is_scorer and not config.trainer_info.is_scorer:
+            problem = f"'{name}' trains reward models, which generate no text. Name it under rewards."
+            yield Fault((key, "sweep"), problem)
 
 
 def _model_in(location: str, files: Iterable[str], dtype: str, parent: RunConfig) -> ModelSpec:

@@ -10,7 +10,6 @@ import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
 from transformers import (
     AutoConfig,
-    AutoModelForSequenceClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
     PreTrainedModel,
@@ -24,9 +23,9 @@ from trl.trainer.utils import create_model_from_path
 from tunefleet_common.errors import InputError
 from tunefleet_common.spec.config import ModelSpec
 from tunefleet_gpuworker.inputs.user_code import UserCode
-from tunefleet_gpuworker.models import tokenizer_options
+from tunefleet_gpuworker.models import new_heads, tokenizer_options
 
-_SEED = 42
+SHARED_SEED = 42
 """Seeds a factory's random weights and added tokens' embeddings. Runs share these weights, so no run's seed is used."""
 HARMLESS_INITS = (True, False, "gaussian", "orthogonal")
 """The ways to initialize an adapter that leave the base's weights alone."""
@@ -42,6 +41,8 @@ class Recipe:
     """Whether the spec's adapter is merged into the base. If not, the caller applies the adapter."""
     scorer: bool = False
     """Whether this is a reward model, which is loaded with a sequence classification head."""
+    keeps_quantized_base: bool = False
+    """Whether an adapter on a quantized base stays a layer of its own, since merging would round it away."""
     trust_remote_code: bool = False
     swaps_layers: bool = True
     """Whether Transformers may swap layers for kernels from the Hub, as the run's process state has it."""
@@ -72,11 +73,11 @@ class Recipe:
     def _trust(self) -> dict[str, Any]:
         return {"trust_remote_code": self.spec.kwargs.get("trust_remote_code", self.trust_remote_code)}
 
-    def make(self, code: UserCode, seed: int = _SEED) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    def make(self, code: UserCode, seed: int = SHARED_SEED) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """`seed` is for weights that the checkpoint lacks."""
         spec = self.spec
         if spec.factory:
-            set_seed(_SEED)
+            set_seed(SHARED_SEED)
             made = code.load_unedited(spec.factory)(**spec.model_dump()["kwargs"])
             if not isinstance(made, tuple | list) or len(made) != 2 or not isinstance(made[0], torch.nn.Module):
                 raise InputError(f"{spec.factory.call} returned {made!r:.60}. Make it return (model, tokenizer).")
@@ -87,13 +88,20 @@ class Recipe:
             model, tokenizer = self._from_pretrained(), self.tokenizer()
             _grow_embeddings(model, self._embeddings(tokenizer))
         if self.merges:
-            model = with_adapter(model, spec, trainable=False).merge_and_unload()
-            for parameter in model.parameters():  # PEFT froze them all.
-                parameter.requires_grad_(parameter.is_floating_point())
+            model = self._with_frozen_adapter(model)
         if (tokens := tokenizer_options.missing_tokens(spec, tokenizer)) and self._may_add_tokens(model):
             tokenizer_options.add_tokens(tokenizer, tokens)
             _grow_embeddings(model, len(tokenizer))
         return model, tokenizer
+
+    def _with_frozen_adapter(self, model: PreTrainedModel) -> PreTrainedModel:
+        adapted = with_adapter(model, self.spec, trainable=False)
+        if self.keeps_quantized_base and getattr(model, "is_quantized", False):
+            return adapted.get_base_model()
+        model = adapted.merge_and_unload()
+        for parameter in model.parameters():  # PEFT froze them all.
+            parameter.requires_grad_(parameter.is_floating_point())
+        return model
 
     def _may_add_tokens(self, model: PreTrainedModel) -> bool:
         """False if an adapter with its own embeddings is still to be applied, since it would no longer fit."""
@@ -127,7 +135,7 @@ class Recipe:
         if self.spec.is_quantized:
             options["quantization_config"] = self._quantization(options.get("quantization_config"))
         if self.scorer:
-            return AutoModelForSequenceClassification.from_pretrained(self.spec.name, **{"num_labels": 1} | options)
+            return new_heads.load_scorer(self.spec.name, options)
         return create_model_from_path(self.spec.name, **options)
 
     def _quantization(self, given: dict[str, Any] | None) -> Any:
@@ -153,7 +161,7 @@ def _grow_embeddings(model: PreTrainedModel, rows: int) -> None:
     if head is not None and head.weight is not embeddings.weight:
         # A merged adapter may have untied the embeddings and the head, and resizing would tie them again.
         model.config.tie_word_embeddings = False
-    set_seed(_SEED)
+    set_seed(SHARED_SEED)
     model.resize_token_embeddings(rows)
 
 
@@ -173,8 +181,12 @@ def _has_tokenizer(spec: ModelSpec) -> bool:
 
 
 def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool) -> PeftModel:
+    config = PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
+    new_heads.fit_adapter(config, model, spec, trainable)
     try:
-        return PeftModel.from_pretrained(model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable)
+        return PeftModel.from_pretrained(
+            model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable, config=config
+        )
     except (RuntimeError, ValueError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

@@ -171,4 +171,4 @@ def _name(recipe: Recipe) -> str:
     device = "cuda" if torch.cuda.is_available() and not recipe.is_sharded else "cpu"
     dtype = None if recipe.spec.factory else recipe.dtype
     options = (recipe.merges, recipe.scorer, recipe.trust_remote_code, recipe.swaps_layers, recipe.adds_dropped_tokens)
-    return digest(recipe.spec, dtype, *options, device)
+    return digest(recipe.spec, dtype, *options, recipe.keeps_quantized_base, device)

@@ -52,7 +52,8 @@ class BuildCache:
         """The least recently used comes first."""
 
     def entry_for(self, sweep: str, config: RunConfig, pins: Pins) -> CachedBuild:
-        args = {key: value for key, value in config.args.items() if key != "seed" or config.args.get("shuffle_dataset")}
+        is_shuffled = config.args.get("shuffle_dataset") or config.trainer_info.pairs_rows_within_batches
+        args = {key: value for key, value in config.args.items() if key != "seed" or is_shuffled}
         start = config.model_copy(update={"args": args, "lora": None}).start_key
         key = digest(sweep, pins.dtype, pins.swaps_layers, pins.adds_dropped_tokens, start)
         entry = self._entries[key] = self._entries.pop(key, CachedBuild(config.model.key))

@@ -22,7 +22,7 @@ def isolated(trainer: FleetTrainer) -> Iterator[None]:
     # Outside `train()`, `bf16_full_eval` would cast the very weights that are exported next.
     trainer.callback_handler.callbacks, trainer.is_in_train = [], True
     try:
-        with averaged_weights(trainer):
+        with averaged_weights(trainer), trainer.keeping_class_state():
             yield
     finally:
         trainer.reshard()

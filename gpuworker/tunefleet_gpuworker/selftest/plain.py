@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import trl
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType
 from bitsandbytes.optim import GlobalOptimManager
@@ -23,22 +24,14 @@ from transformers import (
     PreTrainedTokenizerBase,
     set_seed,
 )
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-TRAINERS = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer), "grpo": (GRPOConfig, GRPOTrainer)}
+_NAMES = ("SFT", "DPO", "GRPO", "KTO", "RLOO", "Reward", "Distillation")
+TRAINERS = {name.lower(): (getattr(trl, f"{name}Config"), getattr(trl, f"{name}Trainer")) for name in _NAMES}
 
 Log = dict[str, Any]
 
 
-def load_model(
-    spec: Any, training: bool, device: str, sharded: bool = False, mixed_precision: str = "no"
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model and tokenizer, or only the model's name if TRL can load it itself."""
-    if isinstance(spec, str):
-        return spec, None
-    if "factory" in spec:
-        set_seed(42)
-        return spec["factory"](**spec.get("kwargs", {}))
+def _loading_options(spec: dict[str, Any], device: str, sharded: bool, mixed_precision: str) -> dict[str, Any]:
     loads_onto_gpu = device == "cuda" and (not sharded or "quantization" in spec)
     options = {
         "dtype": getattr(torch, spec.get("dtype", "float32")),
@@ -55,6 +48,19 @@ def load_model(
             bnb_4bit_compute_dtype=options["dtype"],
             bnb_4bit_quant_storage=storage if sharded else None,
         )
+    return options
+
+
+def load_model(
+    spec: Any, training: bool, device: str, sharded: bool = False, mixed_precision: str = "no"
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The model and tokenizer, or only the model's name if TRL can load it itself."""
+    if isinstance(spec, str):
+        return spec, None
+    if "factory" in spec:
+        set_seed(42)
+        return spec["factory"](**spec.get("kwargs", {}))
+    options = _loading_options(spec, device, sharded, mixed_precision)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(spec["name"], **options), None
     if "tokenizer_kwargs" in spec:
         tokenizer = AutoTokenizer.from_pretrained(spec["name"], **spec["tokenizer_kwargs"])
@@ -91,16 +97,21 @@ def _dataset(rows: list[dict[str, Any]], folder: str) -> Dataset:
 
 def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
     config_class, trainer_class = TRAINERS[spec["trainer"]]
+    config_class, trainer_class = spec.get("config_class", config_class), spec.get("trainer_class", trainer_class)
     defaults = {"use_cpu": True, "bf16": False} if device == "cpu" else {}
     args = config_class(output_dir=folder, disable_tqdm=True, **defaults | spec.get("args", {}))
-    model, tokenizer = load_model(
-        spec["model"],
-        training=spec.get("lora") is None,
-        device=device,
-        sharded=bool(args.fsdp),
-        mixed_precision=args.mixed_precision,
-    )
+    place = {"device": device, "sharded": bool(args.fsdp), "mixed_precision": args.mixed_precision}
+    is_scorer = spec["trainer"] == "reward"
+    if is_scorer and not isinstance(spec["model"], str):  # TRL draws the new head as it loads the model.
+        model, tokenizer, args.model_init_kwargs = spec["model"]["name"], None, _loading_options(spec["model"], **place)
+    else:
+        model, tokenizer = load_model(spec["model"], training=spec.get("lora") is None, **place)
+    task = "SEQ_CLS" if is_scorer else "CAUSAL_LM"
     more = {}
+    if "teacher" in spec:
+        more["teacher_model"] = AutoModelForCausalLM.from_pretrained(spec["teacher"])
+    if "teacher" in spec and "trainer_class" in spec:  # GKD loads no tokenizer itself.
+        tokenizer = AutoTokenizer.from_pretrained(spec["model"])
     if "reference" in spec:
         more["ref_model"] = AutoModelForCausalLM.from_pretrained(spec["reference"], dtype=torch.float32)
     if "rewards" in spec:
@@ -114,7 +125,7 @@ def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
         processing_class=tokenizer,
         train_dataset=_dataset(spec["data"]["train"], folder),
         eval_dataset=_dataset(spec["data"]["eval"], folder) if "eval" in spec["data"] else None,
-        peft_config=LoraConfig(task_type="CAUSAL_LM", **spec["lora"]) if spec.get("lora") is not None else None,
+        peft_config=LoraConfig(task_type=task, **spec["lora"]) if spec.get("lora") is not None else None,
         **more,
     )
 

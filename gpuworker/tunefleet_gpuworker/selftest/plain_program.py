@@ -19,7 +19,11 @@ from tunefleet_common.protocol.selftest import TIMING_TURNS, PlainFolder, PlainO
 from tunefleet_gpuworker.selftest import plain, tiny
 from tunefleet_gpuworker.selftest.functions import Stopwatch
 
-_ROWS = {"sft": tiny.rows, "dpo": tiny.pairs, "grpo": tiny.rows}
+_ROWS: dict[str, Callable[[int, int], list[dict[str, Any]]]] = {
+    **dict.fromkeys(("sft", "grpo", "rloo", "distillation"), tiny.rows),
+    **dict.fromkeys(("dpo", "reward"), tiny.pairs),
+    "kto": tiny.labelled,
+}
 _ROW_COUNTS = {"train": 14, "eval": 2}
 _SWITCHES = 2
 """How many checkpoint-and-resume switches each turn of the timing measures."""
@@ -40,6 +44,7 @@ def _describe(device: str) -> str:
 def _prepare(folder: PlainFolder, device: str) -> None:
     description = _describe(device)
     tiny.make_model(folder.tiny_model)
+    tiny.make_model(folder.tiny_teacher, seed=1)
     for trainer, make_rows in _ROWS.items():
         for seed, (split, count) in enumerate(_ROW_COUNTS.items()):
             lines = [json.dumps(row) + "\n" for row in make_rows(count, seed)]

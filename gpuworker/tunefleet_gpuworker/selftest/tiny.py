@@ -38,6 +38,14 @@ def pairs(count: int, seed: int = 0) -> list[dict[str, str]]:
     ]
 
 
+def labelled(count: int, seed: int = 0) -> list[dict[str, Any]]:
+    """The same prompts, of which every third has the rejected answer and says so."""
+    return [
+        {"prompt": pair["prompt"], "completion": pair["chosen" if number % 3 else "rejected"], "label": number % 3 > 0}
+        for number, pair in enumerate(pairs(count, seed))
+    ]
+
+
 def make_tokenizer() -> PreTrainedTokenizerBase:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -1,6 +1,6 @@
 """Turns nested Python values into JSON plus named tensors, and back, exactly and without pickle."""
 
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +12,9 @@ from tunefleet_gpuworker.state import shards
 _PLAIN = {type(None), bool, int, float, str}
 _TEXT = {str}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "Size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict}
+_DEFAULTS: dict[str, Any] = {"int": int, "float": float, "dict": dict, "set": set}
+"""What a `defaultdict` may make, beside a list."""
 
 
 class Unencodable(TypeError):
@@ -38,6 +41,10 @@ def encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         return {"map": {key: item if type(item) in _PLAIN else encode(item, tensors) for key, item in value.items()}}
     if kind is dict or (kind is defaultdict and value.default_factory is list):
         return {kind.__name__: [[encode(key, tensors), encode(item, tensors)] for key, item in value.items()]}
+    if kind in _MAPPINGS.values():
+        return {"mapping": [kind.__name__, encode(dict(value), tensors)]}
+    if kind is defaultdict and value.default_factory in _DEFAULTS.values():
+        return {"defaults": [value.default_factory.__name__, encode(dict(value), tensors)]}
     if kind in _SEQUENCES.values():
         return {kind.__name__: encode(list(value), tensors)}
     if kind is deque:
@@ -79,6 +86,10 @@ def decode(tree: Any, tensors: dict[str, torch.Tensor], lazy_at: tuple[str, ...]
             return dict(decode(body, tensors))
         case "defaultdict":
             return defaultdict(list, decode(body, tensors))
+        case "mapping":
+            return _MAPPINGS[body[0]](decode(body[1], tensors))
+        case "defaults":
+            return defaultdict(_DEFAULTS[body[0]], decode(body[1], tensors))
         case "deque":
             return deque(*decode(body, tensors))
         case "map" if lazy_at == ():

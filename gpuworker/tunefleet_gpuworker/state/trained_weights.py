@@ -169,6 +169,11 @@ class TrainedWeights:
 
     def tensors(self) -> list[torch.Tensor]:
         """All that the run holds in memory between steps."""
-        others = [getattr(self._trainer, "ref_model", None), *getattr(self._trainer, "reward_funcs", [])]
-        models = [self._trainer.model, *(each for each in others if isinstance(each, torch.nn.Module))]
+        attributes = vars(self._trainer)
+        held = [
+            *attributes.values(),
+            *attributes.get("reward_funcs", []),
+            *attributes.get("teacher_models", {}).values(),
+        ]
+        models = {id(each): each for each in held if isinstance(each, torch.nn.Module)}.values()
         return [*(shards.local(each) for model in models for each in model.parameters()), *self.optimizer.moments()]

@@ -86,6 +86,26 @@ class CallbackState:
 
 
 @dataclass
+class CarriedAttribute:
+    """A plain value that belongs to a user's trainer class."""
+
+    path: list[str]
+    """The names of the attributes that lead from the trainer to the value."""
+    value: object
+    is_changed: bool
+    """Whether training has changed the value. A clone keeps its own value otherwise."""
+    is_same_object: bool
+    """Whether the attribute still holds the object that it held as training began, to which others may refer."""
+
+
+@dataclass
+class ClassState:
+    attributes: list[CarriedAttribute] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+    """What training has changed and a snapshot cannot hold."""
+
+
+@dataclass
 class LoopState:
     """The part of a run's state that belongs to TRL's trainer."""
 
@@ -102,6 +122,9 @@ class LoopState:
     has_eval_workers: bool
     gradient_buckets: list[list[int]] | None = None
     """Under DDP, the layout of the buckets in which gradients are summed."""
+    is_training: bool | None = None
+    """The model's mode, which counts for code that runs it before a step sets the mode. None in older snapshots."""
+    class_state: ClassState = field(default_factory=ClassState)
 
 
 @dataclass(frozen=True)
@@ -148,6 +171,9 @@ class TrainingState:
             "last_times": self.last_times,
             "overflowed_steps": self.overflowed_steps,
             "gradient_buckets": loop.gradient_buckets,
+            "is_training": loop.is_training,
+            "class_attributes": list(map(_fields_of, loop.class_state.attributes)),
+            "lost_attributes": loop.class_state.lost,
             "sharded_weights": self.sharded_weights,
             "is_replica": self.is_replica,
         }
@@ -165,6 +191,11 @@ class TrainingState:
             seconds_trained=values["seconds_trained"],
             has_eval_workers=values["has_eval_workers"],
             gradient_buckets=values.get("gradient_buckets"),
+            is_training=values.get("is_training"),
+            class_state=ClassState(
+                [CarriedAttribute(**each) for each in values.get("class_attributes", [])],
+                values.get("lost_attributes", []),
+            ),
         )
         return cls(
             weights=weights,
@@ -179,6 +210,8 @@ class TrainingState:
         )
 
 
-def _fields_of(record: OptimizerState | TrainerProgress | DataPosition | CallbackState) -> dict[str, Any]:
+def _fields_of(
+    record: OptimizerState | TrainerProgress | DataPosition | CallbackState | CarriedAttribute,
+) -> dict[str, Any]:
     """Unlike `asdict`, this copies nothing."""
     return {each.name: getattr(record, each.name) for each in fields(record)}

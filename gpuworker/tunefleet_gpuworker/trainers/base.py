@@ -19,6 +19,8 @@ from tunefleet_common.spec.catalog import FieldInfo
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.process import progress_signal
+from tunefleet_gpuworker.process.random_state import RandomState
+from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.state.training_state import Tally
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.divergence import LossWatch
@@ -39,6 +41,9 @@ class FleetInputs:
     """By "train" or "eval". The trainer uses the rows that an earlier build has left here, or adds its own."""
     rewritten_weights: list[torch.nn.Parameter]
     """The weights to which `trainer_kwargs` has written."""
+    pins: Pins
+    rng_after_new_head: RandomState | None
+    """The generators once a reward model's new head has been drawn. None if the run has no new head."""
 
 
 def _is_conversational(columns: tuple[str, ...], row: DataRow) -> bool:
@@ -94,21 +99,28 @@ class FleetTrainer(Resumable, compat.TokenizingHook):
         """After this many steps, the pattern of slow and fast steps repeats."""
         return 1
 
+    def rows_to_expect(self, rows: Dataset) -> int:
+        """How many tokenized rows these rows give, if none is too long."""
+        return len(rows)
+
     def preview(self) -> Iterator[str]:
         """The lines in which `tunefleet check` shows the first row as the model sees it."""
         raise NotImplementedError
 
     # What all adapters share
 
-    def __init__(self, inputs: FleetInputs, **arguments: Any) -> None:
+    def __init__(self, inputs: FleetInputs, /, **arguments: Any) -> None:
         self.inputs, self.warnings, self.user_callbacks = inputs, inputs.warnings, inputs.callbacks
-        data, callbacks = inputs.data, inputs.callbacks.listening()
+        given = {"train_dataset": inputs.data.train, "eval_dataset": inputs.data.eval}
         with (
             compat.replacing_chat_detection(self.trl_class, partial(_is_conversational, self.chat_columns)),
             compat.allowing_fsdp_on_a_cpu(),
         ):
-            super().__init__(train_dataset=data.train, eval_dataset=data.eval, callbacks=callbacks, **arguments)
+            super().__init__(**self.arguments_to_pass(given | arguments))
         self.loss_watch = LossWatch(has_scaler=self.accelerator.scaler is not None)
+
+    def arguments_to_pass(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments | {"callbacks": self.user_callbacks.listening()}
 
     def tokenized(
         self, rows: Dataset, name: str, args: TrainingArguments, packs: bool, tokenize: Callable[[], Dataset]
@@ -120,9 +132,9 @@ class FleetTrainer(Resumable, compat.TokenizingHook):
         tokenized, limit = copy.copy(cache[name]), f"args.max_length ({args.max_length})"
         if len(tokenized) == 0:
             raise InputError(f"{limit} leaves no {name} row with anything to learn from. Raise it.")
-        if (dropped := len(rows) - len(tokenized)) and not packs:
+        if (dropped := (expected := self.rows_to_expect(rows)) - len(tokenized)) > 0 and not packs:
             self.warnings.append(
-                f"{limit} leaves {dropped} of the {len(rows)} {name} rows with nothing to learn from, so TRL "
+                f"{limit} leaves {dropped} of the {expected} {name} rows with nothing to learn from, so TRL "
                 "leaves them out. Raise it to keep them."
             )
         return tokenized

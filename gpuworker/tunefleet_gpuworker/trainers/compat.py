@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Sampler
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.utils.generic import GeneralInterface
-from trl import DPOTrainer, GRPOTrainer, SFTTrainer
+from trl import DistillationTrainer, DPOTrainer, GRPOTrainer, KTOTrainer, RewardTrainer, RLOOTrainer, SFTTrainer
 from trl.trainer.utils import shutdown_event_loop_in_daemon
 
 # The attributes that a snapshot carries
@@ -38,10 +38,12 @@ LOGGING_WINDOW = (
 """The attributes in which a trainer sums up values between two logs."""
 GENERATION_BATCH = "_buffered_inputs"
 ENTROPY_BONUS = "entropy_coef"
-GRPO_STATE = ("_step", GENERATION_BATCH, ENTROPY_BONUS, "_last_world_entropy")
+GENERATION_STATE = ("_step", GENERATION_BATCH)
+GRPO_STATE = (*GENERATION_STATE, ENTROPY_BONUS, "_last_world_entropy")
+COMPLETION_LOGS = "_logs"
 
 Completions = dict[str, deque[Any] | dict[str, deque[Any]]]
-"""The columns of GRPO's table of completions. Rewards have one column each."""
+"""The columns of a trainer's table of completions. Rewards have one column each."""
 
 
 class LoopHooks(Trainer):
@@ -162,7 +164,9 @@ class TokenizingHook(Trainer):
             return self.tokenized(dataset, name, args, bool(options and options[0]), tokenize)
 
 
-class DpoHooks(DPOTrainer):
+class ReferenceHooks(Trainer):
+    """For a trainer that can compute its reference's log-probabilities before training."""
+
     def with_reference_logps(self, rows: Dataset, compute: Callable[[Dataset], Dataset]) -> Dataset:
         """`compute` runs TRL's own computation, which TRL caches by the rows' fingerprint."""
         raise NotImplementedError
@@ -172,10 +176,13 @@ class DpoHooks(DPOTrainer):
         return self.with_reference_logps(dataset, lambda rows: precompute(rows, name, batch_size))
 
     def reference_logps_cache_name(self, rows: Dataset) -> str:
-        return f"cache-{Hasher.hash((fingerprint(rows), self._precompute_model_hash))}"
+        with_kl = (self.calculate_KL,) if isinstance(self, KTOTrainer) else ()
+        return f"cache-{Hasher.hash((fingerprint(rows), self._precompute_model_hash, *with_kl))}"
 
 
-class GrpoHooks(GRPOTrainer):
+class GenerationHooks(Trainer):
+    """For a trainer that samples its own completions."""
+
     def while_generating(self) -> AbstractContextManager[None]:
         raise NotImplementedError
 
@@ -199,7 +206,7 @@ class GrpoHooks(GRPOTrainer):
                 self._logs[name].extend(column)
 
     def end_reward_thread(self) -> None:
-        """Ends the thread on which GRPO awaits asynchronous rewards."""
+        """Ends the thread on which the trainer awaits asynchronous rewards."""
         if self._has_async_funcs and not self.async_loop.is_closed():
             shutdown_event_loop_in_daemon(self.async_loop_thread, self.async_loop)
 
@@ -219,9 +226,13 @@ def replacing_peft(
     return mock.patch(f"{trl_class.__module__}.get_peft_model", get_peft_model)
 
 
-def giving_grpo_its_reference(reference: PreTrainedModel | None) -> AbstractContextManager[object]:
-    """Hands GRPO `reference`. GRPO has no argument for it, and would load a copy by name, ignoring the revision."""
-    return mock.patch(f"{GRPOTrainer.__module__}.create_model_from_path", lambda *_, **__: reference)
+def giving_reference(trl_class: type[Trainer], reference: PreTrainedModel | None) -> AbstractContextManager[object]:
+    """For GRPO and RLOO, which have no argument for it, and would load a copy by name, ignoring the revision."""
+    return mock.patch(f"{trl_class.__module__}.create_model_from_path", lambda *_, **__: reference)
+
+
+def replacing_seeding(trl_class: type[Trainer], set_seed: Callable[[int], None]) -> AbstractContextManager[object]:
+    return mock.patch(f"{trl_class.__module__}.set_seed", set_seed)
 
 
 def allowing_fsdp_on_a_cpu() -> AbstractContextManager[object]:
@@ -245,6 +256,12 @@ def allowing_fsdp_on_a_cpu() -> AbstractContextManager[object]:
 def resolve_hub_kernels_with(make_resolver: Callable[[Any], object]) -> None:
     """Replaces the kernel resolver for the rest of the process. `make_resolver` is given `trust_remote_code`."""
     kernel_loading._get_hub_resolver = lambda *, trust_remote_code, local_files_only: make_resolver(trust_remote_code)
+
+
+def initialize_weights(model: PreTrainedModel, module: torch.nn.Module) -> None:
+    """Draws the module's weights, as `from_pretrained` does for those that a checkpoint lacks."""
+    with torch.no_grad():
+        model._init_weights(module)
 
 
 def fingerprint(rows: Dataset) -> str:
@@ -278,6 +295,11 @@ def end_loader_processes(loaders: Iterable[DataLoader[Any] | None]) -> None:
 
 # The check at start
 
+_PREPARING = {"_prepare_dataset": "dataset processing_class args dataset_name"}
+_PRECOMPUTING = _PREPARING | {"_precompute_ref_logps": "dataset name batch_size"}
+_GENERATING = {"_generate_single_turn": ""}
+_REWARDING = _GENERATING | {"_calculate_rewards": "inputs prompts completions completion_ids_list"}
+
 _METHODS: dict[type, dict[str, str]] = {
     Trainer: {
         "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
@@ -294,11 +316,13 @@ _METHODS: dict[type, dict[str, str]] = {
         "get_resumed_dataloader": "dataloader num_batches",
     },
     SFTTrainer: {"_prepare_dataset": "dataset processing_class args packing formatting_func dataset_name"},
-    DPOTrainer: {
-        "_prepare_dataset": "dataset processing_class args dataset_name",
-        "_precompute_ref_logps": "dataset name batch_size",
-    },
-    GRPOTrainer: {"_generate_single_turn": "", "_calculate_rewards": "inputs prompts completions completion_ids_list"},
+    DPOTrainer: _PRECOMPUTING,
+    KTOTrainer: _PRECOMPUTING,
+    RewardTrainer: _PREPARING,
+    GRPOTrainer: _REWARDING,
+    RLOOTrainer: _REWARDING,
+    DistillationTrainer: _GENERATING,
+    PreTrainedModel: {"_init_weights": "module"},
 }
 """The methods that are overridden or called, with the parameters that each must begin with."""
 
@@ -306,11 +330,19 @@ _OF_EVERY_TRAINER = (
     *LOGGING_WINDOW, "_initial_global_step", "_initial_num_input_tokens_seen", "_eval_dataloaders",
     "is_conversational", "get_peft_model",
 )  # fmt: skip
+_OF_TOKENIZING = (*_OF_EVERY_TRAINER, "global_then_local_main_first")
+_OF_PRECOMPUTING = (*_OF_TOKENIZING, "_precompute_model_hash", "_get_cache_file_path")
+_OF_GENERATING = (*_OF_EVERY_TRAINER, *GENERATION_STATE, COMPLETION_LOGS)
+_OF_REWARDING = (*_OF_GENERATING, "_has_async_funcs", "create_model_from_path")
 
 _NAMES: dict[type, Sequence[str]] = {
-    SFTTrainer: (*_OF_EVERY_TRAINER, "global_then_local_main_first"),
-    DPOTrainer: (*_OF_EVERY_TRAINER, "global_then_local_main_first", "_precompute_model_hash", "_get_cache_file_path"),
-    GRPOTrainer: (*_OF_EVERY_TRAINER, *GRPO_STATE, "_logs", "_has_async_funcs", "create_model_from_path"),
+    SFTTrainer: _OF_TOKENIZING,
+    DPOTrainer: _OF_PRECOMPUTING,
+    KTOTrainer: (*_OF_PRECOMPUTING, "calculate_KL"),
+    RewardTrainer: (*_OF_TOKENIZING, "set_seed"),
+    GRPOTrainer: (*_OF_REWARDING, *GRPO_STATE),
+    RLOOTrainer: _OF_REWARDING,
+    DistillationTrainer: _OF_GENERATING,
     Dataset: ["_fingerprint"],
     DataLoader: ["_iterator"],
     DistributedDataParallel: [

@@ -5,7 +5,7 @@ the state itself, through the hooks in `compat.py`.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.process.random_state import RandomState, get_rng, set_rng
 from tunefleet_gpuworker.state import shards
-from tunefleet_gpuworker.state.training_state import DataPosition, LoopState, TrainerProgress, TrainingState
+from tunefleet_gpuworker.state.training_state import ClassState, DataPosition, LoopState, TrainerProgress, TrainingState
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.distributed import Distributed
 from tunefleet_gpuworker.trainers.user_callbacks import UserCallbacks
@@ -77,6 +77,7 @@ class Resumable(Distributed):
 
     def _after_callbacks_began(self) -> None:
         self.user_callbacks.after_begin()
+        self.watch_class_state()
         if saved := self._saved:
             self._saved = None  # Releases the mapped file.
             self._restore(saved)
@@ -133,6 +134,8 @@ class Resumable(Distributed):
             seconds_trained=self.seconds_trained,
             has_eval_workers=bool(self.kept_eval_loaders),
             gradient_buckets=self.gradient_buckets.capture(self.model_wrapped),
+            is_training=self.model.training if self.state.global_step else None,
+            class_state=self.capture_class_state(),
         )
 
     def _restore(self, saved: TrainingState) -> None:
@@ -141,6 +144,9 @@ class Resumable(Distributed):
         for callback in loop.callbacks or []:
             callback.attributes = shards.restored(callback.attributes, self.model.parameters())
         self._restore_attributes(loop.attributes)
+        if loop.is_training is not None:
+            self.model.train(loop.is_training)
+        self.restore_class_state(loop.class_state)
         self.seconds_trained = loop.seconds_trained
         self.count_speeds_from_step_zero()
         if self.args.dataloader_persistent_workers:
@@ -171,6 +177,21 @@ class Resumable(Distributed):
 
     def restore_completions(self, completions: compat.Completions) -> None:
         """Takes what `logged_completions` returned."""
+
+    # The state of a user's class. `user_class.py` overrides these.
+
+    def watch_class_state(self) -> None:
+        """Called as training begins, before a snapshot is restored."""
+
+    def capture_class_state(self) -> ClassState:
+        return ClassState()
+
+    def restore_class_state(self, saved: ClassState) -> None:
+        """Takes what `capture_class_state` returned."""
+
+    def keeping_class_state(self) -> AbstractContextManager[None]:
+        """Surrounds the fleet's own evaluations."""
+        return nullcontext()
 
     # The position in the data
 

@@ -1,6 +1,6 @@
 """Saves and restores users' callbacks, so that they do not notice that their run has been rebuilt from a snapshot."""
 
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from tunefleet_gpuworker.process import patch_watch
@@ -40,6 +40,8 @@ class UserCallbacks:
         self._saved = saved
         self._patches: patch_watch.Patches = {}
         self._patched_at_begin = False
+        self.restored_by_trainer: set[int] = set()
+        """The ids of objects that a callback may share with a user's trainer class, and that are restored already."""
 
     def before_begin(self) -> None:
         if self._callbacks:
@@ -60,6 +62,17 @@ class UserCallbacks:
             return list(self._callbacks)
         return [callback for callback, state in zip(self._callbacks, self._saved, strict=True) if state.begins]
 
+    def adopt_from(self, handler: CallbackHandler) -> None:
+        """Takes in the callbacks that a user's trainer class has added or replaced while it was built."""
+        built_in = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
+        self._callbacks = [each for each in handler.callbacks if type(each) not in built_in]
+        self._unstorable_as_made = list(map(_unstorable_ids, self._callbacks))
+        silent = set(map(id, self._callbacks)) - set(map(id, self.listening()))
+        handler.callbacks = [each for each in handler.callbacks if id(each) not in silent]
+
+    def all(self) -> list[TrainerCallback]:
+        return list(self._callbacks)
+
     def attach(self, handler: CallbackHandler) -> None:
         self._handler = handler
 
@@ -67,10 +80,11 @@ class UserCallbacks:
         """Restores and re-adds the callbacks, once the rebuilt run has reached the point of the snapshot."""
         for callback, state in zip(self._callbacks, self._saved or [], strict=self._saved is not None):
             for name, value in state.attributes.items():
-                setattr(callback, name, value)
+                if id(getattr(callback, name, None)) not in self.restored_by_trainer:
+                    setattr(callback, name, value)
         users_ids = set(map(id, self._callbacks))
         built_in = [callback for callback in self._handler.callbacks if id(callback) not in users_ids]
-        place = next(at for at, each in enumerate(built_in) if isinstance(each, PrinterCallback | ProgressCallback))
+        place = next(at for at, each in enumerate(built_in) if not isinstance(each, DefaultFlowCallback))
         # A new list, because the handler may be half way through the old list.
         self._handler.callbacks = [*built_in[:place], *self._callbacks, *built_in[place:]]
 
