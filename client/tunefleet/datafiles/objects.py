@@ -7,6 +7,7 @@ from typing import Any
 
 from tunefleet.datafiles.base import Located, Reading, as_row, too_deep, too_large
 from tunefleet.datafiles.spool import require_uploadable
+from tunefleet_common.data.arrow_nulls import without_filled_nulls
 from tunefleet_common.errors import InputError
 from tunefleet_common.limits import MAX_NESTING, MAX_ROW_BYTES, VALUE_BYTES
 
@@ -21,7 +22,7 @@ def read_parquet(path: Path, reading: Reading) -> Located:
             _check_sizes(file.metadata, path)
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
             rows = (row for batch in file.iter_batches(_BATCH_ROWS, columns=columns) for row in batch.to_pylist())
-            yield from read_objects(rows, str(path))
+            yield from read_objects(without_filled_nulls(rows, file.schema_arrow), str(path))
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path}: this cannot be read as Parquet: {error}") from None
 
@@ -42,6 +43,8 @@ def read_objects(rows: Any, name: str) -> Located:
     if hasattr(rows, "itertuples"):
         frame = rows.astype(object).where(rows.notna(), None)
         rows = (dict(zip(frame.columns, cells, strict=True)) for cells in frame.itertuples(index=False, name=None))
+    elif schema := getattr(getattr(rows, "features", None), "arrow_schema", None):
+        rows = without_filled_nulls(rows, schema)
     number = 0
     for number, row in enumerate(rows, 1):
         where = f"{name}, row {number}"

@@ -1,12 +1,13 @@
 """The table of the columns that each trainer reads, and the parsers for those that hold neither text nor a chat."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tunefleet_common.data.conversations import RowError, excerpt
+from tunefleet_common.data.conversations import RowError, excerpt, yes_or_no
 
 Form = tuple[str, ...]
 """The columns that a trainer reads from one row."""
@@ -29,8 +30,12 @@ class TrainerRows:
     honours_weights: bool = False
     """Whether the trainer leaves a turn of weight 0 out of the loss."""
 
+    @functools.cached_property
+    def columns(self) -> frozenset[str]:
+        return frozenset(name for form in self.forms for name in form)
+
     def reads(self, column: str) -> bool:
-        return any(column in form for form in self.forms)
+        return column in self.columns
 
     @property
     def reads_only_prompts(self) -> bool:
@@ -77,16 +82,9 @@ TRAINER_ROWS: dict[str, TrainerRows] = {
     "distillation": TrainerRows(forms=(("prompt",),), needs="Distillation needs a 'prompt'"),
 }
 
-_LABELS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
-
-
-def label_in(value: Any) -> bool | None:
-    """None for a value that says neither yes nor no."""
-    return _LABELS.get(str(value).strip().lower())
-
 
 def _as_label(value: Any) -> bool:
-    if (label := label_in(value)) is None:
+    if (label := yes_or_no(value)) is None:
         raise RowError(f"'label' is {excerpt(value)}. Write true or false, 1 or 0, or yes or no.")
     return label
 

@@ -6,12 +6,12 @@ from tunefleet_common.data.conversations import Messages, RowError, as_content, 
 from tunefleet_common.data.forms import TrainerRows
 
 
-def translate(row: dict[str, Any], trainer: TrainerRows, chat: bool) -> None:
+def translate(row: dict[str, Any], trainer: TrainerRows, chat: bool, keeps_fields: bool) -> None:
     """Changes a row that has no 'prompt', in place."""
     if name := next((name for name in ("messages", "conversations", "conversation") if name in row), None):
-        _from_conversation(row, name, trainer)
+        _from_conversation(row, name, trainer, keeps_fields)
     elif "instruction" in row:
-        _from_alpaca(row, trainer, chat)
+        _from_alpaca(row, trainer, chat, keeps_fields)
     if trainer.reads("label") and "label" not in row and "kto_tag" in row:  # LLaMA-Factory's name for the label.
         row["label"] = row.pop("kto_tag")
 
@@ -20,11 +20,18 @@ def _is_pair(row: dict[str, Any], trainer: TrainerRows) -> bool:
     return trainer.reads("chosen") and "chosen" in row
 
 
-def _from_conversation(row: dict[str, Any], name: str, trainer: TrainerRows) -> None:
+def _is_whole_conversation(answer: Any) -> bool:
+    if isinstance(answer, str):
+        return False
+    content = as_content("chosen", answer)
+    return isinstance(content, list) and (len(content) > 1 or content[0]["role"] != "assistant")
+
+
+def _from_conversation(row: dict[str, Any], name: str, trainer: TrainerRows, keeps_fields: bool) -> None:
     is_pair = _is_pair(row, trainer)
-    if is_pair and name == "messages" and not isinstance(row["chosen"], str):
-        return  # The answers are whole conversations, from which TRL takes the prompt.
-    messages = as_messages(name, row.pop(name))
+    if is_pair and name == "messages" and _is_whole_conversation(row["chosen"]):
+        return  # TRL takes the prompt from the pair.
+    messages = as_messages(name, row.pop(name), keeps_fields)
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": row["system"]})
     if trainer.reads("messages"):
@@ -47,11 +54,13 @@ def _from_conversation(row: dict[str, Any], name: str, trainer: TrainerRows) -> 
         row["reference"] = as_text(answer)
 
 
-def _from_alpaca(row: dict[str, Any], trainer: TrainerRows, chat: bool) -> None:
-    parts = [as_content("instruction", row.pop("instruction")), row.pop("input", None)]
+def _from_alpaca(row: dict[str, Any], trainer: TrainerRows, chat: bool, keeps_fields: bool) -> None:
+    parts = [as_content("instruction", row.pop("instruction")), row.get("input")]
+    if not isinstance(row.get("input"), list | dict):  # Such an input stays, so that it is reported as an oddity.
+        row.pop("input", None)
     row["prompt"] = "\n\n".join(str(part) for part in parts if part is not None and str(part).strip())
     if trainer.reads("completion") and not _is_pair(row, trainer) and "completion" not in row and "output" in row:
-        row["completion"] = row.pop("output")
+        row["completion"] = as_content("output", row.pop("output"), keeps_fields)
     if chat:
         row["prompt"] = [*_earlier_turns(row), {"role": "user", "content": row["prompt"]}]
 

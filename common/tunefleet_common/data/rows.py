@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tunefleet_common.data.conversations import RowError, as_content, as_messages, as_text
+from tunefleet_common.data.chat_values import check_template_inputs, checked_messages
+from tunefleet_common.data.conversations import Messages, RowError, as_content, as_messages, as_text, is_chat_as_json
 from tunefleet_common.data.forms import PARSERS, TOKEN_COLUMNS, TRAINER_ROWS, Form, TrainerRows
 from tunefleet_common.data.other_formats import translate
 from tunefleet_common.errors import InputError, suggest
@@ -36,11 +37,13 @@ class Shape:
     text_field: str = "text"
     lenient: bool = False
     """Rows of no known form pass unchanged, because the user's trainer or collator may read them."""
+    repairs_chats: bool = True
+    """False for a run that an earlier release began, which must go on with the rows that it had."""
 
     @classmethod
     def of(cls, config: RunConfig) -> "Shape":
         columns, text_field = tuple(config.data.columns.items()), config.args.get("dataset_text_field", "text")
-        lenient = config.trainer_kwargs is not None or getattr(config, "trainer_class", None) is not None
+        lenient = config.customizes_trainer
         return cls(config.trainer, columns, config.data.chat, text_field, lenient)
 
     @property
@@ -50,8 +53,7 @@ class Shape:
     @property
     def expected(self) -> frozenset[str]:
         """The column names by which a header row can be recognized."""
-        own = {name for form in self.trainer_rows.forms for name in form}
-        return KNOWN_COLUMNS | own | {self.text_field} | {source for _, source in self.columns}
+        return KNOWN_COLUMNS | self.trainer_rows.columns | {self.text_field} | {source for _, source in self.columns}
 
     def checker(self) -> Callable[[str, DataRow], DataRow]:
         """Returns a function that shapes one source's rows in turn. Its errors name the row's position, `where`."""
@@ -77,8 +79,10 @@ class Shape:
         """The row as the trainer gets it. Columns that the trainer does not read keep their values."""
         row = {new: row[old] for new, old in _renaming(self, tuple(row))}
         trainer = self.trainer_rows
+        if self.repairs_chats:
+            self._parse_chats_in_cells(row)
         if self._may_be_in_another_format(row):
-            translate(row, trainer, self.chat)
+            translate(row, trainer, self.chat, self.repairs_chats)
         read = self.columns_read(row)
         if not read and not self.lenient:
             raise RowError(
@@ -90,21 +94,33 @@ class Shape:
             if name in PARSERS:
                 row[name] = PARSERS[name](row[name])
             elif name in content:
-                row[name] = as_messages(name, row[name]) if name == "messages" else as_content(name, row[name])
+                row[name] = self._content(name, row[name])
         self._wrap(row, content)
+        is_chat = bool(content) and isinstance(row[content[-1]], list)
+        if is_chat and self.repairs_chats and not (self.lenient or trainer.reads_only_prompts):
+            check_template_inputs(row)
         if "chosen" in content and not self.lenient:
             self._require_usable_pair(row)
         return row
 
     def columns_read(self, row: DataRow) -> Form:
         """The columns that the trainer reads from this row. Empty if the row has no known form."""
-        for form in self.trainer_rows.forms:
-            form = (self.text_field,) if form == ("text",) else form
-            if "prompt" in row and form[0] != "prompt" and form[0] not in TOKEN_COLUMNS:
-                continue  # TRL uses the prompt column whenever a row has it.
-            if all(name in row for name in form):
-                return form
-        return ()
+        return _form_among(self.trainer, self.text_field, tuple(row))
+
+    def _content(self, name: str, value: Any) -> str | Messages:
+        content = (as_messages if name == "messages" else as_content)(name, value, self.repairs_chats)
+        if isinstance(content, str) or self.lenient or not self.repairs_chats:
+            return content
+        return checked_messages(name, content)
+
+    def _parse_chats_in_cells(self, row: DataRow) -> None:
+        """Parses columns that hold messages as JSON. Beside plain text, such a column is taken for plain text too."""
+        content = content_columns(self.columns_read(row))
+        if content in ((self.text_field,), ("messages",)):
+            return
+        for names in (content, ("chosen", "rejected")):  # A pair of chats may have a copy of its prompt as text.
+            if all(name in content and is_chat_as_json(row[name]) for name in names):
+                row |= {name: as_messages(name, row[name]) for name in names}
 
     def _may_be_in_another_format(self, row: DataRow) -> bool:
         if "prompt" in row:
@@ -161,9 +177,23 @@ class Shape:
             # The last line of the shared start may hold the first words of both answers.
             start = os.path.commonprefix([value, row["rejected"]])  # noqa: RUF071 - These are not paths.
             value = start.rpartition("\n")[0].strip() or start or value
+        if isinstance(value, list) and not self.repairs_chats:
+            return "\n".join(str(message.get("content")) for message in value)
         return as_text(value)
 
 
+@functools.lru_cache(maxsize=256)
+def _form_among(trainer: str, text_field: str, names: tuple[str, ...]) -> Form:
+    for form in TRAINER_ROWS[trainer].forms:
+        form = (text_field,) if form == ("text",) else form
+        if "prompt" in names and form[0] != "prompt" and form[0] not in TOKEN_COLUMNS:
+            continue  # TRL uses the prompt column whenever a row has it.
+        if all(name in names for name in form):
+            return form
+    return ()
+
+
+@functools.lru_cache(maxsize=256)
 def content_columns(read: Form) -> Form:
     """Those of the columns that hold text or a chat."""
     return tuple(name for name in read if name not in TOKEN_COLUMNS and name not in PARSERS)

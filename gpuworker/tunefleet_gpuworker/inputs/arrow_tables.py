@@ -2,11 +2,17 @@
 
 import itertools
 import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pyarrow
 from datasets import Dataset, Features, Json, List, Value
+from datasets.features.features import register_feature
 from pydantic_core import from_json, to_json
 
 from tunefleet_common.data.rows import DataRow
@@ -14,18 +20,44 @@ from tunefleet_common.data.rows import DataRow
 _BATCH = 1000
 _SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
 _ANY = "json"
+_PRINTED_WHOLE = frozenset({"tool_calls", "tools", "content"})
+"""A template prints these fields' objects, so the order of their keys counts, and so does 2 against 2.0."""
 
 Kind = str | list[Any] | dict[str, Any] | None
 """A scalar's dtype, a list of one kind, a struct of kinds, `_ANY`, or None where only nulls have been seen."""
 
 
-def _kind(value: Any) -> Kind:
+@dataclass
+class ExactJson(Json):
+    """`Json` decodes with pandas, which reads 0.3 as 0.30000000000000004."""
+
+    _type: str = field(default="ExactJson", init=False, repr=False)
+
+    def decode_example(self, example_data: str | None, token_per_repo_id: object = None) -> Any:
+        return None if example_data is None else json.loads(example_data)
+
+
+with warnings.catch_warnings(action="ignore"):  # `datasets` calls this function experimental.
+    register_feature(ExactJson, ExactJson.__name__)
+
+
+@contextmanager
+def keeping_numbers_exact() -> Iterator[None]:
+    """For TRL's `map` calls, which write new `Json` columns. pandas would round their numbers to ten decimals."""
+    with mock.patch("pandas.io.json.ujson_loads", json.loads), mock.patch("pandas.io.json.ujson_dumps", json.dumps):
+        yield
+
+
+def _kind(value: Any, name: str, whole: frozenset[str]) -> Kind:
+    """The kind of the field `name`. The objects and numbers in a field that `whole` names are stored as JSON."""
+    if name in whole and isinstance(value, dict | int | float):
+        return _ANY
     if isinstance(value, dict):
-        return {key: _kind(item) for key, item in value.items()} or _ANY
+        return {key: _kind(item, key, whole) for key, item in value.items()} or _ANY
     if isinstance(value, list):
         kind: Kind = None
         for item in value:
-            kind = _unite(kind, _kind(item))
+            kind = _unite(kind, _kind(item, name, whole))
         return [kind]
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         return _ANY
@@ -43,12 +75,12 @@ def _unite(one: Kind, other: Kind) -> Kind:
     return "float64" if (one, other) in (("int64", "float64"), ("float64", "int64")) else _ANY
 
 
-def _feature(kind: Kind) -> Any:
+def _feature(kind: Kind, json_feature: Json) -> Any:
     if isinstance(kind, dict):
-        return {key: _feature(item) for key, item in kind.items()}
+        return {key: _feature(item, json_feature) for key, item in kind.items()}
     if isinstance(kind, list):
-        return List(_feature(kind[0]))
-    return Json() if kind == _ANY else Value(kind or "null")
+        return List(_feature(kind[0], json_feature))
+    return json_feature if kind == _ANY else Value(kind or "null")
 
 
 def _stored(value: Any, kind: Kind) -> Any:
@@ -63,8 +95,11 @@ def _stored(value: Any, kind: Kind) -> Any:
 class TableWriter:
     """Holds only one batch in memory. Column types are known only at the end, so rows are spooled to a file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, exact: bool = True) -> None:
+        """Without `exact`, numbers and tool calls read back as they did in an earlier release."""
         self.count = 0
+        self._whole = _PRINTED_WHOLE if exact else frozenset[str]()
+        self._json: Json = ExactJson() if exact else Json()
         self._path, self._spool_path = path, path.with_suffix(".jsonl")
         self._spool = self._spool_path.open("w+b")
         self._kinds: dict[str, Kind] = {}
@@ -72,12 +107,12 @@ class TableWriter:
     def add(self, row: DataRow) -> None:
         line = to_json(row, serialize_unknown=True, bytes_mode="base64")
         for name, value in from_json(line).items():
-            self._kinds[name] = _unite(self._kinds.get(name), _kind(value))
+            self._kinds[name] = _unite(self._kinds.get(name), _kind(value, name, self._whole))
         self._spool.write(line + b"\n")
         self.count += 1
 
     def close(self) -> None:
-        features = Features({name: _feature(kind) for name, kind in self._kinds.items()})
+        features = Features({name: _feature(kind, self._json) for name, kind in self._kinds.items()})
         self._spool.seek(0)
         with self._spool, pyarrow.ipc.new_stream(str(self._path), features.arrow_schema) as stream:
             while rows := list(map(from_json, itertools.islice(self._spool, _BATCH))):

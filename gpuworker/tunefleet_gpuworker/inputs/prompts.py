@@ -5,12 +5,14 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from trl.data_utils import extract_prompt
 
-from tunefleet_common.data.conversations import Messages, as_text, split_answer
+from tunefleet_common.data.conversations import Messages, as_text, is_weightless, split_answer
 from tunefleet_common.data.rows import DataRow
 from tunefleet_common.errors import InputError
 
 
-def prompt_and_reference(row: DataRow) -> tuple[str | Messages, str | None]:
+def prompt_and_reference(row: DataRow, honours_weights: bool = True) -> tuple[str | Messages, str | None]:
+    """Of a whole chat, the reference is the last answer, or with `honours_weights` the last that has a weight."""
+    row = {name: value for name, value in row.items() if value is not None}  # A mixture has all its files' columns.
     if "prompt" not in row and "chosen" in row:
         row = extract_prompt(row)
     if "prompt" in row:
@@ -18,6 +20,8 @@ def prompt_and_reference(row: DataRow) -> tuple[str | Messages, str | None]:
     if "messages" not in row:
         raise InputError("metrics needs prompts to generate from, and the eval rows have no 'prompt' or 'messages'.")
     prompt, answer = split_answer(row["messages"])
+    while honours_weights and answer and is_weightless(answer[0]) and split_answer(prompt)[1]:
+        prompt, answer = split_answer(prompt)
     return prompt, as_text(answer) if answer else None
 
 

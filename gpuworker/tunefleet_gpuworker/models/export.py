@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.system.files import link_or_copy, replacing
+from tunefleet_gpuworker.models.end_of_turn import write_generation_config
 from tunefleet_gpuworker.process import progress_signal, ranks
 from tunefleet_gpuworker.state import shards
 from tunefleet_gpuworker.state.pins import Pins
@@ -24,7 +25,9 @@ def _adapter_options(model: PreTrainedModel, config: RunConfig) -> dict[str, Any
     """The options for saving an adapter. On "auto", PEFT asks the Hub whether the embeddings have been resized."""
     spec, ends = config.model, (model.get_input_embeddings(), model.get_output_embeddings())
     may_resize = spec.factory or spec.tokenizer or spec.tokenizer_kwargs or spec.adapter or config.may_change_anything
-    untouched = not may_resize and all(type(layer).__module__.startswith("torch.") for layer in ends)
+    untouched = not may_resize and all(
+        type(layer).__module__.startswith("torch.") for layer in ends if layer is not None
+    )
     # DPO and GRPO keep a copy of a starting adapter as their reference. That copy is not saved.
     return {"selected_adapters": ["default"], "save_embedding_layers": False if untouched else "auto"}
 
@@ -62,6 +65,7 @@ def write_model(trainer: Trainer, config: RunConfig, pins: Pins, folder: Path) -
             return
         model.save_pretrained(folder, **options)
     trainer.processing_class.save_pretrained(folder)
+    write_generation_config(model, trainer.processing_class, folder)
     resolved = config.model_dump(mode="json", exclude_defaults=True)
     resolved["model"]["dtype"] = str(model.dtype).removeprefix("torch.")
     # With trained tokens, the layer's `weight` is computed, which fails under FSDP2.
@@ -90,7 +94,7 @@ def warnings(trainer: Trainer, folder: Path) -> Iterator[str]:
         left_out = sorted(set(names) - set(file.keys()))
     if left_out:
         yield (
-            f"trainer_kwargs has changed weights of the base, such as {left_out[0]}, and an exported adapter does not "
+            f"Your code has changed weights of the base, such as {left_out[0]}, and an exported adapter does not "
             "hold those. So the run's scores are not those of its export. Change the base in model.factory, or name "
             "the layers in lora.modules_to_save."
         )
@@ -99,6 +103,9 @@ def warnings(trainer: Trainer, folder: Path) -> Iterator[str]:
 def include_base(base: Path, folder: Path, url: str) -> None:
     """Copies `base` into an adapter's folder, which will be at `url`, and points the adapter's config at the copy."""
     shutil.copytree(base, folder / "base", copy_function=link_or_copy)
+    if (settings := folder / "generation_config.json").exists():  # Whoever loads the adapter gets the base's.
+        (folder / "base" / settings.name).unlink(missing_ok=True)  # A link to the file that other runs share.
+        shutil.copy(settings, folder / "base")
     path, place = folder / "adapter_config.json", {"base_model_name_or_path": f"{url}/base", "revision": None}
     path.write_text(json.dumps(json.loads(path.read_bytes()) | place, indent=2))
 

@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 from peft import PeftConfig, PeftModel
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl.trainer.utils import create_model_from_path
 
+from tunefleet_common.spec.trainers import DEFAULT_TRAINER, TRAINERS
+from tunefleet_gpuworker.models.end_of_turn import write_generation_config
 from tunefleet_gpuworker.models.export import open_up_weights
 
 
@@ -22,9 +24,12 @@ def main(source: str, destination: str) -> None:
     name, revision = (
         (str(adapter / "base"), None) if (adapter / "base").is_dir() else (spec.get("name"), spec.get("revision"))
     )
-    base = create_model_from_path(
-        name or config.base_model_name_or_path, revision=revision, dtype=spec["dtype"], **options
-    )
+    is_scorer = TRAINERS[run.get("trainer", DEFAULT_TRAINER)].is_scorer
+    name, options = name or config.base_model_name_or_path, options | {"revision": revision, "dtype": spec["dtype"]}
+    if is_scorer:
+        base = AutoModelForSequenceClassification.from_pretrained(name, **options | {"num_labels": 1})
+    else:
+        base = create_model_from_path(name, **options)
     if getattr(base, "is_quantized", False):
         base = base.dequantize().to(base.dtype)
     tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=options["trust_remote_code"])
@@ -34,13 +39,10 @@ def main(source: str, destination: str) -> None:
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     if outputs is not None and not inputs.weight.equal(outputs.weight):
         model.config.tie_word_embeddings = False  # `modules_to_save` has trained them apart.
-    if tokenizer.eos_token_id not in (ends := _as_list(model.generation_config.eos_token_id)):
-        model.generation_config.eos_token_id = [tokenizer.eos_token_id, *ends]
+    if is_scorer:  # The score is read at the last token that is not padding.
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    write_generation_config(model, tokenizer, folder)
     open_up_weights(folder)
     shutil.copy(adapter / "tunefleet.json", folder)
-
-
-def _as_list(tokens: int | list[int] | None) -> list[int]:
-    return [tokens] if isinstance(tokens, int) else tokens or []

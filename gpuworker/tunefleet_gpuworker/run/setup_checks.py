@@ -7,6 +7,7 @@ import torch
 from bitsandbytes.nn import Params4bit
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from tunefleet_common.data.chat_traits import chats_in
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError, shortened, suggest
 from tunefleet_common.spec.config import RunConfig
@@ -51,15 +52,16 @@ def before_training(
     config: RunConfig, data: Data, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
 ) -> Iterator[str]:
     """Yields warnings, and raises an InputError for what cannot work."""
-    row, name = data.train[0], config.model.label
-    read = Shape.of(config).columns_read(row)
+    shape, name = Shape.of(config), config.model.label
+    first_rows = [part.train[0] for part in data.uniform_parts if part.train]
+    read = [column for row in first_rows for column in shape.columns_read(row)]
     has_template = bool(tokenizer.chat_template or config.args.get("chat_template_path"))
-    if read and read[0] != "input_ids" and isinstance(row[read[0]], list) and not has_template:
+    if not has_template and any(chats_in(shape, row) for row in first_rows):
         raise InputError(
             f"The data is chat messages, but the tokenizer of {name} has no chat template. Use plain "
             "text without data.chat, or an instruction-tuned model, or set args.chat_template_path."
         )
-    if isinstance(row.get("prompt"), str) and has_template:
+    if has_template and any(isinstance(row.get("prompt"), str) for row in first_rows):
         yield (
             f"The prompts are plain text, but {name} has a chat template. Set data.chat to true to "
             "train on them as a user's and an assistant's messages."

@@ -19,6 +19,9 @@ class Pins:
     kernels: hub_kernels.Commits = field(default_factory=dict)
     adds_dropped_tokens: bool = False
     """Whether the run adds the `additional_special_tokens` that Transformers drops. False in older snapshots."""
+    repairs_chats: bool = False
+    """Whether the run fits its messages to the chat template, leaves turns of weight 0 out of the loss, and stops at
+    the template's end of turn when it generates for `metrics`. False in older snapshots."""
 
     @classmethod
     def of(cls, config: RunConfig) -> "Pins":
@@ -29,6 +32,7 @@ class Pins:
             bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
             threads=torch.get_num_threads(),
             adds_dropped_tokens=True,
+            repairs_chats=True,
         )
         return ranks.from_leader(own)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunefleet_common.protocol.messages import CheckReport
 from tunefleet_common.spec.batches import splits_batches, train_batch
-from tunefleet_common.spec.config import RunConfig, digest
+from tunefleet_common.spec.config import ModelSpec, RunConfig, digest
 from tunefleet_common.spec.optimizers import optimizer_of
 from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.inputs.user_code import describe
@@ -18,6 +18,7 @@ from tunefleet_gpuworker.run.builder import Builder
 from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.trainers.base import FleetTrainer
+from tunefleet_gpuworker.trainers.mixture_preview import mixture_preview
 from tunefleet_gpuworker.trainers.registry import ADAPTERS
 
 _ROWS = 1000
@@ -46,17 +47,15 @@ def _light(config: RunConfig) -> RunConfig:
     need_gpu = ("bf16", "fp16", "tf32", "use_liger_kernel", "activation_offloading")
     skipped = need_gpu + ADAPTERS[config.trainer].args_skipped_by_check
     args = {key: value for key, value in config.args.items() if key not in skipped}
-    kwargs = {
-        key: value
-        for key, value in config.model.kwargs.items()
-        if key not in ("quantization_config", "attn_implementation")
-    }
-    model = (
-        config.model
-        if config.model.factory
-        else config.model.model_copy(update={"quantization": None, "kwargs": kwargs})
-    )
-    return config.model_copy(update={"data": data, "args": args, "model": model})
+    return config.with_models(_light_model).model_copy(update={"data": data, "args": args})
+
+
+def _light_model(model: ModelSpec) -> ModelSpec:
+    if model.factory:
+        return model
+    need_gpu = ("quantization_config", "attn_implementation")
+    kwargs = {key: value for key, value in model.kwargs.items() if key not in need_gpu}
+    return model.model_copy(update={"quantization": None, "kwargs": kwargs})
 
 
 def _describe_metrics(generation_metrics: GenerationMetrics, trainer: FleetTrainer) -> str:
@@ -78,10 +77,14 @@ def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[s
         if rows
     ]
     yield f"{' and '.join(sizes)}."
+    if any(len(rows) == _ROWS for rows in (data.train, data.eval) if rows):
+        yield f"The first {_ROWS} have been tried with the tokenizer. A run looks at all rows, and may warn of more."
+    yield from mixture_preview(config, data, trainer)
     for name, function in (
         ("factory", config.model.factory),
-        ("data.format", config.data.format),
+        *config.data.formats.items(),
         ("trainer_kwargs", config.trainer_kwargs),
+        ("trainer.class", config.trainer_class),
     ):
         if function:
             yield f"{name} ({function.call}) works."
