@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tunefleet_common.limits import MAX_FAULTS
 
 _SHOWN_LENGTH = 200
+_MOST_LISTED = 50
 
 KeyPath = tuple[str | int, ...]
 
@@ -67,18 +68,23 @@ def excerpt(value: object) -> str:
 
 
 def suggest(word: object, known: Iterable[str], noun: str = "keys", otherwise: str = "") -> str:
-    """A sentence that suggests the nearest known word. With no near word, lists all and appends `otherwise`."""
-    return _suggestion(shortened(str(word)), tuple(sorted(known)), noun, otherwise)
+    """A sentence that suggests the nearest known word. With no near word, lists a few and appends `otherwise`."""
+    names = tuple(sorted(known))
+    # Among many names, or names made of the same few words as keys are, a loose likeness is chance.
+    is_strict = noun == "keys" or len(names) > _MOST_LISTED
+    if near := nearest(shortened(str(word)), names, 0.75 if is_strict else 0.6):
+        return f"Did you mean '{near}'?"
+    if len(names) > _MOST_LISTED:
+        return f"None of the {len(names):,} {noun} is like it.{otherwise}"
+    return f"The {noun} are: {', '.join(names)}.{otherwise}" if names else f"There are no {noun}."
 
 
 def suggest_block(key: object, known: Iterable[str]) -> str:
     """Like `suggest`, for a top-level key of a spec, where users also misplace TRL's and PEFT's fields."""
-    name = shortened(str(key))
-    return suggest(key, known, otherwise=f" Write a field of TRL's as args.{name}, and one of PEFT's as lora.{name}.")
+    return suggest(key, known, otherwise=" Write TRL's fields as in args.learning_rate, and PEFT's as in lora.r.")
 
 
 @functools.lru_cache(maxsize=2 * MAX_FAULTS)  # Each of a grid's runs has the same misspelt key.
-def _suggestion(word: str, names: tuple[str, ...], noun: str, otherwise: str) -> str:
-    if nearest := difflib.get_close_matches(word, names, n=1, cutoff=0.6 if len(names) <= 30 else 0):
-        return f"Did you mean '{nearest[0]}'?"
-    return f"The {noun} are: {', '.join(names)}.{otherwise}" if names else f"There are no {noun}."
+def nearest(word: str, names: tuple[str, ...], likeness: float) -> str | None:
+    """The name that is most like `word`, if it reaches `likeness`, which lies between 0 and 1."""
+    return next(iter(difflib.get_close_matches(word, names, n=1, cutoff=likeness)), None)

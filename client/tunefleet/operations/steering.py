@@ -9,12 +9,13 @@ from tunefleet.display.terminal import notify
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations.room_for_groups import group_size
 from tunefleet.operations.waiting import POLL_SECONDS
+from tunefleet.submit.config_objects import args_fields, lora_fields
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import stage
 from tunefleet_common.errors import InputError, suggest
 from tunefleet_common.protocol.views import RunView
 from tunefleet_common.spec.cloning import clone_values
-from tunefleet_common.spec.config import MAX_DEVICES_PER_RUN, Start
+from tunefleet_common.spec.config import MAX_DEVICES_PER_RUN, RunConfig, Start
 from tunefleet_common.spec.space import Tree
 
 
@@ -55,9 +56,20 @@ def stage_changes(connection: Connection, name: str, run: int, changes: Mapping[
     """Checks changes to a run, and uploads the data and functions that they name. Returns the changed spec."""
     api = connection.controller()
     parent = api.config(name, run)
-    spec = clone_values(parent, dict(changes)) | {"trainer": parent.trainer}
+    spec = clone_values(parent, _without_objects(changes, parent)) | {"trainer": parent.trainer}
     with stage(SpecSource(spec, Path.cwd()), connection.catalog()) as staged:
         api.upload(staged.uploads.values())
     for note in staged.notes:
         notify(f"warning: {note}")
     return staged.spec
+
+
+def _without_objects(changes: Mapping[str, Any], parent: RunConfig) -> Tree:
+    """Converts config objects, so that further changes merge with them, and their defaults win over the parent."""
+    converted = dict(changes)
+    if "args" in changes:
+        has_class = bool(changes.get("trainer_class", parent.trainer_class))
+        converted["args"] = args_fields(changes["args"], parent.trainer, has_class)
+    if "lora" in changes:
+        converted["lora"] = lora_fields(changes["lora"], also=(parent.lora or {}).keys() - {"task_type"})
+    return converted

@@ -1,6 +1,5 @@
 """Converts a spec's values to the form that workers take: plain JSON, with absolute paths."""
 
-import dataclasses
 import enum
 import os
 from collections.abc import Mapping
@@ -8,16 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.datafiles.paths import resolve
+from tunefleet.submit.config_objects import args_fields, lora_fields
 from tunefleet_common.errors import Fault, KeyPath, SpecError
-from tunefleet_common.spec import space
+from tunefleet_common.spec import key_paths, space
+from tunefleet_common.spec.config_dumps import without_derived
 from tunefleet_common.spec.plan import MODEL_KEYS
 
-_PATH_KEYS = [f"{model}.{key}" for model in MODEL_KEYS for key in ("name", "adapter", "tokenizer")]
+_NAMES_OF_MODELS = ("model_name", "model_name_or_path", "pretrained_model_name_or_path", "tokenizer_name_or_path")
+"""Pasted keys that may hold a path."""
+_PATH_KEYS = [
+    *(f"{model}.{key}" for model in MODEL_KEYS for key in ("name", "adapter", "tokenizer", *_NAMES_OF_MODELS)),
+    *(f"args.{key}" for key in ("chat_template_path", "teacher_model_name_or_path", *_NAMES_OF_MODELS)),
+]
 
 
 def make_plain(spec: space.Tree, folder: Path) -> space.Tree:
-    spec = space.rewrite_all(spec, [*_PATH_KEYS, "args.chat_template_path"], lambda name: _absolute(name, folder))
-    return _plain(space.rewrite(spec, "lora", _lora_fields), ())
+    has_class = any(path[-1] == "trainer_class" and value for path, value in key_paths.walk(spec))
+    spec = space.rewrite(spec, "args", lambda args: args_fields(args, spec.get("trainer"), has_class))
+    spec = space.rewrite_all(spec, _PATH_KEYS, lambda name: _absolute(name, folder))
+    spec = _plain(space.rewrite(spec, "lora", lora_fields), ())
+    return space.rewrite(spec, "args", without_derived)
 
 
 def _absolute(name: Any, folder: Path) -> Any:
@@ -27,14 +36,6 @@ def _absolute(name: Any, folder: Path) -> Any:
     path = resolve(folder, name)
     is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or os.path.exists(path)  # noqa: PTH110
     return os.path.abspath(path) if is_path else name  # noqa: PTH100 - Workers may resolve a symlink differently.
-
-
-def _lora_fields(lora: Any) -> Any:
-    """Converts a `peft.LoraConfig` to a dict of the fields that differ from their defaults."""
-    if not dataclasses.is_dataclass(lora) or isinstance(lora, type):
-        return lora
-    values, defaults = dataclasses.asdict(lora), dataclasses.asdict(type(lora)())
-    return {key: value for key, value in values.items() if value != defaults[key]}
 
 
 def _plain(value: Any, path: KeyPath) -> Any:

@@ -16,7 +16,7 @@ from tunefleet.datafiles.paths import resolve
 from tunefleet.datafiles.text_files import open_text
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError, dotted, shortened
 from tunefleet_common.limits import MAX_CHANGES, MAX_SPEC_BYTES
-from tunefleet_common.spec import size_limits, space
+from tunefleet_common.spec import config_dumps, key_paths, layers, size_limits, space
 from tunefleet_common.spec.plan import normalize
 
 
@@ -108,12 +108,29 @@ def load_spec(spec: Mapping[str, Any] | str | os.PathLike[str], overrides: Seque
     keys = []
     for override in overrides:
         key, value = parse_override(override)
-        change = normalize(space.nest(key, value))
-        values = space.overlay(values, change)
-        if isinstance(values.get("configs"), list):
-            values["configs"] = [_without(entry, key.split(".")) for entry in values["configs"]]
+        try:
+            values = _overridden(values, key, normalize(space.nest(key, value)))
+        except SpecError as error:
+            raise InputError(f"--set {error}") from None
         keys.append(key)
     return SpecSource(values, path.absolute().parent, path, nodes, keys)
+
+
+def _overridden(values: space.Tree, key: str, change: space.Tree) -> space.Tree:
+    values = layers.overlay(values, change)
+    if not isinstance(values.get("configs"), list):
+        return values
+    return values | {"configs": [_yielding(entry, key, change) for entry in values["configs"]]}
+
+
+def _yielding(entry: Any, key: str, change: space.Tree) -> Any:
+    """An entry of `configs` that lets the `--set` value of `key` count."""
+    if not isinstance(entry, dict):
+        return entry
+    if key.startswith("args.") and any(map(config_dumps.is_whole, key_paths.options(entry.get("args")))):
+        return layers.overlay(entry, change)  # A whole config takes nothing from the rest of the spec.
+    entry = _without(layers.without_other_names(entry, change), key.split("."))
+    return space.overlay_parts(entry, change)
 
 
 def _without(entry: Any, path: list[str]) -> Any:

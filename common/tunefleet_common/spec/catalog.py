@@ -12,11 +12,12 @@ from pydantic import BaseModel, TypeAdapter
 
 from tunefleet_common.errors import Fault, FleetError, shortened, suggest
 from tunefleet_common.spec import optimizers
+from tunefleet_common.spec.unknown_keys import explain_field
 from tunefleet_common.system.files import write_atomically
 from tunefleet_common.system.processes import worker_program
 
 PACKAGED = Path(__file__).with_name("catalogs")
-_LAYOUT = 1
+_LAYOUT = 2
 """Increase this when `config_fields.py` prints something new, so that cached catalogs are rebuilt."""
 
 _KINDS = {
@@ -29,7 +30,7 @@ _KINDS = {
     "NoneType": "null",
 }
 
-_MORE_KINDS = {"fsdp": ["bool", "list"]}
+_MORE_KINDS = {"fsdp": ["bool", "list"], "loftq_config": ["NoneType"]}
 """Types that a field takes, though its annotation, which is written for a command line, does not list them."""
 
 _REFUSED = {
@@ -48,35 +49,23 @@ _REFUSED = {
     "enable_jit_checkpoint": "the fleet checkpoints by itself when it shuts down",
     "resume_from_checkpoint": "the fleet resumes runs by itself; submit the same spec again",
     "model_init_kwargs": "the fleet loads the model; use model.dtype, model.revision and model.kwargs",
+    "teacher_model_init_kwargs": "the fleet loads the teacher; use teacher.dtype, teacher.revision and teacher.kwargs",
 }
 
-_REMOVED = {
-    "warmup_ratio": "Use warmup_steps, which takes a share of the run when it is below 1.",
-    "evaluation_strategy": "Use eval_strategy.",
-    "max_seq_length": "Use max_length.",
-    "max_prompt_length": "Use max_length where the trainer has it, or shorten the prompts.",
-    "group_by_length": "Use train_sampling_strategy: group_by_length.",
-    "per_gpu_train_batch_size": "Use per_device_train_batch_size.",
-    "overwrite_output_dir": "Leave it out.",
-    "logging_dir": "Leave it out.",
-    "save_safetensors": "Leave it out; models are always safetensors.",
-    "no_cuda": "Leave it out; the fleet sets the device.",
+_REMOVED_VALUES = {
+    ("optim", "adamw_hf"): "Transformers has removed it. Use adamw_torch.",
+    ("loss_type", "kto_pair"): "TRL has removed it. Set trainer to kto, which also takes pairs.",
 }
-
-# Other tools' names for fields. A suggestion by spelling alone would pick the wrong field.
-_OTHER_NAMES = {
-    "lr": "learning_rate", "batch_size": "per_device_train_batch_size",
-    "train_batch_size": "per_device_train_batch_size", "eval_batch_size": "per_device_eval_batch_size",
-    "epochs": "num_train_epochs", "steps": "max_steps", "optimizer": "optim", "max_new_tokens": "max_completion_length",
-    "rank": "r", "lora_rank": "r", "lora_r": "r", "alpha": "lora_alpha", "dropout": "lora_dropout",
-}  # fmt: skip
 
 # Fields for which TRL accepts a value out of range, and then fails later or trains nothing.
 _POSITIVE = {
     "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps",
     "num_train_epochs", "max_length", "r", "num_generations", "num_iterations", "max_completion_length",
 }  # fmt: skip
-_NOT_NEGATIVE = {"learning_rate", "weight_decay", "warmup_steps", "lora_dropout"}
+_NOT_NEGATIVE = {
+    "learning_rate", "weight_decay", "warmup_steps", "lora_dropout", "desirable_weight", "undesirable_weight",
+    "center_rewards_coefficient",
+}  # fmt: skip
 
 SET_BY_FLEET = ("output_dir", "report_to", "use_cpu")
 
@@ -86,6 +75,7 @@ class FieldInfo(BaseModel):
 
     kinds: list[str]
     choices: list[str] = []
+    default: Any = None
 
 
 Catalog = dict[str, dict[str, FieldInfo]]
@@ -117,15 +107,15 @@ def load_catalog(cache_dir: Path) -> Catalog:
     return catalog
 
 
-def field_faults(block: str, values: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> Iterator[Fault]:
-    """What is wrong with the `args` or `lora` of one run."""
+def field_faults(
+    block: str, values: Mapping[str, Any], fields: Mapping[str, FieldInfo], trainer: str, catalog: Catalog
+) -> Iterator[Fault]:
+    """What is wrong with the `args` or `lora` of one run. `fields` are those of the block."""
     for key, value in values.items():
         if key in fields:
-            problem = _refusal(key, value) or _mismatch(value, fields[key]) or _unusable(key, value)
-        elif block == "args" and key in _REMOVED:
-            problem = f"this version of TRL has removed it. {_REMOVED[key]}"
+            problem = _refusal(key, value) or _mismatch(key, value, fields[key]) or _unusable(key, value)
         else:
-            problem = f"unknown key. {suggest(_OTHER_NAMES.get(key, key), fields.keys() - _REFUSED.keys())}"
+            problem = explain_field(block, str(key), fields.keys() - _REFUSED.keys(), trainer, catalog)
         if problem:
             yield Fault((block, key), problem)
 
@@ -138,7 +128,7 @@ def _refusal(key: str, value: Any) -> str | None:
     return None
 
 
-def _mismatch(value: Any, field: FieldInfo) -> str | None:
+def _mismatch(key: str, value: Any, field: FieldInfo) -> str | None:
     kind = type(value).__name__
     if field.kinds and kind not in field.kinds and not (kind == "int" and "float" in field.kinds):
         expected = " or ".join(_KINDS[name] for name in field.kinds)
@@ -147,7 +137,8 @@ def _mismatch(value: Any, field: FieldInfo) -> str | None:
         return f"expected {expected}, but got {_KINDS[kind]}: {shown}.{fix}"
     for text in value if kind == "list" else [value]:
         if isinstance(text, str) and field.choices and text not in field.choices:
-            return f"unknown value '{shortened(text)}'. {suggest(text, field.choices, 'values')}"
+            hint = _REMOVED_VALUES.get((key, text)) or suggest(text, field.choices, "values")
+            return f"unknown value '{shortened(text)}'. {hint}"
     return None
 
 
@@ -158,9 +149,9 @@ def _unusable(key: str, value: Any) -> str | None:
         return f"the fleet cannot train with {value}, because {reason}."
     if key == "optim_args" and value and any(pair.count("=") != 1 for pair in value.split(",")):
         return "write this as NAME=VALUE pairs with commas between them, such as 'rank=64, scale=0.5'."
-    if key in _POSITIVE and value is not None and value <= 0:
+    if key in _POSITIVE and isinstance(value, int | float) and value <= 0:
         return f"{value} is too small. Use a value above 0."
-    if key in _NOT_NEGATIVE and value < 0:
+    if key in _NOT_NEGATIVE and isinstance(value, int | float) and value < 0:
         return f"{value} is negative. Use 0 or more."
     if key == "max_steps" and value == 0:
         return "0 steps would train nothing. Use 1 or more, or leave it out."

@@ -5,10 +5,20 @@ from collections.abc import Iterator
 
 from tunefleet_common.errors import Fault, SpecError, suggest, suggest_block
 from tunefleet_common.limits import MAX_CHANGES
-from tunefleet_common.spec import space
-from tunefleet_common.spec.config import RunConfig, Start
-from tunefleet_common.spec.plan import RUN_KEYS, SweepSettings, flat_by_content, normalize
+from tunefleet_common.spec import key_paths, layers, pasted_trackers, space
+from tunefleet_common.spec.catalog import Catalog
+from tunefleet_common.spec.config import NAMED_MODELS, RunConfig, Start
+from tunefleet_common.spec.pasted_settings import translate_run
+from tunefleet_common.spec.plan import (
+    RUN_KEYS,
+    SweepSettings,
+    by_content,
+    flat_by_content,
+    normalize,
+    without_parameters,
+)
 from tunefleet_common.spec.size_limits import require_bounded
+from tunefleet_common.spec.trainer_classes import CLASS_KEYS
 
 _SAME_SHAPE = {"lora.lora_dropout", "lora.lora_alpha", "lora.alpha_pattern", "lora.use_rslora"}
 # Arguments that decide which rows a step holds, or what state the optimizer keeps.
@@ -17,6 +27,8 @@ _POSITION_ARGS = {
     "steps_per_generation", "num_iterations", "packing", "packing_strategy", "train_sampling_strategy",
     "dataloader_drop_last", "shuffle_dataset", "optim", "optim_args", "optim_target_modules",
 }  # fmt: skip
+_POSITION_ARGS_OF_KTO = {"seed", "loss_type"}
+"""These decide the order in which KTO takes its pairs apart, and whether each row gets a mismatched completion."""
 _POSITION_DATA = {"train", "limit", "format", "columns"}
 _DEALING_KEYS = {f"args.accelerator_config.{name}" for name in ("split_batches", "dispatch_batches", "even_batches")}
 """These decide which rows each of several devices gets."""
@@ -42,8 +54,8 @@ def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
         if (head := next(iter(change))) not in RUN_KEYS:
             hint = (suggest if head in SweepSettings.model_fields else suggest_block)(head, RUN_KEYS)
             raise SpecError([Fault((head,), f"a clone cannot change this. {hint}")])
-        values = space.overlay(values, normalize(change))
-    for block in ("model", "reference"):  # A pinned revision belongs to the name that it was pinned for.
+        values = layers.overlay(values, normalize(change))
+    for block in NAMED_MODELS:  # A pinned revision belongs to the name that it was pinned for.
         old, new = before.get(block) or {}, values.get(block)
         for name, revision in (("name", "revision"), ("adapter", "adapter_revision")) if isinstance(new, dict) else ():
             if values[block].get(name) != old.get(name) and values[block].get(revision) == old.get(revision):
@@ -51,6 +63,15 @@ def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
         if isinstance(new, dict) and new.get("tokenizer") != old.get("tokenizer") and "tokenizer" in old:
             values = values | {block: _without_tokenizer_revision(values[block], old)}
     return values
+
+
+def pasted_warnings(parent: RunConfig, changes: space.Tree, catalog: Catalog) -> list[str]:
+    """Says how the settings among `changes` that have other names in a spec are read."""
+    values = clone_values(parent, changes)
+    report_to = key_paths.get(values, ("args", "report_to"))
+    asks_for_tracker = report_to and report_to != parent.args.get("report_to")
+    warnings = translate_run(parent.trainer, values, catalog).warnings
+    return [*warnings, pasted_trackers.NOT_USED] if asks_for_tracker else warnings
 
 
 def _without_tokenizer_revision(model: space.Tree, parents: space.Tree) -> space.Tree:
@@ -65,6 +86,7 @@ def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[F
     if start == "fresh":
         return
     before, after = space.differences([flat_by_content(parent), flat_by_content(clone)])
+    position_args = _POSITION_ARGS | (_POSITION_ARGS_OF_KTO if parent.trainer_info.pairs_rows_within_batches else set())
     for key in sorted({*before, *after}):
         block, name, *_ = [*key.split("."), ""]
         splits = key == "data.eval" and float in (type(before.get(key)), type(after.get(key)))
@@ -76,8 +98,10 @@ def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[F
                 "a state has a part for each of its devices, so a 'state' clone must be divided as its parent is. "
                 "Start it from 'weights' or 'fresh'."
             )
+        elif start == "state" and block in CLASS_KEYS and _code(parent, block) != _code(clone, block):
+            problem = "the parent's state is that of its own class. Start the clone from 'weights' or 'fresh'."
         elif start == "state" and (
-            splits or deals or name in {"args": _POSITION_ARGS, "data": _POSITION_DATA}.get(block, ())
+            splits or deals or name in {"args": position_args, "data": _POSITION_DATA}.get(block, ())
         ):
             problem = (
                 "this changes the batches or the optimizer, so the clone could not go on from its parent's state. "
@@ -86,6 +110,11 @@ def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[F
         else:
             continue
         yield Fault(tuple(key.split(".")), problem)
+
+
+def _code(config: RunConfig, key: str) -> object:
+    """What identifies the class under `key`, without its keyword arguments."""
+    return by_content(without_parameters(_written(config))).get(key)
 
 
 def _length(config: RunConfig) -> tuple[str, float]:

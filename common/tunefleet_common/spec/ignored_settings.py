@@ -7,6 +7,7 @@ from tunefleet_common.errors import shortened, suggest
 from tunefleet_common.spec import optimizers
 from tunefleet_common.spec.catalog import SET_BY_FLEET
 from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.config_dumps import OLDER_NAMES
 from tunefleet_common.spec.fsdp import ineffective_fsdp_settings
 from tunefleet_common.spec.trainers import trainers_that
 
@@ -18,6 +19,7 @@ _NEVER_USED = {
     ("vllm_", "transformers_continuous_batching_config"): "the fleet generates with Transformers' generate()",
     ("ref_model_",): "the reference never changes",
     ("trackio_", "project"): "the spec's trackers get the logs",
+    ("ds3_",): "the fleet does not use DeepSpeed",
     ("do_predict",): "the fleet only trains and evaluates",
 }
 """Why arguments are never used, by the prefixes of their names."""
@@ -26,6 +28,8 @@ _ONLY_DDP = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_b
 _SCHEDULES_FROM_SCORES = ("reduce_lr_on_plateau", "greedy")
 _SMOOTHED_LOSSES = {"exo_pair", "robust", "aot", "aot_unpaired", "udpo"}
 _SAMPLING_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
+_PEFTS_GROUP_SIZE = 16
+"""The default of `qalora_group_size`, which every `LoraConfig.to_dict()` has."""
 _INITS_BY_CONFIG = {
     "loftq_config": "loftq",
     "eva_config": "eva",
@@ -46,8 +50,11 @@ def ineffective_settings(runs: list[RunConfig]) -> Iterator[str]:
 
 def _of_run(config: RunConfig) -> Iterator[str]:
     for key in SET_BY_FLEET:
-        if key in config.args:
+        if key in config.args and key != "report_to":  # `pasted_trackers.py` says what becomes of `report_to`.
             yield f"args.{key} is set by the fleet, so your value is not used."
+    for old, new in OLDER_NAMES.items():
+        if None not in (values := (config.args.get(old), config.args.get(new))) and values[0] != values[1]:
+            yield f"args.{old} does nothing, because args.{new} is its newer name and has another value."
     for beginnings, reason in _NEVER_USED.items():
         for key in [key for key, value in config.args.items() if key.startswith(beginnings) and value]:
             yield f"args.{key} does nothing, because {reason}."
@@ -56,7 +63,7 @@ def _of_run(config: RunConfig) -> Iterator[str]:
     yield from _devices(config)
     if config.lora is not None:
         yield from _unmet("lora", config.lora, _needs_of_lora(config.lora))
-        yield from _lora(config.lora, has_users_code=bool(config.trainer_kwargs or config.model.factory))
+        yield from _lora(config, config.lora)
     if config.metrics:
         needs = (
             {} if config.metrics.generation.get("do_sample") else dict.fromkeys(_SAMPLING_OPTIONS, "do_sample: true")
@@ -98,12 +105,16 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
     takes_options = schedule not in ("constant", "constant_with_warmup")
     need("an lr_scheduler_type that takes options", takes_options, "lr_scheduler_kwargs")
     need("a GaLore or APOLLO optimizer", optimizer.is_low_rank, "optim_target_modules")
-    reads_metric = schedule in _SCHEDULES_FROM_SCORES or saves == "best" or config.trainer_kwargs
+    reads_metric = schedule in _SCHEDULES_FROM_SCORES or saves == "best" or config.customizes_trainer
     need("a schedule or callback that reads it. To rank the runs, set objective", reads_metric, "metric_for_best_model")
 
     need("fsdp: true", config.is_sharded, "fsdp_config")
     need("packing: true", args.get("packing") or args.get("eval_packing"), "packing_strategy")
     need("use_liger_kernel: true", args.get("use_liger_kernel"), "liger_kernel_config")
+    need("precompute_ref_log_probs: true", args.get("precompute_ref_log_probs"), "precompute_ref_batch_size")
+    need("log_completions: true", args.get("log_completions"), "num_completions_to_print log_unique_prompts")
+    if config.trainer_class:  # The class may have a loss of its own, which reads any of the settings below.
+        return needs
 
     loss_type = args.get("loss_type") or []
     losses = set(map(str, loss_type)) if isinstance(loss_type, list) else {loss_type}
@@ -114,7 +125,6 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
     need("loss_type: discopop", "discopop" in losses, "discopop_tau")
     is_alpha = args.get("f_divergence_type") == "alpha_divergence"
     need("f_divergence_type: alpha_divergence", is_alpha, "f_alpha_divergence_coef")
-    need("precompute_ref_log_probs: true", args.get("precompute_ref_log_probs"), "precompute_ref_batch_size")
 
     need("loss_type: sapo", "sapo" in losses, "sapo_temperature_neg sapo_temperature_pos")
     need("loss_type: vespo", "vespo" in losses, "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg")
@@ -122,7 +132,6 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
     need("a loss_type that clips", not losses & {"sapo", "vespo"}, "epsilon_high")
     adaptive = "entropy_target entropy_coef_min entropy_coef_max entropy_coef_delta"
     need("use_adaptive_entropy: true", args.get("use_adaptive_entropy"), adaptive)
-    need("log_completions: true", args.get("log_completions"), "num_completions_to_print log_unique_prompts")
     return needs
 
 
@@ -154,23 +163,26 @@ def _optimizer(args: _Values) -> Iterator[str]:
 def _needs_of_lora(lora: _Values) -> dict[str, str]:
     init = lora.get("init_lora_weights")
     needs = {key: f"init_lora_weights: {name}" for key, name in _INITS_BY_CONFIG.items() if init != name}
-    return needs if lora.get("use_qalora") else needs | {"qalora_group_size": "use_qalora: true"}
+    if lora.get("use_qalora") or lora.get("qalora_group_size") == _PEFTS_GROUP_SIZE:
+        return needs
+    return needs | {"qalora_group_size": "use_qalora: true"}
 
 
-def _lora(lora: _Values, has_users_code: bool) -> Iterator[str]:
+def _lora(config: RunConfig, lora: _Values) -> Iterator[str]:
     for key, instead in (("revision", "model.revision"), ("base_model_name_or_path", "model")):
         if lora.get(key):
             yield f"lora.{key} does not choose the model that is trained. Set {instead}."
     if lora.get("peft_type") not in (None, "LORA"):
         yield "lora.peft_type does nothing: the adapter is always LoRA. For another kind, return it from model.factory."
-    if lora.get("task_type") not in (None, "CAUSAL_LM"):
-        yield "lora.task_type does nothing: every trainer here trains a causal language model, and exports one."
+    task_type = "SEQ_CLS" if config.trainer_info.is_scorer else "CAUSAL_LM"
+    if lora.get("task_type") not in (None, task_type):
+        yield f"lora.task_type does nothing: the model that {config.trainer} trains and exports is always {task_type}."
     if lora.get("inference_mode"):
         yield "lora.inference_mode freezes the adapter, so it learns nothing. Remove it."
     if lora.get("lora_alpha") == 0 or lora.get("lora_dropout") == 1:
         yield "With a lora_alpha of 0 or a lora_dropout of 1, the adapter learns nothing."
     init = str(lora.get("init_lora_weights"))
-    if init in ("eva", "lora_ga") and not has_users_code:
+    if init in ("eva", "lora_ga") and not (config.customizes_trainer or config.model.factory):
         yield (
             f"lora.init_lora_weights: {init} needs a pass over the data that TRL does not make, so the adapter starts "
             "as a usual one."

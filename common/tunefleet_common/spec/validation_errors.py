@@ -4,12 +4,14 @@ import typing
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from tunefleet_common.errors import Fault, excerpt, suggest, suggest_block
+from tunefleet_common.errors import Fault, KeyPath, excerpt, suggest, suggest_block
 from tunefleet_common.limits import MAX_FAULTS
 from tunefleet_common.spec import space
+from tunefleet_common.spec.renamed_settings import model_path
+from tunefleet_common.spec.unknown_keys import OTHER_NAMES
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -28,7 +30,7 @@ def _as_fault(model: type[BaseModel], error: ErrorDetails, also_known: list[str]
     value: Any = error["input"]
     if error["type"] == "extra_forbidden":
         known = {*_keys_under(model, path[:-1]), *(also_known if len(path) == 1 else [])} - {path[-1]}
-        return Fault(path, f"unknown key. {(suggest if len(path) > 1 else suggest_block)(path[-1], map(str, known))}")
+        return Fault(path, f"unknown key. {_hint(path, set(map(str, known)))}")
     if error["type"] == "missing":
         return Fault(path, "this is required. Add it to the spec.")
     if space.is_choice(value) or space.range_kind(value):
@@ -41,8 +43,21 @@ def _as_fault(model: type[BaseModel], error: ErrorDetails, also_known: list[str]
     return Fault(path, f"{problem.replace(' after validation', '')}; got {excerpt(value)}.")
 
 
+def _hint(path: KeyPath, known: set[str]) -> str:
+    key = str(path[-1])
+    if len(path) == 1:
+        return suggest_block(key, known)
+    if path[:-1] == ("data",) and OTHER_NAMES.get(key, "").startswith("data."):
+        return f"In a spec, this is {OTHER_NAMES[key]}."
+    if path[:-1] == model_path(path):
+        return suggest(key, known, otherwise=" Further arguments of from_pretrained go under kwargs.")
+    return suggest(key, known)
+
+
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+    if isinstance(annotation, type) and issubclass(annotation, RootModel):
+        yield from _models_in(annotation.model_fields["root"].annotation)
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
         yield from _models_in(argument)

@@ -6,8 +6,8 @@ from tunefleet_common.errors import FleetError, InputError, NotFoundError
 from tunefleet_common.protocol.messages import Row, RunKey, Saved
 from tunefleet_common.protocol.views import RunHistory
 from tunefleet_common.spec import space
-from tunefleet_common.spec.cloning import most_steps
-from tunefleet_common.spec.config import HubData, RunConfig, Start, Upload, digest
+from tunefleet_common.spec.cloning import most_steps, pasted_warnings
+from tunefleet_common.spec.config import HubData, Mixture, RunConfig, Start, Upload, digest
 from tunefleet_common.spec.objectives import default_objective
 from tunefleet_common.spec.plan import run_warnings
 from tunefleet_common.store import layout
@@ -64,6 +64,7 @@ class SteeringRequests:
         key = self._views.key(name, number)
         parent = self._controller.definitions.runs[key].config
         values, config = self._run_creator.changed(parent, changes, start)
+        translated = pasted_warnings(parent, changes, self._run_creator.catalog)
         self._require_room(key.sweep)
         if start != "fresh":
             self._checkpoint_parent(key, config if start == "state" else None)
@@ -80,10 +81,10 @@ class SteeringRequests:
             with self._controller.reading() as fleet:
                 _require_kept(fleet.run(key))
                 warnings = run_warnings([parent, added.runs[run.key].config], fleet.sweeps[key.sweep].objective)
-                self._controller.apply([RunsAdded(key.sweep, [run], warnings=warnings)], added)
+                self._controller.apply([RunsAdded(key.sweep, [run], warnings=[*translated, *warnings])], added)
         return run.key
 
-    def evaluate(self, name: str, numbers: list[int], data: Upload | HubData, receipt: Receipt) -> str:
+    def evaluate(self, name: str, numbers: list[int], data: Upload | HubData | Mixture, receipt: Receipt) -> str:
         """Submits a temporary sweep that evaluates the given runs, and returns its id.
 
         The caller deletes that sweep.

@@ -1,10 +1,12 @@
 """Accepts a spec: as a new sweep, or as a change to the existing sweep of the same name."""
 
+import dataclasses
 import itertools
 import json
 import re
 import secrets
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from tunefleet_common.errors import InputError, excerpt
@@ -12,7 +14,7 @@ from tunefleet_common.limits import MAX_USER_LENGTH
 from tunefleet_common.protocol.messages import Purpose
 from tunefleet_common.spec import space
 from tunefleet_common.spec.config import digest
-from tunefleet_common.spec.plan import Plan, by_content, make_plan, normalize, run_warnings
+from tunefleet_common.spec.plan import Plan, by_content, make_plan, normalize, run_warnings, without_parameters
 from tunefleet_common.spec.policies import DEFAULT_CONCURRENT
 from tunefleet_common.store import layout
 from tunefleet_common.store.definitions import SweepDefinition
@@ -27,7 +29,10 @@ from tunefleet_controller.sweeps.chains import adopted, find_parent
 from tunefleet_controller.sweeps.idempotency import Receipt
 from tunefleet_controller.sweeps.run_creation import RunCreator
 
-_FIXED = ("data.", "rewards", "metrics", "trainer_kwargs", "model.factory", "reference.factory")
+_FIXED = (
+    "data.", "rewards", "metrics", "trainer_kwargs", "trainer_class", "config_class",
+    "model.factory", "reference.factory", "teacher.factory",
+)  # fmt: skip
 """The keys of the data and the functions. Changing them would make new runs incomparable with the earlier runs."""
 
 
@@ -50,6 +55,8 @@ class Submissions:
                 "characters."
             )
         plan = make_plan(spec, self._run_creator.catalog)
+        if spec.get("trackers") is None:
+            plan = _with_installed_trackers(plan)
         trackers.require_installed(plan.settings.trackers)
         with self._run_creator.lock:
             with self._controller.reading() as fleet:
@@ -185,6 +192,17 @@ class Submissions:
         return old.id
 
 
+def _with_installed_trackers(plan: Plan) -> Plan:
+    """Leaves out the trackers that only a pasted `args.report_to` asks for, if their libraries are missing."""
+    default, *pasted = plan.settings.trackers
+    missing = [name for name in pasted if find_spec(name) is None]
+    settings = plan.settings.model_copy(
+        update={"trackers": [default, *(name for name in pasted if name not in missing)]}
+    )
+    warnings = [f"{name} gets no logs, because it is not installed where the controller runs." for name in missing]
+    return dataclasses.replace(plan, settings=settings, warnings=[*plan.warnings, *warnings])
+
+
 def _identity(values: space.Tree) -> str:
     return digest({key: value for key, value in values.items() if value is not None})
 
@@ -203,7 +221,8 @@ def _fixed_changes(old: Sweep, before: SweepDefinition, plan: Plan) -> Iterator[
         if json.dumps(was) != json.dumps(now):
             yield f"  {key}: {json.dumps(was)} -> {json.dumps(now)}"
     olds, news = (
-        [space.flatten(by_content(each)) for each in space.cover(tree)] for tree in (before.template, plan.template)
+        [space.flatten(by_content(without_parameters(each))) for each in space.cover(tree)]
+        for tree in (before.template, plan.template)
     )
     for key in sorted({key for flat in (*olds, *news) for key in flat if key.startswith(_FIXED)}):
         was, now = (

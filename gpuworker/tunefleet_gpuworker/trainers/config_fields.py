@@ -35,12 +35,26 @@ def _describe(annotation: Any) -> FieldInfo:
     return FieldInfo(kinds=list(dict.fromkeys(kinds)), choices=choices if closed else [])
 
 
-def _fields(config_class: type, overrides: dict[str, FieldInfo]) -> dict[str, object]:
+def _default(field: dataclasses.Field[Any]) -> Any:
+    """The field's default as JSON, before `__post_init__` has seen it. None if it has none that JSON can hold."""
+    value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return None
+
+
+def fields_of(config_class: type, overrides: dict[str, FieldInfo]) -> dict[str, object]:
+    """The catalog's entry for a dataclass. `overrides` replace what the annotations say."""
     hints = typing.get_type_hints(config_class)
-    fields = {field.name: _describe(hints[field.name]) for field in dataclasses.fields(config_class) if field.init}
-    return {name: info.model_dump() for name, info in (fields | overrides).items()}
+    described: dict[str, object] = {}
+    for field in dataclasses.fields(config_class):
+        if field.init:
+            info = overrides.get(field.name) or _describe(hints[field.name])
+            described[field.name] = info.model_dump() | {"default": _default(field)}
+    return described
 
 
 def main() -> None:
-    trainers = {name: _fields(adapter.config_class, adapter.field_overrides()) for name, adapter in ADAPTERS.items()}
-    print(json.dumps(trainers | {"lora": _fields(LoraConfig, {})}))
+    trainers = {name: fields_of(adapter.config_class, adapter.field_overrides()) for name, adapter in ADAPTERS.items()}
+    print(json.dumps(trainers | {"lora": fields_of(LoraConfig, {})}))
