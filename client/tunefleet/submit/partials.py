@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from tunefleet_common.limits import MAX_NUMBER
+from tunefleet_common.spec import space
 
 _SECRET = re.compile(r"api_?key|secret|passw|credential|(^|api_|hf_|hub_|auth_|access_)token$|^auth|^headers$", re.I)
 """Labels are shown on the dashboard and sent to the trackers, so arguments with such names are left out."""
@@ -23,8 +24,13 @@ def bound_arguments(function: Any) -> dict[str, Any]:
     if not isinstance(function, functools.partial):
         return {}
     arguments = dict(zip(_positional_names(function.func), function.args, strict=False)) | function.keywords
-    shown = {name: _shown(value) for name, value in arguments.items() if not _SECRET.search(name)}
+    shown = {_as_key(name): _shown(value) for name, value in arguments.items() if not _SECRET.search(name)}
     return bound_arguments(function.func) | shown
+
+
+def _as_key(name: str) -> str:
+    """In a spec, a key such as `uniform` would be read as a range."""
+    return f"{name}_" if name in ("choice", *space.RANGES) else name
 
 
 def _positional_names(function: Any) -> Iterator[str]:

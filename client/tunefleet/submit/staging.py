@@ -13,7 +13,7 @@ from tunefleet.submit.data_sources import Source
 from tunefleet.submit.plain_values import make_plain
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.trainer_classes import with_base_trainer
-from tunefleet_common.data.mixing import require_mixable, shape_for
+from tunefleet_common.data.mixing import require_mixable, shape_for, worded_for_an_entry
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
 from tunefleet_common.limits import MAX_MIXTURE_ENTRIES
@@ -102,7 +102,8 @@ class _Stager:
         try:
             yield
         except InputError as error:
-            self._faults.append(Fault(key, str(error)))
+            is_of_entry = isinstance(key[-1], int)
+            self._faults.append(Fault(key, worded_for_an_entry(str(error)) if is_of_entry else str(error)))
 
     def _raise_faults(self) -> None:
         if self._faults:

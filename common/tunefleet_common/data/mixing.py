@@ -15,6 +15,12 @@ def shape_for(entry: MixtureEntry, shape: Shape) -> Shape:
     return replace(shape, columns=tuple((entry.columns or {}).items()), chat=bool(entry.chat))
 
 
+def worded_for_an_entry(message: str) -> str:
+    """A message about a row of a mixture's file, whose advice may name a setting under `data`."""
+    names_setting = any(f"data.{setting}" in message for setting in ("columns", "chat"))
+    return f"{message} In a mixture, that setting goes in the file's entry." if names_setting else message
+
+
 def repeated_count(rows: int, repeat: float) -> int:
     """A `repeat` above 0 never rounds to no rows at all."""
     return max(1, math.floor(rows * repeat + 0.5)) if rows and repeat else 0

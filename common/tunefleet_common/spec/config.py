@@ -31,9 +31,6 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 MAX_DEVICES_PER_RUN = 64
 """A run's devices are on one host, and few hosts have more than 16 GPUs."""
 
-_DATA_LAYOUT = 2
-"""Increase this when the same data starts to give different rows, so that cached rows are not reused."""
-
 _FOR_A_DIGEST = "for a digest"
 
 NAMED_MODELS = ("model", "reference", "teacher")
@@ -371,7 +368,8 @@ class RunConfig(Strict):
         Users' code may bring a formatting function, which `datasets` knows by its name and not by its code.
         """
         text_field = self.args.get("dataset_text_field", "text")
-        return digest(_DATA_LAYOUT, self.data, self.trainer, text_field, self.trainer_kwargs, self.trainer_class)
+        users_code = [self.trainer_kwargs, *filter(None, [self.trainer_class])]
+        return digest(1, self.data, self.trainer, text_field, *users_code)  # The 1 is part of keys that are stored.
 
     @property
     def optimization_key(self) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, field_validator
 
-from tunefleet_common.errors import Fault, SpecError, dotted, suggest_block
+from tunefleet_common.errors import Fault, SpecError, dotted
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
 from tunefleet_common.spec import mixtures, objectives, space, trainer_classes
 from tunefleet_common.spec.catalog import Catalog, field_faults
@@ -27,6 +27,7 @@ from tunefleet_common.spec.config import (
 )
 from tunefleet_common.spec.conflicts import conflicts
 from tunefleet_common.spec.ignored_settings import ineffective_settings
+from tunefleet_common.spec.pasted_settings import translate
 from tunefleet_common.spec.policies import Cadence, Direction, Prune, Search, TrackerName
 from tunefleet_common.spec.run_count import SpaceMeasurer, SpaceSize
 from tunefleet_common.spec.size_limits import require_bounded
@@ -98,6 +99,8 @@ class Plan:
     values: list[Tree]
     """The values of each of `runs`, as the spec writes them."""
     warnings: list[str]
+    pasted_warnings: list[str]
+    """Those of `warnings` that say how a pasted setting has been translated."""
 
 
 def parents_of(runs: Iterable[RunConfig]) -> list[str]:
@@ -178,12 +181,14 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     require_bounded(spec)
     if faults := list(itertools.islice(space.searched_faults(spec), MAX_FAULTS + 1)):
         raise SpecError(faults)
-    spec = {key: value for key, value in normalize(spec).items() if value is not None}
+    written = {key: value for key, value in normalize(spec).items() if value is not None}
+    pasted = translate(written, catalog, SweepSettings.model_fields)
+    spec = pasted.spec
     settings = validate(SweepSettings, {key: spec[key] for key in spec if key not in RUN_KEYS}, faults, RUN_KEYS)
     templates, space_sizes = _measured(_templates(spec, faults), faults)
     is_grid = settings is not None and settings.search.method == "grid"
     if settings:
-        faults += _search_faults(settings.search, spec, space_sizes)
+        faults += _search_faults(settings.search, written, space_sizes)
     # The runs of a sweep whose own settings are wrong are still checked, so that one message holds it all.
     whole = is_grid and not any(fault.path in ((), ("search", "method")) for fault in faults)
     candidates = (
@@ -198,15 +203,14 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
         faults += objectives.objective_faults(metric, runs) if len(faults) <= MAX_FAULTS else ()
     if settings and settings.name in parents_of(runs):
         faults.append(Fault(("model", "sweep"), "a sweep cannot start from itself. Give one of the two another name."))
-    if faults or settings is None:
-        raise SpecError(faults)
+    if faults or pasted.faults or settings is None:
+        raise SpecError(pasted.as_written(faults))
     objective = settings.objective or objectives.default_objective(runs)
-    warnings = run_warnings(runs, objective)
+    warnings = [*pasted.warnings, *run_warnings(runs, objective)]
     if is_grid and (repeats := len(found) - len(runs)):
         warnings.insert(0, f"{repeats} of the configurations repeat an earlier one; each is trained once.")
-    return Plan(
-        settings, objective, {"choice": list(templates.values())}, runs, [each for _, each in distinct], warnings
-    )
+    template, values = {"choice": list(templates.values())}, [each for _, each in distinct]
+    return Plan(settings, objective, template, runs, values, warnings, pasted.warnings)
 
 
 def _checked(
@@ -240,7 +244,8 @@ def check_run(
     args_fields = trainer_classes.args_fields(catalog, trainer, values) if trainer else None
     for block, fields in (("args", args_fields), ("lora", catalog["lora"])):
         if fields and isinstance(values.get(block), dict):
-            found += itertools.islice(field_faults(block, values[block], fields), MAX_FAULTS + 1)
+            wrong = field_faults(block, values[block], fields, trainer or DEFAULT_TRAINER, catalog)
+            found += itertools.islice(wrong, MAX_FAULTS + 1)
     if config and trainer:
         found += [*conflicts(config), *_repeated_eval_rows(config)]
     faults += [Fault(fault.path, fault.message, entry) for fault in found]
@@ -305,11 +310,7 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
         if not isinstance(entry, dict):
             continue
         for key in [key for key in entry if key not in RUN_KEYS][: max(0, MAX_FAULTS + 1 - len(faults))]:
-            problem = (
-                "this holds for the whole sweep. Move it to the top of the spec."
-                if key in SweepSettings.model_fields
-                else f"unknown key. {suggest_block(key, RUN_KEYS)}"
-            )
+            problem = "this holds for the whole sweep. Move it to the top of the spec."  # Unknown keys are gone by now.
             faults.append(Fault(("configs", index, key), problem))
         try:
             template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})

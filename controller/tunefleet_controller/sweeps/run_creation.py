@@ -14,6 +14,7 @@ from tunefleet_common.spec.catalog import Catalog, load_catalog
 from tunefleet_common.spec.cloning import clone_values, warm_faults
 from tunefleet_common.spec.config import RunConfig, Start
 from tunefleet_common.spec.content_pins import is_content_pin
+from tunefleet_common.spec.pasted_settings import translate_run
 from tunefleet_common.spec.plan import as_config, by_content, check_run, parents_of
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree, is_searched
@@ -25,7 +26,7 @@ from tunefleet_controller.scheduler.events import RunsAdded
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps import search
-from tunefleet_controller.sweeps.chains import find_parent
+from tunefleet_controller.sweeps.chains import find_parent, require_right_kinds
 from tunefleet_controller.sweeps.uploads import Uploads
 
 
@@ -51,6 +52,7 @@ class RunCreator:
         with self._controller.reading() as fleet:
             for name in [name for name in parents_of(configs) if name not in definition.parents]:
                 definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)
+            require_right_kinds(configs, definition.parents, self._controller.definitions)
         answers = _without_content_pins(definition.pins) if afresh else definition.pins
         pinned = pin_all(configs, self._controller.store, partial(self._ask, definition.pins_contents), answers)
         definition.pins |= _without_content_pins(answers)
@@ -75,14 +77,15 @@ class RunCreator:
         Raises a SpecError if the result is invalid, or cannot take over what `start` names from the parent.
         """
         require_bounded(values := clone_values(parent, changes))
-        faults = []
         if is_searched(values):
-            faults.append(Fault((), "a clone is one run, so it takes no choice or range. Make a clone for each value."))
-        if not faults and (config := check_run(parent.trainer, values, self.catalog, faults)):
+            problem = "a clone is one run, so it takes no choice or range. Make a clone for each value."
+            raise SpecError([Fault((), problem)])
+        pasted, faults = translate_run(parent.trainer, values, self.catalog), list[Fault]()
+        if config := check_run(parent.trainer, pasted.spec, self.catalog, faults):
             faults += warm_faults(parent, config, start)
-        if faults or config is None:
-            raise SpecError(faults)
-        return values, config
+        if faults or pasted.faults or config is None:
+            raise SpecError(pasted.as_written(faults))
+        return pasted.spec, config
 
     def require_room(self, sweep: Sweep, more: int) -> None:
         """Raises if `more` runs would pass MAX_RUNS.

@@ -7,11 +7,21 @@ const STARTS = {
 };
 const NUMBER = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
 const NAMES = /^[\w.\s,'"-]+$/;
+/** A function's parameter. A model's own `kwargs` are for loading it. */
+const PARAMETER = /^(rewards\.\d+|trainer_kwargs|\w+_class|.*\.(format|function|factory))\.kwargs\./;
+const REPEAT = /^data\.train\.\d+\.repeat$/;
 const CONSTANTS = new Map(
   Object.entries({ true: true, false: false, null: null, None: null, True: true, False: false }),
 );
 
-function written(value) {
+/** No catalog gives a parameter's type, so its value is written as JSON wherever plain text would read as another. */
+function writtenParameter(value) {
+  const isPlain = typeof value === "string" && value && value === value.trim() && !/[\r\n]/.test(value);
+  return isPlain && parsed(value, []) === value ? value : JSON.stringify(value);
+}
+
+function written(key, value) {
+  if (PARAMETER.test(key)) return writtenParameter(value);
   if (typeof value === "string") return value;
   const isNames = Array.isArray(value) && value.length && value.every((item) => /^[\w.]+$/.test(item));
   return isNames ? value.join(", ") : JSON.stringify(value);
@@ -109,10 +119,11 @@ async function askForClone(sweep, run, requestKey) {
   const [config, catalog] = await Promise.all([source.config(sweep, run.id), source.fields()]);
   const hasGroups = sweep.runs.some((each) => each.devices > 1);
   const values = flatten(config).filter(
-    ([key]) => /^(args|lora)\./.test(key) || (hasGroups && key === "devices_per_run"),
+    ([key]) =>
+      /^(args|lora)\./.test(key) || PARAMETER.test(key) || REPEAT.test(key) || (hasGroups && key === "devices_per_run"),
   );
   const searchedFirst = values.sort(([a], [b]) => (b in run.params) - (a in run.params));
-  const before = new Map(searchedFirst.map(([key, value]) => [key, written(value)]));
+  const before = new Map(searchedFirst.map(([key, value]) => [key, written(key, value)]));
   ask(`Clone run ${run.id}`, cloneForm(run, before), "Clone", async (form) => {
     const changes = changesIn(form, before, { args: catalog[config.trainer], lora: catalog.lora });
     const clone = await source.change(

@@ -8,6 +8,10 @@ function openRun(id) {
   if (id) $("details").focus({ preventScroll: true }); // If it shows this run already, no update would move the focus.
 }
 
+/** A function's `kwargs`, and the arguments that it holds as a partial, under the keys that set them. */
+const parametersOf = ({ bound, kwargs }, key) =>
+  Object.entries({ ...bound, ...kwargs }).map(([name, value]) => [`${key}.kwargs.${name}`, value]);
+
 /** The values that a configuration sets, under dotted keys. */
 function flatten(tree, prefix = "") {
   return Object.entries(tree).flatMap(([key, value]) => {
@@ -15,7 +19,8 @@ function flatten(tree, prefix = "") {
     const isOwn = /^(args|lora)\./.test(prefix);
     if (isOwn) return [[prefix + key, value]];
     if (value == null || value === false) return [];
-    if (isBlock && (value.call || value.upload)) return [[prefix + key, value.call ?? value.name]];
+    if (isBlock && value.upload) return [[prefix + key, value.name]];
+    if (isBlock && value.call) return [[prefix + key, value.call], ...parametersOf(value, prefix + key)];
     return isBlock ? flatten(value, `${prefix}${key}.`) : [[prefix + key, value]];
   });
 }

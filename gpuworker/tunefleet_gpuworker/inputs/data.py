@@ -23,6 +23,9 @@ from tunefleet_gpuworker.process import progress_signal
 
 _NOTES = "notes.json"
 
+_LAYOUT = 2
+"""Increase this when the same data starts to give different rows, so that cached rows are not reused."""
+
 
 @dataclass(frozen=True)
 class Data:
@@ -62,7 +65,7 @@ class _Notes(BaseModel):
 def load_data(config: RunConfig, store: Store, cache_dir: Path, code: UserCode, repairs_chats: bool = True) -> Data:
     """`repairs_chats` is False for a run that an earlier release began, which must go on with the rows that it had."""
     shape = replace(Shape.of(config), repairs_chats=repairs_chats)
-    folder = cache_dir / "data" / (config.data_key + ("" if repairs_chats else "-unrepaired"))
+    folder = cache_dir / "data" / f"{config.data_key}-{_LAYOUT}{'' if repairs_chats else '-unrepaired'}"
     with progress_signal.locked(lock := folder.with_suffix(".lock")):
         if not folder.exists():
             with replacing(folder) as partial:

@@ -55,4 +55,4 @@ def _require_kwargs_arrive(reward: Callable[..., Any], call: str, data: Data) ->
             raise InputError(f"kwargs.{key}: TRL passes {call} {passed}, which would win. Rename the parameter.")
         if names and key not in names and not mentions(reward, key):  # A decorator's wrapper may name none.
             hint = suggest(key, set(names) - _GIVEN_TO_REWARDS - columns, "parameters to set")
-            raise InputError(f"kwargs.{key}: {call} has no such parameter. {hint}")
+            raise InputError(f"kwargs.{key}: {call} has no such parameter. {hint} A new one goes in its signature.")

@@ -59,6 +59,12 @@ class MixedForms(Trainer):
         has_chats = any(_is_chat(rows[0]) for part in data.parts for rows in (part.train, part.eval) if rows)
         with _taking_rows_for_chats(has_chats) if data.parts else nullcontext():
             super().__init__(**arguments)
+        plain = [str(part.name) for part in data.parts if part.train and not _is_chat(part.train[0])]
+        if plain and self.args.assistant_only_loss:
+            self.warnings.append(
+                f"args.assistant_only_loss holds only for chats, so the rows of {', '.join(plain)} are trained on as "
+                "they would be without it."
+            )
 
     def _prepare_dataset(
         self,
