@@ -67,7 +67,7 @@ def run(
 def submit(specs: Sequence[Path], overrides: Sequence[str], replace: bool) -> None:
     connection = _connect()
     try:
-        for sweep in submit_all(connection, [load_spec(spec, overrides) for spec in specs], replace):
+        for sweep in submit_all(connection, [load_spec(spec, overrides) for spec in specs], replace, waits=False):
             print(sweep.name)
     finally:
         connection.end_own_fleet()

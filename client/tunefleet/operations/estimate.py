@@ -83,6 +83,8 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     catalog = connection.catalog()
     with explaining(source), stage(source, catalog) as staged:
         plan = make_plan(staged.spec, catalog)
+        for warning in plan.pasted_warnings:  # The sweep that is timed has been translated already.
+            notify(f"warning: {warning}")
         require_parents(connection, [(source, staged)])
         for parent in [name for name in staged.parents if connection.reader().sweep(name).active]:
             raise InputError(f"The sweep's starting model is still being trained. Estimate it once {parent} has ended.")

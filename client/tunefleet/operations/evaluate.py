@@ -12,6 +12,7 @@ from tunefleet.operations.steering import stage_changes
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.messages import Values
 from tunefleet_common.protocol.views import SweepView
+from tunefleet_common.spec.config import Mixture
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ def evaluate(connection: Connection, name: str, runs: Sequence[int] | None, data
     staged = stage_changes(connection, sweep.reference, numbers[0], {"data.eval": data})["data"]["eval"]
     if not isinstance(staged, dict | list):
         raise InputError(f"{data!r} is not data to evaluate on. Give a file, rows or {{hub: NAME}}.")
+    sources = connection.controller().config(sweep.reference, numbers[0]).data.sources.values()
+    entries = [entry for source in sources if isinstance(source, Mixture) for entry in source.root]
+    if isinstance(staged, dict) and any(entry.format or entry.columns or entry.chat for entry in entries):
+        notify("warning: the format, columns and chat of the mixture's entries do not apply to these rows.")
     notify(f"Evaluating {len(numbers)} run{'s' * (len(numbers) > 1)} of {sweep.name}...")
     if not runs and sweep.leader not in (None, *numbers):
         notify(f"warning: run {sweep.leader} leads, but is left out because it has not completed. Name it by its id.")

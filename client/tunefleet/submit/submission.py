@@ -8,6 +8,7 @@ from tunefleet.display.terminal import notify
 from tunefleet.fleet.connection import Connection
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import Staged, stage
+from tunefleet_common.data.chat_traits import on_unchecked_template
 from tunefleet_common.errors import Fault, InputError, SpecError, suggest
 from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.spec.catalog import Catalog
@@ -35,7 +36,10 @@ def stage_all(sources: Sequence[SpecSource], catalog: Catalog) -> Iterator[list[
         yield _parents_first(list(zip(sources, staged, strict=True)))
 
 
-def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: bool) -> Iterator[SweepView]:
+def submit_all(
+    connection: Connection, sources: Sequence[SpecSource], replace: bool, waits: bool = True
+) -> Iterator[SweepView]:
+    """`waits` says whether the caller stays to see the warnings that come once a worker has built a run."""
     with stage_all(sources, connection.catalog()) as ordered:
         require_parents(connection, ordered)
         api = connection.controller(max(each.group_size for _, each in ordered))
@@ -46,6 +50,8 @@ def submit_all(connection: Connection, sources: Sequence[SpecSource], replace: b
             connection.warn(sweep)
             count = len(sweep.runs) + sweep.trials_left
             notify(f"Submitted {sweep.name}, with {count} run{'s' * (count != 1)}.")
+            if each.left_to_template and not waits:
+                notify(f"warning: {on_unchecked_template(each.left_to_template, sweep.name)}")
             yield sweep
 
 

@@ -98,7 +98,7 @@ class Janitor:
                 # A sweep that is submitted from now on waits for the lock, and then makes the folder anew.
                 with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
                     keys = list(map(broker.data_key, self._redis.smembers(broker.KEPT_SWEEPS)))
-                    if not keys or folder.name not in self._redis.sunion(keys):
+                    if not keys or folder.name.partition("-")[0] not in self._redis.sunion(keys):
                         remove(folder.rename(folder.with_suffix(".unneeded")) if not folder.suffix else folder)
         self._kept_sweeps = kept
 

@@ -55,7 +55,7 @@ class BuildCache:
         is_shuffled = config.args.get("shuffle_dataset") or config.trainer_info.pairs_rows_within_batches
         args = {key: value for key, value in config.args.items() if key != "seed" or is_shuffled}
         start = config.model_copy(update={"args": args, "lora": None}).start_key
-        key = digest(sweep, pins.dtype, pins.swaps_layers, pins.adds_dropped_tokens, start)
+        key = digest(sweep, pins.dtype, pins.swaps_layers, pins.adds_dropped_tokens, pins.repairs_chats, start)
         entry = self._entries[key] = self._entries.pop(key, CachedBuild(config.model.key))
         if len(self._entries) > _MOST_ENTRIES:
             del self._entries[next(iter(self._entries))]

@@ -28,6 +28,7 @@ from tunefleet_gpuworker.process import hub_kernels, patch_watch, progress_signa
 from tunefleet_gpuworker.process.process_state import ProcessState
 from tunefleet_gpuworker.run import setup_checks
 from tunefleet_gpuworker.run.build_cache import BuildCache, CachedBuild
+from tunefleet_gpuworker.run.chat_setup import ChatSetup
 from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
 from tunefleet_gpuworker.run.run_models import RunModels, writes_into_base
 from tunefleet_gpuworker.run.training import Training
@@ -86,29 +87,20 @@ class Builder:
         models = self._models_of(config, pins)
         config, adapter = models.config, user_class.adapter_for(config, self.code)
         args = _checked("args", adapter.config_class, self._arguments(config, pins, run))
-        data = load_data(config, self._store, self._cache_dir, self.code)
-        arguments: dict[str, Any] = {"args": args, "peft_config": _lora(config)}
+        data = load_data(config, self._store, self._cache_dir, self.code, pins.repairs_chats)
         # Restored weights need no starting values.
         restored = saved.weights.keys() if saved and not adapter.reads_model_while_built(config) else set()
         model, tokenizer = models.trained(args.seed, restored)
         rng_after_new_head = new_heads.draw(model, args.seed)
         adapter.set_up_tokenizer(tokenizer)
-        arguments |= {"model": model, "processing_class": tokenizer}
         progress_signal.beat()
-        if (reference := models.reference(model)) is not None:
-            arguments["ref_model"] = reference
-        if (teacher := models.teacher(adapter, tokenizer)) is not None:
-            arguments["teacher_model"] = teacher
-        if config.is_sharded:
-            setup_checks.require_uncast_packing(filter(None, [model, reference]), args.mixed_precision)
-            if args.use_cpu:  # There is no GPU to offload from, and pinning memory would fail.
-                args.fsdp_plugin_args.pop("cpu_offload", None)
+        arguments = {"args": args, "peft_config": _lora(config), "model": model, "processing_class": tokenizer}
+        frozen = {"ref_model": models.reference(model), "teacher_model": models.teacher(adapter, tokenizer)}
+        arguments |= {name: each for name, each in frozen.items() if each is not None}
+        _ready_models(arguments, config)
         if config.rewards:
             data, reward_arguments = self._rewards(models, data)
             arguments |= reward_arguments
-        if not args.torch_compile:
-            for each in filter(None, [model, reference, teacher]):
-                each.get_input_embeddings().register_forward_pre_hook(progress_signal.beat)
         watch = WeightWatch(model) if config.customizes_trainer else None
         if config.trainer_kwargs:
             set_seed(args.seed)
@@ -121,25 +113,33 @@ class Builder:
             *setup_checks.on_lost(callbacks.lost_patches()),
             *(_on_edit(function) for function in config.functions if is_edited(function)),
         ]
-        run_key = digest(config, asdict(replace(pins, kernels={})), str(args.device))
+        chats = ChatSetup(config, pins, data, model, tokenizer)
         may_cache = not config.may_change_anything
         cached = self._cache.entry_for(run.sweep, config, pins) if run and may_cache else CachedBuild()
-        rewritten = watch.rewritten() if watch else []
         inputs = FleetInputs(
-            data, callbacks, warnings, run_key, cached.tokenized_rows, rewritten, pins, rng_after_new_head
+            data=chats.data,
+            callbacks=callbacks,
+            warnings=warnings,
+            run_key=digest(config, asdict(replace(pins, kernels={})), str(args.device)),
+            tokenized_rows=cached.tokenized_rows,
+            rewritten_weights=watch.rewritten() if watch else [],
+            pins=pins,
+            rng_after_new_head=rng_after_new_head,
         )
-        with self._reusing_peft_model(cached, config, restored), lora_names.explaining_no_target(config, model):
+        with (
+            self._reusing_peft_model(cached, config, restored),
+            lora_names.explaining_no_target(config, model),
+            chats.building(),
+        ):
             trainer = adapter(inputs, **arguments)
         if watch and config.trainer_class:
-            rewritten[:] = watch.rewritten()
-        trainer.warnings += [
-            *lora_names.unmatched_names(config, trainer.model),
-            *new_heads.left_untrained(trainer.model),
-        ]
-        generation_metrics = (
-            GenerationMetrics(config, self.code.load(config.metrics.function), data.eval) if config.metrics else None
-        )
-        return trainer, generation_metrics
+            inputs.rewritten_weights[:] = watch.rewritten()
+        trainer.warnings += chats.warnings(trainer)
+        trainer.warnings += lora_names.unmatched_names(config, trainer.model)
+        trainer.warnings += new_heads.left_untrained(trainer.model)
+        if config.metrics is None:
+            return trainer, None
+        return trainer, GenerationMetrics(config, self.code.load(config.metrics.function), chats.data.eval)
 
     def _reset_process(self, config: RunConfig, pins: Pins) -> None:
         """Undoes what earlier runs left in process-wide settings, and applies this run's pins."""
@@ -218,6 +218,18 @@ class Builder:
                 )
                 export.write_base(lambda: self.models.view(recipe), base)
                 export.include_base(base, folder, self._store.url_of(location))
+
+
+def _ready_models(arguments: Mapping[str, Any], config: RunConfig) -> None:
+    """Checks that FSDP2 can take the trainer's models, and has each of their passes count as progress."""
+    args, model, reference = arguments["args"], arguments["model"], arguments.get("ref_model")
+    if config.is_sharded:
+        setup_checks.require_uncast_packing(filter(None, [model, reference]), args.mixed_precision)
+        if args.use_cpu:  # There is no GPU to offload from, and pinning memory would fail.
+            args.fsdp_plugin_args.pop("cpu_offload", None)
+    if not args.torch_compile:
+        for each in filter(None, [model, reference, arguments.get("teacher_model")]):
+            each.get_input_embeddings().register_forward_pre_hook(progress_signal.beat)
 
 
 def _config_keys(config: RunConfig) -> ConfigKeys:

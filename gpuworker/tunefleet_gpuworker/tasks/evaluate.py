@@ -27,7 +27,7 @@ def _pins_of(folder: Path, config: RunConfig) -> Pins:
     if "pins" in exported:
         return Pins(**exported["pins"])
     # An earlier release wrote only the dtype.
-    return replace(Pins.of(config), dtype=exported["model"]["dtype"], adds_dropped_tokens=False)
+    return replace(Pins.of(config), dtype=exported["model"]["dtype"], adds_dropped_tokens=False, repairs_chats=False)
 
 
 def _load_weights(model: PreTrainedModel, folder: Path, models: Models) -> None:

@@ -26,7 +26,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Sampler
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.utils.generic import GeneralInterface
-from trl import DistillationTrainer, DPOTrainer, GRPOTrainer, KTOTrainer, RewardTrainer, RLOOTrainer, SFTTrainer
+from trl import (
+    DistillationTrainer,
+    DPOTrainer,
+    GRPOTrainer,
+    KTOTrainer,
+    RewardTrainer,
+    RLOOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 from trl.trainer.utils import shutdown_event_loop_in_daemon
 
 # The attributes that a snapshot carries
@@ -162,6 +171,29 @@ class TokenizingHook(Trainer):
         # TRL's ranks take turns through barriers. Here a lock does that, and a rank may have the rows already.
         with mock.patch(f"{self.trl_class.__module__}.global_then_local_main_first", nullcontext):
             return self.tokenized(dataset, name, args, bool(options and options[0]), tokenize)
+
+
+class SftHooks(SFTTrainer):
+    def prepared(
+        self,
+        rows: Dataset,
+        tokenizer: PreTrainedTokenizerBase,
+        args: SFTConfig,
+        packs: bool,
+        prepare: Callable[..., Dataset],
+    ) -> Dataset:
+        """`prepare(rows, args, packs)` runs TRL's own preparation, which does not tokenize a row twice."""
+        raise NotImplementedError
+
+    def _prepare_dataset(
+        self, dataset: Dataset, processing_class: PreTrainedTokenizerBase, args: SFTConfig, packing: bool, *others: Any
+    ) -> Dataset:
+        own = super()._prepare_dataset
+
+        def prepare(rows: Dataset, args: SFTConfig, packs: bool) -> Dataset:
+            return own(rows, processing_class, args, packs, *others)
+
+        return self.prepared(dataset, processing_class, args, packing, prepare)
 
 
 class ReferenceHooks(Trainer):
