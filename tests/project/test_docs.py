@@ -103,6 +103,18 @@ def test_the_chain(fleet, model, folder):
     assert read_weights("tuned")
 
 
+def test_the_trainers_page(fleet, model, folder):
+    loading, own_class = blocks("docs/trainers.md", "python")
+    (folder / "confident.py").write_text(own_class)
+    (folder / "confident.yaml").write_text(*blocks("docs/trainers.md", "yaml", model))
+    results = fleet.submit("confident.yaml").wait().results()
+    assert (list(results.state), results.eval_loss.nunique()) == (["completed"] * 2, 2)
+    scorer = load_spec(ROOT / "examples/brevity/reward.yaml").values | {"name": "documented scorer", "model": model}
+    fleet.submit(scorer).wait().best().export("scorer")
+    exec(loading, names := {})
+    assert isinstance(names["score"], float)
+
+
 def test_the_script_and_the_spec_of_the_migration_page_train_the_same_adapter(fleet, model, folder):
     (folder / "tickets.yaml").write_text(*blocks("docs/migrating.md", "yaml", model))
     sweep = fleet.submit("tickets.yaml")

@@ -15,7 +15,6 @@ GROUP_SIZE = 2
 SLOTS = 2
 
 _TRIED_IN_EVERY_WAY = ("sft", "dpo", "grpo")
-_WAYS_OF_THE_OTHERS = (("lora", "fp32"), ("qlora", "bf16"), ("full", "fp16"))
 _LORA = {"r": 4, "lora_alpha": 8, "lora_dropout": 0.2, "target_modules": "all-linear"}
 _ARGS = {"learning_rate": 5e-3, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
 _TRAINER_ARGS: dict[str, dict[str, Any]] = {
@@ -98,7 +97,7 @@ def all_cases() -> list[Case]:
     """The other trainers share most of their code with these three, so they try each method and precision once."""
     cases = [Case(*parts) for parts in itertools.product(_TRIED_IN_EVERY_WAY, METHODS, PRECISIONS)]
     others = [trainer for trainer in TRAINERS if trainer not in _TRIED_IN_EVERY_WAY]
-    return cases + [Case(trainer, *way) for trainer in others for way in _WAYS_OF_THE_OTHERS]
+    return cases + [Case(trainer, *way) for trainer in others for way in zip(METHODS, PRECISIONS, strict=True)]
 
 
 def timing_spec(folder: PlainFolder, steps: int) -> Spec:

@@ -32,6 +32,7 @@ import os, sys
 if "tunefleet.selftest.job" in sys.orig_argv:
     from tunefleet.selftest import cases
     cases.METHODS, cases.PRECISIONS = ["lora"], {"fp32": "float32"}
+    cases.TRAINERS = {name: cases.TRAINERS[name] for name in ("sft", "dpo", "grpo")}
 """
 NO_PYTHON_HEADER = """
 import os, sysconfig
@@ -123,6 +124,10 @@ def passing(precisions):
     for trainer in ("sft", "dpo", "grpo"):
         cases = [f"{trainer} {method} {each}" for method in ("lora", "qlora", "full") for each in precisions]
         names += [f"{case}, {ordeal}" for case in cases for ordeal in ("killed", "rebuilt")]
+        names.append(f"{trainer} killed in a chunk")
+    ways = [way for way in ("lora fp32", "qlora bf16", "full fp16") if way.split()[1] in precisions]
+    for trainer in ("kto", "rloo", "reward", "distillation"):
+        names += [f"{trainer} {way}, {ordeal}" for way in ways for ordeal in ("killed", "rebuilt")]
         names.append(f"{trainer} killed in a chunk")
     return dict.fromkeys(names, "passed")
 
