@@ -81,7 +81,8 @@ def suggest(word: object, known: Iterable[str], noun: str = "keys", otherwise: s
 
 def suggest_block(key: object, known: Iterable[str]) -> str:
     """Like `suggest`, for a top-level key of a spec, where users also misplace TRL's and PEFT's fields."""
-    return suggest(key, known, otherwise=" Write TRL's fields as in args.learning_rate, and PEFT's as in lora.r.")
+    places = " TRL's fields go under args, such as args.learning_rate, and PEFT's under lora, such as lora.r."
+    return suggest(key, known, otherwise=places)
 
 
 @functools.lru_cache(maxsize=2 * MAX_FAULTS)  # Each of a grid's runs has the same misspelt key.

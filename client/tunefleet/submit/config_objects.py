@@ -6,6 +6,7 @@ from typing import Any
 
 from tunefleet.display.terminal import notify
 from tunefleet_common.errors import SpecError
+from tunefleet_common.spec import space
 from tunefleet_common.spec.config_dumps import HIDDEN_HUB_TOKEN, wrong_config
 from tunefleet_common.spec.trainers import TRAINERS
 
@@ -62,3 +63,21 @@ def lora_fields(lora: Any, also: Collection[str] = ()) -> Any:
         return lora
     values, defaults = dataclasses.asdict(lora), dataclasses.asdict(type(lora)())
     return {key: value for key, value in values.items() if value != defaults[key] or key in also}
+
+
+def warn_of_overruled_defaults(spec: space.Tree) -> None:
+    """A `LoraConfig` in `configs` gives only what differs from its defaults, so the shared `lora` decides the rest."""
+    shared, entries = lora_fields(spec.get("lora")), spec.get("configs")
+    if not isinstance(shared, dict) or not isinstance(entries, list | tuple):
+        return
+    overruled = set()
+    for lora in [entry.get("lora") for entry in entries if isinstance(entry, dict)]:
+        if _is_instance_of_dataclass(lora):
+            given = lora_fields(lora)
+            left_to_shared = {key: value for key, value in lora_fields(lora, also=shared).items() if key not in given}
+            overruled |= {key for key, value in left_to_shared.items() if value not in (None, shared[key])}
+    if overruled:
+        notify(
+            f"warning: a LoraConfig in configs has PEFT's default for {', '.join(sorted(overruled))}, so the value of "
+            "the shared lora counts. To override that, give the entry's lora as a mapping."
+        )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.datafiles.paths import resolve
-from tunefleet.submit.config_objects import args_fields, lora_fields
+from tunefleet.submit.config_objects import args_fields, lora_fields, warn_of_overruled_defaults
 from tunefleet_common.errors import Fault, KeyPath, SpecError
 from tunefleet_common.spec import key_paths, space
 from tunefleet_common.spec.config_dumps import without_derived
@@ -22,6 +22,7 @@ _PATH_KEYS = [
 
 
 def make_plain(spec: space.Tree, folder: Path) -> space.Tree:
+    warn_of_overruled_defaults(spec)
     has_class = any(path[-1] == "trainer_class" and value for path, value in key_paths.walk(spec))
     spec = space.rewrite(spec, "args", lambda args: args_fields(args, spec.get("trainer"), has_class))
     spec = space.rewrite_all(spec, _PATH_KEYS, lambda name: _absolute(name, folder))

@@ -61,6 +61,7 @@ _REMOVED_VALUES = {
 _POSITIVE = {
     "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps",
     "num_train_epochs", "max_length", "r", "num_generations", "num_iterations", "max_completion_length",
+    "temperature",
 }  # fmt: skip
 _NOT_NEGATIVE = {
     "learning_rate", "weight_decay", "warmup_steps", "lora_dropout", "desirable_weight", "undesirable_weight",

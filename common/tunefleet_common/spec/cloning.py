@@ -27,8 +27,8 @@ _POSITION_ARGS = {
     "steps_per_generation", "num_iterations", "packing", "packing_strategy", "train_sampling_strategy",
     "dataloader_drop_last", "shuffle_dataset", "optim", "optim_args", "optim_target_modules",
 }  # fmt: skip
-_POSITION_ARGS_OF_KTO = {"seed", "loss_type"}
-"""These decide the order in which KTO takes its pairs apart, and whether each row gets a mismatched completion."""
+_POSITION_ARGS_BY_TRAINER = {"kto": {"seed", "loss_type", "max_length", "dataset_num_proc"}, "reward": {"max_length"}}
+"""Both drop rows that are too long. KTO also shuffles its rows once, and pairs neighbours as it prepares them."""
 _POSITION_DATA = {"train", "limit", "format", "columns"}
 _DEALING_KEYS = {f"args.accelerator_config.{name}" for name in ("split_batches", "dispatch_batches", "even_batches")}
 """These decide which rows each of several devices gets."""
@@ -86,7 +86,7 @@ def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[F
     if start == "fresh":
         return
     before, after = space.differences([flat_by_content(parent), flat_by_content(clone)])
-    position_args = _POSITION_ARGS | (_POSITION_ARGS_OF_KTO if parent.trainer_info.pairs_rows_within_batches else set())
+    position_args = _POSITION_ARGS | _POSITION_ARGS_BY_TRAINER.get(parent.trainer, set())
     for key in sorted({*before, *after}):
         block, name, *_ = [*key.split("."), ""]
         splits = key == "data.eval" and float in (type(before.get(key)), type(after.get(key)))

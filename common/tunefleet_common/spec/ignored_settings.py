@@ -59,6 +59,7 @@ def _of_run(config: RunConfig) -> Iterator[str]:
         for key in [key for key, value in config.args.items() if key.startswith(beginnings) and value]:
             yield f"args.{key} does nothing, because {reason}."
     yield from _unmet("args", config.args, _needs_of_args(config))
+    yield from _dataset_kwargs(config)
     yield from _optimizer(config.args)
     yield from _devices(config)
     if config.lora is not None:
@@ -113,6 +114,7 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
     need("use_liger_kernel: true", args.get("use_liger_kernel"), "liger_kernel_config")
     need("precompute_ref_log_probs: true", args.get("precompute_ref_log_probs"), "precompute_ref_batch_size")
     need("log_completions: true", args.get("log_completions"), "num_completions_to_print log_unique_prompts")
+    need("tools, which trainer_kwargs can give", config.customizes_trainer, "max_tool_calling_iterations")
     if config.trainer_class:  # The class may have a loss of its own, which reads any of the settings below.
         return needs
 
@@ -133,6 +135,13 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
     adaptive = "entropy_target entropy_coef_min entropy_coef_max entropy_coef_delta"
     need("use_adaptive_entropy: true", args.get("use_adaptive_entropy"), adaptive)
     return needs
+
+
+def _dataset_kwargs(config: RunConfig) -> Iterator[str]:
+    given = config.args.get("dataset_kwargs")
+    for key in given if isinstance(given, dict) and not config.trainer_class else ():
+        if key != "skip_prepare_dataset":
+            yield f"args.dataset_kwargs.{shortened(key)} does nothing: TRL reads only skip_prepare_dataset there."
 
 
 def _devices(config: RunConfig) -> Iterator[str]:

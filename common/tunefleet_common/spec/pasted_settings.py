@@ -316,4 +316,5 @@ def _combined(present: Any, value: Any, move: Move, other: str) -> Any:
         isinstance(each, dict) and not space.is_choice(each) and not space.range_kind(each) for each in (present, value)
     ):
         return present | {key: _combined(present.get(key), each, move, f"{other}.{key}") for key, each in value.items()}
-    raise UntranslatableError(f"this is the same setting as {other}, which is {excerpt(present)}. Keep one of them.")
+    shown = "set too" if other.endswith("token") else excerpt(present)
+    raise UntranslatableError(f"this is the same setting as {other}, which is {shown}. Keep one of them.")

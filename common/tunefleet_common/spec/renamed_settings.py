@@ -211,7 +211,8 @@ def _within(model: KeyPath, move: Move | None) -> Move | None:
 
 def move_for(path: KeyPath) -> Move | None:
     """What becomes of the key at `path`, under a trainer that has the key's target and not the key itself."""
-    key = str(path[-1])
+    if not isinstance(key := path[-1], str):
+        return None
     if model := model_path(path):
         table = _BY_PLACE_IN_MODEL.get(path[len(model) : -1]) if path != model else None
         if table is not None and key in TRAINING:

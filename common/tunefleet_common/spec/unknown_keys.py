@@ -4,12 +4,15 @@ from collections.abc import Collection, Mapping
 
 from tunefleet_common.errors import dotted, nearest, shortened, suggest
 from tunefleet_common.spec import renamed_settings
-from tunefleet_common.spec.config import DataSpec, ModelSpec
+from tunefleet_common.spec.config import DataSpec, ModelSpec, RunConfig
 from tunefleet_common.spec.removed_keys import explanation, removed_keys
 from tunefleet_common.spec.trainers import DEFAULT_TRAINER, TRAINERS
 
 FieldNames = Mapping[str, Collection[str]]
 """A catalog, of which only the names count here."""
+
+_SHORTEST_BEGINNING = 5
+"""A key that begins a field's name stands for that field only if it has this many characters."""
 
 OTHER_NAMES = {
     # Short names. A suggestion by spelling alone would pick the wrong field.
@@ -39,7 +42,7 @@ OTHER_NAMES = {
     "peft_use_rslora": "lora.use_rslora", "train_on_inputs": "args.completion_only_loss",
     "flash_attention": "model.kwargs", "sdp_attention": "model.kwargs", "special_tokens": "model.tokenizer_kwargs",
     "evals_per_epoch": "cadence.evaluate", "saves_per_epoch": "cadence.model", "rl_beta": "args.beta",
-    "wandb_project": "trackers", "use_tensorboard": "trackers",
+    "wandb_project": "trackers", "use_tensorboard": "trackers", "trl": "args",
     # LLaMA-Factory.
     "stage": "trainer", "finetuning_type": "lora", "lora_target": "lora.target_modules", "dataset": "data.train",
     "additional_target": "lora.modules_to_save", "adapter_name_or_path": "model.adapter", "max_samples": "data.limit",
@@ -126,7 +129,10 @@ def explain_field(block: str, key: str, known: Collection[str], trainer: str, ca
         return f"unknown key. Did you mean '{place.partition('.')[2]}'?" if is_nearby else _misplaced(key, place)
     if block == "args" and (problem := _of_other_trainers(key, trainer, catalog)):
         return problem
-    if near := nearest(shortened(key), tuple(sorted(known)), 0.8):
+    if key in RunConfig.model_fields:
+        return "unknown key. Move it to the top of the spec."
+    longer = [name for name in known if name.startswith(key)] if len(key) >= _SHORTEST_BEGINNING else []
+    if near := nearest(shortened(key), tuple(sorted(known)), 0.8) or min(sorted(longer), key=len, default=None):
         return f"unknown key. Did you mean '{near}'?"
     config = "LoraConfig" if block == "lora" else f"{TRAINERS[trainer].trl_name}Config"
     return f"unknown key. {config} has no field by that name, or by one like it."

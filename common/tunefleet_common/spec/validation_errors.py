@@ -15,6 +15,17 @@ from tunefleet_common.spec.unknown_keys import OTHER_NAMES
 
 M = TypeVar("M", bound=BaseModel)
 
+_OTHER_TRAINERS = {
+    "orpo": "trainer: dpo with args.loss_type: [sigmoid_norm, sft], which has a reference model",
+    "cpo": "trainer: dpo with args.loss_type: [sigmoid, sft], which has a reference model",
+    "simpo": "trainer: dpo with args.loss_type: sigmoid_norm, which has a reference model",
+    "ipo": "trainer: dpo with args.loss_type: ipo",
+    "gkd": "trainer: distillation, or trainer: {class: trl.experimental.gkd:GKDTrainer}",
+    "rm": "trainer: reward",
+    **dict.fromkeys(("ppo", "online_dpo"), "trainer: rloo, which also learns from rewards for its own completions"),
+}
+"""Methods that users ask for by name, each with what the fleet has in its place."""
+
 
 def validate(model: type[M], values: space.Tree, faults: list[Fault], also_known: list[str]) -> M | None:
     """Validates `values`, or adds to `faults` and returns None. `also_known` are further top-level keys to suggest."""
@@ -39,6 +50,8 @@ def _as_fault(model: type[BaseModel], error: ErrorDetails, also_known: list[str]
         return Fault(path, f"expected a function, as file.py:name or package.module:name, but got {excerpt(value)}.")
     if error["type"] in ("model_type", "dict_type"):
         return Fault(path, f"expected a mapping of keys to values, but got {excerpt(value)}.")
+    if path == ("trainer",) and (instead := _OTHER_TRAINERS.get(str(value).lower())):
+        return Fault(path, f"there is no trainer {excerpt(value)}. The nearest is {instead}.")
     problem = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     return Fault(path, f"{problem.replace(' after validation', '')}; got {excerpt(value)}.")
 

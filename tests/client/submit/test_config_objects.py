@@ -212,3 +212,9 @@ def test_a_lora_configs_dump_and_its_saved_file_give_the_same_adapter(plan, tmp_
     made = plan(lora=json.loads((tmp_path / "adapter_config.json").read_text()))
     assert LoraConfig(**made.runs[0].lora) == config
     assert ["a new adapter of that shape" in each for each in made.warnings] == [True]
+
+
+def test_a_lora_config_whose_default_the_shared_lora_overrules_gets_a_warning(plan, capsys):
+    made = plan(lora={"r": 2, "target_modules": ["q_proj"]}, configs=[{"lora": LoraConfig(r=8, lora_alpha=4)}])
+    assert made.runs[0].lora == {"r": 2, "target_modules": ["q_proj"], "lora_alpha": 4}
+    assert "has PEFT's default for r, so the value of the shared lora counts" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from tunefleet import InputError
 from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.staging import stage
 from tunefleet.submit.submission import explaining
-from tunefleet_common.spec.cloning import clone_values, pasted_warnings
+from tunefleet_common.spec.cloning import clone_values, pasted_warnings, warm_faults
 from tunefleet_common.spec.pasted_settings import translate_run
 from tunefleet_common.spec.plan import make_plan
 from tunefleet_controller.sweeps import submissions
@@ -206,6 +206,7 @@ def test_a_tracker_that_only_report_to_names_need_not_be_installed(plan, monkeyp
         (model("load_in_4bit: true") + "lora: null", "line 1: model.load_in_4bit: quantized weights cannot be trained"),
         (model("token: secret"), "model.token: a spec is stored and shown"),
         (model("kwargs: 3, load_in_4bit: true"), "which is not a mapping"),
+        ("args: {model_init_kwargs: [1]}", "use model.dtype, model.revision and model.kwargs"),
         ("args: {model_init_kwargs: '{}'}", "use model.dtype, model.revision and model.kwargs"),
         (GRPO + "args: {max_seq_length: 8}", "args.max_seq_length: this version of TRL has removed it. Set args.max_c"),
     ],
@@ -240,6 +241,22 @@ def test_a_clones_change_wins_over_the_parent_under_either_name(plan, catalog):
     assert values["model"]["kwargs"] == {"quantization_config": {"load_in_8bit": True}}
     assert len(pasted_warnings(parent, changes, catalog)) == 3
     assert pasted_warnings(parent, {"args.seed": 1}, catalog) == []
+
+
+@pytest.mark.parametrize(
+    ("trainer", "key", "is_refused"),
+    [("kto", "seed", True), ("kto", "beta", False), ("reward", "max_length", True), ("dpo", "max_length", False)],
+)
+def test_a_state_clone_keeps_what_decides_its_trainers_rows(plan, trainer, key, is_refused):
+    parent, clone = plan(f"trainer: {trainer}\nargs: {{{key}: {{choice: [8, 9]}}}}").runs
+    assert [fault.path for fault in warm_faults(parent, clone, "state")] == [("args", key)] * is_refused
+
+
+def test_a_state_clone_may_change_the_kwargs_of_its_class_but_not_the_class(plan):
+    options = "[json:JSONDecoder, {call: json:JSONDecoder, kwargs: {a: 1}}, json:JSONEncoder]"
+    parent, with_kwargs, other = plan(f"trainer_class: {{choice: {options}}}").runs
+    assert list(warm_faults(parent, with_kwargs, "state")) == []
+    assert [fault.path for fault in warm_faults(parent, other, "state")] == [("trainer_class",)]
 
 
 def test_a_choice_that_is_lifted_cannot_outgrow_the_limit_of_runs(plan):

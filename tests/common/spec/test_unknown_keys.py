@@ -32,7 +32,7 @@ TRL_SCRIPT = {"model_name_or_path": "a/b", "dataset_name": "trl-lib/Capybara", "
 def faults(catalog):
     def of(trainer="sft", whole=None, **change):
         spec = {"trainer": trainer, "model": "a/b", "data": {"train": {"hub": "a/rows"}}}
-        needs = {"rewards": [{"call": "json:dumps"}]} if TRAINERS[trainer].takes_rewards else {}
+        needs = {"rewards": [{"call": "json:dumps"}]} if trainer in ("grpo", "rloo") else {}
         with pytest.raises(SpecError) as raised:
             make_plan({"name": "sweep"} | (whole or spec | needs | change), catalog)
         return [str(fault) for fault in raised.value.faults]
@@ -57,6 +57,8 @@ def faults(catalog):
             "a field of KTOConfig, but not of SFTConfig. Remove it, or set trainer to kto",
         ),
         ("sft", {"teacher_model_name_or_path": "c/d"}, "a field of DistillationConfig"),
+        ("sft", {"warmup": 5}, "Did you mean 'warmup_steps'?"),
+        ("sft", {"model": "a/b"}, "Move it to the top of the spec."),
         ("sft", {"lora_r": 8}, "In a spec, this is lora.r."),
         ("sft", {"peft_config": {}}, "In a spec, this is lora."),
         ("sft", {"max_new_tokens": 8}, "SFTConfig has no field by that name, or by one like it."),
@@ -75,6 +77,7 @@ def test_a_wrong_argument_gets_one_precise_message(faults, trainer, args, messag
         ({"sequence_len": 8}, "sequence_len: unknown key. In a spec, this is args.max_length."),
         ({"warmup_ratio": 0.1}, "In a spec, this is args.warmup_steps."),
         ({"torch_dtype": "auto"}, "In a spec, this is model.dtype."),
+        ({"trainer": "orpo"}, "there is no trainer 'orpo'. The nearest is trainer: dpo with args.loss_type"),
         ({"strict": False}, "strict: unknown key. The keys are: args, cadence,"),
         ({"data": {"train": {"hub": "a/b"}, "val_size": 0.1}}, "In a spec, this is data.eval."),
         ({"model": {"name": "a/b", "rope_scaling": {}}}, "Further arguments of from_pretrained go under kwargs."),
