@@ -132,9 +132,11 @@ class ChatSetup:
     def _on_adapter_that_talks_on(self, trainer: FleetTrainer) -> Iterator[str]:
         tokenizer = trainer.processing_class
         missed = [end for end in end_of_turn.ends_of_turn(tokenizer) if end not in self._stops_of_base]
-        if missed and isinstance(trainer.model, PeftModel):
+        spec = self._config.model
+        has_own_base = spec.factory or (spec.adapter and self._config.lora is not None)  # With the adapter's settings.
+        if missed and isinstance(trainer.model, PeftModel) and not has_own_base:
             yield (
-                f"{self._config.model.label} does not stop at {tokenizer.convert_ids_to_tokens(missed[0])}, the "
+                f"{spec.label} does not stop at {tokenizer.convert_ids_to_tokens(missed[0])}, the "
                 "template's end of turn, and PEFT loads an adapter with its base's generation settings. Export with "
                 "--merge, or give generate() the adapter's: generation_config=GenerationConfig.from_pretrained(FOLDER)."
             )

@@ -6,7 +6,8 @@ import re
 from dataclasses import replace
 
 import pytest
-from transformers import AutoModelForCausalLM, GenerationConfig
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 from support import cases, tiny
 from support.chats import TEXT_ONLY, assistant, calling, parts, tool, trl_template, user, with_template
@@ -264,3 +265,15 @@ def test_a_template_whose_turns_end_in_plain_text_is_reported(built):
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }}<|stop|>{% endfor %}"
     trainer = built(template, [{"messages": CORRECTED}])
     assert ["ends an answer with '<|stop|>'" in warning for warning in trainer.warnings] == [True]
+
+
+def test_a_reward_model_is_exported_and_merged_without_generation_settings(built, tmp_path):
+    rows = [tiny.as_chat(row) for row in tiny.pairs(2)]
+    trainer = built(OWN_END, rows, "reward", lora=cases.LORA | {"init_lora_weights": False})
+    export.write_model(trainer, built.config, trainer.inputs.pins, tmp_path / "export")
+    merge.main(str(tmp_path / "export"), str(tmp_path / "merged"))
+    assert not [folder for folder in ("export", "merged") if (tmp_path / folder / "generation_config.json").exists()]
+    merged = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    padded = torch.tensor([[9, 10, 11, trainer.processing_class.pad_token_id]])
+    score = trainer.model.eval()(input_ids=padded.to(trainer.model.device)).logits.item()
+    assert merged(padded).logits.item() == pytest.approx(score, abs=1e-3)
