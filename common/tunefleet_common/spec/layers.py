@@ -31,7 +31,7 @@ def without_other_names(base: Tree, top: Tree) -> Tree:
     for path, target, value in given:
         replaces = not isinstance(value, dict) or space.is_choice(value) or target != path
         unwanted += [other for other in pasted if other != path and replaces and _covers(target, pasted[other])]
-        if target != path:
+        if target != path and not _turns_off_another_value(base, path, value):
             unwanted.append(target)
         if target != path and target[-1] in ("load_in_4bit", "load_in_8bit") and value is True:
             unwanted.append((*target[:-3], "quantization"))
@@ -40,6 +40,14 @@ def without_other_names(base: Tree, top: Tree) -> Tree:
         if not (model and any(key_paths.has(each, (*model, "factory")) for each in (base, top))):
             base = key_paths.without(base, path)
     return base
+
+
+def _turns_off_another_value(base: Tree, path: KeyPath, value: Any) -> bool:
+    """Whether `value` is a switch that is off, such as `use_flash_attention_2`, and `base` never had that on."""
+    move = move_for(path)
+    if value is not False or not (move and move.to and move.when_on):
+        return False
+    return all(move.when_on not in key_paths.options(each) for place, each in _settings(base) if place == move.to)
 
 
 def _settings(tree: Tree, into_choices: bool = True) -> Iterator[tuple[KeyPath, Any]]:

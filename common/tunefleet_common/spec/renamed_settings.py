@@ -34,17 +34,16 @@ class Move:
     """A sentence for the warning. For a setting that is left out, the reason."""
     unset: tuple[object, ...] = ()
     """Values that yield to any other value, where both names are given."""
+    when_on: object = None
+    """For a switch that has become one value among several, that value."""
 
 
 def _left_out(reason: str) -> Move:
     return Move(None, lambda value: value or None, reason)
 
 
-def _switch(when_on: object) -> Callable[[Any], Any]:
-    def convert(value: Any) -> Any:
-        return when_on if _flag(value) else None
-
-    return convert
+def _switch(to: KeyPath, when_on: object) -> Move:
+    return Move(to, lambda value: when_on if _flag(value) else None, when_on=when_on)
 
 
 def _flag(value: Any) -> bool:
@@ -100,7 +99,7 @@ LOADING: dict[str, Move] = {
     "device_map": _left_out(
         "the fleet sets the device. To divide a model among several, set devices_per_run and args.fsdp"
     ),
-    "use_flash_attention_2": Move(("kwargs", "attn_implementation"), _switch("flash_attention_2")),
+    "use_flash_attention_2": _switch(("kwargs", "attn_implementation"), "flash_attention_2"),
     "use_auth_token": Move(("kwargs", "token"), lambda value: value or None),
     "load_in_4bit": Move(
         (*QUANTIZATION_CONFIG, "load_in_4bit"),
@@ -148,12 +147,12 @@ ARGS: dict[str, Move] = {
     "warmup_ratio": Move(("args", "warmup_steps"), _warmup_share, "Below 1, that is a share of the run.", unset=(0,)),
     "evaluation_strategy": Move(("args", "eval_strategy")),
     "max_seq_length": Move(("args", "max_length")),
-    "group_by_length": Move(("args", "train_sampling_strategy"), _switch("group_by_length")),
+    "group_by_length": _switch(("args", "train_sampling_strategy"), "group_by_length"),
     "per_gpu_train_batch_size": Move(("args", "per_device_train_batch_size")),
     "per_gpu_eval_batch_size": Move(("args", "per_device_eval_batch_size")),
-    "use_liger": Move(("args", "use_liger_kernel"), _switch(True)),
+    "use_liger": _switch(("args", "use_liger_kernel"), True),
     "use_gradient_checkpointing": _CHECKPOINTING,
-    "wandb_log_unique_prompts": Move(("args", "log_unique_prompts"), _switch(True)),
+    "wandb_log_unique_prompts": _switch(("args", "log_unique_prompts"), True),
     "dispatch_batches": Move(("args", "accelerator_config", "dispatch_batches")),
     "split_batches": Move(("args", "accelerator_config", "split_batches")),
     "fsdp_min_num_params": Move(("args", "fsdp_config", "min_num_params"), lambda value: value or None),

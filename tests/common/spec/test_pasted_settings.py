@@ -227,6 +227,12 @@ def test_set_wins_under_either_name(plan):
         plan("", "args.max_seq_length=0")
 
 
+@pytest.mark.parametrize(("before", "after"), [("flash_attention_2", None), ("eager", "eager")])
+def test_a_switch_that_is_set_off_turns_off_only_its_own_value(plan, before, after):
+    (run,) = plan(model(f"kwargs: {{attn_implementation: {before}}}"), "model.use_flash_attention_2=false").runs
+    assert run.model.kwargs.get("attn_implementation") == after
+
+
 def test_a_pasted_path_is_relative_to_the_spec(plan, tmp_path):
     (run,) = plan("trainer: distillation\nargs: {teacher_model_name_or_path: ./teacher}").runs
     assert run.teacher.name == str(tmp_path / "teacher")
