@@ -37,7 +37,9 @@ def trained(shared_fleet, folders):
     @functools.cache
     def train(family, workers, live):
         sweep, alone = sweep_of(family, folders)
-        runs = shared_fleet(workers, live).train(sweep)["runs"]
+        view = shared_fleet(workers, live).train(sweep)
+        assert [warning for warning in view["warnings"] if "a snapshot cannot hold" in warning] == []
+        runs = view["runs"]
         return {name: (run, spec) for run, (name, spec) in zip(runs, alone.items(), strict=True)}
 
     return train

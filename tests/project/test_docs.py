@@ -130,6 +130,7 @@ def test_a_part_of_a_spec_fits_into_a_whole_one(page, folder, catalog):
     whole["data"]["columns"] = {"completion": "chosen"}
     parts = blocks(page, "yaml")
     assert parts
+    (folder / "rewards.py").write_text("def correct(): ...\ndef brevity(): ...\n")
     for part in parts:
         (folder / "part.yaml").write_text(part)
         with stage(load_spec(whole | load_spec("part.yaml").values), catalog) as staged:

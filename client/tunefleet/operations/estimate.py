@@ -23,7 +23,7 @@ from tunefleet.submit.submission import explaining, require_parents
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.timings import Timings
 from tunefleet_common.protocol.views import SweepView
-from tunefleet_common.spec import space
+from tunefleet_common.spec import key_paths, space
 from tunefleet_common.spec.config import RunConfig, digest, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
 from tunefleet_common.spec.policies import Halving, Prune
@@ -141,7 +141,8 @@ def _timing_spec(plan: Plan, widths: dict[int, int], workers: int) -> space.Tree
             more.append(space.overlay(plan.values[index], {"args": {"seed": 1000 + len(more)}}))
             free -= width
     settings = plan.settings.model_dump(include={"trainer", "chunks", "cadence"})
-    return settings | {"name": f"estimate-{secrets.token_hex(4)}", "configs": [*shapes, *more], "trackers": []}
+    spec = settings | {"name": f"estimate-{secrets.token_hex(4)}", "configs": [*shapes, *more], "trackers": []}
+    return space.rewrite(spec, "args", lambda args: key_paths.without(args, ("report_to",)))
 
 
 def _outcome_and_start(connection: Connection, timing_sweep: SweepView) -> tuple[SweepView, float]:

@@ -129,8 +129,16 @@ def _yielding(entry: Any, key: str, change: space.Tree) -> Any:
         return entry
     if key.startswith("args.") and any(map(config_dumps.is_whole, key_paths.options(entry.get("args")))):
         return layers.overlay(entry, change)  # A whole config takes nothing from the rest of the spec.
+    if _has_choice_above(entry, key.split(".")):
+        return layers.overlay(entry, change)  # A choice replaces the spec's block, and with it the value.
     entry = _without(layers.without_other_names(entry, change), key.split("."))
     return space.overlay_parts(entry, change)
+
+
+def _has_choice_above(entry: Any, path: list[str]) -> bool:
+    """Whether a block on the way to the key at `path` is a choice."""
+    block = entry.get(path[0]) if isinstance(entry, dict) and len(path) > 1 else None
+    return space.is_choice(block) or (block is not None and _has_choice_above(block, path[1:]))
 
 
 def _without(entry: Any, path: list[str]) -> Any:

@@ -27,6 +27,8 @@ class TrainerRows:
     """Whether TRL takes the shared start of 'chosen' and 'rejected' as the prompt of a row that has none."""
     unpairs: bool = False
     """Whether TRL turns 'chosen' and 'rejected' into two rows, each with a 'completion' and a 'label'."""
+    mixes_forms: bool = False
+    """Whether the files of a mixture may have different forms, because each is tokenized by itself."""
     honours_weights: bool = False
     """Whether the trainer leaves a turn of weight 0 out of the loss."""
 
@@ -49,6 +51,7 @@ TRAINER_ROWS: dict[str, TrainerRows] = {
         forms=(("input_ids",), ("prompt", "completion"), ("messages",), ("text",)),
         needs="SFT needs 'prompt' and 'completion', or 'messages', or 'text'",
         example="prompt: question, completion: answer",
+        mixes_forms=True,
         honours_weights=True,
     ),
     "dpo": TrainerRows(

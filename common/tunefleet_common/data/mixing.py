@@ -68,7 +68,7 @@ def require_mixable(shape: Shape, first_rows: Sequence[tuple[str, DataRow]]) -> 
     """
     names_by_kind = {kind_of(shape, row): name for name, row in reversed(first_rows)}
     names_by_kind.pop(None, None)
-    if shape.trainer != "sft" and len(names_by_kind) > 1:
+    if not shape.trainer_rows.mixes_forms and len(names_by_kind) > 1:
         found = " and ".join(f"{name} has {kind}" for kind, name in reversed(names_by_kind.items()))
         fix = "Give the files one form."
         if "plain text" in names_by_kind and "chats" in names_by_kind:

@@ -59,7 +59,8 @@ def _trainer(config: RunConfig) -> Iterator[Fault]:
         yield Fault(("config_class",), "this is the config of a trainer's class. Give trainer.class too, or remove it.")
     if config.metrics and trainer.is_scorer:
         yield Fault(("metrics",), "these are computed on generated text, and a reward model generates none.")
-    if trainer.pairs_rows_within_batches and config.args.get("loss_type", "kto") == "kto" and not config.trainer_class:
+    has_kl_term = config.args.get("loss_type") != "apo_zero_unpaired"
+    if trainer.pairs_rows_within_batches and has_kl_term and not config.trainer_class:
         yield from _mismatched_pairs(config)
     if trainer.takes_rewards:
         yield from _rewards(config)

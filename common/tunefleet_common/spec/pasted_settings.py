@@ -200,7 +200,8 @@ class _Translator:
             return move
         if self._has_class or path[1] in self._fields:  # Only the client and the worker know a class's own fields.
             return None
-        if move and not lacks_target and (path[1] not in renamed_settings.ARGS_OF_RLOO or self._trainer == "rloo"):
+        owners = [name for name, keys in renamed_settings.ARGS_OF_ONE_TRAINER.items() if path[1] in keys]
+        if move and not lacks_target and (not owners or self._trainer in owners):
             return move
         removed = self._removed.get(str(path[1]))
         return Move(None, partial(_require_harmless, removed)) if removed else None

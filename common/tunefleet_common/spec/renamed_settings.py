@@ -182,6 +182,7 @@ ARGS_OF_RLOO: dict[str, Move] = {
     "response_length": Move(("args", "max_completion_length")),
     "dataset_num_proc": _left_out("RLOO prepares no rows"),
 }
+ARGS_OF_ONE_TRAINER = {"rloo": ARGS_OF_RLOO}
 
 TEACHER: dict[str, Move] = {
     "teacher_model_name_or_path": Move(("teacher", "name"), _one_teacher),

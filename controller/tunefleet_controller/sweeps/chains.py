@@ -60,12 +60,12 @@ def require_right_kinds(configs: list[RunConfig], parents: Mapping[str, Parent],
 def _kind_faults(config: RunConfig, trainers: Mapping[str, str]) -> Iterator[Fault]:
     for index, reward in enumerate(config.rewards):
         name = reward.model.sweep if isinstance(reward, RewardModel) else None
-        if name in trainers and not TRAINERS[trainers[name]].is_scorer:
+        if name and name in trainers and not TRAINERS[trainers[name]].is_scorer:
             problem = f"'{name}' trains with {trainers[name]}, so its models give no scores. Name a reward sweep."
             yield Fault(("rewards", index, "model", "sweep"), problem)
     for key in NAMED_MODELS:
         name = model.sweep if (model := getattr(config, key)) else None
-        if name in trainers and TRAINERS[trainers[name]].is_scorer and not config.trainer_info.is_scorer:
+        if name and name in trainers and TRAINERS[trainers[name]].is_scorer and not config.trainer_info.is_scorer:
             problem = f"'{name}' trains reward models, which generate no text. Name it under rewards."
             yield Fault((key, "sweep"), problem)
 

@@ -101,7 +101,7 @@ def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
     defaults = {"use_cpu": True, "bf16": False} if device == "cpu" else {}
     args = config_class(output_dir=folder, disable_tqdm=True, **defaults | spec.get("args", {}))
     place = {"device": device, "sharded": bool(args.fsdp), "mixed_precision": args.mixed_precision}
-    is_scorer = spec["trainer"] == "reward"
+    is_scorer = issubclass(trainer_class, trl.RewardTrainer)
     if is_scorer and not isinstance(spec["model"], str):  # TRL draws the new head as it loads the model.
         model, tokenizer, args.model_init_kwargs = spec["model"]["name"], None, _loading_options(spec["model"], **place)
     else:

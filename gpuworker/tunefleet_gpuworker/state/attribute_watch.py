@@ -38,8 +38,9 @@ class Scope:
     """The attributes that the libraries set up. The class may change them too."""
     packages: Collection[str]
     """The packages that define the class. The watch looks inside their objects."""
-    namespaces: Mapping[str, Mapping[str, object]]
-    """The variables of the class and of its module, by a label. Changes to these are only reported."""
+    only_watched: Callable[[], Mapping[str, object]]
+    """Returns further values by their names. A change to one of these is reported, even if the value is plain."""
+    callbacks: Collection[object]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ class _Found:
     is_own: bool
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
+    if isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad:
+        return False  # It is trained, and a snapshot has the optimizer's moments only for the model's weights.
     try:
         encoding.encode(value, {})
     except (encoding.Unencodable, RecursionError):
@@ -99,16 +102,16 @@ class AttributeWatch:
         self._carried_elsewhere = self._find_carried_elsewhere()
         found = dict(self._walk())
         self._first_objects = {path: each.value for path, each in found.items()}
-        self._first_prints = {path: self._print(each.value) for path, each in found.items()}
-        self._first_variables = self._variables()
+        self._first_fingerprints = {path: self._fingerprint(each.value) for path, each in found.items()}
+        self._first_watched = self._only_watched()
         self._lost: list[str] = []
 
     def _find_carried_elsewhere(self) -> set[int]:
         trainer = self._trainer
         skipped = [value for name, value in vars(trainer).items() if name in self._scope.skipped]
         model = [*trainer.model.modules(), *trainer.model.parameters(), *trainer.model.buffers()]
-        others = [trainer, trainer.accelerator, *trainer.callback_handler.callbacks, *model]
-        return {id(each) for each in (*others, *(value for value in skipped if not _is_plain(value)))}
+        others = [trainer, trainer.accelerator, *self._scope.callbacks, *model]
+        return {id(each) for each in (*others, *(value for value in skipped if not is_plain(value)))}
 
     def _walk(self) -> Iterator[tuple[_Path, _Found]]:
         seen: set[int] = set()
@@ -117,12 +120,15 @@ class AttributeWatch:
                 yield from self._visit((name,), value, name not in self._scope.of_libraries, seen)
 
     def _visit(self, path: _Path, value: object, is_own: bool, seen: set[int]) -> Iterator[tuple[_Path, _Found]]:
-        if id(value) in self._carried_elsewhere or id(value) in seen:
+        if id(value) in seen:
+            return
+        if id(value) in self._carried_elsewhere:  # Only which object the attribute holds is the class's own state.
+            yield from [(path, _Found(value, False, is_own))] if is_own else []
             return
         is_from_users_package = type(value).__module__.partition(".")[0] in self._scope.packages
         is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | GenerationConfig)
         has_parts = hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module | type | dict | list)
-        if _is_plain(value):
+        if is_plain(value):
             yield path, _Found(value, True, is_own)
         elif has_parts and (is_from_users_package or is_record):
             seen.add(id(value))
@@ -134,7 +140,7 @@ class AttributeWatch:
 
     def _stand_in(self, value: object) -> object:
         if id(value) in self._carried_elsewhere or isinstance(value, Dataset | PreTrainedTokenizerBase | io.IOBase):
-            return "the same"
+            return str(id(value))
         if isinstance(value, type | ModuleType):
             return value.__name__
         if isinstance(value, torch.nn.Module):
@@ -146,7 +152,7 @@ class AttributeWatch:
             return f"{value.shape} {hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()}"
         return None
 
-    def _print(self, value: object) -> object:
+    def _fingerprint(self, value: object) -> object:
         """Equal for a value that has not changed."""
         hasher = _Hasher(self._stand_in)
         try:
@@ -156,25 +162,20 @@ class AttributeWatch:
             return object() if isinstance(value, Iterator) else id(value)
         return hashlib.sha256(hasher.buffer.getbuffer()).digest()
 
-    def _variables(self) -> dict[str, object]:
-        return {
-            f"{label}.{name}": self._print(value)
-            for label, namespace in self._scope.namespaces.items()
-            for name, value in list(namespace.items())
-            if not name.startswith("__") and _is_plain(value)
-        }
+    def _only_watched(self) -> dict[str, object]:
+        return {name: self._fingerprint(value) for name, value in self._scope.only_watched().items()}
 
     def capture(self) -> ClassState:
         state, found = ClassState(), dict(self._walk())
         lost = [".".join(path) for path in self._first_objects if path not in found and not self._exists(path)]
         for path, each in found.items():
-            is_changed = self._print(each.value) != self._first_prints.get(path, _MISSING)
+            is_changed = self._fingerprint(each.value) != self._first_fingerprints.get(path, _MISSING)
             if not each.is_plain:
                 lost += [".".join(path)] if is_changed else []
             elif (is_changed or each.is_own) and not any(".".join(path).startswith(f"{name}.") for name in lost):
                 is_same_object = each.value is self._first_objects.get(path, _MISSING)
                 state.attributes.append(CarriedAttribute(list(path), each.value, is_changed, is_same_object))
-        lost += [name for name, now in self._variables().items() if now != self._first_variables.get(name)]
+        lost += [name for name, now in self._only_watched().items() if now != self._first_watched.get(name)]
         self._lost = state.lost = list(dict.fromkeys([*self._lost, *lost]))
         return state
 
@@ -202,7 +203,7 @@ class AttributeWatch:
     def undoing_changes(self) -> Iterator[None]:
         """Afterwards each plain attribute is as it was before the block."""
         before = {path: each.value for path, each in self._walk() if each.is_plain}
-        prints = {path: self._print(value) for path, value in before.items()}
+        fingerprints = {path: self._fingerprint(value) for path, value in before.items()}
         copies = {path: _copy(value) for path, value in before.items()}
         try:
             yield
@@ -211,7 +212,7 @@ class AttributeWatch:
                 if each.is_plain and path not in before:
                     delattr(self._owner_of(path), path[-1])
             for path, value in before.items():
-                if self._print(value) != prints[path]:
+                if self._fingerprint(value) != fingerprints[path]:
                     _overwrite(value, shards.restored(copies[path], self._trainer.model.parameters()))
                 if (owner := self._owner_of(path)) is not None and getattr(owner, path[-1], _MISSING) is not value:
                     object.__setattr__(owner, path[-1], value)

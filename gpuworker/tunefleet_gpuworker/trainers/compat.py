@@ -53,6 +53,8 @@ COMPLETION_LOGS = "_logs"
 
 Completions = dict[str, deque[Any] | dict[str, deque[Any]]]
 """The columns of a trainer's table of completions. Rewards have one column each."""
+PrepareRows = Callable[[Dataset, SFTConfig, bool], Dataset]
+"""Takes rows, the arguments, and whether to pack."""
 
 
 class LoopHooks(Trainer):
@@ -171,6 +173,40 @@ class TokenizingHook(Trainer):
         # TRL's ranks take turns through barriers. Here a lock does that, and a rank may have the rows already.
         with mock.patch(f"{self.trl_class.__module__}.global_then_local_main_first", nullcontext):
             return self.tokenized(dataset, name, args, bool(options and options[0]), tokenize)
+
+
+class MixtureHooks(Trainer):
+    """Surrounds `SftHooks`, so that a mixture's files can pass through them one at a time."""
+
+    def prepared_by_file(
+        self, rows: Dataset, args: SFTConfig, packs: bool, name: str, prepare: PrepareRows, finish: PrepareRows
+    ) -> Dataset:
+        """`prepare` runs the whole preparation, with a user's class. `finish` runs only TRL's, and formats nothing."""
+        raise NotImplementedError
+
+    def _prepare_dataset(
+        self,
+        dataset: Dataset,
+        processing_class: PreTrainedTokenizerBase,
+        args: SFTConfig,
+        packing: bool,
+        formatting_func: Callable[..., str] | None,
+        name: str,
+    ) -> Dataset:
+        whole = super()._prepare_dataset
+
+        def prepare(rows: Dataset, args: SFTConfig, packs: bool) -> Dataset:
+            return whole(rows, processing_class, args, packs, formatting_func, name)
+
+        def finish(rows: Dataset, args: SFTConfig, packs: bool) -> Dataset:
+            return SFTTrainer._prepare_dataset(self, rows, processing_class, args, packs, None, name)
+
+        return self.prepared_by_file(dataset, args, packing, name, prepare, finish)
+
+
+def prepare_other_rows(trainer: SFTTrainer, rows: Dataset, args: SFTConfig, name: str) -> Dataset:
+    """Prepares rows as the trainer has prepared its own, but does not pack them."""
+    return trainer._prepare_dataset(rows, trainer.processing_class, args, False, trainer._formatting_func, name)
 
 
 class SftHooks(SFTTrainer):
@@ -368,7 +404,7 @@ _OF_GENERATING = (*_OF_EVERY_TRAINER, *GENERATION_STATE, COMPLETION_LOGS)
 _OF_REWARDING = (*_OF_GENERATING, "_has_async_funcs", "create_model_from_path")
 
 _NAMES: dict[type, Sequence[str]] = {
-    SFTTrainer: _OF_TOKENIZING,
+    SFTTrainer: (*_OF_TOKENIZING, "_formatting_func"),
     DPOTrainer: _OF_PRECOMPUTING,
     KTOTrainer: (*_OF_PRECOMPUTING, "calculate_KL"),
     RewardTrainer: (*_OF_TOKENIZING, "set_seed"),

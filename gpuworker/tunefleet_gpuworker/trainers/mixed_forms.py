@@ -5,18 +5,18 @@ tokenizes each file by itself here. It then cuts, packs and shuffles the tokens 
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from datasets import Dataset, Features, List, Value, concatenate_datasets
-from transformers import PreTrainedTokenizerBase, Trainer
 from trl import SFTConfig, SFTTrainer
 
 from tunefleet_common.data.rows import DataRow
 from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.trainers import compat
+from tunefleet_gpuworker.trainers.compat import PrepareRows
 
 _TOKENS = Features({"input_ids": List(Value("int64")), "labels": List(Value("int64"))})
 _OF_TOKENS = {*_TOKENS, "attention_mask", "completion_mask", "assistant_masks", "seq_lengths"}
@@ -50,7 +50,7 @@ def treating_rows_like(trainer: SFTTrainer, args: SFTConfig, row: DataRow) -> It
         trainer.completion_only_loss = before
 
 
-class MixedForms(Trainer):
+class MixedForms(compat.MixtureHooks):
     """Comes after `FleetTrainer` in an adapter's bases, so that the result is cached like any tokenized rows."""
 
     def __init__(self, **arguments: Any) -> None:
@@ -66,19 +66,12 @@ class MixedForms(Trainer):
                 "they would be without it."
             )
 
-    def _prepare_dataset(
-        self,
-        dataset: Dataset,
-        processing_class: PreTrainedTokenizerBase,
-        args: SFTConfig,
-        packing: bool,
-        formatting_func: Callable[[DataRow], str] | None,
-        name: str,
+    def prepared_by_file(
+        self, dataset: Dataset, args: SFTConfig, packs: bool, name: str, prepare: PrepareRows, finish: PrepareRows
     ) -> Dataset:
         data: Data = self.inputs.data
-        prepare = super()._prepare_dataset
         if not data.parts or name not in ("train", "eval"):
-            return prepare(dataset, processing_class, args, packing, formatting_func, name)
+            return prepare(dataset, args, packs)
         if dataset is not getattr(data, name):
             raise InputError(
                 f"The trainer's class changes the {name} rows before TRL tokenizes them, which does not work on a "
@@ -87,10 +80,10 @@ class MixedForms(Trainer):
         tokenized = []
         for rows in filter(None, (getattr(part, name) for part in data.parts)):
             with treating_rows_like(self, args, rows[0]):
-                tokens = prepare(rows, processing_class, only_tokenizing(args), False, formatting_func, name)
+                tokens = prepare(rows, only_tokenizing(args), False)
             tokenized.append(tokens.select_columns(list(_TOKENS)).cast(_TOKENS))
         joined = concatenate_datasets(tokenized)
         others = [column for column in dataset.column_names if column not in _OF_TOKENS]
         if others and len(joined) == len(dataset):  # A user's collator may read them, and a user's class may drop rows.
             joined = concatenate_datasets([joined, dataset.select_columns(others)], axis=1)
-        return SFTTrainer._prepare_dataset(self, joined, processing_class, args, packing, None, name)
+        return finish(joined, args, packs)

@@ -13,6 +13,7 @@ from tunefleet_common.errors import shortened
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.inputs.mixture_tables import FileShare
+from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.mixed_forms import only_tokenizing, treating_rows_like
 from tunefleet_gpuworker.trainers.preview import indented, marked_sequences
@@ -49,5 +50,5 @@ def _tokens(trainer: SFTTrainer, rows: Dataset, name: str) -> dict[str, torch.Te
     """The row's tokens and labels, before `max_length` and packing."""
     with treating_rows_like(trainer, trainer.args, rows[0]):
         args = only_tokenizing(trainer.args)
-        row = trainer._prepare_dataset(rows, trainer.processing_class, args, False, trainer._formatting_func, name)[0]
+        row = compat.prepare_other_rows(trainer, rows, args, name)[0]
     return {column: torch.tensor([row[column]]) for column in ("input_ids", "labels")}

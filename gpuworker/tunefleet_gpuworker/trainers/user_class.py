@@ -23,7 +23,7 @@ from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.trainers import TRAINERS
 from tunefleet_gpuworker.inputs.user_code import UserCode
 from tunefleet_gpuworker.process import ranks
-from tunefleet_gpuworker.state.attribute_watch import AttributeWatch, Scope
+from tunefleet_gpuworker.state.attribute_watch import AttributeWatch, Scope, is_plain
 from tunefleet_gpuworker.state.training_state import ClassState
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
@@ -41,6 +41,7 @@ _NEAREST = {
     "Trainer": "a subclass of SFTTrainer, which takes the same overrides",
 }
 """For TRL's and Transformers' other trainers, the nearest thing that the fleet can train."""
+_RESTORED_IN_A_SAMPLER = ("generator", "epoch")
 
 
 def base_trainer_of(user_class: object, name: str) -> str:
@@ -103,7 +104,12 @@ def adapter_for(config: RunConfig, code: UserCode) -> type[FleetTrainer]:
         config_class = config_class_of(user_class, adapter.config_class)
     if clashes := _names_of(_own_classes(user_class, adapter)) & _fleets_names(adapter) - {"config_class"}:
         raise InputError(f"{name} has an attribute '{min(clashes)}', a name that the fleet uses too. Rename it.")
-    attributes = {"user_class": user_class, "user_kwargs": kwargs, "config_class": config_class}
+    attributes = {
+        "base_adapter": adapter,
+        "user_class": user_class,
+        "user_kwargs": kwargs,
+        "config_class": config_class,
+    }
     return type(user_class.__name__, (UserClassAdapter, adapter, user_class), attributes | {"__module__": __name__})
 
 
@@ -117,7 +123,7 @@ def parameters_of(adapter: type[FleetTrainer]) -> set[str]:
     names: set[str] = set()
     for each in getattr(adapter, "user_class", adapter.trl_class).__mro__:
         if "__init__" in vars(each):
-            parameters = list(inspect.signature(each.__init__).parameters.values())[1:]
+            parameters = list(inspect.signature(vars(each)["__init__"]).parameters.values())[1:]
             names |= {one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
             if not any(one.kind == one.VAR_KEYWORD for one in parameters):
                 break
@@ -125,6 +131,7 @@ def parameters_of(adapter: type[FleetTrainer]) -> set[str]:
 
 
 class UserClassAdapter(FleetTrainer):
+    base_adapter: ClassVar[type[FleetTrainer]]
     user_class: ClassVar[type[Trainer]]
     user_kwargs: ClassVar[dict[str, Any]]
     _attribute_watch: AttributeWatch | None = None
@@ -152,20 +159,30 @@ class UserClassAdapter(FleetTrainer):
         return super().tokenized(rows, *arguments)
 
     def watch_class_state(self) -> None:
-        adapter = type(self).__bases__[1]
-        own, libraries = _own_classes(self.user_class, adapter), adapter.trl_class.__mro__
-        after_init = (each for each in _methods_of(libraries) if each.__name__ != "__init__")
-        namespaces: dict[str, Any] = {each.__name__: vars(each) for each in own}
-        namespaces |= {each.__module__: _module_variables(each) for each in own}
+        libraries = self.trl_class.__mro__
         of_libraries = _set_on_self(_methods_of(libraries))
+        volatile = _set_on_self(each for each in _methods_of(libraries) if each.__name__ != "__init__")
         carried = {*self.carried_attributes, *(of_libraries & {compat.COMPLETION_LOGS})}
         scope = Scope(
-            skipped=_set_on_self(after_init) | _fleets_names(adapter) | carried,
+            skipped=volatile | _fleets_names(self.base_adapter) | carried | {"data_collator"},
             of_libraries=of_libraries,
-            packages={each.__module__.partition(".")[0] for each in own},
-            namespaces=namespaces,
+            packages={each.__module__.partition(".")[0] for each in _own_classes(self.user_class, self.base_adapter)},
+            only_watched=lambda: dict(self._uncarried_values()),
+            callbacks=self.user_callbacks.all(),
         )
         self._attribute_watch = AttributeWatch(self, scope)
+
+    def _uncarried_values(self) -> Iterator[tuple[str, object]]:
+        """Variables of the class and its module, and the state of the collator and the sampler, by their names."""
+        for each in _own_classes(self.user_class, self.base_adapter):
+            for label, variables in ((each.__name__, vars(each)), (each.__module__, _module_variables(each))):
+                plain = [name for name, value in variables.items() if not name.startswith("__") and is_plain(value)]
+                yield from ((f"{label}.{name}", variables[name]) for name in plain)
+        # A rebuilt run fetches some batches again, which would move these on twice.
+        for label, helper in (("data_collator", self.data_collator), ("sampler", self.train_sampler)):
+            for name, value in getattr(helper, "__dict__", {}).items():
+                if label != "sampler" or name not in _RESTORED_IN_A_SAMPLER:
+                    yield f"{label}.{name}", value
 
     def capture_class_state(self) -> ClassState:
         assert self._attribute_watch is not None
@@ -217,7 +234,6 @@ def _names_of(classes: list[type]) -> set[str]:
     return {name for name in members if not name.startswith("__")} | _set_on_self(_methods_of(classes))
 
 
-@functools.cache
 def _fleets_names(adapter: type[FleetTrainer]) -> set[str]:
     """The names that the fleet adds to TRL's trainer."""
     libraries = list(adapter.trl_class.__mro__)

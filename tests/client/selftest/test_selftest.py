@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import ROOT
+from support import ALL_CASES, ROOT
 from support.fleets import Fleet, found, wait_until
 from support.nvml import CARDS, Card
 from tunefleet.fleet.local_record import socket_folder
@@ -33,6 +33,12 @@ if "tunefleet.selftest.job" in sys.orig_argv:
     from tunefleet.selftest import cases
     cases.METHODS, cases.PRECISIONS = ["lora"], {"fp32": "float32"}
     cases.TRAINERS = {name: cases.TRAINERS[name] for name in ("sft", "dpo", "grpo")}
+"""
+ONLY_SFT_IN_EVERY_WAY = """
+import sys
+if "tunefleet.selftest.job" in sys.orig_argv:
+    from tunefleet.selftest import cases
+    cases._TRIED_IN_EVERY_WAY = ["sft"]
 """
 NO_PYTHON_HEADER = """
 import os, sysconfig
@@ -119,14 +125,14 @@ def statuses(report):
     return {check["name"]: check["status"] for check in report["checks"]}
 
 
-def passing(precisions):
+def passing(precisions, in_every_way=("sft", "dpo", "grpo")):
     names = ["torch", "out of memory", "device-side assert", "slots, run 1", "slots, run 2"]
-    for trainer in ("sft", "dpo", "grpo"):
+    for trainer in in_every_way:
         cases = [f"{trainer} {method} {each}" for method in ("lora", "qlora", "full") for each in precisions]
         names += [f"{case}, {ordeal}" for case in cases for ordeal in ("killed", "rebuilt")]
         names.append(f"{trainer} killed in a chunk")
     ways = [way for way in ("lora fp32", "qlora bf16", "full fp16") if way.split()[1] in precisions]
-    for trainer in ("kto", "rloo", "reward", "distillation"):
+    for trainer in {"dpo", "grpo", "kto", "rloo", "reward", "distillation"} - set(in_every_way):
         names += [f"{trainer} {way}, {ordeal}" for way in ways for ordeal in ("killed", "rebuilt")]
         names.append(f"{trainer} killed in a chunk")
     return dict.fromkeys(names, "passed")
@@ -136,9 +142,13 @@ def test_all_checks_pass_offline_from_an_installed_wheel(user):
     wheel = user.root / "wheel"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", wheel]
     subprocess.run([*install, ROOT], check=True)
+    expected = passing(["fp32", "bf16"])
+    if not ALL_CASES:
+        (wheel / "sitecustomize.py").write_text(ONLY_SFT_IN_EVERY_WAY)
+        expected = passing(["fp32", "bf16"], in_every_way=["sft"])
     report = json.loads(user.selftest("--json", PYTHONPATH=str(wheel)))
     groups = {"ddp, a rank killed": "passed", "fsdp2, a rank killed": "skipped"}
-    assert statuses(report) == passing(["fp32", "bf16"]) | {"fp16": "skipped"} | groups
+    assert statuses(report) == expected | {"fp16": "skipped"} | groups
     assert report["passed"]
     assert torch.__version__.startswith(report["versions"]["torch"])
     assert [timing["name"] for timing in report["timings"]] == [

@@ -58,6 +58,15 @@ def test_a_change_to_one_of_trls_attributes_is_carried(tmp_path, spec, catalog, 
     assert_same(*train_rebuilding(tmp_path, spec | own, catalog), plain_trl(spec | own))
 
 
+class CountingCollator:
+    def __init__(self, collate):
+        self.collate, self.count = collate, 0
+
+    def __call__(self, rows):
+        self.count += 1
+        return self.collate(rows)
+
+
 class Forgetful(SFTTrainer):
     batches = 0
 
@@ -66,9 +75,13 @@ class Forgetful(SFTTrainer):
         self.chance, self.numbers = random.Random(1), (number for number in range(99))
         self.probe, self.unused_probe = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
         self.unused_chance, self.layer, self.gone = random.Random(2), self.model.get_input_embeddings(), 1
+        self.temperature, self.frozen_layer = torch.ones(1, requires_grad=True), self.layer
+        self.data_collator = CountingCollator(self.data_collator)
 
     def training_step(self, *arguments):
         self.chance.random()
+        self.temperature.data += 1
+        self.frozen_layer = self.model.get_output_embeddings()
         self.probe.weight.data += next(self.numbers) + 1
         self.late = classes.RunningMean(0.5)
         vars(self).pop("gone", None)
@@ -83,6 +96,7 @@ def test_each_change_that_a_snapshot_cannot_hold_is_named_and_nothing_else(tmp_p
     training = after_steps(bench, 2)
     write_state(training.capture(), tmp_path / "state")
     lost = {"chance", "numbers", "probe", "late", "gone", "Forgetful.batches", f"{__name__}.SEEN"}
+    lost |= {"temperature", "frozen_layer", "data_collator.count"}
     for each in (training, bench.build(read_state(tmp_path / "state"))):
         assert {warning.split("'")[1] for warning in each.take_warnings() if "cannot hold" in warning} == lost
 
