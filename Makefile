@@ -11,7 +11,7 @@ endif
 
 COMPOSE = docker compose -f deploy/compose.yaml
 
-.PHONY: setup demo test-programs test test-image test-docker lint up down
+.PHONY: setup demo test-programs test test-all test-image test-docker lint up down
 
 setup: .venv/installed
 	@scripts/install-program redis-server redis-server redis-server
@@ -29,8 +29,13 @@ test-programs: setup
 	@scripts/install-program weed seaweedfs
 	@scripts/install-program chromium "" chromium
 
+# The tests start hundreds of processes, and a Python that may write no bytecode would compile tunefleet in each.
 test: test-programs
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	@$(BIN)/python -m compileall -q client common controller dashboard gpuworker
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --durations 20
+
+test-all:
+	ALL_CASES=1 $(MAKE) test
 
 # Fills the engine's build cache, so that the two processes of test-docker do not each build the image.
 test-image: test-programs

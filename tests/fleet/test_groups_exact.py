@@ -1,5 +1,6 @@
 """Runs on several devices end with the weights and logs of plain TRL under torchrun."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -8,13 +9,41 @@ from itertools import pairwise
 
 import pytest
 
-from support import cases
+from support import ALL_CASES, cases
 from support.gates import at_each_step
 from support.plain import assert_same
 from support.torchrun import plain_trl_on
 
 CHUNKS = 3
 TRAINERS = ("sft", "dpo", "grpo")
+BY_SIZE = sorted(cases.LAYOUTS, key=lambda layout: cases.LAYOUTS[layout][0])
+"""The tests go up through the sizes and down again, so that each fleet gets its third worker only once."""
+KILLED = {"sft": "full", "dpo": "lora", "grpo": "lora"}
+"""The case in which a rank is killed."""
+
+
+def cases_of(folders, layout, trainer):
+    """Three ranks differ from two in the order of the gradients' sums, which a few cases are enough to show."""
+    family = cases.on_several_devices(folders, layout)[trainer]
+    if ALL_CASES or cases.LAYOUTS[layout][0] == 2:
+        return family
+    return {name: spec for name, spec in family.items() if name in ("lora", KILLED[trainer])}
+
+
+@pytest.fixture(scope="module")
+def fleet_for(shared_fleet):
+    """The shared fleets of two workers. Each has a third worker while the tests' groups have three ranks."""
+    with contextlib.ExitStack() as third_workers:
+
+        def get(layout, live=True):
+            devices, fleet = cases.LAYOUTS[layout][0], shared_fleet(2, live)
+            if fleet.workers < devices:
+                third_workers.enter_context(fleet.with_another_worker())
+            elif fleet.workers > devices:
+                third_workers.close()
+            return fleet
+
+        yield get
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +53,8 @@ def under_torchrun(folders):
         specs = {
             (layout, trainer, name): spec
             for layout, (devices, _) in cases.LAYOUTS.items()
-            for trainer, family in cases.on_several_devices(folders, layout).items()
-            for name, spec in family.items()
+            for trainer in TRAINERS
+            for name, spec in cases_of(folders, layout, trainer).items()
             if devices == ranks
         }
         return plain_trl_on(ranks, specs)
@@ -39,25 +68,25 @@ def on_one_device(spec):
 
 
 @pytest.fixture(scope="module")
-def trained(shared_fleet, folders):
+def trained(fleet_for, folders):
     """A trainer's cases as one sweep on as many workers as a group has. With the live tier, a single run joins them."""
 
     @functools.cache
     def train(layout, trainer, live):
-        family = cases.on_several_devices(folders, layout)[trainer]
+        family = cases_of(folders, layout, trainer)
         specs = family | ({"single": on_one_device(family["lora"])} if live else {})
         sweep = cases.as_sweep(f"{trainer} with {layout}", list(specs.values()), CHUNKS if live else 4)
-        runs = shared_fleet(cases.LAYOUTS[layout][0], live).train(sweep)["runs"]
+        runs = fleet_for(layout, live).train(sweep)["runs"]
         return {name: (run, spec) for run, (name, spec) in zip(runs, specs.items(), strict=True)}
 
     return train
 
 
 def each_case():
-    for layout in cases.LAYOUTS:
-        for trainer, family in cases.on_several_devices(defaultdict(str), layout).items():
+    for layout in BY_SIZE:
+        for trainer in TRAINERS:
             for live in (True, False):
-                for name in family:
+                for name in cases_of(defaultdict(str), layout, trainer):
                     yield pytest.param(layout, trainer, name, live, id=f"{layout}, {trainer}: {name}; live {live}")
 
 
@@ -83,8 +112,8 @@ def test_a_single_run_between_a_groups_chunks_equals_plain_trl(trained, expected
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
-@pytest.mark.parametrize("layout", cases.LAYOUTS)
-def test_a_killed_rank_costs_one_chunk(shared_fleet, under_torchrun, folders, tmp_path, layout, trainer):
+@pytest.mark.parametrize("layout", BY_SIZE[::-1])
+def test_a_killed_rank_costs_one_chunk(fleet_for, under_torchrun, folders, tmp_path, layout, trainer):
     devices = cases.LAYOUTS[layout][0]
     victim, steps = TRAINERS.index(trainer) % devices, tmp_path / "steps"
 
@@ -95,8 +124,8 @@ def test_a_killed_rank_costs_one_chunk(shared_fleet, under_torchrun, folders, tm
             if steps.read_text() == "123":
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    name, spec = list(cases.on_several_devices(folders, layout)[trainer].items())[trainer == "sft"]
+    spec = cases_of(folders, layout, trainer)[KILLED[trainer]]
     sweep = spec | {"name": f"{trainer} killed, {layout}", "chunks": 2, "trackers": []}
-    (run,) = shared_fleet(devices).train(sweep | {"trainer_kwargs": at_each_step(kill_once)})["runs"]
+    (run,) = fleet_for(layout).train(sweep | {"trainer_kwargs": at_each_step(kill_once)})["runs"]
     assert (run["state"], run["error"], run["retries"], steps.read_text()) == ("completed", None, 1, "12334")
-    assert_same(run["model"], run["history"], under_torchrun(layout, trainer, name))
+    assert_same(run["model"], run["history"], under_torchrun(layout, trainer, KILLED[trainer]))

@@ -18,6 +18,7 @@ from unittest import mock
 import psutil
 
 from tunefleet import Client
+from tunefleet.fleet.local_record import socket_folder
 from tunefleet_common.system.processes import is_running
 
 TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
@@ -96,6 +97,22 @@ class Fleet:
     def wait_for_workers(self):
         wait_until(lambda: sum(bool(worker["pid"]) for worker in self.status()["workers"]) == self.workers)
         return self.status()["workers"]
+
+    @contextmanager
+    def with_another_worker(self):
+        """A second supervisor joins this host with one worker, which is quicker than starting a larger fleet."""
+        redis = {"TUNEFLEET_REDIS_URL": f"unix://{socket_folder(self.home)}/redis.sock"}
+        with (self.home / "logs" / "another worker.log").open("a") as log:
+            supervisor = self.spawn("worker", "--workers", 1, env=self.env | redis, stdout=log, stderr=log)
+        self.workers += 1
+        try:
+            self.wait_for_workers()
+            yield self
+        finally:
+            self.workers -= 1
+            supervisor.terminate()
+            supervisor.wait(120)
+            wait_until(lambda: len(self.status()["workers"]) == self.workers)
 
     def cli(self, *arguments, expect=0, cwd=None, seconds=600):
         command = [TUNEFLEET, *map(str, arguments)]

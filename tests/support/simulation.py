@@ -1,9 +1,9 @@
 """The real scheduler with imaginary workers, and a stored copy of its records that only its changes update."""
 
 import collections
-import copy
 import dataclasses
 import itertools
+import pickle
 import random
 from unittest import mock
 
@@ -28,6 +28,10 @@ def _set_if_allowed(run, name, value):
     if name == "state" and value != run.state:
         assert value in TRANSITIONS[run.state], f"a {run.state} run became {value}"
     object.__setattr__(run, name, value)
+
+
+def _copy(records):
+    return pickle.loads(pickle.dumps(records))  # Several times as fast as `copy.deepcopy`.
 
 
 def _without_times(records):
@@ -66,12 +70,12 @@ class Simulation:
         with mock.patch.object(Run, "__setattr__", _set_if_allowed):
             commands = self.scheduler.apply(event, self.now)
         changes = self.fleet.take_changes()
-        self.stored["sweeps"] |= {id: copy.deepcopy(self.fleet.sweeps[id]) for id in changes.sweeps}
-        self.stored["runs"] |= {key: copy.deepcopy(self.fleet.run(key)) for key in changes.runs}
+        self.stored["sweeps"] |= {id: _copy(self.fleet.sweeps[id]) for id in changes.sweeps}
+        self.stored["runs"] |= {key: _copy(self.fleet.run(key)) for key in changes.runs}
         for id in changes.workers:
             self.stored["workers"].pop(id, None)
             if id in self.fleet.workers:
-                self.stored["workers"][id] = copy.deepcopy(self.fleet.workers[id])
+                self.stored["workers"][id] = _copy(self.fleet.workers[id])
         if isinstance(event, m.StepsDone):
             self.tasks = {worker: task for worker, task in self.tasks.items() if task.lease != event.lease}
         for command in commands:
@@ -108,13 +112,13 @@ class Simulation:
 
     def records(self):
         runs = {run.key: run for runs in self.fleet.runs.values() for run in runs.values()}
-        return copy.deepcopy({"sweeps": self.fleet.sweeps, "runs": runs, "workers": self.fleet.workers})
+        return _copy({"sweeps": self.fleet.sweeps, "runs": runs, "workers": self.fleet.workers})
 
     def assert_every_change_is_stored(self):
         assert _without_times(self.records()) == _without_times(self.stored)
 
     def restart(self):
-        stored = {kind: copy.deepcopy(list(records.values())) for kind, records in self.stored.items()}
+        stored = {kind: _copy(list(records.values())) for kind, records in self.stored.items()}
         self.scheduler = Scheduler(Fleet("fleet", self.fleet.leases_issued, **stored), LEASE_SECONDS)
         return self.apply(e.Recovered())
 

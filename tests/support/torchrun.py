@@ -30,7 +30,7 @@ def plain_trl_on(ranks, specs, gpus=""):
     """The outcome of each of the specs, which are by name."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "specs").write_bytes(cloudpickle.dumps(list(specs.values())))
-        torchrun(ranks, __name__, folder, "cpu" if gpus == "" else "cuda", gpus=gpus)
+        torchrun(ranks, "support.torchrun_rank", folder, "cpu" if gpus == "" else "cuda", gpus=gpus)
         return {name: _outcome(Path(folder, str(number))) for number, name in enumerate(specs)}
 
 
@@ -39,14 +39,10 @@ def _outcome(folder):
     return Outcome(read_weights(folder), by_step(history), evaluation and without_timings(evaluation))
 
 
-def _train_all(folder, device):
+def train_all(folder, device):
+    """Runs on each rank."""
     share_one_gpu_under_torchrun()
     for number, spec in enumerate(pickle.loads((folder / "specs").read_bytes())):
         logs = train(spec, device, folder / str(number))
         if os.environ["RANK"] == "0":
             (folder / str(number) / "logs").write_bytes(pickle.dumps(logs))
-
-
-if __name__ == "__main__":
-    _train_all(Path(sys.argv[1]), sys.argv[2])
-    os._exit(0)  # gloo's threads now and then abort a process that is shutting down.
