@@ -12,13 +12,24 @@ from pathlib import Path
 
 from support import hub, tiny
 from support.fleets import Fleet, wait_until
-from support.stored import SHARDED, SPECS, hub_variables
+from support.stored import OWN_CLASS, SHARDED, SPECS, hub_variables
 
 FUNCTIONS = """
 import os
 import time
 
 from transformers import TrainerCallback
+from trl import RewardTrainer
+
+
+class Fading(RewardTrainer):
+    def __init__(self, rate, **arguments):
+        super().__init__(**arguments)
+        self.rate, self.scale = rate, 1.0
+
+    def compute_loss(self, *arguments, **keywords):
+        self.scale *= self.rate
+        return self.scale * super().compute_loss(*arguments, **keywords)
 
 
 class Slow(TrainerCallback):
@@ -41,18 +52,20 @@ def main(archive):
         Path("functions.py").write_text(FUNCTIONS)
         with hub.serving({"team/tiny": Path(tiny.make_model(root / "model"))}) as url:
             variables = {"STEP_SECONDS": "0.5", "TUNEFLEET_USER": "owner"} | hub_variables(url, root)
-            fleet, names = Fleet(root / "home", None, workers=2, **variables), [*SPECS, SHARDED["name"]]
+            fleet = Fleet(root / "home", None, workers=2, **variables)
+            names = [*SPECS, SHARDED["name"], OWN_CLASS["name"]]
             with contextlib.closing(fleet.start()):
                 fleet.submit(SPECS["finished"]).wait().runs[1].clone({"args.max_steps": 6}, start="state").sweep.wait()
                 for name in ("sft", "dpo", "grpo"):
                     rewards = {"rewards": "functions.py:distinct_letters"} if name == "grpo" else {}
                     fleet.submit(SPECS[name] | rewards | {"trainer_kwargs": "functions.py:slow"})
-                fleet.submit(SHARDED | {"trainer_kwargs": "functions.py:slow"})
+                for spec in (SHARDED, OWN_CLASS):
+                    fleet.submit(spec | {"trainer_kwargs": "functions.py:slow"})
                 wait_until(lambda: all(fleet.sweep(name)["runs"][0]["step"] >= 2 for name in names))
                 fleet.client().sweep("dpo").stop()
             views = {name: fleet.sweep(name) for name in names}
         states = [view["runs"][0]["state"] for view in views.values()]
-        assert states == ["completed", "waiting", "stopped", "waiting", "waiting"]
+        assert states == ["completed", "waiting", "stopped", "waiting", "waiting", "waiting"]
         Path("views.json").write_text(json.dumps(views).replace(str(fleet.home), "HOME"))
         with tarfile.open(archive, "w:gz") as tar:
             for name in ("views.json", "model", "home/redis", "home/store"):

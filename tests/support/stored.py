@@ -24,6 +24,13 @@ SPECS = {
 SHARDED = SPECS["sft"] | {"name": "sharded", "devices_per_run": 2, "chunks": 3, "args": _ARGS | {"fsdp": True}}
 """In the homes from format 3 on."""
 
+OWN_CLASS = SPECS["dpo"] | {
+    "name": "own class",
+    "trainer": {"class": {"call": "functions.py:Fading", "kwargs": {"rate": 0.8}}, "base": "reward"},
+    "data": {"train": [{"file": tiny.pairs(4), "repeat": 2}, {"file": tiny.pairs(6, seed=1), "repeat": 0.5}]},
+}
+"""In the homes from format 3 on: a reward model, whose class has parameters and state, on a mixture."""
+
 
 def hub_variables(url, folder):
     return {"HF_ENDPOINT": url, "HF_HOME": str(folder / "hf"), "HF_TOKEN": hub.TOKEN, "NO_PROXY": "127.0.0.1"}
