@@ -223,6 +223,7 @@ class Views:
             total_steps=run.progress.total_steps,
             metrics=metrics,
             evaluated_step=run.progress.evaluated_step,
+            predictions=None if run.model and run.is_evaluated_elsewhere else run.progress.predictions,
             throughput=run.progress.throughput,
             parent=run.parent,
             start=run.begins,

@@ -34,6 +34,7 @@ class Logged(Message):
     metrics: Values = {}
     means: Values = {}
     evaluated_step: int | None = None
+    predictions: str | None = None
 
 
 class Part(Message):
@@ -273,6 +274,8 @@ class Progress(Message):
     warnings: list[str] = []
     platform: Platform | None = None
     """Sent when the run's trainer has been built."""
+    predictions: str | None = None
+    """Where the store has each row's result of the last evaluation among `rows`."""
 
 
 class StateSaved(Message):

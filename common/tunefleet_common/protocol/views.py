@@ -75,6 +75,20 @@ class RunView(BaseModel):
     """With several objectives: whether the run is on the Pareto front."""
     evaluated_step: int | None = None
     """The step of the run's latest evaluation."""
+    predictions: str | None = None
+    """Where the store has each row's result of the evaluation that `score` comes from."""
+    tied: bool | None = None
+    """Whether the data cannot tell this run from the best. True for the best itself, and None where it is not known."""
+    difference: float | None = None
+    """This run's value of `SweepView.compared_metric` minus the best run's. With seeds, between their means."""
+    interval: tuple[float, float] | None = None
+    """The 95% interval of `difference`."""
+    configuration: int | None = None
+    """With `seeds`, the lowest id among the runs that differ from this run only in their seed."""
+    mean: float | None = None
+    """With `seeds`, the mean score of the configuration's runs."""
+    spread: float | None = None
+    """The standard deviation of those scores."""
     baseline: float | None
     """The objective's value at step 0."""
     curve: list[float]
@@ -145,6 +159,12 @@ class SweepView(BaseModel):
     """Why the sweep cannot continue for now. The sweep resumes by itself once the cause has passed."""
     waits_for: list[str] = []
     """The parent sweeps that must end before some of this sweep's runs can start."""
+    compared_metric: str | None = None
+    """The metric on which ties are judged. For a loss this is the loss per token."""
+    finding: str | None = None
+    """A sentence that states which run won, by how much, and how sure that is."""
+    interval_notes: list[str] = []
+    """What the intervals leave out, or why there are none."""
     trials_left: int
     """Runs that the search has yet to add."""
     runs: list[RunView]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.store import Store, layout
@@ -69,6 +70,12 @@ def _move_models(sweep: SweepView, move: Callable[[str], str]) -> None:
 
 def read_history(store: Store, run: RunKey) -> RunHistory:
     return RunHistory.model_validate_json(store.find(layout.history(run)) or "{}")
+
+
+def read_predictions(store: Store, location: str) -> Predictions | None:
+    """None if a later evaluation has replaced the file."""
+    content = store.find(location)
+    return Predictions.model_validate_json(content) if content else None
 
 
 def read_log(store: Store, run: RunKey, tail: int | None) -> str:

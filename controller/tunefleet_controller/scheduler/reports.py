@@ -23,7 +23,7 @@ def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model:
     for row in report.rows:
         run.progress.metrics |= row.values
         if "eval_loss" in row.values:
-            run.progress.evaluated_step = row.step
+            run.progress.evaluated_step, run.progress.predictions = row.step, report.predictions
         if (loss := row.values.get("loss")) is not None:
             run.progress.curve[(row.step - 1) * CURVE_POINTS // report.total_steps] = loss
         if row.step == 0:

@@ -75,6 +75,8 @@ class RunProgress:
     metrics: Values = field(default_factory=dict)
     """The latest value of each metric."""
     evaluated_step: int | None = None
+    predictions: str | None = None
+    """Where the store has each row's result of the evaluation at `evaluated_step`."""
     throughput: Values = field(default_factory=dict)
     means: Values = field(default_factory=dict)
     """Each training value's mean over the last chunk."""
