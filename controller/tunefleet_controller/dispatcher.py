@@ -12,6 +12,7 @@ from tunefleet_common.protocol.messages import ChunkTask
 from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import Plateau
 from tunefleet_controller.persistence.definitions import Definitions
+from tunefleet_controller.scheduler import selection
 from tunefleet_controller.scheduler.events import Dispatch
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Sweep
@@ -76,6 +77,8 @@ class Dispatcher:
             must_write_alone=run.saves.must_write_alone,
             is_evaluated=run.progress.evaluated_step == run.step,
             model=run.model_to_score,
+            select_by=selection.objective_of(sweep, run),
+            best_score=run.best.logged.metrics.get(sweep.metric) if run.best else None,
             group=command.group,
         )
         label = f"sweep {sweep.name}, run {command.run.run}, {_part(sweep, run, command)}"

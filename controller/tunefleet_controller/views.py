@@ -22,6 +22,7 @@ from tunefleet_controller.scheduler import placement
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Changes, Pause, Sweep, Worker
 from tunefleet_controller.scheduler.run_record import Run
+from tunefleet_controller.ties import Ties
 
 
 def _named(fleet: Fleet, name: str) -> Sweep:
@@ -96,13 +97,24 @@ def _workers_by_run(fleet: Fleet) -> dict[RunKey, list[str]]:
     }
 
 
-def _without_evaluation(values: Values) -> Values:
-    return {name: None if name.startswith("eval_") else value for name, value in values.items()}
+def _shown_results(run: Run) -> tuple[Values, str | None]:
+    """The run's metrics, and the location of its predictions. No model is shown with the results of other weights."""
+    latest = run.progress.metrics
+    unevaluated = {name: None if name.startswith("eval_") else value for name, value in latest.items()}
+    if selected := run.selected:
+        at_best = selected.logged.metrics
+        if run.active:  # Its training values go on showing how it is doing.
+            at_best = {name: value for name, value in at_best.items() if name.startswith("eval_")}
+        return unevaluated | at_best, selected.logged.predictions
+    if run.model and run.is_evaluated_elsewhere:
+        return unevaluated, None
+    return latest, run.progress.predictions
 
 
 class Views:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
+        self.ties = Ties(controller)
         self.followers: list[Follower] = []
         self._params: dict[str, list[space.Tree]] = {}
         self._baselines: dict[str, int] = {}
@@ -119,7 +131,7 @@ class Views:
             sweeps = [
                 SweepBrief(id=id, name=sweep.name, state=fleet.sweep_state(id))
                 for id, sweep in fleet.sweeps.items()
-                if not sweep.deleted
+                if not sweep.deleted and sweep.purpose != "resample"
             ]
         return FleetView(workers=workers, sweeps=sorted(sweeps, key=lambda sweep: sweep.name))
 
@@ -130,6 +142,12 @@ class Views:
         view.warnings += filter(None, (follower.problems.get(view.id) for follower in self.followers))
         for run in view.runs if history else []:
             run.add(self._controller.redis_records.histories.whole(RunKey(view.id, run.id)))
+        return view
+
+    def with_ties(self, name: str, history: bool = False) -> SweepView:
+        """Like `named`, with the ties and intervals. It may wait for them, so never call it within `reading`."""
+        view = self.named(name, history)
+        self.ties.mark(view)
         return view
 
     def keys(self, name: str, among: Iterable[int] | None = None) -> list[RunKey]:
@@ -184,7 +202,8 @@ class Views:
                 state=state,
                 owner=sweep.owner,
                 objective=sweep.objective,
-                trials_left=sweep.trials_left,
+                trials_left=sweep.trials_left * sweep.runs_per_trial,
+                evaluations=self._controller.definitions.sweeps[sweep_id].evaluations,
                 warnings=[*sweep.warnings, *sorted(filter(None, problems))],
                 paused=paused,
                 waits_for=self._awaited(fleet, sweep_id),
@@ -194,7 +213,8 @@ class Views:
         if view.state == "waiting" and not view.paused and any(run.step for run in view.runs) and open_leases:
             view.state = "running"  # The sweep is between chunks, while another sweep has the workers.
         view.mark_leaders()
-        if view.best is None and sweep.purpose != "estimate" and any(run.state == "completed" for run in view.runs):
+        has_scores = sweep.purpose in ("train", "evaluate")
+        if view.best is None and has_scores and any(run.state == "completed" for run in view.runs):
             view.warnings.append(f"No run has a finite value of the objective '{sweep.metric}'.")
         return view
 
@@ -212,9 +232,9 @@ class Views:
         assert run.state != "deleted"
         step = run.progress.reported_step if run.leased or run.state == "diverged" else run.step
         steps_left = (run.progress.total_steps or 0) - step
-        metrics, scores = run.progress.metrics, {metric: run.score(metric) for metric in sweep.objective}
-        if run.model and run.is_evaluated_elsewhere:  # No model is shown with the score of other weights.
-            metrics, scores = _without_evaluation(metrics), _without_evaluation(scores)
+        scores = {metric: run.ranked_score(metric) for metric in sweep.objective}
+        metrics, predictions = _shown_results(run)
+        models = run.saves.model_locations | ({run.best.step: run.best.location} if run.best else {})
         return RunView(
             id=run.key.run,
             state=run.state,
@@ -223,7 +243,10 @@ class Views:
             total_steps=run.progress.total_steps,
             metrics=metrics,
             evaluated_step=run.progress.evaluated_step,
-            predictions=None if run.model and run.is_evaluated_elsewhere else run.progress.predictions,
+            selected_step=run.selected.step if run.selected else None,
+            best_evaluation=run.progress.best_evaluation,
+            predictions=predictions,
+            configuration=run.configuration,
             throughput=run.progress.throughput,
             parent=run.parent,
             start=run.begins,
@@ -245,8 +268,6 @@ class Views:
             error=run.failures.error,
             bad_input=run.failures.is_bad_input,
             model=run.model and self._controller.store.url_of(run.model),
-            models={
-                step: self._controller.store.url_of(location) for step, location in run.saves.model_locations.items()
-            },
+            models={step: self._controller.store.url_of(location) for step, location in models.items()},
             saving=not run.active and run.has_work,
         )

@@ -140,22 +140,40 @@ class Simulation:
             self.peaks[run.key] = peaks[n % len(peaks)] if peaks else None
         return runs
 
+    def new_configurations(self, sweep, steps, bases=None, devices=None, peaks=None):
+        """A run for each of the sweep's seeds."""
+        count = sweep.runs_per_trial
+        runs = self.new_runs(sweep.id, [total for total in steps for _ in range(count)], bases, devices, peaks)
+        for index, run in enumerate(runs if sweep.seeds else ()):
+            first = runs[index - index % count]
+            run.configuration, run.devices = first.key.run, first.devices
+        return runs
+
+    def add_seed(self, name, number):
+        """Adds a seed to the run's configuration, as a spec that is submitted again does."""
+        (run,) = self.new_runs(name, [self.total_steps[name, number]])
+        earlier = self.fleet.runs[name]
+        self.apply(e.Grouped(name, {each: each for each in earlier if earlier[each].configuration is None}))
+        run.configuration, run.devices = earlier[number].configuration, earlier[number].devices
+        self.apply(e.Resubmitted(name, self.fleet.sweeps[name], [run], set()))
+
     def submit(self, name, steps, chunks=4, bases=None, devices=None, peaks=None, **settings):
-        """`devices` and `peaks` are repeated as often as the runs need."""
+        """`devices` and `peaks` are repeated as often as the runs need. With `seeds`, `steps` is by configuration."""
         sweep = Sweep(name, name, "owner", chunks, {"eval_loss": "min"}, **settings)
-        self.apply(e.Submitted(sweep, self.new_runs(name, steps, bases, devices, peaks)))
+        self.apply(e.Submitted(sweep, self.new_configurations(sweep, steps, bases, devices, peaks)))
         return self
 
     def resubmit(self, name, steps=(), unlisted=(), **settings):
         sweep = dataclasses.replace(self.fleet.sweeps[name], **settings)
-        self.apply(e.Resubmitted(name, sweep, self.new_runs(name, steps), set(unlisted)))
+        self.apply(e.Resubmitted(name, sweep, self.new_configurations(sweep, steps), set(unlisted)))
 
     def sample(self, devices=None):
         """Adds what the searches want. True if that was anything."""
         wanted = {id: self.fleet.trials_wanted(sweep) for id, sweep in self.fleet.sweeps.items()}
         for id, count in wanted.items():
             if count:
-                self.apply(e.RunsAdded(id, self.new_runs(id, [8] * count, devices=devices), count))
+                runs = self.new_configurations(self.fleet.sweeps[id], [8] * count, devices=devices)
+                self.apply(e.RunsAdded(id, runs, count))
         return any(wanted.values())
 
     def join(self, worker, memory=0, **info):

@@ -83,18 +83,28 @@ def _list_runs(plan: Plan, runs: list[RunConfig]) -> None:
     for warning in plan.warnings:
         notify(f"warning: {warning}")
     search, ranked = plan.settings.search, ", ".join(f"{name} ({way})" for name, way in plan.objective.items())
-    count = search.trials or len(runs)
+    seeds, times = plan.settings.seeds, plan.settings.runs_per_configuration
+    count = (search.trials or len(runs)) * times
     print(f"{plan.settings.name}: {count} run{'s' * (count > 1)}, ranked by {ranked}")
+    if seeds:
+        print(f"Each configuration is trained with the seed{'s' * (times > 1)} {', '.join(map(str, seeds))}.")
+    numbers = [_numbers(index, times) for index in range(len(runs))]
     if search.trials:
         print(f"The {search.method} search draws them. These show each option, and each end of a range:")
-    for number, params in enumerate(params_of(runs), 1):
+    for number, params in zip(numbers, params_of(runs), strict=True):
         print(f"  {number:>3}  {label(params)}".rstrip(), flush=True)
     numbers_by_text: dict[str, list[str]] = {}
-    for number, run in enumerate(runs, 1):
+    for number, run in zip(numbers, runs, strict=True):
         if run.devices_per_run > 1:
-            numbers_by_text.setdefault(_describe_group(run), []).append(str(number))
-    for text, numbers in numbers_by_text.items():
-        print(f"Run{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {text}", flush=True)
+            numbers_by_text.setdefault(_describe_group(run), []).append(number)
+    for text, alike in numbers_by_text.items():
+        print(f"Run{'s' * (len(alike) * times > 1)} {', '.join(alike)}: {text}", flush=True)
+
+
+def _numbers(index: int, seeds: int) -> str:
+    """The ids of the runs of the configuration at this index."""
+    first, last = index * seeds + 1, (index + 1) * seeds
+    return str(first) if first == last else f"{first}-{last}"
 
 
 def _describe_group(run: RunConfig) -> str:

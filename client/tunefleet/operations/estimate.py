@@ -78,6 +78,10 @@ def _shape_of(config: RunConfig) -> RunConfig:
     return config.model_copy(update={"args": cost_relevant(config.args), "lora": lora, "model": model})
 
 
+def _for_each_seed(config: RunConfig, seeds: list[int]) -> list[RunConfig]:
+    return [config.model_copy(update={"args": config.args | {"seed": seed}}) for seed in seeds] or [config]
+
+
 def estimate(connection: Connection, source: SpecSource) -> Estimate:
     """Times the spec's shapes. If this call starts a fleet, it also stops the fleet, and counts the time for both."""
     catalog = connection.catalog()
@@ -93,10 +97,11 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
         api.upload(staged.uploads.values())
         keys = [digest(_shape_of(config)) for config in plan.runs]
         firsts = {key: keys.index(key) for key in dict.fromkeys(keys)}
-        count = plan.settings.search.trials or len(keys)
+        configurations, seeds = plan.settings.search.trials or len(keys), plan.settings.runs_per_configuration
+        count = configurations * seeds
         slots = min((worker.slots for worker in fleet), default=1)
         widths = [_width(config.devices_per_run, slots) for config in plan.runs]
-        workers = _busy_workers(widths, min(count, plan.settings.search.concurrent or count), len(fleet))
+        workers = _busy_workers(widths, min(count, seeds * (plan.settings.search.concurrent or count)), len(fleet))
         timing_spec = _timing_spec(plan, {index: widths[index] for index in firsts.values()}, workers)
         timing_sweep = api.submit(timing_spec, connection.settings.user, estimate=True)
     notify(f"Timing a few steps of {len(firsts)} shape{'s' * (len(firsts) > 1)}...")
@@ -116,8 +121,8 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
         )
         for key, each, run in zip(firsts, params, timing_sweep.runs, strict=False)
     ]
-    share = share_left(plan.settings.prune, count)
-    starts = len({config.start_key for config in plan.runs})
+    share = share_left(plan.settings.prune, configurations)
+    starts = len({run.start_key for config in plan.runs for run in _for_each_seed(config, plan.settings.seeds)})
     seconds = sweep_seconds(shapes, workers, starts, share, slots)
     return Estimate(plan.settings.name, workers, shapes, share, seconds, fleet_seconds, slots)
 

@@ -13,7 +13,7 @@ from tunefleet.submit.config_objects import args_fields, lora_fields
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import stage
 from tunefleet_common.errors import InputError, suggest
-from tunefleet_common.protocol.views import RunView
+from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.spec.cloning import clone_values
 from tunefleet_common.spec.config import MAX_DEVICES_PER_RUN, RunConfig, Start
 from tunefleet_common.spec.space import Tree
@@ -50,6 +50,26 @@ def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any
         if warning not in sweep.warnings:
             notify(f"warning: {warning}")
     return made
+
+
+def confirm(connection: Connection, name: str, top: int, seeds: int) -> SweepView:
+    """Adds seeds to the sweep's `top` best configurations until each has `seeds`. Does not wait for the new runs."""
+    for option, value in (("top", top), ("seeds", seeds)):
+        if type(value) is not int or value < 1:
+            raise InputError(f"{option} must be a whole number of 1 or more, and is {value!r}.")
+    before = connection.reader().sweep(name)
+    devices = max((run.devices for run in before.runs if run.state == "completed"), default=1)
+    sweep = connection.controller(devices).confirm(before.reference, top, seeds)
+    if sweep.owner != connection.settings.user:
+        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+    known = {run.id for run in before.runs}
+    if new := [run for run in sweep.runs if run.id not in known]:
+        leaders = [str(number) for number in dict.fromkeys(run.parent for run in new)]
+        whose = f"run{'s' * (len(leaders) > 1)} {', '.join(leaders)}"
+        notify(f"Added {len(new)} run{'s' * (len(new) > 1)} to {sweep.name}, with other seeds for {whose}.")
+    else:
+        notify(f"The leaders of {sweep.name} need no more runs.")
+    return sweep
 
 
 def stage_changes(connection: Connection, name: str, run: int, changes: Mapping[str, Any]) -> Tree:

@@ -1,14 +1,16 @@
 """The views of the fleet, its sweeps and their runs that the API returns and the store keeps."""
 
-import math
-import operator
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
 from tunefleet_common.errors import NotFoundError, suggest
+from tunefleet_common.protocol import notices, ranking
+from tunefleet_common.protocol.evaluations import EvaluationView
 from tunefleet_common.protocol.messages import ChunkSpan, Platform, Row, Sample, Values
+from tunefleet_common.protocol.ranking import Standing
+from tunefleet_common.protocol.ranking import badness as badness
 from tunefleet_common.spec.config import Start
 
 RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
@@ -28,13 +30,6 @@ def reference_to(sweep_id: str) -> str:
 
 def referred_id(name: str) -> str | None:
     return name.removeprefix(_BY_ID) if name.startswith(_BY_ID) else None
-
-
-def badness(score: float | None, direction: str) -> float:
-    """A sort key for scores: lower is better, and a missing score is the worst."""
-    if score is None:
-        return math.inf
-    return score if direction == "min" else -score
 
 
 class RunHistory(BaseModel):
@@ -68,13 +63,17 @@ class RunView(BaseModel):
     metrics: Values
     throughput: Values = {}
     score: float | None
-    """The first objective's latest value."""
+    """The first objective's latest value, or its value at `selected_step`."""
     scores: Values
-    """Each objective's latest value."""
+    """The same for each objective."""
     pareto: bool = False
     """With several objectives: whether the run is on the Pareto front."""
     evaluated_step: int | None = None
     """The step of the run's latest evaluation."""
+    selected_step: int | None = None
+    """With `select: best` or `load_best_model_at_end`, the step that the score, the metrics and the model are of."""
+    best_evaluation: tuple[int, float] | None = None
+    """The step and the score of the run's best evaluation after step 0."""
     predictions: str | None = None
     """Where the store has each row's result of the evaluation that `score` comes from."""
     tied: bool | None = None
@@ -86,7 +85,9 @@ class RunView(BaseModel):
     configuration: int | None = None
     """With `seeds`, the lowest id among the runs that differ from this run only in their seed."""
     mean: float | None = None
-    """With `seeds`, the mean score of the configuration's runs."""
+    """With `seeds`, the mean score of the configuration's runs. None if any of them has diverged."""
+    seeds: int | None = None
+    """How many runs `mean` is of. `ranking.Standing` says which."""
     spread: float | None = None
     """The standard deviation of those scores."""
     baseline: float | None
@@ -128,6 +129,10 @@ class RunView(BaseModel):
         return label(self.params)
 
     @property
+    def ranked_by(self) -> float | None:
+        return self.mean if self.configuration else self.score
+
+    @property
     def may_win(self) -> bool:
         return self.score is not None and self.state not in ("failed", "diverged")
 
@@ -165,6 +170,10 @@ class SweepView(BaseModel):
     """A sentence that states which run won, by how much, and how sure that is."""
     interval_notes: list[str] = []
     """What the intervals leave out, or why there are none."""
+    intervals_pending: bool = False
+    """Whether the ties are still being worked out, so that asking again will show them."""
+    evaluations: list[EvaluationView] = []
+    """The scores of `tunefleet evaluate`, the oldest first."""
     trials_left: int
     """Runs that the search has yet to add."""
     runs: list[RunView]
@@ -210,9 +219,12 @@ class SweepView(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def leader(self) -> int | None:
-        """The run with the best score in any state. Equals `best`, unless a run that has not completed is ahead."""
+        """The run with the best score in any state. Equals `best`, unless a run that has not completed is ahead.
+
+        With seeds, this is the best seed of the configuration with the best mean.
+        """
         able = [run for run in self.runs if run.may_win and (run.step or run.id == self.best)]
-        leader = min(able, key=lambda run: (self._badness(run.score), run.id != self.best, run.rank), default=None)
+        leader = min(able, key=lambda run: (self._badness(run.ranked_by), run.id != self.best, run.rank), default=None)
         return leader.id if leader else None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -223,49 +235,54 @@ class SweepView(BaseModel):
             return []
         best = self.run(self.best)
         leader = self.run(self.leader or self.best)
-        notices = []
-        if leader is not best:
+        found = []
+        if leader is not best and best.ranked_by is not None:
             rule = "completed runs come first" if best.state == "completed" else "the leader was pruned"
-            notices.append(
-                f"Run {leader.id} leads with {self.metric} {leader.score:.5g}, but is {leader.state} at step "
-                f"{leader.step} of {leader.total_steps}. Run {best.id} is named best with {best.score:.5g}, because "
-                f"{rule}."
+            what = f"a mean {self.metric} of" if best.configuration else self.metric
+            found.append(
+                f"Run {leader.id} leads with {what} {leader.ranked_by:.5g}, but is {leader.state} at step "
+                f"{leader.step} of {leader.total_steps}. Run {best.id} is named best with {best.ranked_by:.5g}, "
+                f"because {rule}."
             )
         if best.model and best.baseline is not None and self._badness(best.score) > self._badness(best.baseline):
-            notices.append(
+            found.append(
                 f"The best run's model is worse than the one that it started from: run {best.id} has {self.metric} "
                 f"{best.score:.5g}, and had {best.baseline:.5g} at step 0."
             )
-        return notices
+        if best.configuration:
+            standings = self.standings()
+            found += notices.about_seeds(next(each for each in standings if each.id == best.configuration), standings)
+        return [*found, *notices.about_earlier_step(best, self.metric, self.objective[self.metric])]
 
     def _badness(self, score: float | None) -> float:
         return badness(score, self.objective[self.metric])
 
+    def standings(self) -> list[Standing[RunView]]:
+        """The configurations, best first. Without seeds, each run is a configuration of its own."""
+        return ranking.standings(self.runs, self.objective[self.metric])
+
     def ranking(self) -> list[RunView]:
-        """Sorts the runs: completed, then unfinished, pruned, diverged and failed. Each group starts with its best."""
-        groups = {"completed": 0, "pruned": 2, "diverged": 3, "failed": 4}
+        """Sorts the runs: completed, then unfinished, pruned, diverged and failed. Each group starts with its best.
 
-        def place(run: RunView) -> tuple[float, ...]:
-            got = run.step / (run.total_steps or 1) if run.state == "pruned" else 0
-            return groups.get(run.state, 1), -round(got, 2), self._badness(run.score), run.id
-
-        return sorted(self.runs, key=place)
+        With seeds, the configurations are sorted so, and each configuration's runs follow its best seed.
+        """
+        return [run for standing in self.standings() for run in standing.runs]
 
     def mark_leaders(self) -> None:
-        """Sets `best`, each run's `rank` and, with several objectives, its `pareto`."""
-        ranking = self.ranking()
-        for rank, run in enumerate(ranking, 1):
+        """Sets `best`, each run's `rank` and, where they apply, its `pareto` and what it shares with other seeds."""
+        standings = self.standings()
+        for rank, run in enumerate((run for standing in standings for run in standing.runs), 1):
             run.rank = rank
-        able = [run for run in ranking if run.may_win]
-        self.best = able[0].id if able else None
-        rivals = [run for run in able if run.state == "completed"] or able
-        costs = {run.id: [badness(run.scores[name], way) for name, way in self.objective.items()] for run in rivals}
-        front: list[list[float]] = []
-        # In this order, whatever dominates a run comes before it.
-        for run in sorted(rivals, key=lambda run: costs[run.id]) if len(self.objective) > 1 else ():
-            cost = costs[run.id]
-            run.pareto = not any(other != cost and all(map(operator.le, other, cost)) for other in front)
-            front += [cost] * run.pareto
+        for standing in standings if any(run.configuration for run in self.runs) else ():
+            shared = standing.id, standing.mean, standing.spread, len(standing.counted)
+            for run in standing.runs:
+                run.configuration, run.mean, run.spread, run.seeds = shared
+        able = [standing for standing in standings if standing.runs[0].may_win]
+        self.best = able[0].runs[0].id if able else None
+        if len(self.objective) > 1:
+            rivals = [standing for standing in able if standing.state == "completed"] or able
+            for run in [run for standing in ranking.pareto_front(rivals, self.objective) for run in standing.counted]:
+                run.pareto = True
 
     def run(self, run_id: int) -> RunView:
         for run in self.runs:

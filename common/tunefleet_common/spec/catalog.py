@@ -43,7 +43,6 @@ _REFUSED = {
     "log_completions_hub_repo": "it pushes nothing to the Hub",
     "push_to_hub": "models go to the store; export the one you want and push that",
     "hub_token": "a spec is stored and shown; set HF_TOKEN where the workers run",
-    "load_best_model_at_end": "a run's model is the one at its last step",
     "auto_find_batch_size": "it would change a run's batches between chunks",
     "ignore_data_skip": "it would repeat data after each chunk",
     "enable_jit_checkpoint": "the fleet checkpoints by itself when it shuts down",

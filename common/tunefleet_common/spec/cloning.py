@@ -17,6 +17,7 @@ from tunefleet_common.spec.plan import (
     normalize,
     without_parameters,
 )
+from tunefleet_common.spec.selection import loads_best_model
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.trainer_classes import CLASS_KEYS
 
@@ -85,6 +86,9 @@ def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[F
     """A fault for each change that keeps the clone from taking over its parent's weights or state."""
     if start == "fresh":
         return
+    if start == "state" and loads_best_model(clone):
+        problem = "TRL could go back to a model of the parent's, which the clone lacks. Set this to false."
+        yield Fault(("args", "load_best_model_at_end"), f"{problem} Or start the clone from 'weights' or 'fresh'.")
     before, after = space.differences([flat_by_content(parent), flat_by_content(clone)])
     position_args = _POSITION_ARGS | _POSITION_ARGS_BY_TRAINER.get(parent.trainer, set())
     for key in sorted({*before, *after}):

@@ -107,6 +107,7 @@ def _needs_of_args(config: RunConfig) -> dict[str, str]:
     need("an lr_scheduler_type that takes options", takes_options, "lr_scheduler_kwargs")
     need("a GaLore or APOLLO optimizer", optimizer.is_low_rank, "optim_target_modules")
     reads_metric = schedule in _SCHEDULES_FROM_SCORES or saves == "best" or config.customizes_trainer
+    reads_metric |= bool(args.get("load_best_model_at_end"))
     need("a schedule or callback that reads it. To rank the runs, set objective", reads_metric, "metric_for_best_model")
 
     need("fsdp: true", config.is_sharded, "fsdp_config")

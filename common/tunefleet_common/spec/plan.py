@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from tunefleet_common.errors import Fault, SpecError, dotted
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
-from tunefleet_common.spec import mixtures, objectives, space, trainer_classes
+from tunefleet_common.spec import mixtures, objectives, seeds, selection, space, trainer_classes
 from tunefleet_common.spec.catalog import Catalog, field_faults
 from tunefleet_common.spec.comparability import comparability_warnings
 from tunefleet_common.spec.config import (
@@ -28,7 +28,7 @@ from tunefleet_common.spec.config import (
 from tunefleet_common.spec.conflicts import conflicts
 from tunefleet_common.spec.ignored_settings import ineffective_settings
 from tunefleet_common.spec.pasted_settings import translate
-from tunefleet_common.spec.policies import Cadence, Direction, Prune, Search, TrackerName
+from tunefleet_common.spec.policies import Cadence, Direction, Prune, Search, Select, TrackerName
 from tunefleet_common.spec.run_count import SpaceMeasurer, SpaceSize
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree
@@ -66,6 +66,8 @@ class SweepSettings(Strict):
     objective: Annotated[dict[str, Direction], Field(min_length=1)] | None = None
     configs: Annotated[list[Tree], Field(min_length=1)] | None = None
     search: Search = Search()
+    seeds: list[int] = Field(default=[])
+    select: Select = "last"
     prune: Prune | None = None
     fail_fast: bool = False
     cadence: Cadence = Cadence()
@@ -79,6 +81,16 @@ class SweepSettings(Strict):
                 f"use 1 to {MAX_NAME_LENGTH} printable characters, with no slash and no leading dot or dash"
             )
         return name
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _distinct_numbers(cls, listed: object) -> object:
+        seeds.require_usable(listed)
+        return listed
+
+    @property
+    def runs_per_configuration(self) -> int:
+        return len(self.seeds) or 1
 
     @field_validator("chunks")
     @classmethod
@@ -95,7 +107,10 @@ class Plan:
     template: Tree
     """A choice among the entries of `configs`, each merged into the rest of the spec."""
     runs: list[RunConfig]
-    """A grid's runs. For a search, enough configurations to show each option and each end of a range."""
+    """A grid's configurations. For a search, enough of them to show each option and each end of a range.
+
+    With `seeds` these have no seed yet, and each stands for several runs.
+    """
     values: list[Tree]
     """The values of each of `runs`, as the spec writes them."""
     warnings: list[str]
@@ -188,7 +203,7 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     templates, space_sizes = _measured(_templates(spec, faults), faults)
     is_grid = settings is not None and settings.search.method == "grid"
     if settings:
-        faults += _search_faults(settings.search, written, space_sizes)
+        faults += _search_faults(settings, written, space_sizes)
     # The runs of a sweep whose own settings are wrong are still checked, so that one message holds it all.
     whole = is_grid and not any(fault.path in ((), ("search", "method")) for fault in faults)
     candidates = (
@@ -201,6 +216,10 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     runs = [config for config, _ in distinct]
     for metric in settings.objective or () if settings else ():
         faults += objectives.objective_faults(metric, runs) if len(faults) <= MAX_FAULTS else ()
+    if settings and settings.seeds:
+        faults += seeds.clash_faults(runs)
+    if settings and settings.select == "best" and runs:
+        faults += selection.select_faults(next(iter(settings.objective or objectives.default_objective(runs))), runs)
     if settings and settings.name in parents_of(runs):
         faults.append(Fault(("model", "sweep"), "a sweep cannot start from itself. Give one of the two another name."))
     if faults or pasted.faults or settings is None:
@@ -247,7 +266,7 @@ def check_run(
             wrong = field_faults(block, values[block], fields, trainer or DEFAULT_TRAINER, catalog)
             found += itertools.islice(wrong, MAX_FAULTS + 1)
     if config and trainer:
-        found += [*conflicts(config), *_repeated_eval_rows(config)]
+        found += [*conflicts(config), *_repeated_eval_rows(config), *selection.load_best_faults(config)]
     faults += [Fault(fault.path, fault.message, entry) for fault in found]
     return config
 
@@ -287,14 +306,16 @@ def _size_faults(runs: int, size: int) -> Iterator[Fault]:
         yield Fault((), f"{problem} Ask for fewer runs, or keep long texts in files.")
 
 
-def _search_faults(search: Search, spec: Tree, space_sizes: list[SpaceSize]) -> Iterator[Fault]:
+def _search_faults(settings: SweepSettings, spec: Tree, space_sizes: list[SpaceSize]) -> Iterator[Fault]:
+    search, times = settings.search, settings.runs_per_configuration
     if search.method != "grid" and search.trials is None:
         yield Fault(("search", "trials"), f"a {search.method} search needs the number of runs to try, such as 20.")
     elif search.method != "grid" and search.trials:
-        yield from _size_faults(search.trials, search.trials * max((each.size for each in space_sizes), default=0))
+        runs = search.trials * times
+        yield from _size_faults(runs, runs * max((each.size for each in space_sizes), default=0))
     else:
-        runs = sum(each.combinations for each in space_sizes)
-        yield from _size_faults(runs, sum(each.combinations * each.size for each in space_sizes))
+        runs = times * sum(each.combinations for each in space_sizes)
+        yield from _size_faults(runs, times * sum(each.combinations * each.size for each in space_sizes))
         if search.trials:
             yield Fault(("search", "trials"), "a grid tries every combination. Set search.method to random or tpe.")
         for path in space.range_paths(spec):
@@ -324,7 +345,7 @@ def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
             template = {key: value for key, value in template.items() if key != "devices_per_run"}
         for key, model in _BLOCKS.items():
             template = space.rewrite(template, key, partial(_without_defaults, model))
-        yield index, template
+        yield index, seeds.with_args(template) if spec.get("seeds") else template
 
 
 def _without_defaults(model: type[Strict], block: Any) -> Any:

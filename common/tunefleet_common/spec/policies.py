@@ -9,6 +9,7 @@ from tunefleet_common.spec.config import Strict
 
 Direction = Literal["min", "max"]
 TrackerName = Literal["mlflow", "tensorboard", "wandb"]
+Select = Literal["last", "best"]
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 DEFAULT_CONCURRENT = 64

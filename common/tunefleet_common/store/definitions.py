@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tunefleet_common.protocol.evaluations import EvaluationView
 from tunefleet_common.protocol.messages import Answer
 from tunefleet_common.spec.config import ModelSpec, RunConfig
 from tunefleet_common.spec.policies import Search
@@ -34,6 +35,10 @@ class SweepDefinition(BaseModel):
     """False for a sweep of format 1, whose folders and modules stay unpinned."""
     parents: dict[str, Parent] = {}
     """The sweeps that this sweep starts from, by the names that they had when it first named them."""
+    evaluations: list[EvaluationView] = []
+    """The scores of `tunefleet evaluate`."""
+    evaluated_sweep: str | None = None
+    """For the temporary sweep of `tunefleet evaluate`, the id of the sweep whose runs it scores."""
 
     def inherited(self, model: ModelSpec) -> Inherited | None:
         return self.parents[model.sweep].ranks.get(model.rank or 1) if model.sweep else None

@@ -47,6 +47,15 @@ class RunsAdded:
 
 
 @dataclass(frozen=True)
+class Grouped:
+    """A sweep has come to have seeds, so its earlier runs get their configurations."""
+
+    sweep: str
+    configurations: dict[int, int]
+    """By run number."""
+
+
+@dataclass(frozen=True)
 class Renamed:
     sweep: str
     name: str
@@ -103,7 +112,7 @@ class Recovered:
     """The controller has loaded its state, or was stalled. The downtime counts against no worker or run."""
 
 
-Steering = Submitted | Restored | Resubmitted | RunsAdded | Renamed | ParentEnded | Stop | Resume | Delete
+Steering = Submitted | Restored | Resubmitted | RunsAdded | Grouped | Renamed | ParentEnded | Stop | Resume | Delete
 Event = Report | Steering | CheckpointNow | Tick | Recovered
 
 

@@ -46,6 +46,9 @@ class Fleet:
         self.awaiting: dict[RunKey, Run] = {}
         self.in_shm: dict[RunKey, Run] = {}
         self.cohorts: dict[tuple[str, int], dict[int, Run]] = {}
+        """For each cohort, one run of each configuration."""
+        self.seeds: defaultdict[str, dict[int, dict[int, Run]]] = defaultdict(dict)
+        """For each sweep with seeds, the runs of each configuration."""
         self.needed_by: dict[str, set[RunKey]] = {}
         """For each model's key, the runs with work left that load the model."""
         self.unsettled: dict[RunKey, Run] = {}
@@ -53,6 +56,8 @@ class Fleet:
         self._queued: dict[str, dict[int, Run]] = {}
         self._stalled: defaultdict[str, set[int]] = defaultdict(set)
         """The oversized runs that had been admitted. They give up their room to other runs."""
+        self._in_progress: defaultdict[str, dict[int, set[int]]] = defaultdict(dict)
+        """For each sweep, the admitted runs that are not stalled, by configuration."""
         self._group_runs: dict[RunKey, Run] = {}
         """The runs on several devices that have work left."""
         self.changes = Changes()
@@ -67,6 +72,16 @@ class Fleet:
     def find(self, key: RunKey) -> Run | None:
         """None for an unknown run. A worker may report a run that was lost with Redis's data."""
         return self.runs.get(key.sweep, {}).get(key.run)
+
+    def seeds_of(self, run: Run) -> list[Run]:
+        """All the runs of the run's configuration."""
+        return list(self.seeds[run.key.sweep][run.configuration].values()) if run.configuration else [run]
+
+    def forget_configuration(self, run: Run) -> None:
+        """Call this before a run that has been a configuration of its own joins another."""
+        sweep, number = run.key
+        self.cohorts.get((sweep, run.pruning.cohort), {}).pop(number, None)
+        self._in_progress[sweep].pop(number, None)
 
     def named(self, name: str) -> Sweep | None:
         return next((sweep for sweep in self.sweeps.values() if sweep.name == name and not sweep.deleted), None)
@@ -113,7 +128,9 @@ class Fleet:
         self.changes.runs.add(run.key)
         self.runs[sweep][number] = run
         if run.parent is None:
-            self.cohorts.setdefault((sweep, run.pruning.cohort), {})[number] = run
+            self.cohorts.setdefault((sweep, run.pruning.cohort), {})[run.configuration_or_number] = run
+        if run.configuration:
+            self.seeds[sweep].setdefault(run.configuration, {})[number] = run
         for runs, belongs in (
             (self.in_shm, run.saves.snapshot),
             (self.winding_up, run.has_work and not run.active),
@@ -135,6 +152,8 @@ class Fleet:
             admitted[number] = queued.pop(number, run)
         elif self.is_oversized(run):
             queued.pop(number, None)
+        elif run.configuration_or_number in self._in_progress[sweep]:
+            admitted[number] = queued.pop(number, run)
         elif number not in admitted:
             queued[number] = run
         self._update_queue(run, number in admitted)
@@ -143,12 +162,17 @@ class Fleet:
             if self.is_oversized(queued[first]):  # `set_largest_group` has yet to reach this run.
                 del queued[first]
                 continue
-            admitted[first] = queued.pop(first)
-            self._update_queue(admitted[first], True)
-            if admitted[first].pruning.rung_scores:  # The run has yet to be judged at its rungs.
-                self.unsettled[admitted[first].key] = admitted[first]
+            for seed in [each for each in self.seeds_of(queued[first]) if each.key.run in queued]:
+                self._admit(seed)
         if not admitted:
             del self.admitted[sweep]
+
+    def _admit(self, run: Run) -> None:
+        sweep, number = run.key
+        self.admitted[sweep][number] = self._queued[sweep].pop(number)
+        self._update_queue(run, True)
+        if run.pruning.rung_scores or run.pruning.is_held:  # The run has yet to be judged.
+            self.unsettled[run.key] = run
 
     def _index_group_run(self, run: Run) -> None:
         sweep, number = run.key
@@ -165,6 +189,7 @@ class Fleet:
         is_stalled = self.is_oversized(run) and not run.pruning.is_held
         for numbers, belongs in ((self._stalled[sweep], is_stalled), (self.held[sweep], run.pruning.is_held)):
             (numbers.add if admitted and belongs else numbers.discard)(number)
+        self._note_in_progress(run, admitted and not is_stalled)
         is_ready = not run.leased or self.sweeps[sweep].may_go_on_unsaved(run)
         wants_turn = admitted and is_ready and not (run.pruning.is_held or run.awaits_parent)
         if run.leased or not (wants_turn or run.needs_model):
@@ -182,17 +207,21 @@ class Fleet:
         else:
             self.queues[sweep].remove(number)
 
+    def _note_in_progress(self, run: Run, is_in_progress: bool) -> None:
+        configurations = self._in_progress[run.key.sweep]
+        numbers = configurations.setdefault(run.configuration_or_number, set())
+        (numbers.add if is_in_progress else numbers.discard)(run.key.run)
+        if not numbers:
+            del configurations[run.configuration_or_number]
+
     def _has_room(self, sweep: str) -> bool:
-        """Whether the sweep may admit another run.
+        """Whether the sweep may admit another configuration.
 
-        If all admitted runs are held at a rung there is always room, since they may be waiting for a run that has not
-        been admitted.
+        If all admitted runs are held there is always room, since they may be waiting for a run that has not been
+        admitted.
         """
-        in_progress = self._count_in_progress(sweep)
-        return in_progress < self.sweeps[sweep].concurrent or len(self.held[sweep]) == in_progress
-
-    def _count_in_progress(self, sweep: str) -> int:
-        return len(self.admitted.get(sweep, ())) - len(self._stalled[sweep])
+        are_all_held = len(self.held[sweep]) == len(self.admitted.get(sweep, ())) - len(self._stalled[sweep])
+        return len(self._in_progress[sweep]) < self.sweeps[sweep].concurrent or are_all_held
 
     def _note_models(self, run: Run) -> None:
         for model in run.models:
@@ -204,12 +233,12 @@ class Fleet:
                 self.changes.models.add(model)
 
     def trials_wanted(self, sweep: Sweep) -> int:
-        """How many runs a sampler should add now."""
+        """How many configurations a sampler should add now."""
         if sweep.stopped or not self._has_room(sweep.id):
             return 0
-        if sweep.concurrent <= len(self.oversized[sweep.id]) == len(self.runs[sweep.id]):
+        if sweep.concurrent * sweep.runs_per_trial <= len(self.oversized[sweep.id]) == len(self.runs[sweep.id]):
             return 0  # No host can hold any run that the search has drawn, so more draws would only wait too.
-        return min(sweep.trials_left, max(1, sweep.concurrent - self._count_in_progress(sweep.id)))
+        return min(sweep.trials_left, max(1, sweep.concurrent - len(self._in_progress[sweep.id])))
 
     def sweep_state(self, sweep_id: str) -> SweepState:
         sweep = self.sweeps[sweep_id]

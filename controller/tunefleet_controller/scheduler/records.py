@@ -18,6 +18,7 @@ from tunefleet_common.spec.policies import (
     Halving,
     Plateau,
     Prune,
+    Select,
     TrackerName,
     rung_step,
 )
@@ -56,14 +57,17 @@ class Sweep:
     chunks: int
     objective: dict[str, Direction]
     concurrent: int = DEFAULT_CONCURRENT
-    """The most runs in progress at once. The limit bounds memory, and lets a sampler learn from ended runs."""
+    """The most configurations in progress at once. This bounds memory, and lets a sampler learn from ended runs."""
     trials_left: int = 0
+    """The configurations that the search has yet to draw."""
     prune: Prune | None = None
     cadence: Cadence = field(default_factory=Cadence)
     fail_fast: bool = False
     trackers: list[TrackerName] = field(default_factory=lambda: ["mlflow"])
     purpose: Purpose = "train"
     warnings: list[str] = field(default_factory=list)
+    seeds: list[int] = field(default_factory=list)
+    select: Select = "last"
 
     stopped: bool = False
     deleted: bool = False
@@ -79,11 +83,15 @@ class Sweep:
     cohort: int = 0
     """The cohort that new runs join."""
     bars: dict[str, tuple[float | None, int]] = field(default_factory=dict)
-    """For each cohort and rung that has been judged, the score and the id of the last run that was kept."""
+    """For each cohort and rung that has been judged, the score and the id of the last configuration that was kept."""
 
     @property
     def metric(self) -> str:
         return next(iter(self.objective))
+
+    @property
+    def runs_per_trial(self) -> int:
+        return len(self.seeds) or 1
 
     @property
     def rungs(self) -> list[float]:

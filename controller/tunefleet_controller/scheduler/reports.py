@@ -1,7 +1,7 @@
 """Applies a worker's reports to the leased run and its sweep."""
 
 from tunefleet_common.protocol.messages import ChunkDone, ModelWritten, Platform, Progress
-from tunefleet_controller.scheduler import lifecycle, pruning, saves
+from tunefleet_controller.scheduler import lifecycle, pruning, saves, selection
 from tunefleet_controller.scheduler.events import Command, RecordRows, RecordSpan, RemoveFromStore
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
@@ -20,6 +20,7 @@ def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model:
     run.progress.reported_step, run.progress.total_steps = report.step, report.total_steps
     run.progress.seconds_per_step = report.seconds_per_step or run.progress.seconds_per_step
     run.progress.throughput |= report.throughput
+    earlier_predictions = run.progress.predictions
     for row in report.rows:
         run.progress.metrics |= row.values
         if "eval_loss" in row.values:
@@ -30,10 +31,14 @@ def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model:
             sweep.baselines.setdefault(run.start, row.values)
         if sweep.metric.startswith("eval_") and sweep.metric in row.values and not only_model:
             pruning.note_score(sweep, run, row.step, row.values[sweep.metric])
+            selection.note_evaluation(sweep, run, row.step, row.values[sweep.metric])
     sweep.warn(report.warnings)
     if report.platform:
         _note_platform(sweep, run, report.platform, is_at_start=report.step == 0)
-    return [RecordRows(run.key, report.rows)] if report.rows else []
+    commands: list[Command] = [RecordRows(run.key, report.rows)] if report.rows else []
+    if earlier_predictions and earlier_predictions != run.progress.predictions:
+        commands.append(RemoveFromStore(run.key, earlier_predictions))
+    return [*commands, *selection.on_best_model(sweep, run, report)]
 
 
 def _note_platform(sweep: Sweep, run: Run, platform: Platform, is_at_start: bool) -> None:

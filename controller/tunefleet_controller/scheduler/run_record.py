@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from tunefleet_common.protocol.messages import FailureCause, Platform, RunKey, Saved, Values
+from tunefleet_common.protocol.messages import FailureCause, Logged, Platform, RunKey, Saved, Values
+from tunefleet_common.protocol.ranking import badness
 from tunefleet_common.protocol.views import StoppedBy
 from tunefleet_common.spec.config import Start
+from tunefleet_common.spec.policies import Direction
 from tunefleet_controller.scheduler import lifecycle
 
 
@@ -49,6 +51,27 @@ class Saves:
 
 
 @dataclass(slots=True)
+class BestModel:
+    """The model of a run's best evaluation, which is exported in place of its last."""
+
+    step: int
+    location: str
+    logged: Logged
+    objective: tuple[str, Direction] | None
+    """What the model is best by. None if TRL has chosen it, under `load_best_model_at_end`."""
+
+    @property
+    def locations(self) -> set[str]:
+        return {self.location, *filter(None, [self.logged.predictions])}
+
+    def is_beaten_by(self, metrics: Values) -> bool:
+        if self.objective is None:
+            return False
+        metric, direction = self.objective
+        return badness(metrics.get(metric), direction) < badness(self.logged.metrics.get(metric), direction)
+
+
+@dataclass(slots=True)
 class Failures:
     error: str | None = None
     is_bad_input: bool = False
@@ -77,12 +100,25 @@ class RunProgress:
     evaluated_step: int | None = None
     predictions: str | None = None
     """Where the store has each row's result of the evaluation at `evaluated_step`."""
+    best_evaluation: tuple[int, float] | None = None
+    """The step and the score of the best evaluation after step 0."""
     throughput: Values = field(default_factory=dict)
     means: Values = field(default_factory=dict)
     """Each training value's mean over the last chunk."""
     curve: dict[int, float] = field(default_factory=dict)
     """A few points of the loss, for the sparkline."""
     platforms: list[Platform] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class SharedPlateau:
+    """How the mean of a configuration's seeds has fared. Each seed has a copy."""
+
+    step: int = -1
+    """The step of the last mean."""
+    best_mean: float | None = None
+    means_since_best: int = 0
+    is_reached: bool = False
 
 
 @dataclass(slots=True)
@@ -94,11 +130,16 @@ class Pruning:
     """The score at each of halving's rungs that the run has reached."""
     cleared_rung: float = 0
     """The last rung that the run has passed."""
+    lost_rung: float | None = None
+    """The rung at which the run was pruned."""
     is_held: bool = False
-    """The run waits at a rung for the rest of its cohort."""
+    """The run waits at a rung for the rest of its cohort, or at an evaluation for its configuration's other seeds."""
     best_score: float | None = None
     scores_since_best: int = 0
     scored_step: int = -1
+    unjudged_scores: dict[int, float | None] = field(default_factory=dict)
+    """With seeds and `plateau`: by step, the scores that wait for those of the other seeds."""
+    shared_plateau: SharedPlateau = SharedPlateau()
 
 
 @dataclass(slots=True)
@@ -125,6 +166,12 @@ class Run:
     """The most bytes of a GPU that the run has taken in any chunk."""
     times_passed_over: int = 0
     """How often, since its last task, another run has gone first only because that kept more devices busy."""
+
+    configuration: int | None = None
+    """In a sweep with seeds, the number of the first run that differs from this run at most in its seed."""
+    loads_best_model: bool = False
+    """The configuration's `args.load_best_model_at_end`."""
+    best: BestModel | None = None
 
     parent: int | None = None
     begins: Start = "fresh"
@@ -171,8 +218,26 @@ class Run:
         return self.state in lifecycle.ACTIVE
 
     @property
+    def configuration_or_number(self) -> int:
+        """Without seeds, each run is a configuration of its own."""
+        return self.configuration or self.key.run
+
+    @property
+    def selected(self) -> BestModel | None:
+        """The model that stands for the run, if that is not simply its last.
+
+        The evaluation that a stop adds counts only while the run stays there, so a stop changes no later result.
+        """
+        if self.best is None or self.state == "diverged":
+            return None
+        has_last = not self.active and self.step in self.saves.model_locations and not self.is_evaluated_elsewhere
+        return None if has_last and self.best.is_beaten_by(self.progress.metrics) else self.best
+
+    @property
     def model(self) -> str | None:
-        return None if self.active or self.state == "diverged" else self.saves.model_locations.get(self.step)
+        if self.active or self.state == "diverged":
+            return None
+        return self.selected.location if self.selected else self.saves.model_locations.get(self.step)
 
     @property
     def is_evaluated_elsewhere(self) -> bool:
@@ -199,11 +264,22 @@ class Run:
     @property
     def locations(self) -> set[str]:
         """The run's own files in the store that are still in use."""
+        logged = [each.logged for each in (self.saves.snapshot, self.saves.checkpoint) if each]
         return {
             *self.saves.model_locations.values(),
+            *(self.best.locations if self.best else ()),
+            *filter(None, [self.progress.predictions, *(each.predictions for each in logged)]),
             *(each.location for each in (self.saves.checkpoint, self.origin) if each),
         }
 
     def score(self, metric: str) -> float | None:
         """The run's value of `metric`. For a training metric, this is the mean over the last chunk."""
         return self.progress.means[metric] if metric in self.progress.means else self.progress.metrics.get(metric)
+
+    def ranked_score(self, metric: str) -> float | None:
+        """The value of `metric` that belongs to the run's model. No model is ranked by the score of other weights."""
+        if self.selected and metric in self.selected.logged.metrics:
+            return self.selected.logged.metrics[metric]
+        if metric.startswith("eval_") and self.model and self.is_evaluated_elsewhere:
+            return None
+        return self.score(metric)

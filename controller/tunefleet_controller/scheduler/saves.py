@@ -12,7 +12,12 @@ _MOST_WARNINGS = 5
 def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> list[Command]:
     """Commits what a worker wrote: a snapshot or, if shared memory had no room, a checkpoint."""
     run.failures.since_commit, run.saves.must_write_alone = {}, False
-    logged = Logged(metrics=run.progress.metrics, means=run.progress.means, evaluated_step=run.progress.evaluated_step)
+    logged = Logged(
+        metrics=run.progress.metrics,
+        means=run.progress.means,
+        evaluated_step=run.progress.evaluated_step,
+        predictions=run.progress.predictions,
+    )
     state = state.model_copy(update={"logged": logged})
     if state.step > run.progress.furthest_step:
         run.progress.furthest_step, run.failures.since_furthest_step = state.step, 0
@@ -74,7 +79,7 @@ def rewind(sweep: Sweep, run: Run) -> None:
     # The names stay, since each has a series in the history.
     run.progress.metrics = dict.fromkeys(run.progress.metrics) | logged.metrics
     run.progress.means = dict(logged.means)
-    run.progress.evaluated_step = logged.evaluated_step
+    run.progress.evaluated_step, run.progress.predictions = logged.evaluated_step, logged.predictions
     run.progress.reported_step = run.step
 
 
@@ -112,6 +117,6 @@ def drop_outdated(run: Run) -> list[Command]:
 def purge(run: Run) -> list[Command]:
     """Clears a deleted run's states, models and metrics. `StoreCleaner` removes the run's folder."""
     forget = Forget(run.key, list(curves_of(run.progress.metrics, run.progress.throughput)))
-    run.saves.snapshot = run.saves.checkpoint = run.origin = None
+    run.saves.snapshot = run.saves.checkpoint = run.origin = run.best = run.progress.predictions = None
     run.saves.model_locations, run.progress.metrics, run.progress.means, run.progress.curve = {}, {}, {}, {}
     return [forget]

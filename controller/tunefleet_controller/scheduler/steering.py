@@ -7,6 +7,7 @@ from tunefleet_common.protocol.views import StoppedBy
 from tunefleet_controller.scheduler import pruning
 from tunefleet_controller.scheduler.events import (
     Delete,
+    Grouped,
     ParentEnded,
     Renamed,
     Restored,
@@ -46,6 +47,8 @@ def steer(fleet: Fleet, event: Steering) -> None:
             _add(fleet, sweep, event.runs)
         case Resubmitted():
             _resubmit(fleet, sweep, event)
+        case Grouped():
+            _group(fleet, sweep, event.configurations)
         case Renamed():
             sweep.name = event.name
         case ParentEnded():
@@ -75,11 +78,26 @@ def _chosen(fleet: Fleet, sweep: Sweep, numbers: Iterable[int] | None) -> list[R
 def _add(fleet: Fleet, sweep: Sweep, runs: list[Run]) -> None:
     for run in runs:
         if run.parent is None:
-            if len(fleet.cohorts.get((sweep.id, sweep.cohort), ())) >= sweep.concurrent:
-                sweep.cohort += 1
-            run.pruning.cohort = sweep.cohort
+            run.pruning.cohort = _cohort_for(fleet, sweep, run)
             if sweep.stopped:  # The run was being sampled when the sweep stopped.
                 run.state, run.stopped_by = "stopped", "sweep"
+        fleet.touch(run)
+
+
+def _cohort_for(fleet: Fleet, sweep: Sweep, run: Run) -> int:
+    """A configuration's seeds are in one cohort."""
+    if first := fleet.runs[sweep.id].get(run.configuration_or_number):
+        return first.pruning.cohort
+    if len(fleet.cohorts.get((sweep.id, sweep.cohort), ())) >= sweep.concurrent:
+        sweep.cohort += 1
+    return sweep.cohort
+
+
+def _group(fleet: Fleet, sweep: Sweep, configurations: dict[int, int]) -> None:
+    for run in _chosen(fleet, sweep, configurations):
+        fleet.forget_configuration(run)
+        run.configuration = configurations[run.key.run]
+        run.pruning.cohort = _cohort_for(fleet, sweep, run)
         fleet.touch(run)
 
 
@@ -139,6 +157,7 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
     new = event.settings
     sweep.concurrent, sweep.trials_left, sweep.prune = new.concurrent, new.trials_left, new.prune
     sweep.cadence, sweep.fail_fast, sweep.trackers, sweep.stopped = new.cadence, new.fail_fast, new.trackers, False
+    sweep.seeds = new.seeds
     sweep.warn(new.warnings)
     if any(key.startswith(f"{sweep.cohort}/") for key in sweep.bars):
         sweep.cohort += 1  # The last cohort has been judged without the new runs.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tunefleet_common.errors import Fault, SpecError, suggest
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.protocol.views import RunView
+from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.spec.config import NAMED_MODELS, ModelSpec, RewardModel, RunConfig
 from tunefleet_common.spec.trainers import TRAINERS
 from tunefleet_common.store import layout
@@ -85,19 +85,22 @@ def _model_in(location: str, files: Iterable[str], dtype: str, parent: RunConfig
     return ModelSpec.model_validate(place | {"dtype": dtype, "kwargs": kwargs})
 
 
-def _gives_a_model(run: RunView) -> bool:
-    return run.model is not None and run.may_win
+def _best_models(parent: SweepView) -> list[RunView]:
+    """For each configuration that has a model to give, best first, its best seed that has one."""
+    able = ([run for run in standing.runs if run.model and run.may_win] for standing in parent.standings())
+    return [seeds[0] for seeds in able if seeds]
 
 
-def _choose(best: list[RunView], ranks: set[int], parent: Parent) -> dict[int, RunView]:
+def _choose(best: list[RunView], ranks: set[int], parent: Parent, all_runs: list[RunView]) -> dict[int, RunView]:
     """Assigns a parent's run to each of `ranks`.
 
     Ranks that were assigned earlier keep their runs, even if the parent has trained further. The other ranks take the
-    remaining runs, best first.
+    remaining configurations, best first.
     """
     given = {each.run for each in parent.ranks.values()}
+    configurations = {run.configuration or run.id for run in all_runs if run.id in given}
     free = (rank for rank in itertools.count(1) if rank not in parent.ranks)
-    rest = (run for run in best if run.id not in given)
+    rest = (run for run in best if (run.configuration or run.id) not in configurations)
     return {rank: run for rank, run in zip(free, rest, strict=False) if rank in ranks}
 
 
@@ -129,15 +132,20 @@ class Inheritance:
             parent = self._views.sweep(parent_id) if parent_id in fleet.sweeps else None
         if parent and parent.active:
             return
-        best = [run for run in (parent.ranking() if parent else ()) if _gives_a_model(run)]
+        best = _best_models(parent) if parent else []
         lacking = (model for config in configs.values() for model in definitions.sweeps[child].lacks(config))
         ranks = {model.rank or 1 for model in lacking if model.sweep == name}
-        chosen = _choose(best, ranks, definitions.sweeps[child].parents[name])
+        chosen = _choose(best, ranks, definitions.sweeps[child].parents[name], parent.runs if parent else [])
         inherited = {rank: self._copy(child, RunKey(parent_id, run.id), run) for rank, run in chosen.items()}
         warnings = [
             f"Run {run.id} of '{name}' was {run.state} at step {run.step} of {run.total_steps}, and runs start from it."
             for run in chosen.values()
             if run.state != "completed"
+        ]
+        warnings += [
+            f"Runs start from run {run.id} of '{name}', though another seed of its configuration has no finite score."
+            for run in chosen.values()
+            if run.configuration and run.mean is None
         ]
         if parent and parent.best in [run.id for run in chosen.values()]:
             warnings += [f"In '{name}', which this sweep starts from: {notice}" for notice in parent.notices]
@@ -151,7 +159,7 @@ class Inheritance:
                 self._controller.apply([ended], Definitions({child: definition}))
 
     def _copy(self, child: str, key: RunKey, run: RunView) -> Inherited:
-        store, location = self._controller.store, layout.parent_model(child, key, run.step)
+        store, location = self._controller.store, layout.parent_model(child, key, run.selected_step or run.step)
         store.copy(store.location_of(str(run.model)), location)
         dtype = json.loads(store.read(f"{location}/tunefleet.json"))["model"]["dtype"]
         config = self._controller.definitions.resolved(key)

@@ -2,36 +2,60 @@
 
 import itertools
 import threading
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from tunefleet_common.errors import Fault, InputError, SpecError
 from tunefleet_common.limits import MAX_RUNS
+from tunefleet_common.protocol import ranking
 from tunefleet_common.protocol.hub_lookup import ask_a_host, look_up
-from tunefleet_common.protocol.messages import Answer, Lookup, RunKey
+from tunefleet_common.protocol.messages import Answer, Lookup, RunKey, Values
+from tunefleet_common.spec import seeds
 from tunefleet_common.spec.catalog import Catalog, load_catalog
 from tunefleet_common.spec.cloning import clone_values, warm_faults
 from tunefleet_common.spec.config import RunConfig, Start
 from tunefleet_common.spec.content_pins import is_content_pin
 from tunefleet_common.spec.pasted_settings import translate_run
 from tunefleet_common.spec.plan import as_config, by_content, check_run, parents_of
+from tunefleet_common.spec.selection import loads_best_model
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree, is_searched
 from tunefleet_common.store.definitions import RunDefinition, SweepDefinition
 from tunefleet_common.store.pinning import pin_all
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
-from tunefleet_controller.scheduler.events import RunsAdded
+from tunefleet_controller.scheduler.events import Grouped, RunsAdded
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps import search
 from tunefleet_controller.sweeps.chains import find_parent, require_right_kinds
+from tunefleet_controller.sweeps.configurations import configurations_for
 from tunefleet_controller.sweeps.uploads import Uploads
 
 
 def _without_content_pins(answers: dict[str, Answer]) -> dict[str, Answer]:
     return {key: answer for key, answer in answers.items() if not is_content_pin(answer.revision)}
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """A run, as the ranking needs it."""
+
+    id: int
+    configuration: int | None
+    state: str
+    step: int
+    total_steps: int | None
+    score: float | None
+    scores: Values
+
+    @classmethod
+    def of(cls, sweep: Sweep, run: Run) -> "_Outcome":
+        scores = {metric: run.ranked_score(metric) for metric in sweep.objective}
+        total = run.progress.total_steps
+        return cls(run.key.run, run.configuration, run.state, run.step, total, scores[sweep.metric], scores)
 
 
 class RunCreator:
@@ -93,7 +117,7 @@ class RunCreator:
         Trials still to come count too, so a search never hits the limit.
         """
         with self._controller.reading() as fleet:
-            total = len(fleet.runs[sweep.id]) + sweep.trials_left + more
+            total = len(fleet.runs[sweep.id]) + sweep.trials_left * sweep.runs_per_trial + more
         if total > MAX_RUNS:
             raise InputError(
                 f"The sweep '{sweep.name}' would have {total:,} runs, with those that were stopped or deleted, and "
@@ -116,29 +140,66 @@ class RunCreator:
         ):
             runs.append(Run(RunKey(sweep_id, number), [model.key for model in config.models], config.start_key))
             runs[-1].devices = config.devices_per_run
+            runs[-1].loads_best_model = loads_best_model(config)
             runs[-1].awaits_parent = bool(definition.lacks(config))
             added.runs[runs[-1].key] = RunDefinition(config=config, values=by_content(each))
         self.uploads.claim(added.uploads([sweep_id]))
         return runs, added
 
-    def draw(self, sweep: Sweep, definition: SweepDefinition, wanted: int) -> tuple[list[Tree], int]:
-        """Values for the search's next runs, and the number of trials used up: all, if the space is exhausted."""
+    def make_with_seeds(
+        self, sweep: Sweep, definition: SweepDefinition, configurations: list[Tree]
+    ) -> tuple[list[Run], Definitions]:
+        """Like `make`, but with a run for each of the sweep's seeds. The configurations must be new to the sweep."""
+        runs, added = self.make(sweep.id, definition, seeds.for_each_seed(configurations, sweep.seeds))
+        for index, run in enumerate(runs if sweep.seeds else ()):
+            run.configuration = run.key.run - index % len(sweep.seeds)
+        return runs, added
+
+    def group(self, sweep_id: str, new: list[Run], added: Definitions) -> Grouped:
+        """Gives the new runs their configurations, and returns the event that gives the earlier runs theirs."""
         with self._controller.reading() as fleet:
-            past = [self._as_trial(sweep, run) for run in fleet.runs.get(sweep.id, {}).values() if run.parent is None]
+            earlier = [
+                (run, self._controller.definitions.runs[run.key].config) for run in fleet.runs[sweep_id].values()
+            ]
+        found = configurations_for([*earlier, *((run, added.runs[run.key].config) for run in new)])
+        for run in new:
+            run.configuration = found.pop(run.key.run)
+        return Grouped(sweep_id, found)
+
+    def has_seeds(self, sweep_id: str) -> bool:
+        """Whether the sweep ranks by configuration, because of `seeds` in any of its specs or of `confirm`."""
+        with self._controller.reading() as fleet:
+            return bool(fleet.seeds[sweep_id])
+
+    def join_configuration(self, clone: Run, added: Definitions) -> None:
+        """In a sweep with seeds, a fresh clone with only another seed counts toward its parent's mean."""
+        if self.has_seeds(clone.key.sweep):
+            self.group(clone.key.sweep, [clone], added)
+
+    def draw(self, sweep: Sweep, definition: SweepDefinition, wanted: int) -> tuple[list[Tree], int]:
+        """The search's next configurations, and the number of trials used up: all, if the space is exhausted."""
+        with self._controller.reading() as fleet:
+            drawn = [run for run in fleet.runs.get(sweep.id, {}).values() if run.parent is None]
+            if sweep.seeds:
+                firsts = [run for run in drawn if run.configuration_or_number == run.key.run]
+                past = [self._as_trial(sweep, fleet.seeds_of(run)) for run in firsts]
+            else:
+                past = [self._as_trial(sweep, [run]) for run in drawn]
         proposals = search.propose(definition.template, definition.search, sweep.objective, past)
         values = list(itertools.islice(proposals, wanted))
         return values, wanted if len(values) == wanted else sweep.trials_left
 
-    def _as_trial(self, sweep: Sweep, run: Run) -> search.Trial:
+    def _as_trial(self, sweep: Sweep, runs: list[Run]) -> search.Trial:
+        """`runs` are the seeds of one configuration."""
+        values = self._controller.definitions.runs[min(run.key for run in runs)].values
+        values = seeds.without_seed(values) if sweep.seeds else values
+        standing = ranking.standing_of([_Outcome.of(sweep, run) for run in runs], sweep.objective[sweep.metric])
         outcome: Any = "void"
-        if run.active:
+        if any(run.active for run in runs):
             outcome = "open"
-        elif run.state in ("completed", "pruned", "diverged"):
-            outcome = run.state
-        values = self._controller.definitions.runs[run.key].values
-        return search.Trial(
-            values, outcome, list(map(run.score, sweep.objective)), run.step / (run.progress.total_steps or 1)
-        )
+        elif standing.state in ("completed", "pruned", "diverged"):
+            outcome = standing.state
+        return search.Trial(values, outcome, list(map(standing.mean_in, sweep.objective)), standing.progress)
 
     def add_trials(self, sweep_id: str) -> None:
         """Adds the runs that the sweep's search has room for."""
@@ -150,5 +211,7 @@ class RunCreator:
                 wanted = fleet.trials_wanted(sweep := fleet.sweeps[sweep_id])
             definition = self._controller.definitions.sweeps[sweep_id].model_copy(deep=True)
             values, trials = self.draw(sweep, definition, wanted)
-            runs, added = self.make(sweep_id, definition, values)
+            runs, added = self.make_with_seeds(sweep, definition, values)
+            if not sweep.seeds and self.has_seeds(sweep_id):
+                self.group(sweep_id, runs, added)
             self._controller.apply([RunsAdded(sweep_id, runs, trials)], added)

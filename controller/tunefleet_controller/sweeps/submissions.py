@@ -12,8 +12,8 @@ from typing import Any
 from tunefleet_common.errors import InputError, excerpt
 from tunefleet_common.limits import MAX_USER_LENGTH
 from tunefleet_common.protocol.messages import Purpose
-from tunefleet_common.spec import space
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec import seeds, space
+from tunefleet_common.spec.cloning import clone_values
 from tunefleet_common.spec.plan import Plan, by_content, make_plan, normalize, run_warnings, without_parameters
 from tunefleet_common.spec.policies import DEFAULT_CONCURRENT
 from tunefleet_common.store import layout
@@ -24,8 +24,10 @@ from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
 from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps import search
 from tunefleet_controller.sweeps.chains import adopted, find_parent
+from tunefleet_controller.sweeps.configurations import Present, identity, present_configurations
 from tunefleet_controller.sweeps.idempotency import Receipt
 from tunefleet_controller.sweeps.run_creation import RunCreator
 
@@ -34,6 +36,8 @@ _FIXED = (
     "model.factory", "reference.factory", "teacher.factory",
 )  # fmt: skip
 """The keys of the data and the functions. Changing them would make new runs incomparable with the earlier runs."""
+_FEWEST_CONCURRENT = 8
+"""Seeds lower the default of `concurrent` no further, so that halving still has a cohort to choose from."""
 
 
 def new_id(name: str) -> str:
@@ -113,7 +117,10 @@ class Submissions:
     def _sweep(self, sweep_id: str, plan: Plan, user: str, trials_done: int = 0) -> Sweep:
         settings = plan.settings
         with self._controller.reading() as fleet:
-            default = 2 * max(1, len(fleet.workers)) if settings.search.method == "tpe" else DEFAULT_CONCURRENT
+            workers = max(1, len(fleet.workers))
+        default = max(_FEWEST_CONCURRENT, DEFAULT_CONCURRENT // settings.runs_per_configuration)
+        if settings.search.method == "tpe":
+            default = 2 * workers
         return Sweep(
             sweep_id,
             settings.name,
@@ -127,6 +134,8 @@ class Submissions:
             fail_fast=settings.fail_fast,
             trackers=settings.trackers,
             warnings=plan.warnings,
+            seeds=settings.seeds,
+            select=settings.select,
         )
 
     def _definition(self, sweep_id: str, plan: Plan, old: SweepDefinition | None = None) -> SweepDefinition:
@@ -158,38 +167,53 @@ class Submissions:
         definition = self._definition(sweep.id, plan)
         is_grid = definition.search.method == "grid"
         values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
-        runs, added = self._run_creator.make(sweep.id, definition, values)
+        runs, added = self._run_creator.make_with_seeds(sweep, definition, values)
         for old in {event.sweep for event in retiring}:
             added.sweeps |= adopted(self._controller.definitions, old, sweep.id, definition.parents.values())
         self._commit(sweep.id, spec, [*retiring, Submitted(sweep, runs)], added, receipt)
         return sweep.id
 
     def _change(self, spec: space.Tree, plan: Plan, old: Sweep, receipt: Receipt) -> str:
-        before = self._controller.definitions.sweeps[old.id]
+        definitions = self._controller.definitions
         with self._controller.reading() as fleet:
-            originals = [run.key for run in fleet.runs[old.id].values() if run.parent is None]
+            present = present_configurations(fleet, definitions, old.id, by_seed=bool(plan.settings.seeds))
             ranked = [run.key for run in fleet.runs[old.id].values() if run.state != "deleted"]
-        present = {key.run: self._controller.definitions.runs[key].values for key in originals}
-        definition = self._definition(old.id, plan, before)
+        definition = self._definition(old.id, plan, definitions.sweeps[old.id])
         if definition.search.method == "grid":
-            listed = {_identity(by_content(each)): each for each in plan.values}
-            had = set(map(_identity, present.values()))
-            unlisted = {number for number, each in present.items() if _identity(each) not in listed}
+            listed = {identity(by_content(each)): each for each in plan.values}
+            kept = [each for each in present if identity(each.values) in listed]
+            had = {identity(each.values) for each in present}
             sweep = self._sweep(old.id, plan, old.owner)
-            values = [listed[key] for key in listed if key not in had]
-            self._run_creator.require_room(sweep, len(values))
+            new = [listed[key] for key in listed if key not in had]
         else:
             template = search.template_by_content(plan.template)
-            inside = sorted(number for number, each in present.items() if search.locate(template, each) is not None)
-            unlisted = present.keys() - inside[: definition.search.trials]
-            sweep = self._sweep(old.id, plan, old.owner, trials_done=len(present) - len(unlisted))
-            self._run_creator.require_room(sweep, 0)
-            values = self._first_draws(sweep, definition, room=0)
-        runs, added = self._run_creator.make(old.id, definition, values)
-        earlier = [self._controller.definitions.runs[key].config for key in ranked]  # Unlisted runs are still ranked.
+            kept = [each for each in present if search.locate(template, each.values) is not None]
+            kept = kept[: definition.search.trials]
+            sweep = self._sweep(old.id, plan, old.owner, trials_done=len(kept))
+            new = []
+        lacking = [(each, seed) for each in kept for seed in sweep.seeds if seed not in each.seeds_had]
+        self._run_creator.require_room(sweep, len(lacking) + len(new) * sweep.runs_per_trial)
+        if definition.search.method != "grid":
+            new = self._first_draws(sweep, definition, room=0)
+        runs, added = self._added_runs(sweep, definition, lacking, new)
+        has_seeds = sweep.seeds or self._run_creator.has_seeds(old.id)
+        events: list[Event] = [self._run_creator.group(old.id, runs, added)] if has_seeds else []
+        unlisted = {number for each in present for number in each.seeds}
+        unlisted -= {number for each in kept for number in each.numbers_with(sweep.seeds)}
+        earlier = [definitions.runs[key].config for key in ranked]  # Unlisted runs are still ranked.
         sweep.warn(run_warnings([*earlier, *self._run_creator.pin(old.id, definition, plan.runs)], plan.objective))
-        self._commit(old.id, spec, [Resubmitted(old.id, sweep, runs, unlisted)], added, receipt)
+        self._commit(old.id, spec, [*events, Resubmitted(old.id, sweep, runs, unlisted)], added, receipt)
         return old.id
+
+    def _added_runs(
+        self, sweep: Sweep, definition: SweepDefinition, lacking: list[tuple[Present, int]], new: list[space.Tree]
+    ) -> tuple[list[Run], Definitions]:
+        """The runs for the seeds that the sweep's configurations lack, and then those of the new configurations."""
+        further = [clone_values(each.config, {"args.seed": seed}) for each, seed in lacking]
+        runs, added = self._run_creator.make(sweep.id, definition, [*further, *seeds.for_each_seed(new, sweep.seeds)])
+        for run, (each, seed) in zip(runs, lacking, strict=False):  # A later spec must find them as it spells them.
+            added.runs[run.key].values = seeds.with_seed(each.values, seed)
+        return runs, added
 
 
 def _with_installed_trackers(plan: Plan) -> Plan:
@@ -203,10 +227,6 @@ def _with_installed_trackers(plan: Plan) -> Plan:
     return dataclasses.replace(plan, settings=settings, warnings=[*plan.warnings, *warnings])
 
 
-def _identity(values: space.Tree) -> str:
-    return digest({key: value for key, value in values.items() if value is not None})
-
-
 def _fixed_changes(old: Sweep, before: SweepDefinition, plan: Plan) -> Iterator[str]:
     """Describes each change that would make the sweep's runs incomparable.
 
@@ -216,6 +236,7 @@ def _fixed_changes(old: Sweep, before: SweepDefinition, plan: Plan) -> Iterator[
         "trainer": (before.trainer, plan.settings.trainer),
         "chunks": (old.chunks, plan.settings.chunks),
         "objective": (old.objective, plan.objective),
+        "select": (old.select, plan.settings.select),
     }
     for key, (was, now) in pairs.items():
         if json.dumps(was) != json.dumps(now):

@@ -32,6 +32,7 @@ WORKERS = {"a0": 16, "a1": 24, "b0": 80}
 """With their memory."""
 PICK = st.integers(0, 100)
 PRUNING = st.sampled_from([None, Halving(), Halving(at=[0.25]), Halving(at=[0.5, 0.9], keep=0.5), Plateau(patience=1)])
+SEEDS = st.sampled_from([[], [], [1, 2], [1, 2, 3]])
 STEPS = st.lists(st.integers(1, 12), min_size=1, max_size=5)
 
 
@@ -61,6 +62,10 @@ def reachable(fleet, run, worker):
 
 def in_line(run):
     return run.state == "waiting" and not (run.pruning.is_held or run.awaits_parent)
+
+
+def count_configurations(runs):
+    return len({run.configuration_or_number for run in runs})
 
 
 class Checked(Simulation):
@@ -96,6 +101,7 @@ class Checked(Simulation):
             or run.pruning.is_exempt
             or all(rung <= run.pruning.cleared_rung for rung in run.pruning.rung_scores.keys() & sweep.rungs)
         )
+        assert task.only_model or not run.pruning.is_held
         assert task.only_model == (run.state in ("stopped", "pruned"))
         # A run whose length is not known yet counts as not begun, even if it is a clone that starts at a later step.
         total = run.progress.total_steps
@@ -111,9 +117,11 @@ class Anything(RuleBasedStateMachine):
         self.sim = Checked(live=2, loss=lambda run, step: (run * 7 + step * 3) % 5)
         self.sent, self.copies, self.models, self.exceptions = [], [], {}, set()
 
-    @initialize(steps=STEPS, prune=PRUNING, concurrent=st.integers(1, 5), trials=st.sampled_from([0, 0, 4]))
-    def begin(self, steps, prune, concurrent, trials):
-        self.sim.join("a0").submit("first", steps, prune=prune, concurrent=concurrent, trials_left=trials)
+    @initialize(
+        steps=STEPS, prune=PRUNING, concurrent=st.integers(1, 5), trials=st.sampled_from([0, 0, 4]), seeds=SEEDS
+    )
+    def begin(self, steps, trials, seeds, **settings):
+        self.sim.join("a0").submit("first", steps[:3] if seeds else steps, trials_left=trials, seeds=seeds, **settings)
 
     @precondition(lambda self: len(self.sim.fleet.sweeps) < 3)
     @rule(steps=STEPS, chunks=st.integers(1, 5), concurrent=st.integers(1, 5), prune=PRUNING, fail_fast=st.booleans())
@@ -130,6 +138,12 @@ class Anything(RuleBasedStateMachine):
     def submit_again(self, number, steps, unlisted, **settings):
         self.exceptions.add(sweep := pick(self.sim.fleet.sweeps, number))
         self.sim.resubmit(sweep, steps, unlisted, **settings)
+
+    @rule(number=PICK)
+    def add_a_seed(self, number):
+        run = pick([run for run in self.runs() if run.parent is None], number)
+        self.exceptions.add(run.key.sweep)
+        self.sim.add_seed(*run.key)
 
     @rule()
     def sample(self):
@@ -301,14 +315,23 @@ class Anything(RuleBasedStateMachine):
     @invariant()
     def as_many_runs_are_in_progress_as_may_be(self):
         for id, sweep in self.sim.fleet.sweeps.items():
-            active = sum(run.active for run in self.sim.fleet.runs[id].values())
+            active = count_configurations(run for run in self.sim.fleet.runs[id].values() if run.active)
             admitted = self.sim.fleet.admitted.get(id, {})
-            assert min(active, sweep.concurrent) <= len(admitted) <= active
+            assert all(run.active for run in admitted.values())
+            assert min(active, sweep.concurrent) <= count_configurations(admitted.values()) <= active
             # More get in only by name, or while still on a worker, or past runs that wait at a rung, or under an
             # earlier, higher limit.
             if id not in self.exceptions and not sweep.rungs:
                 counted = [run for run in admitted.values() if run.key not in self.sim.resumed_on_worker]
-                assert sum(not run.pruning.is_exempt for run in counted) <= sweep.concurrent
+                # Seeds that wait for each other's scores let others past too, and a seed joins its configuration.
+                if not (sweep.seeds and (sweep.prune or any(run.pruning.is_exempt for run in self.runs()))):
+                    assert count_configurations(run for run in counted if not run.pruning.is_exempt) <= sweep.concurrent
+
+    @invariant()
+    def no_seed_is_pruned_at_a_rung_that_another_seed_has_passed(self):
+        for run in self.runs():
+            if run.pruning.lost_rung and run.key.sweep not in self.exceptions:
+                assert all(each.pruning.cleared_rung < run.pruning.lost_rung for each in self.sim.fleet.seeds_of(run))
 
     @invariant()
     def a_model_is_needed_while_an_active_run_loads_it(self):

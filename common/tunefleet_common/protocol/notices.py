@@ -1,0 +1,48 @@
+"""Words the caveats about a sweep's best run that come from its seeds, and from the step of its model."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tunefleet_common.protocol.ranking import Standing, badness
+
+if TYPE_CHECKING:
+    from tunefleet_common.protocol.views import RunView
+
+_CLEAR_SHARE_OF_SCORE = 0.02
+_CLEAR_SHARE_OF_GAIN = 0.1
+
+
+def _count(seeds: int) -> str:
+    return f"{seeds} seed{'s' * (seeds > 1)}"
+
+
+def about_seeds(best: "Standing[RunView]", standings: "list[Standing[RunView]]") -> Iterator[str]:
+    run = best.runs[0]
+    if best.has_diverged and len(best.runs) > 1:
+        diverged = next(each for each in best.runs if each.state == "diverged")
+        yield f"Run {run.id} is named best, but run {diverged.id}, which differs only in its seed, has diverged."
+    if best.state != "completed" or any(each.state in ("waiting", "running") for each in best.runs):
+        return
+    completed = [each for each in standings if each.state == "completed" and each.mean is not None]
+    most = max((len(each.counted) for each in completed), default=0)
+    if len(best.counted) < most:
+        rival = next(each for each in completed if len(each.counted) == most)
+        yield (
+            f"Run {run.id} is named best on {_count(len(best.counted))}, which may be luck. The best configuration "
+            f"with {_count(most)} is that of run {rival.runs[0].id}, with a mean of {rival.mean:.5g}. "
+            f"`tunefleet confirm` with --seeds {most} adds the missing seeds."
+        )
+
+
+def about_earlier_step(run: "RunView", metric: str, direction: str) -> Iterator[str]:
+    """An earlier score counts as clearly better by 2% of its size and a tenth of the run's gain, whichever is more."""
+    if not (run.model and run.best_evaluation) or run.selected_step is not None or run.score is None:
+        return
+    step, score = run.best_evaluation
+    gain = 0 if run.baseline is None else abs(score - run.baseline)
+    margin = max(_CLEAR_SHARE_OF_SCORE * abs(score), _CLEAR_SHARE_OF_GAIN * gain)
+    if step < run.step and badness(run.score, direction) - badness(score, direction) > margin:
+        yield (
+            f"Run {run.id} was better at step {step}, with {metric} {score:.5g}, than at its last step, with "
+            f"{run.score:.5g}. With `select: best`, a sweep ranks and exports each run at its best step."
+        )
