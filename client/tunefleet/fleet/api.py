@@ -15,6 +15,7 @@ from tunefleet.datafiles.spool import Spooled
 from tunefleet.display.transfer_bars import transfer
 from tunefleet_common.errors import Fault, FleetError, InputError, NotFoundError, SpecError, excerpt
 from tunefleet_common.limits import MAX_NAME_LENGTH
+from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import FleetView, RunHistory, RunView, SweepView
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import RunConfig
@@ -147,11 +148,17 @@ class Api:
     def evaluate(self, name: str, runs: list[int], data: Tree | list[Tree]) -> SweepView:
         return SweepView.model_validate_json(self._post(f"{_path(name)}/evaluate", {"runs": runs, "data": data}))
 
+    def confirm(self, name: str, top: int, seeds: int) -> SweepView:
+        return SweepView.model_validate_json(self._post(f"{_path(name)}/confirm", {"top": top, "seeds": seeds}))
+
     def sweep(self, name: str, history: bool = False) -> SweepView:
         return SweepView.model_validate_json(self._call("GET", _path(name), params={"history": history}))
 
     def history(self, sweep: SweepView, run: int) -> RunHistory:
         return RunHistory.model_validate_json(self._call("GET", f"{_path(sweep.reference)}/runs/{run}/history"))
+
+    def predictions(self, sweep: SweepView, run: int) -> Predictions:
+        return Predictions.model_validate_json(self._call("GET", f"{_path(sweep.reference)}/runs/{run}/predictions"))
 
     def report(self, name: str) -> bytes:
         return self._call("GET", f"{_path(name)}/report")

@@ -6,6 +6,8 @@ from typing import Any
 
 from safetensors import deserialize
 
+from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
+
 _TIMINGS = ("runtime", "per_second", "step_time", "preparation_time")
 _POSITION = ("epoch", "num_input_tokens_seen")
 """The keys that give a log's position in the run. An evaluation's log has them too."""
@@ -63,6 +65,7 @@ def log_difference(
 
 
 def _without_added_evaluation(ours: Log, theirs: Log) -> Log:
+    ours = {name: value for name, value in ours.items() if name != LOSS_PER_TOKEN}  # TRL has no such metric.
     if "eval_loss" not in ours or "eval_loss" in theirs:
         return ours
     added = [name for name in ours if name.startswith("eval_") or (name in _POSITION and not theirs)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tunefleet_common.spec import mixtures, objectives
 from tunefleet_common.spec.space import Tree
-from tunefleet_common.spec.trainers import TrainerInfo
+from tunefleet_common.spec.trainers import LOSS_PER_TOKEN, TrainerInfo
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ _RULES = (
     _Rule({"eval"}, ("data.eval", "data.eval_limit"), _OTHER_ROWS),
     _Rule({"eval", "held out"}, ("data.train",), _OTHER_ROWS),
     _Rule({"eval", "batched"}, _args("dataloader_drop_last"), _OTHER_ROWS),
+    _Rule({"eval", "whole set"}, _args("dataloader_drop_last"), _OTHER_ROWS),
     _Rule({"train"}, ("data.train", _REPEAT, "data.limit"), _OTHER_ROWS),
     _Rule(
         set(), ("data.format", "data.columns", "data.chat", "args.chat_template_kwargs"), "the rows read differently"
@@ -65,7 +66,7 @@ _RULES = (
     _Rule({"given answers", "eval"}, _args("eval_packing"), _OTHER_TOKENS),
     _Rule({"given answers", "train"}, ("lora.lora_dropout", "args.neftune_noise_alpha"), "it includes their noise"),
     _Rule({"eval", "batched"}, ("args.per_device_eval_batch_size", "devices_per_run"), _BY_BATCH),
-    _Rule({"eval", "given answers", "grouped by length"}, _args("train_sampling_strategy"), _BY_BATCH),
+    _Rule({"eval", "batched", "given answers", "grouped by length"}, _args("train_sampling_strategy"), _BY_BATCH),
     _Rule({"eval", "shuffles eval rows", "batched"}, _args("shuffle_dataset"), _BY_BATCH),
     _Rule({"eval", "shuffles eval rows", "batched", "shuffled"}, _args("seed"), _BY_BATCH),
     _Rule({"loss"}, _LOSSES, "the loss has another formula"),
@@ -99,7 +100,9 @@ def _traits(trainer: TrainerInfo, metric: str, runs: list[Tree]) -> set[str]:
     """The traits that describe how the metric is computed. They select the `_RULES` that apply."""
     traits = {"eval" if metric.startswith("eval_") else "train"}
     own_traits = trainer.traits_of(metric.removeprefix("eval_").removeprefix("train_"))
-    if own_traits is None and "eval" in traits and any("metrics.function" in run for run in runs):
+    if metric == LOSS_PER_TOKEN and trainer.has_loss_per_token:  # It does not depend on the batches.
+        traits |= {"sampled" if trainer.generates else "given answers", "whole set", *trainer.metrics["loss"]}
+    elif own_traits is None and "eval" in traits and any(_values_at("metrics", run) for run in runs):
         traits.add("users")
     else:  # A metric that a reward or `trainer_kwargs` logs also comes from the trainer's own batches.
         traits |= {"batched", "sampled" if trainer.generates else "given answers", *(own_traits or ())}

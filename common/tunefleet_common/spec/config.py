@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,7 @@ from pydantic import (
     ValidationInfo,
     field_validator,
     model_serializer,
+    model_validator,
 )
 
 from tunefleet_common.limits import MAX_MIXTURE_ENTRIES, MAX_REPEAT
@@ -38,6 +39,7 @@ NAMED_MODELS = ("model", "reference", "teacher")
 
 Start = Literal["fresh", "weights", "state"]
 """What a clone takes over from its parent."""
+BuiltinMetric = Literal["bleu", "chrf", "rouge_l", "exact_match"]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Name = Annotated[str, Field(min_length=1)]
 
@@ -165,8 +167,15 @@ class RewardModel(Strict):
 
 
 class Metrics(Strict):
-    function: Function
+    function: Function | None = None
+    builtin: list[BuiltinMetric] = []
     generation: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _scores_something(self) -> "Metrics":
+        if not (self.function or self.builtin):
+            raise ValueError(f"give a function, or builtin with some of {', '.join(get_args(BuiltinMetric))}")
+        return self
 
 
 class Upload(Strict):

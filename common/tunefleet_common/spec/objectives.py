@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tunefleet_common.errors import Fault, shortened
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.policies import Direction
+from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 
 LOGGED_LATE = frozenset({
     "grad_norm", "learning_rate", "epoch", "num_input_tokens_seen", "total_flos",
@@ -13,6 +14,9 @@ LOGGED_LATE = frozenset({
 """Metrics that may not appear until a run's first log, or until its end."""
 
 EVAL_SPEEDS = {"eval_runtime", "eval_samples_per_second", "eval_steps_per_second"}
+
+DISTINCT_TEXTS = "eval_distinct_texts"
+"""How many different texts a run with `metrics` has generated for the eval prompts."""
 
 
 def known_metrics(config: RunConfig) -> set[str] | None:
@@ -23,7 +27,13 @@ def known_metrics(config: RunConfig) -> set[str] | None:
     if config.trainer_info.takes_rewards or config.customizes_trainer:
         return None
     own = config.trainer_info.metrics
-    return {*own, *LOGGED_LATE, *({f"eval_{name}" for name in own} | EVAL_SPEEDS if config.data.eval else ())}
+    known = {*own, *LOGGED_LATE}
+    if config.data.eval:
+        known |= {f"eval_{name}" for name in own} | EVAL_SPEEDS
+        known |= {LOSS_PER_TOKEN} if config.trainer_info.has_loss_per_token else set()
+    if config.metrics:
+        known |= {DISTINCT_TEXTS, *(f"eval_{name}" for name in config.metrics.builtin)}
+    return known
 
 
 def default_objective(runs: list[RunConfig]) -> dict[str, Direction]:
@@ -33,13 +43,15 @@ def default_objective(runs: list[RunConfig]) -> dict[str, Direction]:
 
 def _may_log(config: RunConfig, metric: str) -> bool:
     known = known_metrics(config)
-    return known is None or metric in known or (config.metrics is not None and metric.startswith("eval_"))
+    has_function = bool(config.metrics and config.metrics.function)
+    return known is None or metric in known or (has_function and metric.startswith("eval_"))
 
 
 def objective_faults(metric: str, runs: list[RunConfig]) -> Iterator[Fault]:
     if metric.startswith("eval_") and any(run.data.eval is None for run in runs):
         yield Fault(("objective", metric), "this needs eval data. Set data.eval to a file or a share, such as 0.1.")
     elif runs and not any(_may_log(run, metric) for run in runs):
-        own = f" Write a key that metrics returns as eval_{shortened(metric)}." if runs[0].metrics else ""
+        has_function = runs[0].metrics and runs[0].metrics.function
+        own = f" Write a key that metrics returns as eval_{shortened(metric)}." if has_function else ""
         known = ", ".join(sorted(known_metrics(runs[0]) or ()))
         yield Fault(("objective", metric), f"no run logs this.{own} The runs log: {known}.")

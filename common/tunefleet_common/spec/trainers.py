@@ -11,6 +11,9 @@ from typing import Literal
 TrainerName = Literal["sft", "dpo", "grpo", "kto", "rloo", "reward", "distillation"]
 DEFAULT_TRAINER: TrainerName = "sft"
 
+LOSS_PER_TOKEN = "eval_loss_per_token"
+"""The fleet's own metric. TRL's `eval_loss` is a mean of its batches' means, so it moves with their size."""
+
 
 @dataclass(frozen=True)
 class TrainerInfo:
@@ -34,6 +37,8 @@ class TrainerInfo:
     shuffles_eval_rows: bool = False
     """Whether `shuffle_dataset` reorders the eval rows too."""
     reads_label_smoothing_factor: bool = False
+    has_loss_per_token: bool = False
+    """Whether the loss is a mean over tokens, so that the fleet logs `LOSS_PER_TOKEN`."""
     pairs_rows_within_batches: bool = False
     """Whether a row's loss depends on its neighbour in a batch of the training's size, in an evaluation too."""
 
@@ -77,6 +82,7 @@ TRAINERS: dict[str, TrainerInfo] = {
         metrics=_TOKEN_METRICS | {"loss": {"loss", "per token"}},
         shuffles_eval_rows=True,
         reads_label_smoothing_factor=True,
+        has_loss_per_token=True,
     ),
     "dpo": TrainerInfo(
         "DPO",
@@ -128,6 +134,7 @@ TRAINERS: dict[str, TrainerInfo] = {
         length_argument="max_completion_length",
         generates=True,
         takes_teacher=True,
+        has_loss_per_token=True,
     ),
 }
 

@@ -7,6 +7,7 @@ from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
 from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.statistics.wording import NO_ROWS_KEPT
 from tunefleet_common.store import Store, layout
 from tunefleet_common.store.definitions import StoredDefinitions
 
@@ -42,6 +43,8 @@ class Archive:
         _move_models(sweep, self.store.url_of)
         for run in sweep.runs if history else ():
             run.add(self.history(sweep, run.id))
+        if "interval_notes" not in sweep.model_fields_set and len(sweep.runs) > 1:  # An earlier release wrote it.
+            sweep.interval_notes = [NO_ROWS_KEPT]
         return sweep
 
     def history(self, sweep: SweepView, run: int) -> RunHistory:
@@ -53,6 +56,9 @@ class Archive:
 
     def log(self, sweep: SweepView, run: int, tail: int | None = None) -> str:
         return read_log(self.store, RunKey(sweep.id, sweep.run(run).id), tail)
+
+    def predictions(self, sweep: SweepView, run: int) -> Predictions:
+        return latest_predictions(self.store, lambda: self.sweep(sweep.reference), run)
 
     def model_files(self, name: str, run: int, step: int | None) -> dict[str, int]:
         return model_files(self.store, self.sweep(name), run, step)[1]
@@ -76,6 +82,22 @@ def read_predictions(store: Store, location: str) -> Predictions | None:
     """None if a later evaluation has replaced the file."""
     content = store.find(location)
     return Predictions.model_validate_json(content) if content else None
+
+
+def latest_predictions(store: Store, current_view: Callable[[], SweepView], run_id: int) -> Predictions:
+    """Looks the run up twice if need be, since a later evaluation may replace the file in between."""
+    for _ in range(2):
+        sweep = current_view()
+        run = sweep.run(run_id)
+        if run.predictions and (predictions := read_predictions(store, run.predictions)):
+            return predictions
+    if run.predictions:
+        reason = f"{store.url_of(run.predictions)} is gone. Put that file back"
+    elif run.evaluated_step:
+        reason = "its last evaluation kept none. Use `tunefleet evaluate --predictions FILE`"
+    else:
+        reason = "it has not been evaluated since its start. It needs data.eval, and a finished chunk"
+    raise NotFoundError(f"Run {run.id} of '{sweep.name}' has no predictions: {reason}.")
 
 
 def read_log(store: Store, run: RunKey, tail: int | None) -> str:

@@ -63,6 +63,20 @@ def output(key: RunKey) -> str:
     return f"{run(key)}/output"
 
 
+def predictions_folder(key: RunKey) -> str:
+    return f"{run(key)}/predictions"
+
+
+def predictions(key: RunKey, step: int, lease: str) -> str:
+    """The path includes the lease, so that a file never changes once it has been named."""
+    return f"{predictions_folder(key)}/step-{step}-{lease}.json"
+
+
+def resampled(key: RunKey) -> str:
+    """The result of a run of a temporary sweep that resamples a user's metric."""
+    return f"{run(key)}/resampled.json"
+
+
 def checkpoints(key: RunKey) -> str:
     return f"{run(key)}/checkpoints"
 
@@ -78,3 +92,7 @@ def models(key: RunKey) -> str:
 def model(key: RunKey, step: int, lease: str) -> str:
     """The path includes the lease, so a worker that has lost its lease cannot overwrite a committed model."""
     return f"{models(key)}/step-{step}-{lease}"
+
+
+def step_of_model(location: str) -> int:
+    return int(location.rpartition("/")[2].split("-")[1])

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol import curves
 from tunefleet_common.protocol.messages import RunKey, Sample
+from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import FleetView, RunChunk, RunHistory, SweepView
 from tunefleet_common.store import archive
 from tunefleet_controller.loop import Controller
@@ -35,7 +36,7 @@ def result_routes(controller: Controller, views: Views) -> APIRouter:
 
     @router.get("/sweeps/{name}", response_model=SweepView)
     def sweep(name: str, history: bool = False) -> Response:
-        return Response(views.named(name, history).to_json(), media_type="application/json")
+        return Response(views.with_ties(name, history).to_json(), media_type="application/json")
 
     @router.get("/sweeps/{name}/curves", response_model=list[curves.Curve])
     def curve(
@@ -56,9 +57,10 @@ def result_routes(controller: Controller, views: Views) -> APIRouter:
 
     @router.get("/sweeps/{name}/report", response_class=HTMLResponse)
     def report(name: str) -> Response:
-        view = views.named(name)
+        view = views.with_ties(name)
         configs = {run.id: controller.definitions.runs[RunKey(view.id, run.id)].config for run in view.runs}
-        return HTMLResponse(report_page(view, configs, histories.whole, partial(archive.read_log, controller.store)))
+        readers = partial(archive.read_log, controller.store), partial(archive.read_predictions, controller.store)
+        return HTMLResponse(report_page(view, configs, histories.whole, *readers))
 
     @router.get("/sweeps/{name}/runs/{run}/history", response_model=RunHistory)
     def history(name: str, run: int) -> Response:
@@ -67,6 +69,10 @@ def result_routes(controller: Controller, views: Views) -> APIRouter:
     @router.get("/sweeps/{name}/runs/{run}/samples")
     def samples(name: str, run: int) -> list[Sample]:
         return histories.whole(views.key(name, run)).samples
+
+    @router.get("/sweeps/{name}/runs/{run}/predictions", response_model=Predictions)
+    def predictions(name: str, run: int) -> Response:
+        return _json(archive.latest_predictions(controller.store, partial(views.named, name), run))
 
     @router.get("/sweeps/{name}/runs/{run}/log", response_class=PlainTextResponse)
     def log(name: str, run: int, tail: Annotated[int | None, Query(ge=0, le=sys.maxsize)] = None) -> str:

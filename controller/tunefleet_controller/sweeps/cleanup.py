@@ -55,7 +55,7 @@ class StoreCleaner:
             if run.state == "deleted":
                 return {layout.run(key)}
         # List the files before reading the record again: a file that is written later may still be committed.
-        folders = (layout.checkpoints(key), layout.models(key))
+        folders = (layout.checkpoints(key), layout.models(key), layout.predictions_folder(key))
         present = {f"{folder}/{name}" for folder in folders for name in self._store.names(folder)}
         remove_abandoned(self._store.workspace / layout.run(key))
         with self._controller.reading() as fleet:

@@ -18,6 +18,7 @@ from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.cleanup import remove_sweep
 from tunefleet_controller.sweeps.idempotency import Receipt
+from tunefleet_controller.sweeps.kept_scores import keep_scores
 from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.sweeps.submissions import new_id
 from tunefleet_controller.views import Views
@@ -40,6 +41,8 @@ class SteeringRequests:
 
     def order(self, kind: OrderKind, name: str, numbers: list[int] | None, receipt: Receipt) -> None:
         """Stops, resumes or deletes runs. A run that is already in the requested state is left alone."""
+        if kind is Delete and numbers is None:
+            keep_scores(self._controller, self._views, self._run_creator, name)
         with self._controller.reading():
             sweep = self._views.named(name)
             numbers = numbers and list(dict.fromkeys(numbers))
@@ -75,6 +78,7 @@ class SteeringRequests:
             definition = self._controller.definitions.sweeps[key.sweep].model_copy(deep=True)
             (run,), added = self._run_creator.make(key.sweep, definition, [values], afresh=True)
             run.parent, run.begins, run.pruning.is_exempt = number, start, True
+            self._run_creator.join_configuration(run, added)
             if start != "fresh":
                 added.histories[run.key] = RunHistory(rows=self._inherit(run, key))
             added.receipts = receipt.of(run.key)
@@ -87,7 +91,7 @@ class SteeringRequests:
     def evaluate(self, name: str, numbers: list[int], data: Upload | HubData | Mixture, receipt: Receipt) -> str:
         """Submits a temporary sweep that evaluates the given runs, and returns its id.
 
-        The caller deletes that sweep.
+        The caller deletes that sweep, which hands its scores to the runs' own sweep.
         """
         view, definitions = self._views.named(name), self._controller.definitions
         for run in [run for run in map(view.run, numbers) if not (run.model or run.saving)]:
@@ -101,7 +105,8 @@ class SteeringRequests:
         objective = objective or default_objective([each for _, each in changed])
         id = new_id(f"{view.name} evaluation")
         with self._run_creator.lock:
-            definition = definitions.sweeps[view.id].model_copy(deep=True)
+            for_evaluation = {"evaluations": [], "evaluated_sweep": view.id}
+            definition = definitions.sweeps[view.id].model_copy(update=for_evaluation, deep=True)
             runs, added = self._run_creator.make(id, definition, [values for values, _ in changed], afresh=True)
             for each, key, model in zip(runs, keys, models, strict=True):
                 each.parent, each.begins, each.model_to_score = key.run, "weights", model
@@ -163,7 +168,7 @@ class SteeringRequests:
                 problem = "is on a host that does not answer" if run.saves.snapshot else "was lost with its host"
                 raise InputError(f"The state of run {key.run} {problem}. Clone it 'fresh'.")
         # The parent's evaluation may be of other rows than the clone's.
-        logged = stored.logged.model_copy(update={"evaluated_step": None})
+        logged = stored.logged.model_copy(update={"evaluated_step": None, "predictions": None})
         heir.origin = stored.model_copy(update={"location": layout.checkpoint(heir.key, "origin"), "logged": logged})
         self._controller.store.copy(stored.location, heir.origin.location)
         return stored

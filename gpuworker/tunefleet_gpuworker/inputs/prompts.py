@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 from trl.data_utils import extract_prompt
 
 from tunefleet_common.data.conversations import Messages, as_text, is_weightless, split_answer
-from tunefleet_common.data.rows import DataRow
+from tunefleet_common.data.rows import DataRow, Shape
 from tunefleet_common.errors import InputError
 
 
@@ -28,8 +28,20 @@ def prompt_and_reference(row: DataRow, honours_weights: bool = True) -> tuple[st
 def _answer_in(row: DataRow) -> str | None:
     for name in ("completion", "chosen", "reference"):
         if (answer := row.get(name)) is not None:
-            return as_text(answer) if isinstance(answer, list) else str(answer)
+            is_chat = isinstance(answer, list) and all(isinstance(each, dict) for each in answer)
+            return as_text(answer) if is_chat else str(answer)
     return None
+
+
+def references_in(shape: Shape, row: DataRow, honours_weights: bool) -> list[str]:
+    """The row's right answers. `reference` may be a list of texts, and an answer labelled undesirable is none."""
+    row = {name: value for name, value in row.items() if value is not None}
+    if "label" in shape.columns_read(row) and not row["label"]:
+        return []
+    reference, listed = prompt_and_reference(row, honours_weights)[1], row.get("reference")
+    if isinstance(listed, list) and reference == (str(listed) if listed else ""):
+        return list(map(str, listed))
+    return [] if reference is None else [reference]
 
 
 def render(prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, **options: Any) -> str:

@@ -31,6 +31,7 @@ from tunefleet_gpuworker.run.build_cache import BuildCache, CachedBuild
 from tunefleet_gpuworker.run.chat_setup import ChatSetup
 from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
 from tunefleet_gpuworker.run.run_models import RunModels, writes_into_base
+from tunefleet_gpuworker.run.scoring import Scorer
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.state.trained_weights import TrainedWeights
@@ -78,7 +79,8 @@ class Builder:
             trainer.trained_weights.adopt(trainer.inputs.rewritten_weights)
         if weights_from:
             trainer.trained_weights.load(weights_from.weights)
-        return Training(trainer, saved, pins, generation_metrics, _config_keys(config), _only_updates_write(config))
+        scorer = Scorer(config, generation_metrics)
+        return Training(trainer, saved, pins, scorer, _config_keys(config), _only_updates_write(config))
 
     def trainer(
         self, config: RunConfig, pins: Pins, saved: TrainingState | None = None, run: RunKey | None = None
@@ -139,7 +141,15 @@ class Builder:
         trainer.warnings += new_heads.left_untrained(trainer.model)
         if config.metrics is None:
             return trainer, None
-        return trainer, GenerationMetrics(config, self.code.load(config.metrics.function), chats.data.eval)
+        function = self.code.load(config.metrics.function) if config.metrics.function else None
+        return trainer, GenerationMetrics(config, function, chats.data.eval, pins.repairs_chats)
+
+    def generation_metrics(self, config: RunConfig) -> GenerationMetrics:
+        """For scoring texts that were generated earlier. It needs the eval rows, but no model."""
+        assert config.metrics and config.metrics.function
+        self._untouched.install()
+        rows = load_data(config, self._store, self._cache_dir, self.code).eval
+        return GenerationMetrics(config, self.code.load(config.metrics.function), rows, repairs_chats=True)
 
     def _reset_process(self, config: RunConfig, pins: Pins) -> None:
         """Undoes what earlier runs left in process-wide settings, and applies this run's pins."""

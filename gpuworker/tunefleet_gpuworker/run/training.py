@@ -12,12 +12,13 @@ from greenlet import getcurrent
 from transformers import TrainerCallback
 
 from tunefleet_common.protocol.messages import ChunkTask, Row, Sample, Values
+from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_gpuworker.models.shared_models import storages
 from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.process.process_state import ProcessState
-from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation, isolated
-from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
+from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation
 from tunefleet_gpuworker.run.pausable import pausable
+from tunefleet_gpuworker.run.scoring import Scorer
 from tunefleet_gpuworker.state import shards, snapshot_parts, trained_weights
 from tunefleet_gpuworker.state.device_copy import may_read_in_background
 from tunefleet_gpuworker.state.pins import Pins
@@ -49,7 +50,7 @@ class Training:
         trainer: FleetTrainer,
         saved: TrainingState | None,
         pins: Pins,
-        generation_metrics: GenerationMetrics | None,
+        scorer: Scorer,
         config_keys: ConfigKeys,
         only_updates_write: bool,
     ) -> None:
@@ -58,7 +59,9 @@ class Training:
         self.seconds_evaluated = 0.0
         self.evaluated_at: int | None = None
         self.last_times: dict[str, float] = saved.last_times if saved else {}
-        self.trainer, self.pins, self._generation_metrics = trainer, pins, generation_metrics
+        self.trainer, self.pins, self._scorer = trainer, pins, scorer
+        self._predictions: Predictions | None = None
+        self._warnings_on_model: list[str] = []
         self._samples: dict[int, list[Sample]] = {}
         self._process_state: ProcessState | None = None
         self._pending: dict[int, dict[str, Any]] = {}
@@ -174,19 +177,17 @@ class Training:
         """Turns TRL's evaluation off, and keeps only the first `most` eval rows. Returns the old size over the new."""
         trainer, rows = self.trainer, self.trainer.eval_dataset
         trainer.args.eval_strategy, trainer.eval_dataset = "no", rows.take(min(most, len(rows)))
-        if self._generation_metrics:
-            self._generation_metrics.keep_first(len(trainer.eval_dataset))
+        self._scorer.keep_first(len(trainer.eval_dataset))
         return len(rows) / len(trainer.eval_dataset)
 
     def _score(self) -> None:
-        """Computes the generation metrics. Called after each evaluation, whether TRL's or the fleet's."""
-        self.evaluated_at = self.global_step
-        if self._generation_metrics:
-            began = time.monotonic()
-            with isolated(self.trainer):
-                values, self._samples[self.global_step] = self._generation_metrics(self.trainer)
-            self.seconds_evaluated += time.monotonic() - began
-            self.record(values)
+        """Called after each evaluation, whether TRL's or the fleet's."""
+        self.evaluated_at, began = self.global_step, time.monotonic()
+        scores = self._scorer(self.trainer)
+        self.seconds_evaluated += time.monotonic() - began
+        self._samples[self.global_step], self._predictions = scores.samples, scores.predictions
+        self._warnings_on_model = scores.warnings
+        self.record(scores.values)
 
     def record(self, values: dict[str, Any], step: int | None = None) -> None:
         self._pending.setdefault(self.global_step if step is None else step, {}).update(values)
@@ -207,8 +208,19 @@ class Training:
             for step, values in pending.items()
         ]
 
+    def unreported_values(self) -> Values:
+        """What has been logged at this step, and is still to be reported."""
+        return numbers(self._pending.get(self.global_step, {}))
+
+    def take_predictions(self) -> Predictions | None:
+        """Each row's result of the last evaluation, if there has been one since the last call."""
+        predictions, self._predictions = self._predictions, None
+        return predictions
+
     def take_warnings(self) -> list[str]:
         warnings, self.trainer.warnings = self.trainer.warnings, []
+        if self.is_over and self.evaluated_at == self.global_step:  # Early in a run, a poor model is no news.
+            warnings, self._warnings_on_model = warnings + self._warnings_on_model, []
         return warnings
 
     def take_means(self) -> Values:

@@ -59,10 +59,8 @@ def _light_model(model: ModelSpec) -> ModelSpec:
 
 
 def _describe_metrics(generation_metrics: GenerationMetrics, trainer: FleetTrainer) -> str:
-    prediction, reference = generation_metrics.try_first(trainer)
-    return (
-        f"The metrics for the prediction {prediction!r:.80} are {generation_metrics.score([prediction], [reference])}."
-    )
+    prediction, values = generation_metrics.try_first(trainer)
+    return f"The metrics for the prediction {prediction!r:.80} are {values}."
 
 
 def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:

@@ -14,11 +14,13 @@ from tunefleet_common.protocol.messages import ChunkTask, Progress, Row
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.store import Store
 from tunefleet_gpuworker.models.shared_models import Models
-from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation, isolated
+from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation
 from tunefleet_gpuworker.run.live_runs import LiveRuns
+from tunefleet_gpuworker.run.scoring import Scorer
 from tunefleet_gpuworker.run.training import numbers
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.tasks.predictions_file import with_predictions
 from tunefleet_gpuworker.trainers.divergence import Diverged
 
 
@@ -60,8 +62,7 @@ def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
             _load_weights(trainer.model, folder, live.builder.models)
             trainer.shard_for_evaluation()
             values = evaluate_in_isolation(trainer)
-            with isolated(trainer):
-                scores, samples = generation_metrics(trainer) if generation_metrics else ({}, [])
+            scores = Scorer(task.config, generation_metrics)(trainer)
     finally:
         trainer.end_helpers()
         live.note_garbage()
@@ -69,7 +70,8 @@ def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     trainer.loss_watch.agree_with_other_ranks()
     if trainer.loss_watch.problem:
         raise Diverged(trainer.loss_watch.problem)
-    values = {name: value for name, value in (values | scores).items() if name.startswith("eval_")}
-    row = Row(step=1, at=time.time(), values=numbers(values), samples=samples)
+    values = {name: value for name, value in (values | scores.values).items() if name.startswith("eval_")}
+    row = Row(step=1, at=time.time(), values=numbers(values), samples=scores.samples)
     warnings = [warning for warning in trainer.warnings if " train rows " not in warning]
-    return Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings)
+    progress = Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings + scores.warnings)
+    return with_predictions(progress, scores.predictions, task, store)

@@ -5,6 +5,7 @@ from functools import partial
 
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.messages import ChunkDone, ChunkTask, ModelWritten, Progress, StateSaved, Values
+from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.spec import chunking
 from tunefleet_common.spec.policies import rung_step
 from tunefleet_common.store import Store, layout
@@ -12,12 +13,14 @@ from tunefleet_common.system.capacity import require_room
 from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.run.cadence import Clock, evaluations_of
 from tunefleet_gpuworker.run.live_runs import LiveRuns
+from tunefleet_gpuworker.run.selection import BestSoFar
 from tunefleet_gpuworker.run.throughput import ThroughputMeter
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.pins import platform
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
 from tunefleet_gpuworker.tasks import failures
 from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
+from tunefleet_gpuworker.tasks.predictions_file import with_predictions
 from tunefleet_gpuworker.trainers.divergence import Diverged
 
 _REPORT_SECONDS = 1
@@ -33,6 +36,7 @@ class Chunk:
         self._reported_at = time.monotonic()
         self._meter: ThroughputMeter | None = None
         self._write: StateWrite | None = None
+        self._best = BestSoFar(task)
 
     def run(self) -> tuple[ChunkDone, StateWrite | None]:
         """Returns the report, still without its state, and the snapshot's write, which is None if no step was taken."""
@@ -103,12 +107,13 @@ class Chunk:
         checkpoint_due = self._train(training, meter, end, rungs)
         means: Values = training.take_means() if training.global_step == end or training.is_over else {}
         self._save(training)
-        model = None
+        model = best_model = None
         if training.is_over:
             training.finish()
             training.evaluate()
-            model = self._write_model(training, last=True, rotating=self._trl_saves(training))
-        self._report(training)
+            model = self._write_model(training, is_reported_later=True, rotating=self._trl_saves(training))
+            best_model = model if self._best.note_step(training) else None
+        self._report(training, best_model)
         span = meter.span().model_copy(update={"group": [member.name for member in task.group]})
         return ChunkDone(lease=task.lease, span=span, means=means, checkpoint_due=checkpoint_due, model=model)
 
@@ -128,8 +133,11 @@ class Chunk:
             if clock.is_due("evaluate", evaluate) or training.global_step in rungs:
                 training.require_finite()
                 training.evaluate()
+            model = None
             if (on_cadence := clock.is_due("model", cadence.model)) or self._trl_saves(training):
-                self._write_model(training, rotating=not on_cadence)
+                model = self._write_model(training, rotating=not on_cadence)
+            if self._best.note_step(training):
+                self._report(training, best_model=model or self._write_model(training, is_reported_later=True))
             checkpoint_due = clock.is_due("checkpoint", cadence.checkpoint)
             awaits_verdict = self._task.judged_at_evaluations and training.evaluated_at == training.global_step
             if training.global_step >= end or awaits_verdict or self._lease.should_stop():
@@ -147,7 +155,7 @@ class Chunk:
         asks_for_saves = not {"save_strategy", "save_steps"}.isdisjoint(self._task.config.args)
         return training.trl_saved_at == training.global_step and asks_for_saves
 
-    def _write_model(self, training: Training, last: bool = False, rotating: bool = False) -> str:
+    def _write_model(self, training: Training, is_reported_later: bool = False, rotating: bool = False) -> str:
         task = self._task
         self._require_sound(training)
         location = layout.model(task.run, training.global_step, task.leading_lease)
@@ -157,7 +165,7 @@ class Chunk:
             raise LeaseLost
         limit = task.config.args.get("save_total_limit") or 0
         keep = limit if rotating and limit > 0 else None
-        if keep or not last:
+        if keep or not is_reported_later:
             self._lease.report(ModelWritten(lease=task.lease, step=training.global_step, location=location, keep=keep))
         return location
 
@@ -176,7 +184,7 @@ class Chunk:
             return None
         return StateSaved(lease=self._task.lease, state=saved)
 
-    def _report(self, training: Training) -> None:
+    def _report(self, training: Training, best_model: str | None = None) -> None:
         self._reported_at = time.monotonic()
         meter = self._meter
         rows = training.take_rows()
@@ -190,6 +198,16 @@ class Chunk:
             rows=[*rows[:-1], *(row.model_copy(update={"throughput": throughput}) for row in rows[-1:])],
             warnings=training.take_warnings(),
             platform=platform() if training.is_new else None,
+            best_model=best_model,
         )
         training.is_new = False
-        self._lease.report(progress)
+        predictions = training.take_predictions()
+        if self._lease.is_leading:
+            self._lease.reporter.send_later(partial(self._with_predictions, progress, predictions))
+
+    def _with_predictions(self, progress: Progress, predictions: Predictions | None) -> Progress:
+        """Runs on the reporter's thread."""
+        progress = with_predictions(progress, predictions, self._task, self._store)
+        if progress.predictions:
+            self._lease.keeps(self._store, progress.predictions)
+        return progress

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -25,7 +25,11 @@ from tunefleet_gpuworker.state.training_state import Tally
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.divergence import LossWatch
 from tunefleet_gpuworker.trainers.resumable import Resumable
+from tunefleet_gpuworker.trainers.row_numbers import ROW_NUMBER, traced
+from tunefleet_gpuworker.trainers.row_recording import RowRecording
 from tunefleet_gpuworker.trainers.user_callbacks import UserCallbacks
+
+_EVAL_NUMBERS = "eval numbers"
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def _is_conversational(columns: tuple[str, ...], row: DataRow) -> bool:
     return next((is_conversational({name: row[name]}) for name in columns if name in row), False)
 
 
-class FleetTrainer(Resumable, compat.TokenizingHook):
+class FleetTrainer(Resumable, RowRecording, compat.TokenizingHook):
     """An adapter derives from this class first, and then from its TRL trainer."""
 
     trl_class: ClassVar[type[Trainer]]
@@ -67,6 +71,8 @@ class FleetTrainer(Resumable, compat.TokenizingHook):
     """The trainer's own arguments that `tunefleet check` leaves out, because they are slow."""
 
     tally: Tally
+    numbered_eval_set: tuple[Dataset, Sequence[int]] | None = None
+    """The tokenized eval rows, and the place of each among the run's eval rows."""
 
     # What an adapter overrides
 
@@ -123,12 +129,12 @@ class FleetTrainer(Resumable, compat.TokenizingHook):
         return arguments | {"callbacks": self.user_callbacks.listening()}
 
     def tokenized(
-        self, rows: Dataset, name: str, args: TrainingArguments, packs: bool, tokenize: Callable[[], Dataset]
+        self, rows: Dataset, name: str, args: TrainingArguments, packs: bool, tokenize: Callable[[Dataset], Dataset]
     ) -> Dataset:
         cache = self.inputs.tokenized_rows
         if name not in cache:
             with progress_signal.locked(self.inputs.data.lock):
-                cache[name] = tokenize()
+                cache[name] = tokenize(rows)
         tokenized, limit = copy.copy(cache[name]), f"args.max_length ({args.max_length})"
         if len(tokenized) == 0:
             raise InputError(f"{limit} leaves no {name} row with anything to learn from. Raise it.")
@@ -137,7 +143,34 @@ class FleetTrainer(Resumable, compat.TokenizingHook):
                 f"{limit} leaves {dropped} of the {expected} {name} rows with nothing to learn from, so TRL "
                 "leaves them out. Raise it to keep them."
             )
+        if rows is self.inputs.data.eval and not packs and self.has_trls_preparation():
+            self._number_eval_rows(rows, tokenized, args, tokenize)
         return tokenized
+
+    def has_trls_preparation(self) -> bool:
+        return True
+
+    def _number_eval_rows(
+        self, rows: Dataset, tokenized: Dataset, args: TrainingArguments, tokenize: Callable[[Dataset], Dataset]
+    ) -> None:
+        is_shuffled = getattr(args, "shuffle_dataset", False)
+        if len(tokenized) == len(rows) == self.rows_to_expect(rows) and not is_shuffled:
+            self.numbered_eval_set = tokenized, range(len(rows))
+            return
+        cache = self.inputs.tokenized_rows
+        if _EVAL_NUMBERS not in cache:
+            with progress_signal.locked(self.inputs.data.lock):
+                cache[_EVAL_NUMBERS] = traced(rows, tokenized, tokenize)
+        if ROW_NUMBER in cache[_EVAL_NUMBERS].column_names:
+            self.numbered_eval_set = tokenized, cache[_EVAL_NUMBERS][ROW_NUMBER][:]
+
+    def eval_row_numbers(self) -> Sequence[int] | None:
+        """For each row of the trainer's eval set, the run's eval row that it comes from. None if that is not known."""
+        if self.eval_dataset is self.inputs.data.eval:
+            return range(len(self.eval_dataset))
+        if self.numbered_eval_set and self.numbered_eval_set[0] is self.eval_dataset:
+            return self.numbered_eval_set[1]
+        return None
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         loader = super().get_train_dataloader()

@@ -11,8 +11,8 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from types import CodeType
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -36,6 +36,7 @@ from trl import (
     SFTConfig,
     SFTTrainer,
 )
+from trl.trainer import distillation_trainer
 from trl.trainer.utils import shutdown_event_loop_in_daemon
 
 # The attributes that a snapshot carries
@@ -55,6 +56,8 @@ Completions = dict[str, deque[Any] | dict[str, deque[Any]]]
 """The columns of a trainer's table of completions. Rewards have one column each."""
 PrepareRows = Callable[[Dataset, SFTConfig, bool], Dataset]
 """Takes rows, the arguments, and whether to pack."""
+Variables = dict[str, Any]
+"""The local variables of a call of one of TRL's functions, among them those that `_VARIABLES` lists."""
 
 
 class LoopHooks(Trainer):
@@ -152,6 +155,10 @@ class LoopHooks(Trainer):
     def kept_eval_loaders(self, loaders: dict[str, DataLoader[Any]]) -> None:
         self._eval_dataloaders = loaders
 
+    def latest_eval_value(self, name: str) -> float:
+        """What TRL has noted for the latest eval batch."""
+        return self._metrics["eval"][name][-1]
+
     def collate_first_row(self) -> dict[str, torch.Tensor]:
         return self.data_collator([self._remove_unused_columns(self.train_dataset)[0]])
 
@@ -160,19 +167,27 @@ class TokenizingHook(Trainer):
     """For a trainer that tokenizes its rows while it is built."""
 
     def tokenized(
-        self, rows: Dataset, name: str, args: TrainingArguments, packs: bool, tokenize: Callable[[], Dataset]
+        self, rows: Dataset, name: str, args: TrainingArguments, packs: bool, tokenize: Callable[[Dataset], Dataset]
     ) -> Dataset:
-        """`name` is "train" or "eval", and `tokenize` runs TRL's own preparation of the rows."""
+        """`name` is "train" or "eval", and `tokenize` runs TRL's own preparation of rows."""
         raise NotImplementedError
 
     def _prepare_dataset(
         self, dataset: Dataset, processing_class: PreTrainedTokenizerBase, args: TrainingArguments, *others: Any
     ) -> Dataset:
         *options, name = others  # A trainer that can pack rows passes `packing` first.
-        tokenize = functools.partial(super()._prepare_dataset, dataset, processing_class, args, *others)
+        prepare = super()._prepare_dataset
+
+        def tokenize(rows: Dataset) -> Dataset:
+            return prepare(rows, processing_class, args, *others)
+
         # TRL's ranks take turns through barriers. Here a lock does that, and a rank may have the rows already.
         with mock.patch(f"{self.trl_class.__module__}.global_then_local_main_first", nullcontext):
             return self.tokenized(dataset, name, args, bool(options and options[0]), tokenize)
+
+
+def prepares_rows_itself(user_class: type[Trainer], trl_class: type[Trainer]) -> bool:
+    return getattr(user_class, "_prepare_dataset", None) is not getattr(trl_class, "_prepare_dataset", None)
 
 
 class MixtureHooks(Trainer):
@@ -277,6 +292,66 @@ class GenerationHooks(Trainer):
         """Ends the thread on which the trainer awaits asynchronous rewards."""
         if self._has_async_funcs and not self.async_loop.is_closed():
             shutdown_event_loop_in_daemon(self.async_loop_thread, self.async_loop)
+
+
+# Reading each row's result, which TRL works out and then averages away
+
+
+@contextmanager
+def _noting_variables(function: Callable[..., object], owner: object, helper: str) -> Iterator[list[Variables]]:
+    """After the block, the list has the variables of each call of `function`, which must call `owner.helper`.
+
+    A variable that was set by then has the value that it had at that call, and any other has its last value.
+    """
+    code, original, is_own = inspect.unwrap(function).__code__, getattr(owner, helper), helper in vars(owner)
+    frames: dict[FrameType, Variables] = {}
+    calls: list[Variables] = []
+
+    def noting_caller(*arguments: object, **keywords: object) -> object:
+        if (frame := sys._getframe(1)).f_code is code and frame not in frames:
+            frames[frame] = dict(frame.f_locals)
+        return original(*arguments, **keywords)
+
+    setattr(owner, helper, noting_caller)
+    try:
+        yield calls
+        calls += [dict(frame.f_locals) | earlier for frame, earlier in frames.items()]
+    finally:
+        frames.clear()
+        if is_own:
+            setattr(owner, helper, original)
+        else:
+            delattr(owner, helper)
+
+
+def noting_loss_variables(trainer: Trainer, trl_class: type[Trainer]) -> AbstractContextManager[list[Variables]]:
+    function = vars(trl_class).get("_compute_loss", trl_class.compute_loss)
+    return _noting_variables(function, trainer.accelerator, "gather_for_metrics")
+
+
+def noting_divergence_variables() -> AbstractContextManager[list[Variables]]:
+    return _noting_variables(distillation_trainer._chunked_divergence_loss, distillation_trainer, "_use_triton")
+
+
+@contextmanager
+def noting_rewards(trainer: Trainer) -> Iterator[list[Variables]]:
+    """Notes this rank's `completions`, and the `rewards` of all the ranks' completions, with a column each."""
+    calculate, calls = trainer._calculate_rewards, []
+
+    def noting(inputs: object, prompts: object, completions: object, *others: object) -> torch.Tensor:
+        rewards = calculate(inputs, prompts, completions, *others)
+        calls.append({"completions": completions, "rewards": rewards})
+        return rewards
+
+    with mock.patch.object(trainer, "_calculate_rewards", noting):
+        yield calls
+
+
+def loads_eval_set(trainer: Trainer, loader: DataLoader[Any]) -> bool:
+    """False if a user's class has given the loader other rows."""
+    if not (isinstance(loader.dataset, Dataset) and isinstance(trainer.eval_dataset, Dataset)):
+        return False
+    return fingerprint(loader.dataset) == fingerprint(trainer._remove_unused_columns(trainer.eval_dataset))
 
 
 # Patches that last only while a trainer is built
@@ -426,6 +501,17 @@ _NAMES: dict[type, Sequence[str]] = {
 }
 """The attributes and patched functions that each class's own code must use."""
 
+_VARIABLES: dict[tuple[Any, str], str] = {
+    (SFTTrainer, "compute_loss"): "inputs outputs per_token_loss weighted_aux_loss gather_for_metrics",
+    (DPOTrainer, "_compute_loss"): "inputs per_sequence_loss chosen_rewards rejected_rewards chosen_logps "
+    "rejected_logps gather_for_metrics",
+    (KTOTrainer, "_compute_loss"): "inputs losses chosen_idx rejected_idx chosen_rewards rejected_rewards chosen_logps "
+    "rejected_logps gather_for_metrics",
+    (RewardTrainer, "compute_loss"): "inputs rewards_chosen rewards_rejected gather_for_metrics",
+    (distillation_trainer, "_chunked_divergence_loss"): "completion_mask per_token_divergence _use_triton",
+}
+"""The local variables from which the adapters read each row's result, and the helper at whose call they are found."""
+
 
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
@@ -455,6 +541,10 @@ def _missing_names() -> Iterator[str]:
         missing = [name for name in [*methods, *_NAMES.get(library_class, ())] if name not in used]
         missing += [name for name in methods if not _has_method(library_class, name, methods[name].split())]
         yield from (f"{library_class.__name__}.{name}" for name in dict.fromkeys(missing))
+    for (owner, function_name), names in _VARIABLES.items():
+        code = getattr(inspect.unwrap(getattr(owner, function_name, print)), "__code__", None)
+        present = {*code.co_varnames, *code.co_cellvars, *code.co_names} if code else set()
+        yield from (f"{name} in {owner.__name__}.{function_name}" for name in names.split() if name not in present)
 
 
 @functools.cache

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tunefleet_common.data.conversations import as_text
 from tunefleet_common.spec.batches import eval_batch_multiple
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, render
@@ -14,6 +16,7 @@ from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import guarded_sampling
 from tunefleet_gpuworker.trainers.preview import indented
+from tunefleet_gpuworker.trainers.row_results import BatchResults, gives, per_row
 
 _SAMPLE_ANSWER = "A sample answer."
 
@@ -79,6 +82,28 @@ class RewardedTrainer(GeneratingTrainer):
         rewards = self.rewards_of(row, completion, tokenizer(text, add_special_tokens=False)["input_ids"])
         for name, reward in zip(self.reward_func_names, rewards, strict=True):
             yield f"The reward {name} gives {reward:g} for the completion {text!r:.80}."
+
+    @property
+    def evaluations_per_row(self) -> int:
+        return self.num_generations_eval
+
+    def watching_eval_batch(self) -> AbstractContextManager[list[compat.Variables]]:
+        return compat.noting_rewards(self)
+
+    def read_eval_batch(self, variables: compat.Variables, loss: torch.Tensor, indices: list[int]) -> BatchResults:
+        """A reward of None is NaN here, and does not count."""
+        of_all_ranks = variables["rewards"]
+        total = (of_all_ranks * self.reward_weights.to(of_all_ranks.device)).nansum(dim=1)
+        rewards = {"reward": total.masked_fill(of_all_ranks.isnan().all(dim=1), math.nan)}
+        for column, name in enumerate(self.reward_func_names):
+            if self.reward_func_names.count(name) == 1:
+                rewards[f"rewards/{name}/mean"] = of_all_ranks[:, column]
+        first, statistics = self.accelerator.process_index * len(indices), {}
+        for name, values in rewards.items():
+            rows = per_row(values.masked_fill(values.isnan(), 0), ~values.isnan())
+            if gives(rows, self.latest_eval_value(name)):
+                statistics[f"eval_{name}"] = rows[first : first + len(indices)]
+        return BatchResults(statistics, texts=list(map(as_text, variables["completions"])))
 
     def end_helpers(self) -> None:
         self.end_reward_thread()

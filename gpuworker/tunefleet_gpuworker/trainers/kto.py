@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from datasets import Dataset
 from trl import KTOConfig, KTOTrainer
 
 from tunefleet_common.spec.catalog import FieldInfo
+from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.base import FleetInputs
 from tunefleet_gpuworker.trainers.preference import PreferenceTrainer
 from tunefleet_gpuworker.trainers.preview import marked_sequences
+from tunefleet_gpuworker.trainers.row_results import BatchResults, gives
 
 _NAMES = {True: "desirable", False: "undesirable"}
 
@@ -36,3 +39,22 @@ class Kto(PreferenceTrainer, KTOTrainer):
         yield f"{sum(labels)} answers are desirable, and {len(labels) - sum(labels)} are undesirable."
         name = f"first {_NAMES[bool(labels[0])]} answer"
         yield from marked_sequences(self.processing_class, self.collate_first_row(), [name])
+
+    def read_eval_batch(self, variables: compat.Variables, loss: torch.Tensor, indices: list[int]) -> BatchResults:
+        """TRL has the desirable answers' values apart from the others'. A row counts only towards its own kind."""
+
+        def at(places: list[int], values: torch.Tensor) -> list[list[float]]:
+            by_place = dict(zip(places, values.tolist(), strict=True))
+            return [[by_place[place], 1.0] if place in by_place else [0.0, 0.0] for place in range(len(indices))]
+
+        places = {side: variables[f"{side}_idx"].tolist() for side in ("chosen", "rejected")}
+        statistics = {
+            f"eval_{kind}/{side}": at(places[side], variables[f"{side}_{kind}"])
+            for kind in ("rewards", "logps")
+            for side in places
+        }
+        sides = zip(statistics["eval_rewards/chosen"], statistics["eval_rewards/rejected"], strict=True)
+        statistics["eval_rewards/margins"] = [chosen + rejected for chosen, rejected in sides]
+        if gives(losses := at(places["chosen"] + places["rejected"], variables["losses"]), loss):
+            statistics["eval_loss"] = losses
+        return BatchResults(statistics)

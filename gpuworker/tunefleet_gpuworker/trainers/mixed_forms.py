@@ -17,6 +17,7 @@ from tunefleet_common.errors import InputError
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.compat import PrepareRows
+from tunefleet_gpuworker.trainers.row_numbers import ROW_NUMBER
 
 _TOKENS = Features({"input_ids": List(Value("int64")), "labels": List(Value("int64"))})
 _OF_TOKENS = {*_TOKENS, "attention_mask", "completion_mask", "assistant_masks", "seq_lengths"}
@@ -72,7 +73,7 @@ class MixedForms(compat.MixtureHooks):
         data: Data = self.inputs.data
         if not data.parts or name not in ("train", "eval"):
             return prepare(dataset, args, packs)
-        if dataset is not getattr(data, name):
+        if dataset is not getattr(data, name) and ROW_NUMBER not in dataset.column_names:
             raise InputError(
                 f"The trainer's class changes the {name} rows before TRL tokenizes them, which does not work on a "
                 "mixture of several forms. Give the files one form, with a format in their entries."

@@ -46,6 +46,7 @@ class PreferenceTrainer(FleetTrainer, compat.ReferenceHooks):
         TRL keys that cache by the rows and the weights alone, though the batch size, the length limit and the
         precision count too. Computing also draws random numbers, so the generators are cached beside the values.
         """
+        numbered = self.numbered_eval_set if self.numbered_eval_set and self.numbered_eval_set[0] is rows else None
         rows, folder = rows.with_format(None), self.inputs.data.folder
         key = digest(compat.fingerprint(rows), self.inputs.run_key)
         compat.set_fingerprint(rows, key)
@@ -63,4 +64,6 @@ class PreferenceTrainer(FleetTrainer, compat.ReferenceHooks):
                     write_values(unfinished, {}, get_rng())
         _, generators = read_values(generators_path)
         set_rng(cast(RandomState, generators))
+        if numbered:
+            self.numbered_eval_set = result, numbered[1]
         return result

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 from trl import SFTConfig, SFTTrainer
@@ -11,6 +12,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from tunefleet_common.data.chat_traits import Trait, has_only_weightless_answers
 from tunefleet_common.data.rows import DataRow, Shape
 from tunefleet_common.errors import InputError
+from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 from tunefleet_gpuworker.inputs.chat_template import ChatTemplate
 from tunefleet_gpuworker.inputs.row_survey import Finding, splits_of, survey_traits
 from tunefleet_gpuworker.inputs.turn_weights import without_weightless_turns
@@ -19,6 +21,7 @@ from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
 from tunefleet_gpuworker.trainers.mixed_forms import MixedForms, only_tokenizing
 from tunefleet_gpuworker.trainers.preview import marked_sequences
+from tunefleet_gpuworker.trainers.row_results import BatchResults, gives, per_row
 
 _WEIGHT_ZERO, _NO_ANSWER = Trait("weight 0"), Trait("all answers weight 0")
 
@@ -33,6 +36,26 @@ class Sft(FleetTrainer, MixedForms, compat.SftHooks):
 
     def preview(self) -> Iterator[str]:
         return marked_sequences(self.processing_class, self.collate_first_row(), ["first row"])
+
+    def read_eval_batch(self, variables: compat.Variables, loss: torch.Tensor, indices: list[int]) -> BatchResults:
+        outputs = variables["outputs"]
+        is_flattened = len(outputs.label_mask) != len(indices)  # Without padding, the rows stand in one sequence.
+        lengths = list(map(len, self.eval_dataset[indices]["input_ids"])) if is_flattened else None
+        tokens = _sums_by_row(outputs.label_mask, lengths)
+        statistics = {"eval_mean_token_accuracy": per_row(_sums_by_row(outputs.is_top1, lengths), tokens)}
+        if "per_token_loss" in variables:  # Not with label smoothing, or with a user's `compute_loss_func`.
+            losses = per_row(_sums_by_row(variables["per_token_loss"], lengths), tokens)
+            of_router = variables["weighted_aux_loss"]
+            if gives(losses, loss if of_router is None else loss - of_router):
+                statistics[LOSS_PER_TOKEN] = losses
+        return BatchResults(statistics)
+
+    def is_collated_in_order(self, batch: Any, indices: list[int]) -> bool:
+        if "input_ids" not in self.eval_dataset.column_names:
+            return False
+        expected = [token for row in self.eval_dataset[indices]["input_ids"] for token in row]
+        tokens = batch["input_ids"][batch["attention_mask"].bool()] if "attention_mask" in batch else batch["input_ids"]
+        return tokens.flatten()[: len(expected)].tolist() == expected
 
     def prepared(
         self,
@@ -86,3 +109,11 @@ class Sft(FleetTrainer, MixedForms, compat.SftHooks):
 
 def _has_an_answer(row: DataRow) -> bool:
     return not has_only_weightless_answers(row)
+
+
+def _sums_by_row(values: torch.Tensor, lengths: list[int] | None) -> torch.Tensor:
+    """`values` has a value for each token but a sequence's first. With `lengths`, one sequence holds all the rows."""
+    if lengths is None:
+        return values.sum(dim=1, dtype=torch.float32)
+    (sequence,) = torch.nn.functional.pad(values.float(), (1, 0))
+    return torch.stack([row.sum() for row in sequence[: sum(lengths)].split(lengths)])

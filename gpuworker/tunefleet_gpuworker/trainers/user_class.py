@@ -158,6 +158,9 @@ class UserClassAdapter(FleetTrainer):
         self.inputs.tokenized_rows.clear()  # The class may prepare other rows under the same name.
         return super().tokenized(rows, *arguments)
 
+    def has_trls_preparation(self) -> bool:
+        return not compat.prepares_rows_itself(self.user_class, self.trl_class)
+
     def watch_class_state(self) -> None:
         libraries = self.trl_class.__mro__
         of_libraries = _set_on_self(_methods_of(libraries))
