@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from tunefleet.datafiles.paths import resolve
 from tunefleet.display import notebook
 from tunefleet.display.terminal import notify
+from tunefleet.display.ties import frame_columns
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations import evaluate, steering
 from tunefleet.operations.export import download_model
+from tunefleet.operations.importance import importance_frame
+from tunefleet.operations.predictions import predictions_frame
 from tunefleet.operations.report import write_report
 from tunefleet.operations.waiting import follow
 from tunefleet_common.errors import InputError, NotFoundError
@@ -20,6 +23,8 @@ from tunefleet_common.spec.config import Start
 
 if TYPE_CHECKING:
     import pandas
+
+    from tunefleet.operations.compare import Comparison
 
 
 class Sweep:
@@ -71,6 +76,7 @@ class Sweep:
             {"run": run.id, "state": run.state, "step": run.step, "total_steps": run.total_steps}
             | run.params
             | run.scores
+            | frame_columns(run)
             | ({"pareto": run.pareto} if len(sweep.objective) > 1 else {})
             | {name: value for name, value in run.metrics.items() if name not in run.scores}
             | curves_of({}, run.throughput)
@@ -86,21 +92,36 @@ class Sweep:
         rows = [{"run": run.id, **row} for run in self._view(history=True).runs for row in run.history or []]
         return pandas.DataFrame(rows, columns=None if rows else ["run", "step"])
 
-    def evaluate(self, data: Any, runs: Sequence["int | Run"] | None = None) -> "pandas.DataFrame":
+    def evaluate(
+        self, data: Any, runs: Sequence["int | Run"] | None = None, *, predictions: str | os.PathLike[str] | None = None
+    ) -> "pandas.DataFrame":
         """Scores the completed runs, or `runs`, on `data`, which takes any form of `data.train`.
 
-        Returns a row per run, best first.
+        Returns a row per run, best first. With `predictions`, each eval row's result is written to that file.
         """
         import pandas
 
         numbers = None if runs is None else [self._id_of(run) for run in runs]
-        scored = evaluate.evaluate(self._connection, self._reference, numbers, data).runs
+        path = None if predictions is None else resolve(Path(), predictions)
+        scored = evaluate.evaluate(self._connection, self._reference, numbers, data, path).runs
         return pandas.DataFrame([{"run": run.id} | run.params | run.metrics | {"error": run.error} for run in scored])
 
     def _id_of(self, run: "int | Run") -> int:
         if isinstance(run, Run) and run.sweep._reference != self._reference:
             raise InputError(f"{run!r} is not a run of '{self.name}'. Evaluate it through its own sweep.")
         return run.id if isinstance(run, Run) else run
+
+    def importance(self) -> "pandas.DataFrame":
+        """Returns a row per parameter, with the share of the variation among the runs that it explains alone.
+
+        The caveats are printed, and kept in the frame's `attrs["notes"]`. Raises InputError if the sweep cannot tell.
+        """
+        return importance_frame(self._view())
+
+    def confirm(self, top: int = 3, seeds: int = 3) -> Self:
+        """Adds seeds to the `top` best configurations until each has `seeds`, and waits for the new runs."""
+        steering.confirm(self._connection, self._reference, top, seeds)
+        return self.wait()
 
     def best(self) -> "Run":
         """Returns the top-ranked run. Warns if an unfinished run leads, or if training made the best model worse."""
@@ -219,6 +240,23 @@ class Run:
         sweep = self.sweep._view()
         samples = self.sweep._connection.reader().history(sweep, sweep.run(self.id).id).samples
         return pandas.DataFrame([sample.model_dump() for sample in samples], columns=list(Sample.model_fields))
+
+    def predictions(self) -> "pandas.DataFrame":
+        """Each eval row's result in the evaluation that the run's score comes from: its text, loss or reward."""
+        sweep = self.sweep._view()
+        return predictions_frame(self.sweep._connection.reader().predictions(sweep, sweep.run(self.id).id))
+
+    def compare(self, other: "Run") -> "Comparison":
+        """Returns this run's score minus `other`'s, with its 95% interval. `other` may be of another sweep."""
+        from tunefleet.operations.compare import compare  # NumPy would slow every command's start.
+
+        if not isinstance(other, Run):
+            raise InputError(f"{other!r} is not a run. Give one such as sweep.runs[2].")
+        first, second = ((run.sweep._connection, run.sweep._reference, run.id) for run in (self, other))
+        comparison = compare(first, second)
+        for warning in comparison.warnings:
+            notify(f"warning: {warning}")
+        return comparison
 
     def export(
         self, to: str | os.PathLike[str], *, merge: bool = False, step: int | Literal["best"] | None = None

@@ -219,11 +219,45 @@ def evaluate(
         list[int] | None, RunArgument(metavar="RUN", help="The runs' ids. By default, the completed ones.")
     ] = None,
     json: Json = False,
+    predictions: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write each row's result to a new .csv, .jsonl or .parquet file."),
+    ] = None,
 ) -> None:
     """Score a sweep's finished runs on other data, across the fleet."""
     from tunefleet.cli import commands
 
-    raise typer.Exit(commands.evaluate(sweep, runs, data, json))
+    raise typer.Exit(commands.evaluate(sweep, runs, data, json, predictions))
+
+
+@app.command()
+def compare(
+    first: Annotated[str, typer.Argument(metavar="SWEEP:RUN", help="A sweep's name and a run's id.")],
+    second: Annotated[str, typer.Argument(metavar="SWEEP:RUN", help="The run to compare it with.")],
+    json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
+) -> None:
+    """Say by how much two runs differ, how sure that is, and on which rows."""
+    from tunefleet.cli import comparing
+
+    comparing.compare(first, second, json)
+
+
+@app.command()
+def confirm(
+    sweep: SweepName,
+    top: Annotated[int, typer.Option(metavar="K", min=1, help="How many of the best configurations to confirm.")] = 3,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="How many seeds each is to have in all.")] = 3,
+    workers: Workers = None,
+    gpus: Gpus = None,
+    slots: Slots = None,
+    json: Json = False,
+    history: History = False,
+) -> None:
+    """Train a finished sweep's best configurations with more seeds, and rank by the means."""
+    from tunefleet.cli import commands
+    from tunefleet.fleet.worker_options import WorkerOptions
+
+    raise typer.Exit(commands.confirm(sweep, top, seeds, WorkerOptions(workers, gpus, slots), json, history))
 
 
 @app.command()

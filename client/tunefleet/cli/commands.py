@@ -73,6 +73,19 @@ def submit(specs: Sequence[Path], overrides: Sequence[str], replace: bool) -> No
         connection.end_own_fleet()
 
 
+def confirm(name: str, top: int, seeds: int, options: WorkerOptions, json: bool, history: bool) -> int:
+    _check_format(json, history)
+    connection = _connect(options)
+    try:
+        sweep = steering.confirm(connection, name, top, seeds)
+        return _print_outcome(connection, follow(connection, [sweep.reference]), json, history)
+    except KeyboardInterrupt:
+        notify(f"The new seeds stay in the sweep. Go on with: tunefleet confirm {shlex.quote(name)}")
+        return 130
+    finally:
+        connection.end_own_fleet(despite=[name])
+
+
 def wait(name: str, json: bool, history: bool) -> int:
     _check_format(json, history)
     connection = _connect()
@@ -139,10 +152,10 @@ def _watch_fleet(connection: Connection, json: bool) -> None:
             time.sleep(1)
 
 
-def evaluate(name: str, runs: list[int] | None, data: Sequence[Path], json: bool) -> int:
+def evaluate(name: str, runs: list[int] | None, data: Sequence[Path], json: bool, predictions: Path | None) -> int:
     connection = _connect()
     try:
-        result = evaluate_runs(connection, name, runs, list(data))
+        result = evaluate_runs(connection, name, runs, list(data), predictions)
     finally:
         connection.end_own_fleet()
     result_tables.print_evaluation(result, json)

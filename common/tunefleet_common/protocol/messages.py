@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
 
 from tunefleet_common.spec.config import RunConfig
-from tunefleet_common.spec.policies import Cadence
+from tunefleet_common.spec.policies import Cadence, Direction
 
 Values = dict[str, int | float | None]
 """Logged values by name. None stands for a value that is not finite."""
@@ -114,8 +114,8 @@ class ChunkSpan(Message):
     eval_seconds: float = 0
 
 
-Purpose = Literal["train", "evaluate", "estimate"]
-"""What a sweep's runs are for. A run that only evaluates or is only timed ends after one task."""
+Purpose = Literal["train", "evaluate", "estimate", "resample"]
+"""What a sweep's runs are for. A run that does not train ends after one task."""
 
 
 class Member(Message):
@@ -160,6 +160,9 @@ class ChunkTask(Message):
     """Whether the run has been evaluated at `state`. If not, an `only_model` task also evaluates the run."""
     model: str | None = None
     """The location of the model that a task of `tunefleet evaluate` scores."""
+    select_by: tuple[str, Direction] | None = None
+    """With `select: best`, the objective. The worker writes a model at each evaluation that beats `best_score`."""
+    best_score: float | None = None
 
     group: list[Member] = []
     """For a run on several devices, all the ranks in order. Each gets this task under its own lease."""
@@ -276,6 +279,8 @@ class Progress(Message):
     """Sent when the run's trainer has been built."""
     predictions: str | None = None
     """Where the store has each row's result of the last evaluation among `rows`."""
+    best_model: str | None = None
+    """The location of the model at `step`, if that is the run's best so far. Its evaluation is among `rows`."""
 
 
 class StateSaved(Message):

@@ -10,17 +10,19 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt
 
 from tunefleet_common.protocol.messages import Purpose
 from tunefleet_common.protocol.views import RunView, SweepView, reference_to
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import HubData, Mixture, RunConfig, Start, Upload
+from tunefleet_controller.api.analysis_routes import analysis_routes
 from tunefleet_controller.api.error_responses import RESPONSES, answer_errors
 from tunefleet_controller.api.middleware import PREFIX, TokenAndSizeCheck
 from tunefleet_controller.api.result_routes import result_routes
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.events import Delete, Resume, Stop, UndoStop
+from tunefleet_controller.sweeps.confirming import Confirmations
 from tunefleet_controller.sweeps.idempotency import Receipt, Receipts, RequestReceipt
 from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.sweeps.steering import OrderKind, SteeringRequests
@@ -59,6 +61,13 @@ class EvaluationRequest(BaseModel):
     data: Upload | HubData | Mixture
 
 
+class ConfirmRequest(BaseModel):
+    top: PositiveInt = 3
+    """How many of the best configurations get more seeds."""
+    seeds: PositiveInt = 3
+    """How many seeds each of them is to have in all."""
+
+
 def create_app(controller: Controller, views: Views, run_creator: RunCreator, token: str) -> FastAPI:
     # The generated documentation pages load scripts from the internet, and would need no token.
     app = FastAPI(title="tunefleet", version=version("tunefleet"), openapi_url=None)
@@ -93,10 +102,12 @@ def create_app(controller: Controller, views: Views, run_creator: RunCreator, to
     for router in (
         basics,
         result_routes(controller, views),
+        analysis_routes(controller, views),
         _steering_routes(
             views,
             Submissions(controller, run_creator),
             SteeringRequests(controller, views, run_creator),
+            Confirmations(controller, views, run_creator),
             Receipts(controller),
         ),
         upload_routes(run_creator.uploads),
@@ -106,7 +117,7 @@ def create_app(controller: Controller, views: Views, run_creator: RunCreator, to
 
 
 def _steering_routes(
-    views: Views, submissions: Submissions, steering: SteeringRequests, receipts: Receipts
+    views: Views, submissions: Submissions, steering: SteeringRequests, confirmations: Confirmations, receipts: Receipts
 ) -> APIRouter:
     router = APIRouter()
 
@@ -137,6 +148,11 @@ def _steering_routes(
     @router.post("/sweeps/{name}/evaluate", response_model=SweepView)
     def evaluate(name: str, request: EvaluationRequest, receipt: RequestReceipt) -> Response:
         change = partial(steering.evaluate, name, request.runs, request.data, receipt)
+        return sweep_response(receipts.once(receipt, change))
+
+    @router.post("/sweeps/{name}/confirm", response_model=SweepView)
+    def confirm(name: str, request: ConfirmRequest, receipt: RequestReceipt) -> Response:
+        change = partial(confirmations.confirm, name, request.top, request.seeds, receipt)
         return sweep_response(receipts.once(receipt, change))
 
     @router.get("/sweeps/{name}/runs/{run}/config")

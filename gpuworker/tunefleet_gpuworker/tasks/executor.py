@@ -42,6 +42,7 @@ from tunefleet_gpuworker.tasks.evaluate import evaluate_model
 from tunefleet_gpuworker.tasks.group import Group, NeedsFreshProcess, ending_process_if_stuck
 from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
 from tunefleet_gpuworker.tasks.reporter import Reporter
+from tunefleet_gpuworker.tasks.resample import resample_metrics
 from tunefleet_gpuworker.tasks.train import Chunk
 
 _Outcome = ChunkDone | ChunkFailed
@@ -225,6 +226,8 @@ class Executor:
             done, write = Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
         elif task.purpose == "evaluate":
             lease.report(evaluate_model(task, self._live, self._store))
+        elif task.purpose == "resample":
+            lease.report(resample_metrics(task, self._live, self._store))
         else:
             lease.report(estimate_run(task, lease, self._live, self._files))
         if self._worker.slots > 1:
