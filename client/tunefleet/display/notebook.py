@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from html import escape
 
-from tunefleet.display import tables
+from tunefleet.display import tables, ties
 from tunefleet_common.protocol.views import RunView, SweepView
 
 
@@ -15,7 +15,7 @@ def in_notebook() -> bool:
 
 def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
     """Renders the sweep's ranking, or only `runs` if given. Users' text is escaped."""
-    devices = tables.devices_column(sweep)
+    devices, uncertainty = tables.devices_column(sweep), tables.uncertainty_columns(sweep)
     header = [
         "run",
         "configuration",
@@ -24,6 +24,7 @@ def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
         "step",
         "loss",
         *sweep.objective,
+        *uncertainty,
         "at step 0",
         *tables.THROUGHPUT,
         "note",
@@ -33,12 +34,14 @@ def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
         loss = f"{tables.number(run.metrics.get('loss'))} {tables.sparkline(run.curve)}"
         bar = f'<progress value="{run.step}" max="{run.total_steps or 1}"></progress> {tables.steps(run)}'
         before = [str(run.id), tables.describe(run), run.state, *(str(run.devices) for _ in devices)]
-        after = [loss, *map(tables.number, run.scores.values()), tables.number(run.baseline)]
+        after = [loss, *map(tables.number, run.scores.values())]
+        after += [*(cell(run) for cell in uncertainty.values()), tables.number(run.baseline)]
         after += tables.throughput(run).values()
         after.append(run.error or run.reason or ("Pareto front" if run.pareto else tables.duration(run.seconds_left)))
         style = ' style="font-weight: bold"' if run.id == sweep.best else ""
         rows.append("".join(f"<td{style}>{cell}</td>" for cell in (*map(escape, before), bar, *map(escape, after))))
-    caption = escape(" ".join(filter(None, [f"{tables.heading(sweep).plain}.", tables.savings(sweep), *sweep.notices])))
+    sentences = [f"{tables.heading(sweep).plain}.", tables.savings(sweep), *ties.remarks(sweep), *sweep.notices]
+    caption = escape(" ".join(filter(None, sentences)))
     return f"<table><caption>{caption}</caption>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from rich.console import Console, Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from tunefleet.display import ties
 from tunefleet_common.protocol.views import FleetView, RunView, SweepView, WorkerView
 from tunefleet_common.system.capacity import shown
 
@@ -52,7 +54,20 @@ def sparkline(values: Sequence[float], width: int = 12) -> str:
 
 
 def steps(run: RunView) -> str:
-    return f"{run.step}/{run.total_steps}" if run.total_steps else "-"
+    if not run.total_steps:
+        return "-"
+    selected = "" if run.selected_step in (None, run.step) else f" (best {run.selected_step})"
+    return f"{run.step}/{run.total_steps}{selected}"
+
+
+def uncertainty_columns(sweep: SweepView) -> dict[str, Callable[[RunView], str]]:
+    """By heading, the columns for seeds and ties that have something to show."""
+    columns: dict[str, Callable[[RunView], str]] = {}
+    if any(run.configuration is not None for run in sweep.runs):
+        columns |= {"mean": lambda run: number(run.mean), "spread": lambda run: number(run.spread)}
+    if ties.has_intervals(sweep):
+        columns |= {"tied": ties.tied_cell, "vs best": partial(ties.difference_cell, sweep.run(sweep.best or 0))}
+    return columns
 
 
 def describe(run: RunView) -> str:
@@ -157,19 +172,22 @@ def _grouped(sweep: SweepView, remark: Callable[[RunView], str | None]) -> list[
 
 def print_ranking(sweep: SweepView) -> None:
     fronts, devices = ["Pareto"] * (len(sweep.objective) > 1), devices_column(sweep)
-    speeds, left = _throughput_columns(console().width), ["left"] * sweep.active
+    uncertainty, left = uncertainty_columns(sweep), ["left"] * sweep.active
+    width = console().width
+    speeds = [] if uncertainty and width < 100 + 12 * len(uncertainty) else _throughput_columns(width)
     table = plain_table(
         fixed("rank"),
         fixed("run"),
         Column("configuration", overflow="fold"),
         fixed("state", right=False),
-        *map(fixed, [*devices, "step", *sweep.objective, *fronts, "at step 0", *speeds, *left]),
+        *map(fixed, [*devices, "step", *sweep.objective, *uncertainty, *fronts, "at step 0", *speeds, *left]),
     )
     for rank, run in enumerate(sweep.ranking(), 1):
         values = [
             *(str(run.devices) for _ in devices),
             steps(run),
             *map(number, run.scores.values()),
+            *(cell(run) for cell in uncertainty.values()),
             *("*" * run.pareto for _ in fronts),
             number(run.baseline),
             *(throughput(run)[name] for name in speeds),
@@ -187,8 +205,8 @@ def print_ranking(sweep: SweepView) -> None:
         print(saved)
     for error, runs in _grouped(sweep, lambda run: run.error):
         print(f"{runs} failed: {error}")
-    for notice in sweep.notices:
-        print(notice)
+    for remark in [*ties.remarks(sweep), *sweep.notices]:
+        print(remark)
     if sweep.best and (model := sweep.run(sweep.best).model):
         print(f"Best model (run {sweep.best}): {model}")
 

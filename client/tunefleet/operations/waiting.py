@@ -1,5 +1,6 @@
 """Follows sweeps to their end: with a live table on a terminal, and with plain lines elsewhere."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -19,6 +20,9 @@ POLL_SECONDS = 0.25
 _UNREACHABLE_SECONDS = 120
 """How long a controller that has answered before may be unreachable."""
 _NO_WORKER_SECONDS = 10
+_QUIET_SECONDS = 3
+_INTERVALS_SECONDS = 300
+"""How long to wait for the intervals of sweeps that have ended."""
 
 Show = Callable[[list[SweepView]], None]
 
@@ -26,10 +30,13 @@ Show = Callable[[list[SweepView]], None]
 def follow(
     connection: Connection, names: Sequence[str], timeout: float | None = None, show: Show | None = None
 ) -> list[SweepView]:
-    """Polls the sweeps until none is active, and returns them. `show`, if given, replaces the progress display."""
+    """Polls the sweeps until none is active and their ties are known, and returns them.
+
+    `show`, if given, replaces the progress display.
+    """
     began = time.monotonic()
-    answered_at = None
-    warned_of_no_workers = False
+    answered_at = ended_at = None
+    warned_of_no_workers = told_of_intervals = False
     active, room = list(names), RoomWatch()
     with nullcontext(show) if show else _display() as show:
         while True:
@@ -54,11 +61,18 @@ def follow(
                 for sweep in sweeps:
                     connection.warn(sweep)
                 if not (active := [sweep.name for sweep in sweeps if sweep.active]):
-                    return sweeps
-                if not isinstance(reader, Api):
+                    ended_at = ended_at or time.monotonic()
+                    deadline = min(ended_at + _INTERVALS_SECONDS, math.inf if timeout is None else began + timeout)
+                    is_pending = isinstance(reader, Api) and any(sweep.intervals_pending for sweep in sweeps)
+                    if not is_pending or time.monotonic() > deadline:
+                        return sweeps
+                    if not told_of_intervals and time.monotonic() - ended_at > _QUIET_SECONDS:
+                        told_of_intervals = True
+                        notify("The runs have ended. Working out which of them tie with the best...")
+                elif not isinstance(reader, Api):
                     advice = "`tunefleet up` resumes training."
                     raise FleetError(f"The fleet is down, and {active[0]} has not finished. {advice}")
-            if timeout is not None and time.monotonic() - began > timeout:
+            if active and timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"{', '.join(active)} did not finish in {timeout} s, and is still running.")
             time.sleep(POLL_SECONDS)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.store import layout
 from tunefleet_common.store.archive import Archive
 from tunefleet_common.store.definitions import StoredDefinitions, SweepDefinition
@@ -18,7 +19,11 @@ from tunefleet_controller.persistence import recovery
 from tunefleet_controller.persistence.redis_records import RUN, SWEEP
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.cleanup import StoreCleaner
+from tunefleet_controller.sweeps.resampling import resampled_by
 from tunefleet_controller.views import Views
+
+_BRIEF_SECONDS, _TIES_SECONDS = 0.5, 30
+"""How long a summary waits for its ties at first, and how long the summary of an ended sweep then waits for them."""
 
 
 @dataclass
@@ -50,18 +55,46 @@ class Archiver:
         self._copies: defaultdict[str, defaultdict[int, _Copy]] = defaultdict(lambda: defaultdict(_Copy))
 
     def __call__(self, sweep_id: str, changed: Iterable[int]) -> None:
+        with self._controller.reading() as fleet:
+            served = resampled_by(fleet.sweeps[sweep_id]) if sweep_id in fleet.sweeps else None
+        if served:  # A sweep that resamples is not stored. Its end adds to the ties of the sweep that it serves.
+            with self._controller.archiving:
+                self._controller.store_ownership.require()
+                is_over = self._cleaner.clean_sweep(sweep_id)
+            if is_over:
+                self(served, [])
+        elif (view := self._copy(sweep_id, changed)) and not view.active and view.intervals_pending:
+            # The wait is outside the lock. If it fails, the follower calls again.
+            self._views.ties.verdict(view, _TIES_SECONDS)
+            self._copy(sweep_id, [])
+        elif view and (problem := self._views.ties.problem(sweep_id)):
+            raise OSError(problem)
+
+    def _copy(self, sweep_id: str, changed: Iterable[int]) -> SweepView | None:
+        """Returns the summary that was written, or None for a deleted sweep."""
         with self._controller.archiving:
             self._controller.store_ownership.require()
             if self._cleaner.clean_sweep(sweep_id):
                 self._copies.pop(sweep_id, None)
-                return
+                self._views.ties.forget(sweep_id)
+                return None
             try:
                 for number in self._write_records(sweep_id, changed):
                     copy = self._copies[sweep_id][number]
                     self._cleaner.clean_run(RunKey(sweep_id, number), copy.discarded, copy.locations)
-                    copy.discarded = set()
+                    copy.discarded &= copy.locations  # A state may still name the predictions that it came with.
             finally:
-                self._archive.write_sweep(self._views.sweep(sweep_id))
+                view = self._write_summary(sweep_id)
+            return view
+
+    def _write_summary(self, sweep_id: str) -> SweepView:
+        view = self._views.sweep(sweep_id)
+        if view.active and self._controller.has_backlog:
+            view.intervals_pending = True
+        else:
+            self._views.ties.mark(view, _BRIEF_SECONDS)
+        self._archive.write_sweep(view)
+        return view
 
     def _write_records(self, sweep_id: str, changed: Iterable[int]) -> list[int]:
         """Returns the numbers of the runs whose records were refreshed."""

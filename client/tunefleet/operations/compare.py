@@ -1,0 +1,180 @@
+"""Compares two runs, of one sweep or of two, on the eval rows that they share. The fleet may be down."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tunefleet.fleet.api import Api
+from tunefleet.fleet.connection import Connection
+from tunefleet_common.errors import InputError
+from tunefleet_common.protocol.predictions import Predictions
+from tunefleet_common.protocol.views import RunView, SweepView, badness
+from tunefleet_common.spec.comparability import comparability_warnings
+from tunefleet_common.spec.config import RunConfig, params_of
+from tunefleet_common.spec.plan import flat_by_content
+from tunefleet_common.statistics import wording
+from tunefleet_common.statistics.differences import Difference, difference
+from tunefleet_common.statistics.measurements import compared_metric
+from tunefleet_common.statistics.pairs import PairedRows, RowPair
+
+RunAddress = tuple[Connection, str, int]
+"""A connection, a sweep's name or reference, and a run's id."""
+
+_MOST_ROWS = 10
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    sweep: str
+    run: int
+    step: int
+    """The step at which the run was evaluated."""
+    score: float
+    """The run's value of the metric on the shared rows."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.sweep}:{self.run}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    first: ComparedRun
+    second: ComparedRun
+    metric: str
+    difference: float
+    """The first run's score minus the second's."""
+    interval: tuple[float, float] | None
+    """The 95% interval of `difference`. None if the rows have only one prompt."""
+    tied: bool
+    finding: str
+    shared_rows: int
+    prompts: int
+    """How many distinct prompts the interval rests on."""
+    settings: dict[str, tuple[Any, Any]]
+    """By dotted key, the two runs' values where they differ. None stands for a value that is not set."""
+    rows: list[RowPair]
+    """The rows on which the two differ most."""
+    notes: list[str]
+    warnings: list[str]
+    """Why the difference may not mean what it seems to."""
+
+
+@dataclass(frozen=True)
+class _Side:
+    sweep: SweepView
+    run: RunView
+    config: RunConfig
+    predictions: Predictions
+
+    @property
+    def name(self) -> str:
+        return f"{self.sweep.name}:{self.run.id}"
+
+    @property
+    def metric(self) -> str:
+        return compared_metric(self.sweep.metric, self.predictions)
+
+
+def compare(first_address: RunAddress, second_address: RunAddress) -> Comparison:
+    first, second = _read(*first_address), _read(*second_address)
+    paired = PairedRows(first.predictions, second.predictions)
+    if not paired.count:
+        raise InputError(
+            f"{first.name} and {second.name} share no eval row, so they cannot be compared. Score both on the same "
+            "rows with `tunefleet evaluate`."
+        )
+    for side in (first, second):
+        if estimates := paired.estimates(side.metric):
+            break
+    else:
+        raise InputError(_why_no_metric(first, second))
+    result, prompts = difference(*estimates), min(each.prompts for each in estimates)
+    direction = side.sweep.objective[side.sweep.metric]
+    return Comparison(
+        first=ComparedRun(first.sweep.name, first.run.id, first.predictions.step, estimates[0].score),
+        second=ComparedRun(second.sweep.name, second.run.id, second.predictions.step, estimates[1].score),
+        metric=side.metric,
+        difference=result.value,
+        interval=result.interval,
+        tied=result.is_tie,
+        finding=_finding(first.name, second.name, result, side.metric, direction),
+        shared_rows=paired.count,
+        prompts=prompts,
+        settings=_settings(first.config, second.config),
+        rows=paired.most_different(side.metric, _MOST_ROWS),
+        notes=_notes(side),
+        warnings=[*_warnings(first, second, paired, side.metric), *wording.few_prompts(prompts)],
+    )
+
+
+def _read(connection: Connection, name: str, number: int) -> _Side:
+    reader = connection.reader()
+    sweep = reader.sweep(name)
+    run = sweep.run(number)
+    if run.state in ("failed", "diverged"):
+        raise InputError(f"Run {run.id} of '{sweep.name}' has {run.state}, so it has no score to compare.")
+    config = reader.config(sweep.reference, run.id) if isinstance(reader, Api) else reader.configs(sweep)[run.id]
+    return _Side(sweep, run, config, reader.predictions(sweep, run.id))
+
+
+def _why_no_metric(first: _Side, second: _Side) -> str:
+    start = f"{first.name} and {second.name} cannot be compared"
+    if first.metric != second.metric:
+        return f"{start}: one is ranked by {first.metric} and the other by {second.metric}, and neither has both."
+    metric = first.metric
+    if not metric.startswith("eval_"):
+        return f"{start}: their objective, {metric}, is not measured on eval rows."
+    for side in [side for side in (first, second) if metric not in side.predictions.statistics]:
+        resampled, metrics = side.predictions.resampled, side.config.metrics
+        is_awaited = side.sweep.active or side.sweep.intervals_pending
+        if resampled is None and is_awaited and metrics and metrics.function:
+            return f"{start} yet: a worker resamples {metric} once all the runs of '{side.sweep.name}' have ended."
+        if resampled is None or metric not in resampled.scores:
+            reason = resampled and resampled.problem
+            return f"{start}: {reason or f'{metric} cannot be worked out from the results of their rows'}."
+    return f"{start}: they do not have {metric} on the same rows. Evaluate both on the same rows in the same order."
+
+
+def _finding(first: str, second: str, result: Difference, metric: str, direction: str) -> str:
+    lead = -badness(result.value, direction)
+    if result.is_tie:
+        return f"The data cannot tell {first} from {second}: {wording.lead(lead, result.margin, metric)}."
+    amount = wording.give_or_take(result.value, result.margin, metric)
+    return f"{first} is {'better' if lead > 0 else 'worse'} than {second} by {amount}."
+
+
+def _settings(first: RunConfig, second: RunConfig) -> dict[str, tuple[Any, Any]]:
+    of_first, of_second = params_of([first, second])
+    trainers = {"trainer": (first.trainer, second.trainer)} if first.trainer != second.trainer else {}
+    return trainers | {key: (of_first.get(key), of_second.get(key)) for key in of_first | of_second}
+
+
+def _notes(side: _Side) -> list[str]:
+    notes = [
+        "The interval is for these two runs alone: it leaves out the spread between seeds, and how they were chosen."
+    ]
+    if side.metric != side.sweep.metric:
+        notes.append(wording.judged_per_token(side.sweep.metric, side.metric))
+    return notes
+
+
+def _warnings(first: _Side, second: _Side, paired: PairedRows, metric: str) -> list[str]:
+    warnings = [
+        f"{side.name} is {side.run.state}, and is compared as it stood at step {side.predictions.step}."
+        for side in (first, second)
+        if side.run.state != "completed"
+    ]
+    if not paired.is_whole:
+        counts = " and ".join(f"{len(side.predictions.prompts):,}" for side in (first, second))
+        warnings.append(f"The runs have {counts} eval rows, and are compared on the {paired.count:,} that they share.")
+    if first.metric != second.metric:
+        warnings.append(f"The sweeps rank by {first.metric} and by {second.metric}. The runs are compared by {metric}.")
+    if first.config.trainer != second.config.trainer and metric.endswith(("loss", "loss_per_token", "reward")):
+        warnings.append(f"The runs have different trainers, so their {metric} may not measure the same thing.")
+    settings = [_deciding_settings(side.config) for side in (first, second)]
+    return [*warnings, *comparability_warnings(first.config.trainer_info, [metric], settings)]
+
+
+def _deciding_settings(config: RunConfig) -> dict[str, Any]:
+    """Leaves out which rows are evaluated, since only the shared rows are compared."""
+    return {key: value for key, value in flat_by_content(config).items() if not key.startswith("data.eval")}
