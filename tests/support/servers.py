@@ -19,7 +19,7 @@ from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.errors import FleetError
 from tunefleet_common.protocol import broker, hub_lookup
 from tunefleet_common.protocol import messages as m
-from tunefleet_common.store import FolderStore
+from tunefleet_common.store import FolderStore, layout
 from tunefleet_controller.api.app import create_app
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.redis_records import RedisRecords
@@ -95,8 +95,15 @@ def submit_rows(api, model, name, **more):
     return api.http.post("/sweeps", json={"spec": spec | more, "user": "owner"})
 
 
-def pretend_to_train(api, rows_of, worker="here.cpu0"):
-    """Acts as a worker that ends each waiting run in one chunk, in which it logs `rows_of(key)`."""
+def keep(api, run, step, predictions):
+    """Writes a run's predictions as its worker would, and returns their location."""
+    location = layout.predictions(run, step, "lease")
+    api.store.write(location, predictions.model_dump_json().encode())
+    return location
+
+
+def pretend_to_train(api, rows_of, worker="here.cpu0", predictions_of=None):
+    """As a worker, ends each waiting run in one chunk that logs `rows_of(key)` and keeps `predictions_of(key)`."""
     info = m.WorkerInfo(id="w", name=worker, host="h", device="CPU", session="s")
     while True:
         api.controller.apply([m.Heartbeat(worker=info, pid=1)])
@@ -108,5 +115,6 @@ def pretend_to_train(api, rows_of, worker="here.cpu0"):
         span = m.ChunkSpan(
             worker=worker, from_step=0, to_step=last.step, first_step_at=rows[0].at, last_step_at=last.at
         )
-        progress = m.Progress(lease=lease.id, step=last.step, total_steps=last.step, rows=rows)
+        kept = predictions_of and keep(api, lease.run, last.step, predictions_of(lease.run))
+        progress = m.Progress(lease=lease.id, step=last.step, total_steps=last.step, rows=rows, predictions=kept)
         api.controller.apply([progress, m.ChunkDone(lease=lease.id, span=span, model="nowhere")])

@@ -6,9 +6,8 @@ from pathlib import Path
 from tunefleet.datafiles.paths import is_file
 from tunefleet.fleet.api import Api
 from tunefleet_common.errors import InputError, shortened
-from tunefleet_common.store.archive import Archive, read_history, read_log
+from tunefleet_common.store.archive import Archive, read_history, read_log, read_predictions
 from tunefleet_common.system.files import write_atomically
-from tunefleet_dashboard.report import report_page
 
 
 def write_report(reader: Api | Archive, name: str, path: Path) -> Path:
@@ -23,5 +22,13 @@ def write_report(reader: Api | Archive, name: str, path: Path) -> Path:
 
 
 def _from_store(archive: Archive, name: str) -> bytes:
+    from tunefleet_dashboard.report import report_page  # It imports NumPy, which the other commands do without.
+
     sweep, store = archive.sweep(name), archive.store
-    return report_page(sweep, archive.configs(sweep), partial(read_history, store), partial(read_log, store))
+    return report_page(
+        sweep,
+        archive.configs(sweep),
+        partial(read_history, store),
+        partial(read_log, store),
+        partial(read_predictions, store),
+    )

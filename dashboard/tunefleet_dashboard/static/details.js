@@ -140,6 +140,11 @@ async function updateDetails(sweep) {
     run.error && notice(run.error, "error"),
     run.reason && notice(`${run.state}: ${run.reason}`),
   ]);
+  const isComparable = source.hasAnswers(run) && runsWithAnswers(sweep).length > 1;
+  fill($("run-results"), [sweep.id, sweep.name, run.id, Boolean(run.model), isComparable], () => [
+    run.model && exportLine(sweep, run),
+    isComparable && element("button", { onclick: () => compareWithBest(openSweep, run) }, "Compare its answers"),
+  ]);
   for (const button of $("tabs").children) button.ariaSelected = String(button.textContent === openTab);
   await updateTab(sweep, run, openTab);
 }

@@ -69,6 +69,9 @@ function plain(value) {
   return Math.abs(rounded) < 0.01 || Math.abs(rounded) > 1e9 ? rounded.toExponential() : String(rounded);
 }
 
+const compareValues = (a, b) =>
+  typeof a === "number" && typeof b === "number" ? a - b : plain(a).localeCompare(plain(b), "en", { numeric: true });
+
 const shortKey = (key, keys) => {
   const last = (each) => each.split(".").pop();
   return keys.filter((other) => last(other) === last(key)).length > 1 ? key : last(key);
@@ -84,7 +87,10 @@ const cloneOf = (run) => `${run.start === "fresh" ? "" : `${run.start} `}clone o
 const isEvaluated = (metric) => metric.startsWith("eval_");
 
 /** The step at which the run's `eval_` values were measured, or null if they are those of the step that it is at. */
-const earlierEvaluation = (run) => (run.evaluated_step === run.step ? null : run.evaluated_step);
+const earlierEvaluation = (run) => {
+  const step = run.selected_step ?? run.evaluated_step;
+  return step === run.step ? null : step;
+};
 
 /** Transformers logs a loss that is not finite as 0, which would make a diverged run look the best of all. */
 const hidesDivergence = (run, metric) => run.state === "diverged" && metric === "loss";

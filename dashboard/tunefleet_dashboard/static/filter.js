@@ -18,6 +18,7 @@ function matchesWord(run, word) {
     return named.some(([, value]) => !text || isWrittenAs(value, text));
   }
   if (Number.isFinite(Number(word))) return values.some(([, value]) => isWrittenAs(value, word));
+  if (word === "tied" && run.tied) return true;
   return `${run.state} ${run.parent ? cloneOf(run) : ""} ${label(run)}`.toLowerCase().includes(word);
 }
 

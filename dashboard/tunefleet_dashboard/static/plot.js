@@ -20,6 +20,14 @@ function tickText(value) {
   return size >= 1e6 || (size && size < 1e-3) ? Number(value.toPrecision(4)).toExponential() : String(rounded);
 }
 
+/** Cuts out the middle, since names of models and files tend to differ at their ends. */
+function shortenedTo(width, text, pen) {
+  const fullWidth = pen.measureText(text).width;
+  if (fullWidth <= width) return text;
+  const kept = Math.floor((text.length * width) / fullWidth) - 1;
+  return kept < 2 ? "" : `${text.slice(0, Math.floor(kept / 2))}…${text.slice(-Math.ceil(kept / 2))}`;
+}
+
 function extent(values, padding) {
   let [low, high] = [Infinity, -Infinity];
   for (const value of values) if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
@@ -38,6 +46,7 @@ function distanceToStretch([x, y], [x0, y0], [x1, y1]) {
 /**
  * It shows `lines`, each {run, x, y, bold, mayLeave, tip(index)}, or `bars`, each {run, lane, from, to, until, tip()}
  * in one of `lanes`. The y axis is not fitted to a line that `mayLeave` the chart. A bar is pale from `to` on.
+ * `span` and `ticks`, each a pair of a value and a text, replace those of the x axis.
  * It calls `onZoom` with the range of x that has been chosen, or with null.
  */
 class Plot {
@@ -113,6 +122,7 @@ class Plot {
     const { left, right, top, bottom } = this.box;
     const [x0, x1] =
       this.range ??
+      this.content.span ??
       extent(
         [...lines.flatMap((line) => [line.x[0], line.x.at(-1)]), ...bars.flatMap((bar) => [bar.from, bar.until])],
         0.01,
@@ -135,8 +145,11 @@ class Plot {
       if (!logarithmic) return ticksBetween(y0, y1, 6);
       return y1 - y0 > 2 ? ticksBetween(y0, y1, 6, 1).map((power) => 10 ** power) : ticksBetween(10 ** y0, 10 ** y1, 6);
     };
+    const ticks =
+      this.content.ticks?.filter(([value]) => value >= x0 && value <= x1) ??
+      ticksBetween(x0, x1, (right - left) / 70, wholeSteps ? 1 : 0).map((value) => [value, tickText(value)]);
     return [
-      ticksBetween(x0, x1, (right - left) / 70, wholeSteps ? 1 : 0).map((value) => [this.toX(value), tickText(value)]),
+      ticks.map(([value, text]) => [this.toX(value), text]),
       lanes.length
         ? lanes.map((lane, index) => [this.toY(index), lane])
         : levels().map((value) => [this.toY(value), tickText(value)]),
@@ -161,7 +174,8 @@ class Plot {
     for (const [x] of across) pen.fillRect(Math.round(x), top, 1, bottom - top);
     for (const [y] of up) pen.fillRect(left, Math.round(y), right - left, 1);
     Object.assign(pen, { fillStyle: style.getPropertyValue("--muted"), textBaseline: "middle", textAlign: "center" });
-    for (const [x, text] of across) pen.fillText(text, x, bottom + 11);
+    const room = this.content.ticks ? (right - left) / across.length - 4 : Infinity;
+    for (const [x, text] of across) pen.fillText(shortenedTo(room, text, pen), x, bottom + 11);
     pen.fillText(this.content.unit ?? "", (left + right) / 2, bottom + 26);
     pen.textAlign = "right";
     for (const [y, text] of up) pen.fillText(text, left - 7, y, left - 8);

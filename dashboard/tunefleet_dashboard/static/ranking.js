@@ -20,7 +20,8 @@ function progressCell(run) {
     { class: "meter" },
     element("i", { style: `width: ${share}%; background: ${colour(run.id)}` }),
   );
-  return [meter, run.total_steps ? `${run.step}/${run.total_steps}` : "–"];
+  const selected = run.selected_step != null && element("small", {}, ` (best ${run.selected_step})`);
+  return [meter, run.total_steps ? `${run.step}/${run.total_steps}` : "–", selected];
 }
 
 function standingOf(sweep, run) {
@@ -33,6 +34,7 @@ function runCell(sweep, run) {
   return [
     run.parent ? `${run.id} (${cloneOf(run)})` : String(run.id),
     standing && element("span", { class: "tag" }, standing),
+    run.tied && run.id !== sweep.best && tieTag(),
   ];
 }
 
@@ -51,13 +53,14 @@ function objectiveColumns(sweep) {
   if (metrics.some(isEvaluated) && sweep.runs.some(mayLag)) {
     columns.push(figure("at step", earlierEvaluation, (step) => (step == null ? "" : number(step))));
   }
+  columns.push(...seedColumns(sweep.runs), ...differenceColumns(sweep.runs));
   if (metrics.length > 1) {
     columns.push({ title: "Pareto", value: (run) => !run.pareto, cell: (run) => (run.pareto ? "★" : "") });
   }
   return columns;
 }
 
-/** Each has a `value` to sort by, and a `cell` to show. */
+/** Each has a `value` to sort by, and a `cell` to show. `alsoShows` gives what else the cell depends on. */
 function columnsOf(sweep) {
   const keys = paramKeys(sweep);
   const hasDevicesColumn = !keys.includes("devices_per_run") && sweep.runs.some((run) => run.devices > 1);
@@ -73,7 +76,7 @@ function columnsOf(sweep) {
       cell: (run) => plain(run.params[key]),
     })),
     ...(hasDevicesColumn ? [figure("devices", (run) => run.devices)] : []),
-    { title: "step", value: (run) => run.step, cell: progressCell },
+    { title: "step", value: (run) => run.step, cell: progressCell, alsoShows: (run) => run.selected_step },
     ...("loss" in sweep.objective ? [] : [figure("loss", (run) => valuesOf(run).loss)]),
     figure("tok/s", (run) => run.throughput.tokens_per_second, wholeNumber),
     figure("TFLOP/s", (run) => run.throughput.tflops_per_second, threeDigits),
@@ -89,10 +92,7 @@ function compareBy(column) {
   return (one, other) => {
     const [a, b] = [column.value(one), column.value(other)];
     if (a == null || b == null) return (a == null) - (b == null) || one.rank - other.rank;
-    const order =
-      typeof a === "number" && typeof b === "number"
-        ? a - b
-        : plain(a).localeCompare(plain(b), "en", { numeric: true });
+    const order = compareValues(a, b);
     return (ranking.descending ? -order : order) || one.rank - other.rank;
   };
 }
@@ -137,7 +137,7 @@ function updateHeader(sweep, columns, runs) {
 }
 
 function pickOut(id) {
-  for (const plot of [timeline, ...charts.map((chart) => chart.plot)]) plot.focus(id);
+  for (const plot of [timeline, ...charts.map((chart) => chart.plot), ...scatters.values()]) plot.focus(id);
 }
 
 /** A row with its first and last cell, which stay for as long as it does, so that they keep the keyboard's focus. */
@@ -176,7 +176,8 @@ function updateRow(row, sweep, run, columns) {
   }
   row.querySelector("input").checked = !ranking.unticked.has(run.id);
   columns.forEach((column, index) => {
-    fill(row.cells[index + 1], [column.value(run), run.total_steps, standingOf(sweep, run)], () => column.cell(run));
+    const shown = [column.value(run), column.alsoShows?.(run), run.total_steps, standingOf(sweep, run), run.tied];
+    fill(row.cells[index + 1], shown, () => column.cell(run));
   });
   showActions(row.querySelector(".actions"), runActions(sweep, run));
 }

@@ -41,6 +41,9 @@ class Controller {
   config = (sweep, run) => this.of(sweep, `/runs/${run}/config`);
   log = (sweep, run) => this.of(sweep, `/runs/${run}/log?tail=200000`);
   samples = (sweep, run) => this.of(sweep, `/runs/${run}/samples`);
+  importance = (sweep) => this.of(sweep, "/importance", { seconds: 300 });
+  hasAnswers = (run) => Boolean(run.predictions);
+  answers = (sweep, run) => this.of(sweep, `/runs/${run}/answers`, { seconds: 300 });
   change = (sweep, route, body, requestKey) =>
     this.of(sweep, `/${route}`, { body, seconds: 600, headers: { "Idempotency-Key": requestKey } });
   curves = (sweep, runs, options) =>
@@ -57,6 +60,9 @@ class Report {
   config = async (_, run) => this.data.runs[run].config;
   log = async (_, run) => this.data.runs[run].log;
   samples = async (_, run) => this.data.runs[run].samples;
+  importance = async () => this.data.importance;
+  hasAnswers = (run) => run.id in this.data.answers;
+  answers = async (_, run) => this.data.answers[run];
   curves = async (_, runs, { metric }) => (this.data.curves[metric] ?? []).filter((curve) => runs.includes(curve.run));
 }
 

@@ -7,13 +7,16 @@ function bestFigure(sweep) {
   const [best, leader] = [sweep.best, sweep.leader].map((id) => sweep.runs.find((run) => run.id === id));
   if (!best) return [`Best ${metric}`, "–", "no run has one yet"];
   const step = isEvaluated(metric) ? earlierEvaluation(best) : null;
+  const isMean = best.mean != null && best.seeds > 1; // The best seed's own score would flatter its configuration.
   const parts = [
+    isMean && `of ${best.seeds} seeds; the best has ${number(best.score)}: `,
     `run ${best.id}`,
     step != null && ` at step ${step}`,
     best.baseline != null && `, from ${number(best.baseline)} at step 0`,
-    leader && leader !== best && `; run ${leader.id} leads with ${number(leader.score)}`,
+    leader && leader !== best && `; run ${leader.id} leads with ${number(leader.mean ?? leader.score)}`,
   ];
-  return [`Best ${metric}`, number(best.score), parts.filter(Boolean).join("")];
+  const note = parts.filter(Boolean).join("");
+  return isMean ? [`Best mean ${metric}`, number(best.mean), note] : [`Best ${metric}`, number(best.score), note];
 }
 
 function figuresOf(sweep) {
@@ -67,6 +70,8 @@ function updateOverview(sweep) {
 async function updateSweep(sweep) {
   if (sweep?.id !== openSweep?.id) {
     resetRanking();
+    resetMattered();
+    resetComparison();
     if (openSweep) announce();
   }
   openSweep = sweep;
@@ -74,7 +79,22 @@ async function updateSweep(sweep) {
   document.title = sweep ? `${sweep.name} · tunefleet` : "tunefleet";
   if (!sweep) return updateDetails(null);
   updateOverview(sweep);
+  updateFinding(sweep);
+  updateEvaluations(sweep);
   const drawn = updateRanking(sweep);
   await Promise.all([updateDetails(sweep), ...charts.map((chart) => chart.update(sweep, drawn))]);
+  updateMattered(sweep);
+  updateComparison(sweep);
   await updateTimeline(sweep);
 }
+
+/** What is costly to show waits until it is scrolled to. A report shows all at once, since it may be printed. */
+function isNearView(section) {
+  const { top, bottom } = section.getBoundingClientRect();
+  return !section.hidden && (!source.live || (top < innerHeight && bottom > 0));
+}
+
+const onEnteringView = new IntersectionObserver(
+  (entries) => entries.some((entry) => entry.isIntersecting) && refresh(),
+);
+for (const id of source.live ? ["mattered", "answers"] : []) onEnteringView.observe($(id));
