@@ -7,16 +7,19 @@ from rich.table import Column
 from rich.text import Text
 
 from tunefleet.display.tables import console, duration, fixed, number, plain_table
+from tunefleet.display.terminal import notify
+from tunefleet.display.ties import plus_or_minus
 from tunefleet.operations.estimate import Estimate
 from tunefleet.operations.evaluate import Evaluation
 from tunefleet_common.protocol.views import label
+from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 from tunefleet_common.system.capacity import shown
 
 _DIAGNOSTIC = re.compile(
     r"eval_(entropy|num_tokens|runtime|.*_(per_second|time)|(logits|logps|completions|clip_ratio)/.*|.*[_/]std"
-    r"|rewards/(chosen|rejected))"
+    r"|rewards/(chosen|rejected)|loss_per_token)"
 )
-"""Matches TRL's metrics that say little of a model's quality. Only the JSON output includes them."""
+"""Matches the metrics that say little of a model's quality, or repeat another. Only the JSON output includes them."""
 _MOST_METRICS = 6
 
 
@@ -32,6 +35,21 @@ def print_evaluation(evaluation: Evaluation, json: bool) -> None:
     console().print(table)
     for run in [run for run in evaluation.runs if run.error]:
         print(f"Run {run.id} could not be evaluated: {run.error}")
+    for line in _against_the_best(evaluation):
+        notify(line)
+
+
+def _against_the_best(evaluation: Evaluation) -> list[str]:
+    best, *others = evaluation.runs
+    metric = next(iter(evaluation.objective))
+    if metric == "eval_loss" and LOSS_PER_TOKEN in best.metrics:
+        metric = LOSS_PER_TOKEN
+    return [
+        f"Run {run.id} minus run {best.id}: {plus_or_minus(run.difference, run.interval)} in {metric}, "
+        f"{'a tie' if run.tied else 'no tie'}."
+        for run in others
+        if run.difference is not None
+    ]
 
 
 def print_estimate(estimate: Estimate, json: bool) -> None:

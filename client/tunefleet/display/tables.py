@@ -1,5 +1,6 @@
 """Renders sweeps and the fleet as terminal tables. Users' text goes in as `Text`, so it is never read as markup."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tunefleet.display import ties
+from tunefleet.display.terminal import notify
 from tunefleet_common.protocol.views import FleetView, RunView, SweepView, WorkerView
 from tunefleet_common.system.capacity import shown
 
@@ -205,8 +207,11 @@ def print_ranking(sweep: SweepView) -> None:
         print(saved)
     for error, runs in _grouped(sweep, lambda run: run.error):
         print(f"{runs} failed: {error}")
-    for remark in [*ties.remarks(sweep), *sweep.notices]:
-        print(remark)
+    sys.stdout.flush()  # In a log of both streams, the remarks follow the table.
+    for remark in ties.remarks(sweep):
+        notify(remark)
+    for notice in sweep.notices:
+        print(notice)
     if sweep.best and (model := sweep.run(sweep.best).model):
         print(f"Best model (run {sweep.best}): {model}")
 

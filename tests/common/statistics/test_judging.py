@@ -5,7 +5,9 @@ import pytest
 
 from support.judged_sweeps import predictions_of
 from support.made_up_views import made_up_run, made_up_sweep
+from tunefleet.cli.result_tables import print_evaluation
 from tunefleet.display import notebook, tables, ties
+from tunefleet.operations.evaluate import Evaluation, Scored
 from tunefleet_common.statistics import wording
 from tunefleet_common.statistics.judging import judge
 from tunefleet_common.statistics.measurements import measure
@@ -50,13 +52,26 @@ def test_a_tie_and_how_the_tables_show_it(capsys):
     assert tied(sweep) == [True, True, False]
     assert sweep.finding.startswith("Run 1 ranks first, but the data cannot tell it from run 2: it leads by 0.10 in")
     tables.print_ranking(sweep)
-    lines = capsys.readouterr().out.splitlines()
+    lines, remarks = map(str.splitlines, capsys.readouterr())
     assert "eval_loss tied vs best" in " ".join(lines[1].split())
-    assert [" ".join(line.split()[6:-1]) for line in lines[2:5]] == ["yes best", "yes +0.10 ± 0.19", "no +1.00 ± 0.19"]
-    assert lines[5:] == [sweep.finding, *sweep.interval_notes]
+    assert [" ".join(line.split()[6:-1]) for line in lines[2:]] == ["yes best", "yes +0.10 ± 0.19", "no +1.00 ± 0.19"]
+    assert remarks == [sweep.finding, *sweep.interval_notes]
     assert all(part in notebook.as_html(sweep) for part in ("<td>yes</td><td>+0.10 ± 0.19</td>", sweep.finding))
     columns = {"tied": False, "difference": 1, "interval_low": 0.8, "interval_high": 1.2}
     assert ties.frame_columns(sweep.runs[2]) == pytest.approx(columns, abs=0.01)
+
+
+def test_identical_runs_tie():
+    sweep = judged(FLAT, FLAT)
+    assert (tied(sweep), sweep.runs[1].interval) == ([True, True], (0, 0))
+    assert sweep.finding.endswith("cannot tell it from run 2: it has the same eval_loss_per_token.")
+
+
+def test_evaluate_says_how_each_run_stands_against_the_best(capsys):
+    metrics = {"eval_loss": 1, "eval_loss_per_token": 1}
+    runs = [Scored(4, {}, metrics, None, True, 0, (0, 0)), Scored(2, {}, metrics, None, True, 0.1, (-0.1, 0.3))]
+    print_evaluation(Evaluation("name", {"eval_loss": "min"}, [*runs, Scored(3, {}, {}, "It failed.")]), json=False)
+    assert capsys.readouterr().err == "Run 2 minus run 4: +0.10 ± 0.20 in eval_loss_per_token, a tie.\n"
 
 
 def test_the_best_by_the_logged_loss_may_lose_per_token():

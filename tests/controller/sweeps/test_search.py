@@ -108,7 +108,8 @@ def test_a_controller_restart_neither_repeats_nor_loses_a_trial(fleet, spec):
 
     more = fleet.train(spec | {"search": spec["search"] | {"trials": 14}})["runs"]
     assert len(more) == 14
-    assert [run | {"rank": None} for run in more[:12]] == [run | {"rank": None} for run in runs]
+    relative = dict.fromkeys(("rank", "tied", "difference", "interval"))  # These depend on the other runs.
+    assert [run | relative for run in more[:12]] == [run | relative for run in runs]
 
 
 def test_several_objectives_mark_the_pareto_front(fleet, spec):
