@@ -13,6 +13,8 @@ from support import ALL_CASES, cases
 from support.gates import at_each_step
 from support.plain import assert_same
 from support.torchrun import plain_trl_on
+from tunefleet_common.store import FolderStore
+from tunefleet_common.store.archive import read_predictions
 
 CHUNKS = 3
 TRAINERS = ("sft", "dpo", "grpo")
@@ -109,6 +111,17 @@ def test_a_single_run_between_a_groups_chunks_equals_plain_trl(trained, expected
         for before, after in pairwise(in_group["chunks"])
     )
     assert_same(single["model"], single["history"], expected(spec))
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize("layout", cases.LAYOUTS)
+def test_a_group_counts_each_eval_row_as_often_as_one_device_does(trained, shared_fleet, layout, trainer):
+    def counts(name):
+        run, _ = trained(layout, trainer, True)[name]
+        statistics = read_predictions(FolderStore(shared_fleet(2).home / "store"), run["predictions"]).statistics
+        return {metric: [count for _, count in rows.values] for metric, rows in statistics.items()}
+
+    assert counts("lora") == counts("single") != {}
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)

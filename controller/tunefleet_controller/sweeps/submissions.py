@@ -143,6 +143,7 @@ class Submissions:
         definition.pins_contents = old.pins_contents if old else True
         if old:
             definition.pins, definition.parents = dict(old.pins), dict(old.parents)
+            definition.evaluations = old.evaluations
             with self._controller.reading() as fleet:  # A parent that has given no model yet may have been deleted.
                 for name in [name for name, parent in old.parents.items() if not parent.ranks and fleet.named(name)]:
                     definition.parents[name] = find_parent(fleet, self._controller.definitions, name, sweep_id)

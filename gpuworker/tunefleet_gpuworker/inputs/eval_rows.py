@@ -1,5 +1,6 @@
 """The eval rows as a person reads them: each row's prompt and reference answer, and a key for all of them."""
 
+import json
 from dataclasses import dataclass
 
 from datasets import Dataset
@@ -48,7 +49,10 @@ def _sources(data: DataSpec) -> list[object]:
 def _as_texts(shape: Shape, row: DataRow, repairs_chats: bool) -> tuple[str, str | None]:
     """A row of plain text or of tokens is its own prompt."""
     row = {name: value for name, value in row.items() if value is not None}  # A mixture has all its files' columns.
-    if {"prompt", "messages", "chosen"}.isdisjoint(shape.columns_read(row)):
-        return shape.prompt_of(row), None
-    prompt, reference = prompt_and_reference(row, repairs_chats)
-    return as_text(prompt) or shape.prompt_of(row), reference
+    try:
+        if {"prompt", "messages", "chosen"}.isdisjoint(shape.columns_read(row)):
+            return shape.prompt_of(row), None
+        prompt, reference = prompt_and_reference(row, repairs_chats)
+        return as_text(prompt) or shape.prompt_of(row), reference
+    except Exception:  # noqa: BLE001 - Rows for a user's collator or class may have any form.
+        return json.dumps(row, default=str), None

@@ -94,7 +94,9 @@ class GenerationMetrics:
             print(f"  reference:  {sample.reference!r}")
         statistics = self._builtin_statistics(rows, texts, first_rows)
         distinct = len({texts[number] for number in first_rows})
-        print(values := {DISTINCT_TEXTS: distinct} | self._values(statistics, texts))
+        values = self._values(statistics, texts)
+        values.setdefault(DISTINCT_TEXTS, distinct)
+        print(values)
         warnings = _on_few_texts(distinct, [references[number] for number in dict.fromkeys(first_rows)])
         return Generated(ranks.from_leader(values), texts, statistics, samples, warnings)
 

@@ -166,8 +166,8 @@ class FleetTrainer(Resumable, RowRecording, compat.TokenizingHook):
 
     def eval_row_numbers(self) -> Sequence[int] | None:
         """For each row of the trainer's eval set, the run's eval row that it comes from. None if that is not known."""
-        if self.eval_dataset is self.inputs.data.eval:
-            return range(len(self.eval_dataset))
+        if (rows := self.inputs.data.eval) and self.eval_dataset is rows:
+            return range(len(rows))
         if self.numbered_eval_set and self.numbered_eval_set[0] is self.eval_dataset:
             return self.numbered_eval_set[1]
         return None

@@ -38,7 +38,7 @@ class Dpo(PreferenceTrainer, DPOTrainer):
             "eval_logps/chosen": per_row(variables["chosen_logps"]),
             "eval_logps/rejected": per_row(variables["rejected_logps"]),
         }
-        if len(self.loss_types) == 1 and _LOSSES_OF_A_BATCH.isdisjoint(self.loss_types):
+        if len(self.args.loss_type) == 1 and _LOSSES_OF_A_BATCH.isdisjoint(self.args.loss_type):
             losses = per_row(variables["per_sequence_loss"] * self.loss_weights[0])
             statistics |= {"eval_loss": losses} if gives(losses, loss) else {}
         return BatchResults(statistics)

@@ -39,7 +39,10 @@ def test_evaluate_gives_what_plain_trl_gives_after_the_same_training(fleet, spec
     ((metric, way),) = result["objective"].items()
     scores = [run["metrics"][metric] for run in result["runs"]]
     assert (len(scores), scores) == (2, sorted(scores, reverse=way == "max"))
-    assert fleet.sweep(sweep.name) == before
+    after = fleet.sweep(sweep.name)
+    (kept,) = after["evaluations"]
+    assert (kept["data"], [run["metrics"][metric] for run in kept["runs"]]) == ("other.json", scores)
+    assert after == before | {"evaluations": [kept]}
     assert_no_temporary_sweep_left(fleet)
 
 
