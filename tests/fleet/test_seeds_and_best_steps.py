@@ -29,7 +29,18 @@ def test_seeds_and_confirm_train_what_args_seed_would(fleet, spec, expected):
 
 
 def test_select_best_gives_one_model_to_the_ranking_the_export_evaluate_and_a_chain(fleet, spec, expected, tmp_path):
-    spec |= cases.case(max_steps=6, learning_rate=0.1, lr_scheduler_type="constant")
+    def spoiling_the_fifth_step(*_):
+        from transformers import TrainerCallback
+
+        class Spoiler(TrainerCallback):
+            def on_step_end(self, args, state, control, model, **_):
+                for name, weight in model.named_parameters() if state.global_step == 5 else ():
+                    if "lora_B" in name:
+                        weight.data.neg_()
+
+        return {"callbacks": [Spoiler()]}
+
+    spec |= cases.case(max_steps=6) | {"trainer_kwargs": spoiling_the_fifth_step}
     sweep = fleet.submit(spec | {"select": "best", "chunks": 2, "cadence": {"evaluate": {"steps": 1}}}).wait()
     (run,) = fleet.sweep(sweep.name)["runs"]
     best = min(run["history"][1:], key=lambda row: row["eval_loss"])

@@ -76,7 +76,8 @@ def check(specs: Sequence[Path], overrides: Sequence[str]) -> None:
                 print(f"The model that run 1 of {name} starts from stands in for those that {name} will train.")
             runs = [run.with_parents(lambda model: starts[str(model.sweep)]) for run in runs]
             starts[plan.settings.name] = runs[0].model
-            _show(_try_out(runs, store))
+            # Equal runs are tried once. They are repeated so that the report numbers them as the sweep will.
+            _show(_try_out([run for run in runs for _ in range(plan.settings.runs_per_configuration)], store))
 
 
 def _list_runs(plan: Plan, runs: list[RunConfig]) -> None:

@@ -18,7 +18,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     "waiting": {
         "running": "a worker leases it",
         "stopped": "a user, fail_fast or a resubmitted spec stops it, or its parent sweep has too few models",
-        "pruned": "its cohort has reached a rung, and it is not among the best",
+        "pruned": "it is not among the best at a rung, or the mean of its seeds has ceased to improve",
         "failed": "no run logs the objective, or its parent sweep has no model",
         **_DELETED,
     },

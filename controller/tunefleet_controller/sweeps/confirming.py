@@ -42,6 +42,7 @@ class Confirmations:
             wanted = [
                 (standing, seed)
                 for standing, count in lacking
+                if count
                 for seed in itertools.islice(self._unused_seeds(grouped, standing), count)
             ]
             definitions = self._controller.definitions

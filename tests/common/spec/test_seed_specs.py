@@ -3,6 +3,7 @@
 import pytest
 
 from tunefleet import choice, loguniform
+from tunefleet.cli.preview import _list_runs
 from tunefleet_common.errors import SpecError
 from tunefleet_common.spec.catalog import load_catalog
 from tunefleet_common.spec.cloning import warm_faults
@@ -52,3 +53,14 @@ def test_load_best_model_at_end_needs_no_warning_and_rules_out_only_a_state_clon
     (run,) = plan.runs
     assert plan.warnings == []
     assert [len(list(warm_faults(run, run, start))) for start in ("fresh", "weights", "state")] == [0, 0, 1]
+
+
+def test_check_lists_each_configuration_with_the_ids_of_its_runs(catalog, capsys):
+    plan = make_plan(SPEC | {"seeds": [4, 5, 6], "args": {"learning_rate": choice(1.0, 2.0)}}, catalog)
+    _list_runs(plan, plan.runs)
+    assert capsys.readouterr().out.splitlines() == [
+        "s: 6 runs, ranked by eval_loss (min)",
+        "Each configuration is trained with the seeds 4, 5, 6.",
+        "  1-3  learning_rate=1",
+        "  4-6  learning_rate=2",
+    ]

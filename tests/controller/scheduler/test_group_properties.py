@@ -39,6 +39,7 @@ SWEEP = st.fixed_dictionaries(
         "devices": SIZES,
         "peaks": st.lists(st.sampled_from([2 * GIB, 5 * GIB, 9 * GIB, 22 * GIB]), min_size=1, max_size=3),
         "concurrent": st.integers(1, 10),
+        "seeds": st.sampled_from([[], [], [], [1, 2]]),
         "prune": st.sampled_from([None, None, Halving(at=[0.25], keep=0.5), Plateau(patience=1)]),
     }
 )
