@@ -66,11 +66,13 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) ->
     if not sweep.is_paused_on(host):
         sweep.pauses.pop(host, None)
     sweep.warn(report.warnings)
-    run.progress.means = report.means or run.progress.means
+    # A chunk that lies within one generation batch has no reward of its own.
+    is_stale = sweep.metric in run.progress.means and sweep.metric not in report.means
+    run.progress.means = run.progress.means | report.means
     commands = saves.commit_state(run, report.state, now, report.checkpoint_due) if report.state else []
     if report.span:
         commands.append(RecordSpan(run.key, report.span))
-    if report.means and not sweep.metric.startswith("eval_"):
+    if report.means and not is_stale and not sweep.metric.startswith("eval_"):
         pruning.note_score(sweep, run, run.step, run.score(sweep.metric))
     if report.model:
         commands += on_model(run, ModelWritten(lease=report.lease, step=run.step, location=report.model))

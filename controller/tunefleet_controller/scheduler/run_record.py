@@ -77,7 +77,7 @@ class RunProgress:
     evaluated_step: int | None = None
     throughput: Values = field(default_factory=dict)
     means: Values = field(default_factory=dict)
-    """Each training value's mean over the last chunk."""
+    """Each training value's mean over the last chunk that had that value."""
     curve: dict[int, float] = field(default_factory=dict)
     """A few points of the loss, for the sparkline."""
     platforms: list[Platform] = field(default_factory=list)

@@ -78,6 +78,13 @@ def test_one_run_shows_a_misnamed_objective_for_all_that_start_alike():
     assert [run.state for run in sim.fleet.runs["s"].values()] == ["failed", "failed"]
 
 
+def test_a_chunk_within_one_generation_batch_keeps_the_reward_and_is_no_try_for_a_plateau(fleet, spec):
+    spec |= cases.grpo_case(steps_per_generation=3, per_device_train_batch_size=2, max_steps=4, logging_steps=10)
+    spec |= {"trainer": "grpo", "data": {"train": cases.TRAIN}, "prune": {"method": "plateau", "patience": 2}}
+    (run,) = fleet.train(spec)["runs"]
+    assert (run["state"], len(run["chunks"]), run["score"] > 0) == ("completed", 4, True)
+
+
 def test_plateau_prunes_at_the_very_evaluation_within_a_chunk(fleet, spec):
     spec["args"] |= {"learning_rate": 0.0, "save_steps": 2, "save_total_limit": -1}
     (run,) = fleet.train(spec | {"chunks": 1, "prune": "plateau", "cadence": {"evaluate": {"steps": 3}}})["runs"]
@@ -136,9 +143,10 @@ def test_fail_fast_stops_the_others(shared_fleet, spec):
     assert "run 2 failed" in sweep["runs"][0]["reason"]
 
 
-@pytest.mark.parametrize(("trainer", "case"), [("sft", cases.case), ("dpo", cases.dpo_case)])
-def test_all_that_trl_logs_is_known_as_an_objective(model, expected, trainer, case):
-    outcome = expected({"trainer": trainer, "model": model, **case()})
+@pytest.mark.parametrize("trainer", ["sft", "dpo", "kto", "reward", "distillation"])
+def test_all_that_trl_logs_is_known_as_an_objective(model, folders, expected, trainer):
+    case = next(iter(cases.FAMILIES[trainer][1](folders).values()))
+    outcome = expected({"trainer": trainer, "model": model, **case})
     logged = {name for values in (*outcome.logs.values(), outcome.final_evaluation) for name in values}
     config = {"trainer": trainer, "model": {"name": model}, "data": {"train": {"hub": "rows"}, "eval": 0.1}}
     assert logged <= known_metrics(RunConfig.model_validate(config))
