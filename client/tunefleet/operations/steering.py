@@ -17,6 +17,7 @@ from tunefleet_common.protocol.views import RunView
 from tunefleet_common.spec.cloning import clone_values
 from tunefleet_common.spec.config import MAX_DEVICES_PER_RUN, RunConfig, Start
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.trainer_classes import long_key
 
 
 def order(
@@ -39,7 +40,7 @@ def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any
     """Paths in `changes` are relative to the current folder."""
     if start not in get_args(Start):
         raise InputError(f"A clone cannot start from '{start}'. {suggest(start, get_args(Start), 'starts')}")
-    sweep = connection.reader().sweep(name)
+    sweep, changes = connection.reader().sweep(name), {long_key(str(key)): value for key, value in changes.items()}
     parent, devices = sweep.run(run), changes.get("devices_per_run")
     is_valid = type(devices) is int and devices <= MAX_DEVICES_PER_RUN  # Staging the changes explains other values.
     connection.controller(max(group_size(sweep), devices if devices and is_valid else 1))

@@ -13,7 +13,9 @@ _LONG_FORMS = {"class": "trainer_class", "config": "config_class", "base": "trai
 
 def in_long_form(spec: Tree) -> Tree:
     """Spreads `trainer: {class, config, base}` over the keys that a run has. A class alone stands for `{class: …}`."""
-    trainer = {"class": spec["trainer"]} if isinstance(spec.get("trainer"), type) else spec.get("trainer")
+    trainer = spec.get("trainer")
+    if isinstance(trainer, type) or (isinstance(trainer, str) and ":" in trainer):
+        trainer = {"class": trainer}
     if not isinstance(trainer, dict) or (is_searched(trainer) and "class" not in trainer):
         return spec
     faults = [
@@ -21,12 +23,22 @@ def in_long_form(spec: Tree) -> Tree:
         for key in trainer
         if key not in _LONG_FORMS
     ]
+    if "kwargs" in trainer:
+        faults = [Fault(("trainer", "kwargs"), "write these as class: {call: file.py:MyTrainer, kwargs: {…}}.")]
     if "class" not in trainer:
         faults.append(Fault(("trainer",), "give a trainer's name, such as sft, or {class: file.py:MyTrainer}."))
     if faults:
         raise SpecError(faults)
     others = {key: value for key, value in spec.items() if key != "trainer"}
     return others | {_LONG_FORMS[key]: value for key, value in trainer.items()}
+
+
+def long_key(key: str) -> str:
+    """The run's key for a dotted key such as `trainer.class.kwargs.alpha`. Other keys stay as they are."""
+    head, name, *rest = [*key.split("."), ""]
+    if head == "trainer" and _LONG_FORMS.get(name) in CLASS_KEYS:
+        return ".".join([_LONG_FORMS[name], *rest[:-1]])
+    return key
 
 
 def args_fields(catalog: Catalog, trainer: str, values: Tree) -> dict[str, FieldInfo]:

@@ -41,8 +41,8 @@ def fit_adapter(config: PeftConfig, model: PreTrainedModel, spec: ModelSpec, tra
         model.untrained_modules = set()
     elif is_scorer and trainable:
         raise InputError(
-            f"The adapter of {spec.label} has no scoring head, so it cannot go on training as a reward model. Add "
-            "lora: the adapter is then merged, and a new one is trained with a head."
+            "The starting adapter has no scoring head, so it cannot go on training as a reward model. Add lora: the "
+            "adapter is then merged, and a new one is trained with a head."
         )
     elif is_scorer:
         config.task_type = None  # PEFT would look for the methods of a model that generates.

@@ -246,6 +246,7 @@ def _drop_what_a_clone_changes(saved: TrainingState, config: RunConfig) -> None:
         for name in ADAPTERS[config.trainer].attributes_tied_to_start:
             loop.attributes.pop(name, None)
         loop.class_state.attributes = [each for each in loop.class_state.attributes if each.is_changed]
+        loop.class_state.is_for_clone = True
 
 
 def _on_edit(function: Function) -> str:

@@ -78,7 +78,7 @@ class RunModels:
         model, tokenizer = self._frozen(self._reward_recipe(spec))
         if spec.sweep:  # TRL logs a reward under this name.
             model.config.name_or_path = spec.sweep
-        if new_heads.untrained_modules(model):
+        elif new_heads.untrained_modules(model):
             self.warnings.append(
                 f"The reward {spec.label} has no trained scoring head, so its scores are random. Name a reward model, "
                 "or train one with trainer: reward."

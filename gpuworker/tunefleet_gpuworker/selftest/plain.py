@@ -119,13 +119,14 @@ def make_trainer(spec: dict[str, Any], folder: str, device: str) -> Any:
     if "trainer_kwargs" in spec:
         name = spec["model"] if isinstance(spec["model"], str) else spec["model"]["name"]
         more |= spec["trainer_kwargs"](model, AutoTokenizer.from_pretrained(name))
+    if spec.get("lora") is not None:
+        more["peft_config"] = LoraConfig(task_type=task, **spec["lora"])
     return trainer_class(
         model=model,
         args=args,
         processing_class=tokenizer,
         train_dataset=_dataset(spec["data"]["train"], folder),
         eval_dataset=_dataset(spec["data"]["eval"], folder) if "eval" in spec["data"] else None,
-        peft_config=LoraConfig(task_type=task, **spec["lora"]) if spec.get("lora") is not None else None,
         **more,
     )
 

@@ -21,11 +21,14 @@ from datasets import Dataset
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from tunefleet_gpuworker.state import encoding, shards
+from tunefleet_gpuworker.state.trained_weights import modules_in
 from tunefleet_gpuworker.state.training_state import CarriedAttribute, ClassState
-from tunefleet_gpuworker.state.weight_watch import WeightWatch
+from tunefleet_gpuworker.state.weight_watch import WeightWatch, checksum
 
 _Path = tuple[str, ...]
 _MISSING = object()
+_LARGE = 1 << 20
+_OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,20 @@ def is_plain(value: object) -> bool:
     return True
 
 
-def _copy(value: object) -> object:
-    """A copy of a plain value, in which tensors have no history."""
+def _set_aside(value: object) -> Callable[[], object]:
+    """Keeps a copy of a plain value in the host's memory. Calling the result gives a copy on the value's devices."""
     tensors: dict[str, torch.Tensor] = {}
     tree = encoding.encode(value, tensors)
-    return encoding.decode(tree, {name: tensor.detach() for name, tensor in tensors.items()})
+    kept = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    return functools.partial(encoding.decode, tree, kept)
+
+
+def _tensor_fingerprint(tensor: torch.Tensor) -> str:
+    """A large tensor is summed on its device, which is quick but would miss values that only swap places."""
+    if tensor.numel() > _LARGE:
+        return f"{tensor.shape} {checksum(tensor).item()}"
+    flat = shards.local(tensor).detach().cpu().contiguous().reshape(-1)
+    return f"{tensor.shape} {hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()}"
 
 
 def _overwrite(target: Any, value: Any) -> bool:
@@ -125,7 +137,7 @@ class AttributeWatch:
         if id(value) in self._carried_elsewhere:  # Only which object the attribute holds is the class's own state.
             yield from [(path, _Found(value, False, is_own))] if is_own else []
             return
-        is_from_users_package = type(value).__module__.partition(".")[0] in self._scope.packages
+        is_from_users_package = self._is_users(value)
         is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | GenerationConfig)
         has_parts = hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module | type | dict | list)
         if is_plain(value):
@@ -135,7 +147,7 @@ class AttributeWatch:
             yield path, _Found(type(value), False, is_own)
             for name, part in list(vars(value).items()):
                 yield from self._visit((*path, name), part, is_own or is_from_users_package, seen)
-        elif is_own or any(isinstance(each, torch.nn.Module) for each in _with_items(value)):
+        elif is_own or modules_in(value):
             yield path, _Found(value, False, is_own)
 
     def _stand_in(self, value: object) -> object:
@@ -144,13 +156,21 @@ class AttributeWatch:
         if isinstance(value, type | ModuleType):
             return value.__name__
         if isinstance(value, torch.nn.Module):
-            if id(value) not in self._weight_watches:
-                self._weight_watches[id(value)] = value, WeightWatch(value)
-            return f"{id(value)} with {len(self._weight_watches[id(value)][1].rewritten())} changed weights"
-        if isinstance(value, torch.Tensor):
-            flat = shards.local(value).detach().cpu().contiguous().reshape(-1)
-            return f"{value.shape} {hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()}"
-        return None
+            return self._module_fingerprint(value)
+        return _tensor_fingerprint(value) if isinstance(value, torch.Tensor) else None
+
+    def _module_fingerprint(self, module: torch.nn.Module) -> str:
+        """Covers the weights, the buffers, and the plain attributes of users' own layers."""
+        if id(module) not in self._weight_watches:
+            self._weight_watches[id(module)] = module, WeightWatch(module)
+        changed_weights = len(self._weight_watches[id(module)][1].rewritten())
+        own_layers = [each for each in module.modules() if self._is_users(each)]
+        attributes = [value for each in own_layers for name, value in vars(each).items() if name not in _OF_ANY_MODULE]
+        others = [*module.buffers(), *filter(is_plain, attributes)]
+        return f"{id(module)} {changed_weights} {self._fingerprint(others)}"
+
+    def _is_users(self, value: object) -> bool:
+        return type(value).__module__.partition(".")[0] in self._scope.packages
 
     def _fingerprint(self, value: object) -> object:
         """Equal for a value that has not changed."""
@@ -160,7 +180,7 @@ class AttributeWatch:
         except Exception:  # noqa: BLE001 - Each of the user's objects may refuse in its own way.
             # A generator cannot be looked into, and exists to change. A lock or a client has no bearing on training.
             return object() if isinstance(value, Iterator) else id(value)
-        return hashlib.sha256(hasher.buffer.getbuffer()).digest()
+        return hashlib.sha256(hasher.buffer.getbuffer()).hexdigest()
 
     def _only_watched(self) -> dict[str, object]:
         return {name: self._fingerprint(value) for name, value in self._scope.only_watched().items()}
@@ -174,7 +194,8 @@ class AttributeWatch:
                 lost += [".".join(path)] if is_changed else []
             elif (is_changed or each.is_own) and not any(".".join(path).startswith(f"{name}.") for name in lost):
                 is_same_object = each.value is self._first_objects.get(path, _MISSING)
-                state.attributes.append(CarriedAttribute(list(path), each.value, is_changed, is_same_object))
+                began_as = str(self._first_fingerprints.get(path, ""))
+                state.attributes.append(CarriedAttribute(list(path), each.value, is_changed, is_same_object, began_as))
         lost += [name for name, now in self._only_watched().items() if now != self._first_watched.get(name)]
         self._lost = state.lost = list(dict.fromkeys([*self._lost, *lost]))
         return state
@@ -199,12 +220,17 @@ class AttributeWatch:
                 object.__setattr__(owner, path[-1], value)
         return filled
 
+    def begun_otherwise(self, saved: ClassState) -> list[str]:
+        """The saved attributes with which this trainer began otherwise than the trainer that saved them."""
+        first = self._first_fingerprints
+        return [".".join(each.path) for each in saved.attributes if each.began_as != first.get(tuple(each.path), "")]
+
     @contextmanager
     def undoing_changes(self) -> Iterator[None]:
         """Afterwards each plain attribute is as it was before the block."""
         before = {path: each.value for path, each in self._walk() if each.is_plain}
         fingerprints = {path: self._fingerprint(value) for path, value in before.items()}
-        copies = {path: _copy(value) for path, value in before.items()}
+        copies = {path: _set_aside(value) for path, value in before.items()}
         try:
             yield
         finally:
@@ -213,12 +239,6 @@ class AttributeWatch:
                     delattr(self._owner_of(path), path[-1])
             for path, value in before.items():
                 if self._fingerprint(value) != fingerprints[path]:
-                    _overwrite(value, shards.restored(copies[path], self._trainer.model.parameters()))
+                    _overwrite(value, shards.restored(copies[path](), self._trainer.model.parameters()))
                 if (owner := self._owner_of(path)) is not None and getattr(owner, path[-1], _MISSING) is not value:
                     object.__setattr__(owner, path[-1], value)
-
-
-def _with_items(value: object) -> list[object]:
-    if isinstance(value, dict):
-        return list(value.values())
-    return list(value) if isinstance(value, list | tuple) else [value]

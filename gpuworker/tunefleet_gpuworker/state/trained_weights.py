@@ -52,6 +52,14 @@ def _copy_weights(model: torch.nn.Module, saved_weights: Weights) -> None:
             present[name].copy_(tensor)
 
 
+def modules_in(value: object) -> list[torch.nn.Module]:
+    """The models that an attribute of a trainer holds: itself, or its items, as with rewards and teachers."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    items = value if isinstance(value, list | tuple) else [value]
+    return [each for each in items if isinstance(each, torch.nn.Module)]
+
+
 def flops_per_token(model: PreTrainedModel) -> int:
     """Each weight costs 2 FLOPs forward, 2 backward, and 2 more if it is trained. An embedding lookup is free."""
     looked_up = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
@@ -169,11 +177,5 @@ class TrainedWeights:
 
     def tensors(self) -> list[torch.Tensor]:
         """All that the run holds in memory between steps."""
-        attributes = vars(self._trainer)
-        held = [
-            *attributes.values(),
-            *attributes.get("reward_funcs", []),
-            *attributes.get("teacher_models", {}).values(),
-        ]
-        models = {id(each): each for each in held if isinstance(each, torch.nn.Module)}.values()
+        models = {id(each): each for value in vars(self._trainer).values() for each in modules_in(value)}.values()
         return [*(shards.local(each) for model in models for each in model.parameters()), *self.optimizer.moments()]

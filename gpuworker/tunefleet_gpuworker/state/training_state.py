@@ -96,6 +96,8 @@ class CarriedAttribute:
     """Whether training has changed the value. A clone keeps its own value otherwise."""
     is_same_object: bool
     """Whether the attribute still holds the object that it held as training began, to which others may refer."""
+    began_as: str = ""
+    """A hash of the value as training began."""
 
 
 @dataclass
@@ -103,6 +105,8 @@ class ClassState:
     attributes: list[CarriedAttribute] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
     """What training has changed and a snapshot cannot hold."""
+    is_for_clone: bool = False
+    """Set after reading, for a clone whose configuration differs from its parent's."""
 
 
 @dataclass

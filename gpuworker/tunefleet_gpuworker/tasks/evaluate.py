@@ -72,4 +72,9 @@ def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     values = {name: value for name, value in (values | scores).items() if name.startswith("eval_")}
     row = Row(step=1, at=time.time(), values=numbers(values), samples=samples)
     warnings = [warning for warning in trainer.warnings if " train rows " not in warning]
+    if task.config.trainer_class:
+        warnings.append(
+            f"{task.config.trainer_class.call} scores these rows as a newly made trainer. If its loss depends on state "
+            "that it gathers in training, the scores differ from the sweep's."
+        )
     return Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings)

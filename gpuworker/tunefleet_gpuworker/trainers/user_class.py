@@ -3,6 +3,7 @@
 The fleet's own classes come first in the bases, so their hooks surround the user's methods as they surround TRL's.
 """
 
+import dataclasses
 import dis
 import functools
 import inspect
@@ -12,7 +13,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
 from datasets import Dataset
@@ -23,7 +24,7 @@ from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.trainers import TRAINERS
 from tunefleet_gpuworker.inputs.user_code import UserCode
 from tunefleet_gpuworker.process import ranks
-from tunefleet_gpuworker.state.attribute_watch import AttributeWatch, Scope, is_plain
+from tunefleet_gpuworker.state.attribute_watch import AttributeWatch, Scope
 from tunefleet_gpuworker.state.training_state import ClassState
 from tunefleet_gpuworker.trainers import compat
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
@@ -137,22 +138,27 @@ class UserClassAdapter(FleetTrainer):
     _attribute_watch: AttributeWatch | None = None
 
     def __init__(self, inputs: FleetInputs, /, **arguments: Any) -> None:
-        super().__init__(inputs, **arguments)
+        try:
+            super().__init__(inputs, **arguments)
+        except (AttributeError, TypeError) as error:
+            if "teacher_model" in parameters_of(type(self)) - arguments.keys():
+                error.add_note(f"{self.user_class.__name__} takes a teacher_model, and the spec has no teacher.")
+            raise
         self.user_callbacks.adopt_from(self.callback_handler)
 
     def arguments_to_pass(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Leaves out the empty arguments that the class does not take."""
-        arguments = arguments | {"callbacks": self.user_callbacks.all()} | self.user_kwargs
+        """Leaves out the empty arguments, as a script would, so that the class's own defaults count."""
         parameters = inspect.signature(self.user_class.__init__).parameters
-        if any(each.kind == each.VAR_KEYWORD for each in parameters.values()):
-            return arguments
-        for name in [name for name in arguments if name not in parameters]:
-            if arguments.pop(name) not in (None, []):
-                raise InputError(
-                    f"{self.user_class.__name__} does not take '{name}', which this run needs. Give its __init__ "
-                    "**kwargs, and pass them on."
-                )
-        return arguments
+        required = {name for name, each in parameters.items() if each.default is each.empty}
+        arguments = arguments | {"callbacks": self.user_callbacks.all() or None}
+        arguments = {name: value for name, value in arguments.items() if value is not None or name in required}
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        for name in [name for name in arguments if name not in parameters and not takes_any]:
+            raise InputError(
+                f"{self.user_class.__name__} does not take '{name}', which this run needs. Give its __init__ "
+                "**kwargs, and pass them on."
+            )
+        return arguments | self.user_kwargs
 
     def tokenized(self, rows: Dataset, *arguments: Any) -> Dataset:
         self.inputs.tokenized_rows.clear()  # The class may prepare other rows under the same name.
@@ -173,11 +179,13 @@ class UserClassAdapter(FleetTrainer):
         self._attribute_watch = AttributeWatch(self, scope)
 
     def _uncarried_values(self) -> Iterator[tuple[str, object]]:
-        """Variables of the class and its module, and the state of the collator and the sampler, by their names."""
+        """Variables of the class and its module, additions to `self.state`, and the collator's and sampler's state."""
         for each in _own_classes(self.user_class, self.base_adapter):
             for label, variables in ((each.__name__, vars(each)), (each.__module__, _module_variables(each))):
-                plain = [name for name, value in variables.items() if not name.startswith("__") and is_plain(value)]
-                yield from ((f"{label}.{name}", variables[name]) for name in plain)
+                names = [name for name, value in variables.items() if not name.startswith("__") and _is_data(value)]
+                yield from ((f"{label}.{name}", variables[name]) for name in names)
+        added = vars(self.state).keys() - {field.name for field in dataclasses.fields(self.state)}
+        yield from ((f"state.{name}", getattr(self.state, name)) for name in added)
         # A rebuilt run fetches some batches again, which would move these on twice.
         for label, helper in (("data_collator", self.data_collator), ("sampler", self.train_sampler)):
             for name, value in getattr(helper, "__dict__", {}).items():
@@ -195,6 +203,11 @@ class UserClassAdapter(FleetTrainer):
         assert self._attribute_watch is not None
         self.user_callbacks.restored_by_trainer = self._attribute_watch.restore(saved)
         self._warn_of(saved.lost)
+        self.warnings += [
+            f"A 'state' clone would have begun with another '{name}' than its parent, but has taken the parent's, "
+            "which training has changed. Keep settings and state in separate attributes, or start from 'weights'."
+            for name in (self._attribute_watch.begun_otherwise(saved) if saved.is_for_clone else ())
+        ]
 
     def _warn_of(self, lost: list[str]) -> None:
         self.warnings += [
@@ -206,6 +219,10 @@ class UserClassAdapter(FleetTrainer):
 
     def keeping_class_state(self) -> AbstractContextManager[None]:
         return self._attribute_watch.undoing_changes() if self._attribute_watch else nullcontext()
+
+
+def _is_data(value: object) -> bool:
+    return not isinstance(value, type | ModuleType) and not inspect.isroutine(value)
 
 
 def _own_classes(user_class: type, adapter: type[FleetTrainer]) -> list[type]:

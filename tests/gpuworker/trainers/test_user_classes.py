@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import Trainer
 from trl import DPOConfig, DPOTrainer, GRPOTrainer, SFTTrainer
 
@@ -14,9 +15,10 @@ from support.plain import assert_same, plain_trl
 from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.staging import stage
 from tunefleet_common.errors import InputError, SpecError
+from tunefleet_common.spec.trainer_classes import in_long_form, long_key
 from tunefleet_gpuworker.trainers.user_class import base_trainer_of, config_class_of
 
-SEEN = []
+SEEN, CHANCE = [], random.Random(3)
 
 
 def curriculum(spec, **kwargs):
@@ -67,6 +69,13 @@ class CountingCollator:
         return self.collate(rows)
 
 
+class CountingLayer(torch.nn.Module):
+    calls = 0
+
+    def forward(self, _):
+        self.calls += 1
+
+
 class Forgetful(SFTTrainer):
     batches = 0
 
@@ -76,6 +85,7 @@ class Forgetful(SFTTrainer):
         self.probe, self.unused_probe = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
         self.unused_chance, self.layer, self.gone = random.Random(2), self.model.get_input_embeddings(), 1
         self.temperature, self.frozen_layer = torch.ones(1, requires_grad=True), self.layer
+        self.norm, self.counter, self.teacher_models = torch.nn.BatchNorm1d(1, affine=False), CountingLayer(), []
         self.data_collator = CountingCollator(self.data_collator)
 
     def training_step(self, *arguments):
@@ -86,7 +96,9 @@ class Forgetful(SFTTrainer):
         self.late = classes.RunningMean(0.5)
         vars(self).pop("gone", None)
         Forgetful.batches += 1
-        SEEN.append(1)
+        SEEN.append(CHANCE.random())
+        self.counter(self.norm(torch.rand(2, 1)))
+        self.state.seen = len(SEEN)
         return super().training_step(*arguments)
 
 
@@ -96,7 +108,9 @@ def test_each_change_that_a_snapshot_cannot_hold_is_named_and_nothing_else(tmp_p
     training = after_steps(bench, 2)
     write_state(training.capture(), tmp_path / "state")
     lost = {"chance", "numbers", "probe", "late", "gone", "Forgetful.batches", f"{__name__}.SEEN"}
-    lost |= {"temperature", "frozen_layer", "data_collator.count"}
+    lost |= {"temperature", "frozen_layer", "data_collator.count", "norm", "counter", "state.seen"}
+    lost.add(f"{__name__}.CHANCE")
+    assert training.storages()
     for each in (training, bench.build(read_state(tmp_path / "state"))):
         assert {warning.split("'")[1] for warning in each.take_warnings() if "cannot hold" in warning} == lost
 
@@ -115,6 +129,44 @@ def test_a_clone_takes_what_training_has_changed_and_keeps_its_own_arguments(tmp
     clone = bench.builder.build(config, read_state(tmp_path / "state")).trainer
     assert (clone.scale, clone.mean.momentum, clone.widths.total()) == (3.0, 0.5, 2)
     assert clone.mean.value == parent.trainer.mean.value != 1
+
+
+class Mixing(SFTTrainer):
+    def __init__(self, alpha, **arguments):
+        super().__init__(**arguments)
+        self.both = {"alpha": alpha, "steps": 0}
+
+    def training_step(self, *arguments):
+        self.both["steps"] += 1
+        return super().training_step(*arguments)
+
+
+@pytest.mark.parametrize(("alpha", "warnings"), [(1, 0), (9, 1)])
+def test_a_clone_is_told_if_its_parents_state_replaces_one_of_its_settings(tmp_path, spec, catalog, alpha, warnings):
+    bench = Bench(tmp_path, spec | {"trainer_class": {"call": Mixing, "kwargs": {"alpha": 1}}}, catalog)
+    write_state(after_steps(bench, 1).capture(), tmp_path / "state")
+    spec |= {"trainer_class": {"call": Mixing, "kwargs": {"alpha": alpha}}, "args": spec["args"] | {"max_steps": 9}}
+    clone = bench.builder.build(run_config(bench.store, spec, catalog), read_state(tmp_path / "state"))
+    assert sum("another 'both' than its parent" in each for each in clone.take_warnings()) == warnings
+
+
+class WithDefaults(SFTTrainer):
+    def __init__(self, *arguments, **keywords):
+        keywords.setdefault("peft_config", LoraConfig(r=2, task_type="CAUSAL_LM"))
+        super().__init__(*arguments, callbacks=[classes.Cooling([])], **keywords)
+
+
+def test_a_classs_own_defaults_count_where_the_spec_gives_nothing(tmp_path, spec, catalog):
+    spec |= cases.case(lora=None, max_steps=3) | {"trainer_class": WithDefaults}
+    model, history = train_rebuilding(tmp_path, spec, catalog)
+    assert (model / "adapter_config.json").exists()
+    assert_same(model, history, plain_trl(spec))
+
+
+def test_a_class_has_short_forms_in_a_spec_and_in_a_clones_changes():
+    assert in_long_form({"trainer": "mine.py:Mine"}) == {"trainer_class": "mine.py:Mine"}
+    keys = ["trainer.class.kwargs.alpha", "trainer.config", "trainer", "trainer.base", "args.seed"]
+    assert list(map(long_key, keys)) == ["trainer_class.kwargs.alpha", "config_class", *keys[2:]]
 
 
 class Clashing(SFTTrainer):
