@@ -30,7 +30,7 @@ class MadeUpRuns(dict):
 
 def seconds_of(work: Callable[[], object]) -> float:
     began = time.perf_counter()
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         work()
     return time.perf_counter() - began
 

@@ -14,7 +14,7 @@ from tunefleet_common.statistics.resampling import Estimate, Prompts, estimate_o
 @dataclass(frozen=True)
 class RowPair:
     row: int
-    """The row's position among the first run's eval rows, from 0."""
+    """The row's position among the first run's eval rows, from 1."""
     prompt: str
     reference: str | None
     first: float | None
@@ -56,7 +56,7 @@ class PairedRows:
         scores = [_row_scores(side, metric) for side in self._sides]
         pairs = [
             RowPair(
-                row=row,
+                row=row + 1,
                 prompt=first.prompts[row],
                 reference=first.references[row],
                 first=scores[0][row],

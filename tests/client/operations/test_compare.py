@@ -46,7 +46,7 @@ def test_two_runs_of_a_sweep_differ_as_its_table_says(runs):
     assert (row.run, row.tied, row.interval_low, row.interval_high) == (2, False, *found.interval)
     assert found.finding.startswith("a:b:2 is worse than a:b:1 by 1.00 in eval_loss_per_token, give or take 0.2")
     most = found.rows[0]
-    assert (most.row, most.prompt, most.first, most.second, most.second_text) == (99, "prompt 99", 5, 1, "text 99")
+    assert (most.row, most.prompt, most.first, most.second, most.second_text) == (100, "prompt 99", 5, 1, "text 99")
     assert runs[NAME][1].compare(runs[NAME][2]).interval == pytest.approx([-end for end in found.interval[::-1]])
 
 
@@ -86,4 +86,4 @@ def test_the_command_works_with_the_fleet_down(api, runs):
     assert printed["settings"] == {"args.learning_rate": [1, 2]}
     lines = [" ".join(line.split()) for line in output().splitlines()]
     assert lines[0] == expected.finding
-    assert {"args.learning_rate 1 2", "row 99 'prompt 99'", "a:b:1 1.0000 'text 99'", "a:b:2 5.0000"} <= set(lines)
+    assert {"args.learning_rate 1 2", "row 100 'prompt 99'", "a:b:1 1.0000 'text 99'", "a:b:2 5.0000"} <= set(lines)
