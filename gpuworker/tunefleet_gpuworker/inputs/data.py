@@ -13,7 +13,7 @@ from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError
 from tunefleet_common.spec.config import DataSpec, Mixture, RunConfig, digest
 from tunefleet_common.store import Store
-from tunefleet_common.system.files import replacing
+from tunefleet_common.system.files import remove, replacing
 from tunefleet_gpuworker.inputs.arrow_tables import TableWriter
 from tunefleet_gpuworker.inputs.eval_split import held_out_test, place_of
 from tunefleet_gpuworker.inputs.mixture_tables import FileShare, MixtureSummary, part_folder, write_mixture
@@ -67,7 +67,8 @@ def load_data(config: RunConfig, store: Store, cache_dir: Path, code: UserCode, 
     shape = replace(Shape.of(config), repairs_chats=repairs_chats)
     folder = cache_dir / "data" / f"{config.data_key}-{_LAYOUT}{'' if repairs_chats else '-unrepaired'}"
     with progress_signal.locked(lock := folder.with_suffix(".lock")):
-        if not folder.exists():
+        if not (folder / "train.arrow").exists():
+            remove(folder)  # A run of a deleted sweep may have written into it after the janitor removed the rows.
             with replacing(folder) as partial:
                 partial.mkdir()
                 _write(config.data, shape, _sources(config.data, shape, store, code), partial)
