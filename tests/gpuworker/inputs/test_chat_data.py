@@ -251,7 +251,7 @@ def test_the_export_and_the_metrics_stop_at_the_end_of_turn(built, tmp_path, lor
     generation = {"max_new_tokens": 4, "sequence_bias": [[[stops[1]], 100.0], [[stops[1], 70], 200.0]]}
     metrics = {"function": lambda predictions, references: {"n": len("".join(predictions))}, "generation": generation}
     trainer = built(OWN_END, rows, "dpo", data={"eval": rows}, lora=lora, metrics=metrics)
-    assert built.metrics(trainer)[0] == {"eval_n": 0}
+    assert built.metrics(trainer).values == {"eval_n": 0, "eval_distinct_texts": 1}
     assert ["Export with --merge" in warning for warning in trainer.warnings] == [True] * bool(lora)
 
     export.write_model(trainer, built.config, trainer.inputs.pins, folder := tmp_path / "export")
