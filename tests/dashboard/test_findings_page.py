@@ -55,9 +55,7 @@ def test_the_finding_and_the_ranking_show_ties_intervals_and_seeds(page, report)
     report(runs, finding=f"Run 1 won. {HTML}", interval_notes=[HTML], compared_metric="eval_loss_per_token")
 
     expect(page.locator("#finding :is(p, li)")).to_have_text([f"Run 1 won. {HTML}", HTML])
-    expect(page.locator("#figures")).to_contain_text(
-        "Best mean eval_loss1.5000of 2 seeds; the best has 1: run 1 at step 40"
-    )
+    expect(page.locator("#figures")).to_contain_text("Best mean eval_loss1.5000of 2 seeds; run 1 has 1 at step 40")
     expect(column(page, "run")).to_have_text(["1best", "2tied", "3tied", "4tied", "5"])
     expect(column(page, "seeds' mean")).to_have_text(
         ["1.5000 ± 0.7071 (2)"] * 2 + ["1.7500 ± 1.7678 (2)"] * 2 + ["3.5000 (1 seed)"]
@@ -112,10 +110,8 @@ def test_the_kept_scores_of_evaluate_are_shown_the_latest_first(page, report):
         EvaluatedRun(id=7, step=50, metrics={"eval_loss": 2}, tied=True, difference=1, interval=(-1, 3)),
         EvaluatedRun(id=1, step=100, metrics={}, error=HTML),
     ]
-    evaluations = [
-        EvaluationView(data=data, data_key=data, at=0, objective={"eval_loss": "min"}, runs=scored)
-        for data in ("first.csv", HTML)
-    ]
+    judged = {"objective": {"eval_loss": "min"}, "compared_metric": "eval_loss_per_token", "runs": scored}
+    evaluations = [EvaluationView(data=data, data_key=data, at=0, **judged) for data in ("first.csv", HTML)]
     report([made_up_run(id, {"r": id}, id) for id in (1, 2)], evaluations=evaluations)
     expect(page.locator(".evaluation h3")).to_contain_text([HTML, "first.csv"])
     latest = page.locator(".evaluation").first
@@ -126,6 +122,7 @@ def test_the_kept_scores_of_evaluate_are_shown_the_latest_first(page, report):
         ["1", DASH, DASH, "", "r=1", "100", DASH],
     ]
     expect(latest.locator(".notice")).to_have_text(f"Run 1: {HTML}")
+    expect(latest.locator(".legend")).to_contain_text("the difference in eval_loss_per_token.")
     latest.get_by_role("link", name="2").click()
     expect(page.locator("#run-title")).to_contain_text("Run 2")
 

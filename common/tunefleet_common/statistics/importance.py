@@ -57,7 +57,7 @@ def importance_of(sweep: SweepView) -> Importance:
         fitted = _fitted(sweep.metric, basis, observations)
     notes = list(_notes_on_runs(sweep, runs, len(observations)))
     if not fitted.refusal:
-        notes = [*basis_notes, *fitted.notes, *notes]
+        notes = [*_notes_on_ties(runs), *fitted.notes, *basis_notes, *notes]
     return fitted.model_copy(update={"notes": notes})
 
 
@@ -122,6 +122,11 @@ def _observations(ranking: list[RunView], basis: Basis) -> Observations:
         values = {key: value for key, value in run.params.items() if key not in _SEED_KEYS}
         by_configuration[json.dumps(values, sort_keys=True)].append(outcome)
     return tuple((values, statistics.fmean(each)) for values, each in by_configuration.items())
+
+
+def _notes_on_ties(counted: list[RunView]) -> Iterator[str]:
+    if all(run.tied for run in counted):
+        yield "All the runs are tied with the best, so the differences that these shares explain may be noise."
 
 
 def _notes_on_runs(sweep: SweepView, counted: list[RunView], configurations: int) -> Iterator[str]:

@@ -19,7 +19,7 @@ def analysis_routes(controller: Controller, views: Views) -> APIRouter:
 
     @router.get("/sweeps/{name}/importance")
     def importance(name: str) -> Importance:
-        return importance_of(views.named(name))
+        return importance_of(views.with_ties(name))
 
     @router.get("/sweeps/{name}/runs/{run}/answers", response_model=Answers)
     def answers(name: str, run: int) -> Response:

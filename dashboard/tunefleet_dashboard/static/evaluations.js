@@ -38,6 +38,8 @@ function evaluationTable(sweep, evaluation) {
     );
   const head = line("th", (column) => column.title);
   const rows = evaluation.runs.map((scored) => line("td", (column) => column.cell(scored)));
+  const legend = legendOf(evaluation);
+  if (legend.length) legend.push("The intervals are of these models, and leave out the spread between seeds.");
   const failed = evaluation.runs.filter((scored) => scored.error);
   return element(
     "div",
@@ -45,7 +47,7 @@ function evaluationTable(sweep, evaluation) {
     element("h3", {}, evaluation.data, element("small", {}, new Date(1000 * evaluation.at).toLocaleString())),
     element("div", { class: "scrolls" }, element("table", {}, element("thead", {}, head), element("tbody", {}, rows))),
     failed.map((scored) => notice(`Run ${scored.id}: ${scored.error}`, "error")),
-    element("p", { class: "legend" }, legendOf(evaluation).join(" ")),
+    element("p", { class: "legend" }, legend.join(" ")),
   );
 }
 

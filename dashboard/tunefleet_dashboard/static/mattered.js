@@ -43,7 +43,7 @@ function drawImportance(sweep, { metric, basis, configurations, shares, notes, r
 /** A fit takes the controller seconds. So the page goes on meanwhile, and pauses before it asks again. */
 async function updateImportance(sweep) {
   const node = $("importance");
-  const stamp = JSON.stringify(sweep.runs.map((run) => isActive(run) || [run.id, run.state, run.score]));
+  const stamp = JSON.stringify(sweep.runs.map((run) => isActive(run) || [run.id, run.state, run.score, run.tied]));
   if (importanceRequest.stamp === stamp || performance.now() < importanceRequest.notBefore) return;
   const began = performance.now();
   const request = { stamp, notBefore: Infinity };

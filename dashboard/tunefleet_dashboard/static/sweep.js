@@ -9,8 +9,9 @@ function bestFigure(sweep) {
   const step = isEvaluated(metric) ? earlierEvaluation(best) : null;
   const isMean = best.mean != null && best.seeds > 1; // The best seed's own score would flatter its configuration.
   const parts = [
-    isMean && `of ${best.seeds} seeds; the best has ${number(best.score)}: `,
+    isMean && `of ${best.seeds} seeds; `,
     `run ${best.id}`,
+    isMean && ` has ${number(best.score)}`,
     step != null && ` at step ${step}`,
     best.baseline != null && `, from ${number(best.baseline)} at step 0`,
     leader && leader !== best && `; run ${leader.id} leads with ${number(leader.mean ?? leader.score)}`,

@@ -134,6 +134,14 @@ def test_shares_of_noise_are_called_chance():
     assert "may be chance" in notes_of(sweep_of(grid(a=range(6), b=range(6)), lambda _: noise.gauss()))
 
 
+def test_shares_among_runs_that_are_all_tied_may_be_noise():
+    sweep = sweep_of(grid(a=range(3), b=range(3)), lambda each: each["b"])
+    for run in sweep.runs:
+        assert "tied" not in notes_of(sweep)
+        run.tied = True
+    assert notes_of(sweep).startswith("All the runs are tied with the best")
+
+
 @pytest.mark.parametrize(
     ("configurations", "reason"),
     [
