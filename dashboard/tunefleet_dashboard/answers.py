@@ -50,7 +50,7 @@ def answers_of(predictions: Predictions, rows: Sequence[int] | None = None, long
 
 def excerpts(leaders: Mapping[int, Predictions], metric: str, rows: int, longest: int) -> dict[int, Answers]:
     """The same few rows of each run: those on which the runs differ most from the first run that has the same rows."""
-    answers = {}
+    answers: dict[int, Answers] = {}
     for rows_key in {each.rows_key for each in leaders.values()}:
         alike = {run: each for run, each in leaders.items() if each.rows_key == rows_key}
         first, *others = alike.values()
