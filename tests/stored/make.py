@@ -28,6 +28,8 @@ class Fading(RewardTrainer):
         self.rate, self.scale = rate, 1.0
 
     def compute_loss(self, *arguments, **keywords):
+        if not self.model.training:
+            return super().compute_loss(*arguments, **keywords)
         self.scale *= self.rate
         return self.scale * super().compute_loss(*arguments, **keywords)
 

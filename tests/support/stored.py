@@ -27,9 +27,16 @@ SHARDED = SPECS["sft"] | {"name": "sharded", "devices_per_run": 2, "chunks": 3, 
 OWN_CLASS = SPECS["dpo"] | {
     "name": "own class",
     "trainer": {"class": {"call": "functions.py:Fading", "kwargs": {"rate": 0.8}}, "base": "reward"},
-    "data": {"train": [{"file": tiny.pairs(4), "repeat": 2}, {"file": tiny.pairs(6, seed=1), "repeat": 0.5}]},
+    "data": {
+        "train": [{"file": tiny.pairs(4), "repeat": 2}, {"file": tiny.pairs(6, seed=1), "repeat": 0.5}],
+        "eval": tiny.pairs(3, seed=2),
+    },
+    "objective": {"eval_loss": "min"},
+    "seeds": [7],
+    "select": "best",
 }
-"""In the homes from format 3 on: a reward model, whose class has parameters and state, on a mixture."""
+"""In the homes from format 3 on: a reward model, whose class has parameters and state, on a mixture. It has
+seeds, and is ranked at its best evaluation."""
 
 
 def hub_variables(url, folder):
