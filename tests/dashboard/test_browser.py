@@ -49,7 +49,7 @@ def test_a_curve_grows_and_runs_are_stopped_cloned_resumed_and_deleted(fleet, sp
     expect(page.locator("#title")).to_contain_text("stopped")
     page.get_by_role("button", name="learning_rate").click()
     expect(page.locator("tbody td:nth-child(3)")).to_have_text(
-        [re.compile(rf"^{run}(best|leads)?$") for run in (r"3 \(state clone of 2\)", "1", "2")]
+        [re.compile(rf"^{run}(best|(leads)?(tied)?)$") for run in (r"3 \(state clone of 2\)", "1", "2")]
     )
     first.click()
     page.get_by_role("tab", name="Log").click()
