@@ -10,6 +10,8 @@ TASKS = {
     "Loss, 30 prompts of 5 rows each": Task(prompts=30, rows_per_prompt=5),
     "Accuracy, 200 prompts": Task(is_accuracy=True),
     "Accuracy, 20 prompts": Task(prompts=20, is_accuracy=True),
+    "Own metric, 200 prompts": Task(by_halves=True),
+    "Own metric, 11 prompts": Task(prompts=11, by_halves=True),
     **{
         f"{seeds} seeds, spread {spread}": Task(prompts=50, seeds=seeds, seed_spread=spread)
         for seeds in (2, 3, 5)

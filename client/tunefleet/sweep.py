@@ -13,7 +13,7 @@ from tunefleet.fleet.connection import Connection
 from tunefleet.operations import evaluate, steering
 from tunefleet.operations.export import download_model
 from tunefleet.operations.importance import importance_frame
-from tunefleet.operations.predictions import predictions_frame
+from tunefleet.operations.predictions import predictions_frame, read_predictions
 from tunefleet.operations.report import write_report
 from tunefleet.operations.waiting import follow
 from tunefleet_common.errors import InputError, NotFoundError
@@ -97,14 +97,19 @@ class Sweep:
     ) -> "pandas.DataFrame":
         """Scores the completed runs, or `runs`, on `data`, which takes any form of `data.train`.
 
-        Returns a row per run, best first. With `predictions`, each eval row's result is written to that file.
+        Returns a row per run, best first. The finding and its caveats are printed, and kept in the frame's
+        `attrs["finding"]` and `attrs["notes"]`. With `predictions`, each eval row's result is written to that file.
         """
         import pandas
 
         numbers = None if runs is None else [self._id_of(run) for run in runs]
         path = None if predictions is None else resolve(Path(), predictions)
-        scored = evaluate.evaluate(self._connection, self._reference, numbers, data, path).runs
-        return pandas.DataFrame([{"run": run.id} | run.params | run.metrics | {"error": run.error} for run in scored])
+        evaluation = evaluate.evaluate(self._connection, self._reference, numbers, data, path)
+        frame = pandas.DataFrame(map(evaluate.frame_row, evaluation.runs))
+        frame.attrs |= {"finding": evaluation.finding, "notes": evaluation.interval_notes}
+        for line in filter(None, [evaluation.finding, *evaluation.interval_notes]):
+            notify(line)
+        return frame
 
     def _id_of(self, run: "int | Run") -> int:
         if isinstance(run, Run) and run.sweep._reference != self._reference:
@@ -244,7 +249,7 @@ class Run:
     def predictions(self) -> "pandas.DataFrame":
         """Each eval row's result in the evaluation that the run's score comes from: its text, loss or reward."""
         sweep = self.sweep._view()
-        return predictions_frame(self.sweep._connection.reader().predictions(sweep, sweep.run(self.id).id))
+        return predictions_frame(read_predictions(self.sweep._connection.reader(), sweep, self.id))
 
     def compare(self, other: "Run") -> "Comparison":
         """Returns this run's score minus `other`'s, with its 95% interval. `other` may be of another sweep."""

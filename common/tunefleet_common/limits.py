@@ -17,6 +17,8 @@ MAX_RUNS = 20_000
 MAX_SWEEP_BYTES = 128 << 20
 """The total size of the configurations of a spec's runs, which both the controller and Redis hold in memory."""
 MAX_CHUNKS = 1_000_000
+MAX_EXAMPLES = 100
+"""In each prompt of a few-shot baseline."""
 
 MAX_MIXTURE_ENTRIES = 100
 MAX_REPEAT = 1000

@@ -10,7 +10,7 @@ from kombu.utils import json
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import ChunkTask
 from tunefleet_common.spec import chunking
-from tunefleet_common.spec.policies import Plateau
+from tunefleet_common.spec.policies import Plateau, Racing
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler import selection
 from tunefleet_controller.scheduler.events import Dispatch
@@ -23,6 +23,8 @@ def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
     """The task's label in Flower, shown beside its sweep and run."""
     if sweep.purpose != "train":
         return f"to {sweep.purpose}"
+    if run.is_baseline:
+        return "a baseline"
     if command.only_model:
         return "writing its model"
     if run.progress.total_steps is None:
@@ -77,6 +79,8 @@ class Dispatcher:
             must_write_alone=run.saves.must_write_alone,
             is_evaluated=run.progress.evaluated_step == run.step,
             model=run.model_to_score,
+            predictions=None if run.trains else run.progress.predictions,
+            races_by=sweep.metric if isinstance(sweep.prune, Racing) and not run.is_baseline else None,
             select_by=selection.objective_of(sweep, run),
             best_score=run.best.logged.metrics.get(sweep.metric) if run.best else None,
             group=command.group,

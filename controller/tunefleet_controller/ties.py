@@ -10,8 +10,9 @@ from pydantic import ValidationError
 
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.views import RunView, SweepView
-from tunefleet_common.statistics.judging import judge
-from tunefleet_common.statistics.measurements import Measurement, measure
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.statistics.judging import judge, judge_evaluation
+from tunefleet_common.statistics.measurements import Measurement, measure, without_rows
 from tunefleet_common.statistics.verdicts import Basis, Verdict
 from tunefleet_common.store import layout
 from tunefleet_common.store.archive import read_predictions
@@ -117,27 +118,26 @@ class Ties:
 
     def _judge(self, case: _Case, sweep: SweepView) -> Verdict:
         with self._controller.reading() as fleet:
-            trains = fleet.sweeps[sweep.id].purpose == "train"
+            is_evaluation = fleet.sweeps[sweep.id].purpose == "evaluate"
         measured: dict[str, Measurement] = {}
 
         def measure_run(run: RunView) -> Measurement | None:
+            config = self._controller.definitions.runs[RunKey(sweep.id, run.id)].config
             if run.predictions is None:
-                return None
-            metrics = self._controller.definitions.runs[RunKey(sweep.id, run.id)].config.metrics
-            has_users_metrics = bool(trains and metrics and metrics.function)
+                return without_rows(sweep.metric, config)
             known = measured.get(run.predictions) or case.measurements.get(run.predictions)
-            if measurement := known or self._measure(run.predictions, sweep.metric, has_users_metrics):
+            if measurement := known or self._measure(run.predictions, sweep.metric, config):
                 measured[run.predictions] = measurement
             return measurement
 
-        verdict = judge(sweep, measure_run)
+        verdict = (judge_evaluation if is_evaluation else judge)(sweep, measure_run)
         case.measurements = measured if sweep.active else {}
         return verdict
 
-    def _measure(self, location: str, objective: str, has_users_metrics: bool) -> Measurement | None:
+    def _measure(self, location: str, objective: str, config: RunConfig) -> Measurement | None:
         try:
             predictions = read_predictions(self._store, location)
         except ValidationError:
             log.warning("%s is damaged, so its run has no interval", self._store.url_of(location))
             return None
-        return measure(predictions, objective, has_users_metrics) if predictions else None
+        return measure(predictions, objective, config) if predictions else None

@@ -16,6 +16,7 @@ from tunefleet_common.protocol.views import (
 )
 from tunefleet_common.spec import space
 from tunefleet_common.spec.config import params_of
+from tunefleet_common.spec.trainers import info_of
 from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler import placement
@@ -202,6 +203,7 @@ class Views:
                 state=state,
                 owner=sweep.owner,
                 objective=sweep.objective,
+                trains=info_of(self._controller.definitions.sweeps[sweep_id].trainer).trains,
                 trials_left=sweep.trials_left * sweep.runs_per_trial,
                 evaluations=self._controller.definitions.sweeps[sweep_id].evaluations,
                 warnings=[*sweep.warnings, *sorted(filter(None, problems))],
@@ -214,7 +216,11 @@ class Views:
             view.state = "running"  # The sweep is between chunks, while another sweep has the workers.
         view.mark_leaders()
         has_scores = sweep.purpose in ("train", "evaluate")
-        if view.best is None and has_scores and any(run.state == "completed" for run in view.runs):
+        if (
+            view.best is None
+            and has_scores
+            and any(run.state == "completed" and not run.is_baseline for run in view.runs)
+        ):
             view.warnings.append(f"No run has a finite value of the objective '{sweep.metric}'.")
         return view
 
@@ -250,6 +256,7 @@ class Views:
             throughput=run.progress.throughput,
             parent=run.parent,
             start=run.begins,
+            is_baseline=run.is_baseline,
             starts_from=self._starts_from(run.key),
             score=scores[sweep.metric],
             scores=scores,

@@ -5,12 +5,24 @@ from unittest import mock
 
 import pytest
 
-from support.judged_sweeps import archive, evaluate, finish, next_lease, predictions_of, run_creator_of, submit_runs
-from support.played import clear
-from support.servers import SHA256, TOKEN, running_controller
+from support.judged_sweeps import (
+    WORKER,
+    archive,
+    evaluate,
+    finish,
+    helpers,
+    next_lease,
+    play_resampling,
+    predictions_of,
+    run_creator_of,
+    submit_runs,
+)
+from support.servers import SHA256, TOKEN
+from tunefleet import Client, InputError, choice
 from tunefleet.fleet.api import Api
+from tunefleet_common.errors import TunefleetError
 from tunefleet_common.protocol import messages as m
-from tunefleet_common.protocol.predictions import RESAMPLES_DONE
+from tunefleet_common.statistics.missing_rows import PACKED
 from tunefleet_common.statistics.resampling import Prompts
 from tunefleet_common.store import layout
 from tunefleet_common.store.archive import Archive
@@ -19,19 +31,6 @@ from tunefleet_controller.sweeps.resampling import Resampler
 from tunefleet_gpuworker.tasks.resample import resampled
 
 FLAT, CLOSE, FAR = [1] * 100, [2.1, 0.1] * 50, [3, 1] * 50
-
-
-@pytest.fixture(scope="module")
-def served(tmp_path_factory, fields):
-    with running_controller(tmp_path_factory.mktemp("ties"), fields) as api:
-        yield api
-
-
-@pytest.fixture
-def api(served):
-    yield served
-    clear(served)
-    served.store.remove(layout.SWEEPS)
 
 
 def finished(api, model):
@@ -107,36 +106,13 @@ def test_a_damaged_file_costs_only_its_runs_interval(api, model):
     assert marks(shown(api)) == [(None, None), (True, 0), (False, 1)]
 
 
-def with_users_metric(api, model, rows_by_run):
+def with_users_metric(api, model, rows_by_run, returned="eval_own", **metrics):
     """Ends a sweep, and returns a function that gives the resampler its turn."""
-    metrics = {"function": {"call": "score", "code": SHA256}}
+    metrics |= {"function": {"call": "score", "code": SHA256}}
     id = submit_runs(api, model, "s", len(rows_by_run), metrics=metrics, objective={"eval_own": "min"})
-    predictions = {run: predictions_of(FLAT, texts=["text"] * 100) for run in rows_by_run}
+    predictions = {run: predictions_of(FLAT, texts=["text"] * 100, function_metrics=[returned]) for run in rows_by_run}
     finish(api, predictions, {run: {"eval_loss": 1, "eval_own": sum(rows) / 100} for run, rows in rows_by_run.items()})
     return lambda: Resampler(api.controller, api.views, run_creator_of(api))(id, [])
-
-
-def helpers(api):
-    with api.controller.reading() as fleet:
-        return [sweep.id for sweep in fleet.sweeps.values() if sweep.purpose == "resample" and not sweep.deleted]
-
-
-def play_resampling(api, rows_by_run):
-    """A run whose rows are None fails."""
-    while lease := next_lease(api):
-        with api.controller.reading() as fleet:
-            values = rows_by_run[fleet.run(lease.run).parent]
-        if values is None:
-            api.controller.apply([m.ChunkFailed(lease=lease.id, cause="input", message="It raised.")])
-            continue
-        result = resampled(
-            lambda rows, values=values: {"eval_own": sum(values[row] for row in rows) / len(rows)},
-            Prompts(predictions_of(FLAT).prompts),
-        )
-        api.store.write(layout.resampled(lease.run), result.model_dump_json().encode())
-        row = m.Row(step=1, at=1, values={RESAMPLES_DONE: 500})
-        api.controller.apply([m.Progress(lease=lease.id, step=1, total_steps=1, rows=[row])])
-        api.controller.apply([m.ChunkDone(lease=lease.id)])
 
 
 def test_a_users_metric_is_resampled_once_and_a_failure_costs_only_its_runs_interval(api, model):
@@ -158,6 +134,63 @@ def test_a_users_metric_is_resampled_once_and_a_failure_costs_only_its_runs_inte
         "No interval for run 4: resampling the metric failed (It raised).",
         "No interval for run 5: metrics.function gave another eval_own when it scored the same texts again.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"returned": "eval_other"}, "eval_own cannot be worked out from the rows' results"),
+        ({"resample": False}, "`metrics.resample: false` keeps metrics.function from being called on resamples"),
+    ],
+    ids=["the objective is not the function's", "it is turned off"],
+)
+def test_a_function_is_not_resampled_in_vain_or_against_the_spec(api, model, changes, reason):
+    with_users_metric(api, model, {1: CLOSE, 2: FLAT}, **changes)()
+    view = shown(api)
+    assert (helpers(api), view.intervals_pending, marks(view)) == ([], False, [(None, None)] * 2)
+    (note,) = view.interval_notes
+    assert note.startswith(f"There are no intervals, because {reason}")
+    with Client(api.url, TOKEN) as client, pytest.raises(InputError, match=reason.partition(" from")[0]):
+        client.sweep("s").runs[1].compare(client.sweep("s").runs[2])
+
+
+def test_compare_says_how_to_wait_for_the_resampling(api, model):
+    with_users_metric(api, model, {1: CLOSE, 2: FLAT})()
+    with Client(api.url, TOKEN) as client, pytest.raises(InputError) as raised:
+        client.sweep("s").runs[1].compare(client.sweep("s").runs[2])
+    assert str(raised.value) == (
+        "s:1 and s:2 cannot be compared yet: eval_own comes from metrics.function, and its intervals for 's' are still "
+        "being worked out. Try again after `tunefleet wait s`."
+    )
+
+
+@pytest.mark.parametrize("loss", ["leaves", "restarts", "crashes"])
+def test_a_resampling_that_loses_its_worker_is_tried_again(api, model, loss):
+    take_turn = with_users_metric(api, model, rows := {1: CLOSE, 2: FLAT})
+    take_turn()
+    lease = next_lease(api)
+    events = {
+        "leaves": m.Left(worker=WORKER.id),
+        "restarts": m.Heartbeat(worker=WORKER.model_copy(update={"session": "new"}), pid=2),
+        "crashes": m.ChunkFailed(lease=lease.id, cause="crash", message="It was killed."),
+    }
+    api.controller.apply([events[loss]])
+    assert next_lease(api).id != lease.id
+    take_turn()
+    play_resampling(api, rows)
+    take_turn()
+    assert marks(shown(api)) == [(True, 0.1), (True, 0)]
+
+
+@pytest.mark.parametrize(
+    "predictions", [None, predictions_of([1], statistics={}, texts=["a"])], ids=["alone", "metrics"]
+)
+def test_packed_eval_rows_get_the_advice_that_helps(api, model, predictions):
+    submit_runs(api, model, "s", 2, args={"packing": True, "learning_rate": choice(1.0, 2.0)})
+    finish(api, dict.fromkeys((1, 2), predictions), {1: {"eval_loss": 1}, 2: {"eval_loss": 2}})
+    assert shown(api).interval_notes == [f"There are no intervals, because {PACKED}."]
+    with Client(api.url, TOKEN) as client, pytest.raises(TunefleetError, match="`eval_packing: false`"):
+        client.sweep("s").runs[1].compare(client.sweep("s").runs[2])
 
 
 def test_deleting_a_sweep_ends_its_resampling(api, model):

@@ -59,6 +59,10 @@ def test_select_best_gives_one_model_to_the_ranking_the_export_evaluate_and_a_ch
     (heir,) = fleet.train(spec | child | {"args": spec["args"] | {"max_steps": 1}})["runs"]
     assert heir["baseline"] == run["score"]
 
+    sweep.runs[1].clone({"args.max_steps": 1}, start="weights").sweep.wait()
+    warning = f"Run 2 starts from step 6 of run 1, and not from step {best['step']}, at which that run is ranked"
+    assert any(each.startswith(warning) for each in fleet.sweep(sweep.name)["warnings"])
+
 
 def test_load_best_model_at_end_exports_what_plain_trl_does(fleet, spec, expected):
     """The loss falls, so by `greater_is_better` the first evaluation is the best. TRL needs a save at that step."""

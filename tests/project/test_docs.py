@@ -1,5 +1,6 @@
 """The manual's examples, run as they are written but on the tiny model, and its reference beside the code."""
 
+import itertools
 import re
 import shlex
 import shutil
@@ -67,9 +68,9 @@ def test_the_guide(fleet, model, folder, capsys):
     """The tiny model is slowed down until it has been steered. The fleet is shared, so it stays up."""
     (flag := folder / "slow").touch()
     (folder / "slow.py").write_text(SLOW.format(flag=str(flag)))
-    (folder / "menu.yaml").write_text(*blocks("docs/guide.md", "yaml", model))
+    (folder / "menu.yaml").write_text(blocks("docs/guide.md", "yaml", model)[0])
     said = {}
-    for command in [command for command in commands("docs/guide.md") if command != ["down"]]:
+    for command in itertools.takewhile(lambda command: command != ["down"], commands("docs/guide.md")):
         if command[0] == "status":
             wait_until(lambda: all(run["step"] for run in fleet.sweep("menu")["runs"]))
         elif command[0] == "wait":
@@ -85,6 +86,24 @@ def test_the_guide(fleet, model, folder, capsys):
     assert (heading.split()[3:], len(rows)) == (["eval_loss", "eval_mean_token_accuracy"], 3)
     exec(*blocks("docs/guide.md", "python"))
     assert capsys.readouterr().out.endswith("\n")
+
+
+def test_the_guide_to_baselines(fleet, model, folder):
+    """The café's orders stand in for the E2E data."""
+    (folder / "devset.csv").write_text((folder / "orders.csv").read_text().replace("order,ticket", "mr,ref", 1))
+    (folder / "e2e.yaml").write_text(blocks("docs/guide.md", "yaml", model)[1])
+    ran, compared, _ = (fleet.cli(*command) for command in commands("docs/guide.md")[-3:])
+    assert "baseline=3-shot" in ran.stdout and "3-shot prompting (run 4)" in ran.stderr
+    assert "eval_bleu" in compared.stdout
+    assert "3-shot" in (folder / "e2e.html").read_text()
+
+
+def test_the_sweep_of_prompts(fleet, model, folder):
+    (folder / "wording.py").write_text(*blocks("docs/baselines.md", "python"))
+    (folder / "wording.yaml").write_text(blocks("docs/baselines.md", "yaml", model)[1])
+    sweep = fleet.submit("wording.yaml").wait()
+    assert sweep.best().predictions().prediction.notna().sum() == 160
+    assert sweep.runs[2].predictions().prompt[0].startswith("Write a poem")
 
 
 def test_the_chain(fleet, model, folder):

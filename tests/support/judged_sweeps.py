@@ -3,11 +3,13 @@
 from support.servers import SHA256, submit_rows
 from tunefleet import choice
 from tunefleet_common.protocol import messages as m
-from tunefleet_common.protocol.predictions import Predictions, RowStatistics
+from tunefleet_common.protocol.predictions import RESAMPLES_DONE, Predictions, RowStatistics
+from tunefleet_common.statistics.resampling import Prompts
 from tunefleet_common.store import layout
 from tunefleet_controller.sweeps.archiving import Archiver
 from tunefleet_controller.sweeps.cleanup import StoreCleaner
 from tunefleet_controller.sweeps.run_creation import RunCreator
+from tunefleet_gpuworker.tasks.resample import resampled
 
 WORKER = m.WorkerInfo(id="w", name="here.cpu0", host="h", device="CPU", session="s")
 _ROWS = {"upload": SHA256, "name": "rows"}
@@ -54,11 +56,13 @@ def evaluate(api, lease, predictions, values=None):
     api.controller.apply([m.Progress(lease=lease.id, step=step, total_steps=8, rows=rows, predictions=location)])
 
 
-def finish(api, predictions_by_run, values_by_run=None):
+def finish(api, predictions_by_run, values_by_run=None, has_models=False):
     """Acts as a worker that ends each waiting run in one chunk."""
     while lease := next_lease(api):
         run = lease.run.run
         evaluate(api, lease, predictions_by_run[run], (values_by_run or {}).get(run))
+        if has_models:
+            api.controller.apply([m.ModelWritten(lease=lease.id, step=8, location=layout.model(lease.run, 8, "lease"))])
         api.controller.apply([m.ChunkDone(lease=lease.id, model="nowhere")])
     api.controller.apply([m.Left(worker=WORKER.id)])
 
@@ -69,3 +73,26 @@ def run_creator_of(api):
 
 def archive(api, sweep_id):
     Archiver(api.controller, api.views, StoreCleaner(api.controller, run_creator_of(api)))(sweep_id, [])
+
+
+def helpers(api):
+    with api.controller.reading() as fleet:
+        return [sweep.id for sweep in fleet.sweeps.values() if sweep.purpose == "resample" and not sweep.deleted]
+
+
+def play_resampling(api, rows_by_run):
+    """A run whose rows are None fails."""
+    while lease := next_lease(api):
+        with api.controller.reading() as fleet:
+            values = rows_by_run[fleet.run(lease.run).parent]
+        if values is None:
+            api.controller.apply([m.ChunkFailed(lease=lease.id, cause="input", message="It raised.")])
+            continue
+        result = resampled(
+            lambda rows, values=values: {"eval_own": sum(values[row] for row in rows) / len(rows)},
+            Prompts(predictions_of(values).prompts),
+        )
+        api.store.write(layout.resampled(lease.run), result.model_dump_json().encode())
+        row = m.Row(step=1, at=1, values={RESAMPLES_DONE: 500})
+        api.controller.apply([m.Progress(lease=lease.id, step=1, total_steps=1, rows=[row])])
+        api.controller.apply([m.ChunkDone(lease=lease.id)])

@@ -1,11 +1,20 @@
 """Made-up evaluations whose true differences are known, to count how often the ties are wrong."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy
 
 from tunefleet_common.statistics.differences import differences_to
-from tunefleet_common.statistics.resampling import Prompts
+from tunefleet_common.statistics.resampling import Estimate, Prompts
+
+
+def users_estimate(values, combine=numpy.mean, rows_per_prompt=1, resamples=None):
+    """Of a user's function that counts each prompt once, however many rows it has. `values` has one for each prompt."""
+    prompts = Prompts([f"prompt {row // rows_per_prompt}" for row in range(len(values) * rows_per_prompt)])
+    halves = itertools.islice(prompts.halves(), resamples)
+    scores = numpy.array([combine(values[numpy.unique(prompts.of_row[rows])]) for rows in halves])
+    return Estimate(combine(values), prompts.deviations_of_halves(scores, combine(values)), len(values))
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,8 @@ class Task:
     """The standard deviation of a seed's own effect, in standard errors of one run's score."""
     erratic: float = 1
     """How many times `seed_spread` the first configuration has."""
+    by_halves: bool = False
+    """Whether the prompts are resampled as for a user's metric."""
 
     def statistics(self, random, qualities):
         """By configuration, seed and row: a sum and a count."""
@@ -38,7 +49,10 @@ class Task:
         prompts = Prompts(
             [f"prompt {row // self.rows_per_prompt}" for row in range(self.prompts * self.rows_per_prompt)]
         )
-        estimates = [[prompts.estimate("ratio", run) for run in seeds] for seeds in self.statistics(random, qualities)]
+        estimates = [
+            [prompts.estimate("ratio", run, self.by_halves) for run in seeds]
+            for seeds in self.statistics(random, qualities)
+        ]
         best = int(numpy.argmax([numpy.mean([run.score for run in seeds]) for seeds in estimates]))
         tied = [each.is_tie for each in differences_to(estimates[best], estimates[:best] + estimates[best + 1 :])]
         return [*tied[:best], True, *tied[best:]], best

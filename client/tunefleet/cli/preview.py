@@ -23,7 +23,7 @@ from tunefleet_common.spec.batches import splits_batches, train_batch
 from tunefleet_common.spec.catalog import load_catalog
 from tunefleet_common.spec.config import ModelSpec, RunConfig, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
-from tunefleet_common.spec.trainers import TRAINERS
+from tunefleet_common.spec.trainers import NO_TRAINER, TRAINERS
 from tunefleet_common.store import FolderStore, Store
 from tunefleet_common.store.pinning import pin_all
 from tunefleet_common.system.processes import worker_program
@@ -31,7 +31,7 @@ from tunefleet_common.system.settings import load_settings
 
 
 def data(files: Sequence[Path], trainer: str, columns: Sequence[str]) -> None:
-    if trainer not in (trainers := list(TRAINERS)):
+    if trainer not in (trainers := [*TRAINERS, NO_TRAINER]):
         raise InputError(f"--trainer {trainer}: there is no such trainer. {suggest(trainer, trainers, 'trainers')}")
     pairs = [column.partition("=") for column in columns]
     for name, equals, source_name in pairs:
@@ -66,7 +66,8 @@ def check(specs: Sequence[Path], overrides: Sequence[str]) -> None:
                 content.copy_to(store)
             with explaining(source):
                 plan = make_plan(staged.spec, catalog)
-                runs = pin_all(plan.runs, store, partial(look_up, cache_dir=settings.cache_dir), {})
+                configs = [*plan.runs, *plan.baseline_runs]
+                runs = pin_all(configs, store, partial(look_up, cache_dir=settings.cache_dir), {})
             print(end="\n" if number else "")
             _list_runs(plan, runs)
             if unseen := [name for name in staged.parents if name not in starts]:
@@ -77,7 +78,8 @@ def check(specs: Sequence[Path], overrides: Sequence[str]) -> None:
             runs = [run.with_parents(lambda model: starts[str(model.sweep)]) for run in runs]
             starts[plan.settings.name] = runs[0].model
             # Equal runs are tried once. They are repeated so that the report numbers them as the sweep will.
-            _show(_try_out([run for run in runs for _ in range(plan.settings.runs_per_configuration)], store))
+            times = plan.settings.runs_per_configuration
+            _show(_try_out([run for run in runs for _ in range(1 if run.baseline else times)], store))
 
 
 def _list_runs(plan: Plan, runs: list[RunConfig]) -> None:
@@ -85,18 +87,19 @@ def _list_runs(plan: Plan, runs: list[RunConfig]) -> None:
         notify(f"warning: {warning}")
     search, ranked = plan.settings.search, ", ".join(f"{name} ({way})" for name, way in plan.objective.items())
     seeds, times = plan.settings.seeds, plan.settings.runs_per_configuration
-    count = (search.trials or len(runs)) * times
+    count = (search.trials or len(plan.runs)) * times + len(plan.baselines)
     print(f"{plan.settings.name}: {count} run{'s' * (count > 1)}, ranked by {ranked}")
     if seeds:
         print(f"Each configuration is trained with the seed{'s' * (times > 1)} {', '.join(map(str, seeds))}.")
-    numbers = [_numbers(index, times) for index in range(len(runs))]
+    numbers = [_numbers(index, times) for index in range(len(plan.runs))]
+    numbers += [str(len(plan.runs) * times + index + 1) for index in range(len(plan.baselines))]
     if search.trials:
         print(f"The {search.method} search draws them. These show each option, and each end of a range:")
     for number, params in zip(numbers, params_of(runs), strict=True):
         print(f"  {number:>3}  {label(params)}".rstrip(), flush=True)
     numbers_by_text: dict[str, list[str]] = {}
     for number, run in zip(numbers, runs, strict=True):
-        if run.devices_per_run > 1:
+        if run.devices_per_run > 1 and run.trains:
             numbers_by_text.setdefault(_describe_group(run), []).append(number)
     for text, alike in numbers_by_text.items():
         print(f"Run{'s' * (len(alike) * times > 1)} {', '.join(alike)}: {text}", flush=True)

@@ -10,9 +10,8 @@ from tunefleet.display.tables import console, duration, fixed, number, plain_tab
 from tunefleet.display.terminal import notify
 from tunefleet.display.ties import plus_or_minus
 from tunefleet.operations.estimate import Estimate
-from tunefleet.operations.evaluate import Evaluation
+from tunefleet.operations.evaluate import Evaluation, Scored
 from tunefleet_common.protocol.views import label
-from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 from tunefleet_common.system.capacity import shown
 
 _DIAGNOSTIC = re.compile(
@@ -29,24 +28,29 @@ def print_evaluation(evaluation: Evaluation, json: bool) -> None:
         return
     logged = [name for run in evaluation.runs for name in run.metrics if not _DIAGNOSTIC.fullmatch(name)]
     metrics = list(dict.fromkeys([*evaluation.objective, *logged]))[: max(_MOST_METRICS, len(evaluation.objective))]
-    table = plain_table(fixed("rank"), fixed("run"), Column("configuration", overflow="fold"), *map(fixed, metrics))
+    of_seeds = ["mean", "spread"] if any(run.configuration for run in evaluation.runs) else []
+    headings = [metrics[0], *of_seeds, *metrics[1:]]
+    table = plain_table(fixed("rank"), fixed("run"), Column("configuration", overflow="fold"), *map(fixed, headings))
     for rank, run in enumerate(evaluation.runs, 1):
-        table.add_row(str(rank), str(run.id), Text(label(run.params)), *(number(run.metrics.get(m)) for m in metrics))
+        values = run.metrics | {"mean": run.mean, "spread": run.spread}
+        table.add_row(str(rank), str(run.id), Text(label(run.params)), *(number(values.get(name)) for name in headings))
     console().print(table)
     for run in [run for run in evaluation.runs if run.error]:
         print(f"Run {run.id} could not be evaluated: {run.error}")
-    for line in _against_the_best(evaluation):
+    for line in filter(None, [*_against_the_best(evaluation), evaluation.finding, *evaluation.interval_notes]):
         notify(line)
 
 
 def _against_the_best(evaluation: Evaluation) -> list[str]:
-    best, *others = evaluation.runs
-    metric = next(iter(evaluation.objective))
-    if metric == "eval_loss" and LOSS_PER_TOKEN in best.metrics:
-        metric = LOSS_PER_TOKEN
+    """A line for each configuration, which its best seed names."""
+    best_seeds: dict[int, Scored] = {}
+    for run in evaluation.runs:
+        best_seeds.setdefault(run.configuration or run.id, run)
+    best, *others = best_seeds.values()
+    words = "The configuration of run {} minus that of run {}" if best.configuration else "Run {} minus run {}"
     return [
-        f"Run {run.id} minus run {best.id}: {plus_or_minus(run.difference, run.interval)} in {metric}, "
-        f"{'a tie' if run.tied else 'no tie'}."
+        f"{words.format(run.id, best.id)}: {plus_or_minus(run.difference, run.interval)} in "
+        f"{evaluation.compared_metric}, {'a tie' if run.tied else 'no tie'}."
         for run in others
         if run.difference is not None
     ]

@@ -1,10 +1,13 @@
 """Compares two runs, of one sweep or of two, on the eval rows that they share. The fleet may be down."""
 
+import shlex
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tunefleet.fleet.api import Api
 from tunefleet.fleet.connection import Connection
+from tunefleet.operations.predictions import read_config, read_predictions
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import RunView, SweepView, badness
@@ -13,7 +16,8 @@ from tunefleet_common.spec.config import RunConfig, params_of
 from tunefleet_common.spec.plan import flat_by_content
 from tunefleet_common.statistics import wording
 from tunefleet_common.statistics.differences import Difference, difference
-from tunefleet_common.statistics.measurements import compared_metric
+from tunefleet_common.statistics.logged_scores import about_gap, material_gap
+from tunefleet_common.statistics.measurements import Measurement, compared_metric, measure
 from tunefleet_common.statistics.pairs import PairedRows, RowPair
 
 RunAddress = tuple[Connection, str, int]
@@ -65,6 +69,7 @@ class _Side:
     run: RunView
     config: RunConfig
     predictions: Predictions
+    is_fleet_up: bool
 
     @property
     def name(self) -> str:
@@ -73,6 +78,11 @@ class _Side:
     @property
     def metric(self) -> str:
         return compared_metric(self.sweep.metric, self.predictions)
+
+    @cached_property
+    def measurement(self) -> Measurement:
+        """On all of the run's own rows."""
+        return measure(self.predictions, self.sweep.metric, self.config)
 
 
 def compare(first_address: RunAddress, second_address: RunAddress) -> Comparison:
@@ -102,7 +112,7 @@ def compare(first_address: RunAddress, second_address: RunAddress) -> Comparison
         prompts=prompts,
         settings=_settings(first.config, second.config),
         rows=paired.most_different(side.metric, _MOST_ROWS),
-        notes=_notes(side),
+        notes=[*_notes(side), *_gaps([first, second], side.metric, is_logged=False)],
         warnings=[*_warnings(first, second, paired, side.metric), *wording.few_prompts(prompts)],
     )
 
@@ -113,8 +123,8 @@ def _read(connection: Connection, name: str, number: int) -> _Side:
     run = sweep.run(number)
     if run.state in ("failed", "diverged"):
         raise InputError(f"Run {run.id} of '{sweep.name}' has {run.state}, so it has no score to compare.")
-    config = reader.config(sweep.reference, run.id) if isinstance(reader, Api) else reader.configs(sweep)[run.id]
-    return _Side(sweep, run, config, reader.predictions(sweep, run.id))
+    config, predictions = read_config(reader, sweep, run.id), read_predictions(reader, sweep, run.id)
+    return _Side(sweep, run, config, predictions, is_fleet_up=isinstance(reader, Api))
 
 
 def _why_no_metric(first: _Side, second: _Side) -> str:
@@ -124,15 +134,28 @@ def _why_no_metric(first: _Side, second: _Side) -> str:
     metric = first.metric
     if not metric.startswith("eval_"):
         return f"{start}: their objective, {metric}, is not measured on eval rows."
-    for side in [side for side in (first, second) if metric not in side.predictions.statistics]:
-        resampled, metrics = side.predictions.resampled, side.config.metrics
-        is_awaited = side.sweep.active or side.sweep.intervals_pending
-        if resampled is None and is_awaited and metrics and metrics.function:
-            return f"{start} yet: a worker resamples {metric} once all the runs of '{side.sweep.name}' have ended."
-        if resampled is None or metric not in resampled.scores:
-            reason = resampled and resampled.problem
-            return f"{start}: {reason or f'{metric} cannot be worked out from the results of their rows'}."
+    for side in [side for side in (first, second) if not side.measurement.estimate]:
+        if not side.measurement.needs_resampling:
+            reason = side.measurement.problem or f"{metric} cannot be worked out from the results of their rows"
+            return f"{start}: {reason}."
+        if side.sweep.active or side.sweep.intervals_pending:
+            return f"{start} yet: {metric} comes from metrics.function, and {_awaited(side)}."
+        return (
+            f"{start}: {metric} comes from metrics.function, which is resampled only for the runs that count in the "
+            f"ranking, and {side.name} does not. Score both with `tunefleet evaluate`."
+        )
     return f"{start}: they do not have {metric} on the same rows. Evaluate both on the same rows in the same order."
+
+
+def _awaited(side: _Side) -> str:
+    """What the interval of a user's metric waits for, and how to wait."""
+    name = side.sweep.name
+    if side.sweep.active:
+        cause = f"its intervals are worked out only once all the runs of '{name}' have ended"
+    else:
+        cause = f"its intervals for '{name}' are still being worked out"
+    wait = f"`tunefleet wait {shlex.quote(name)}`"
+    return f"{cause}. Try again after {wait if side.is_fleet_up else f'`tunefleet up` and {wait}'}"
 
 
 def _finding(first: str, second: str, result: Difference, metric: str, direction: str) -> str:
@@ -158,6 +181,17 @@ def _notes(side: _Side) -> list[str]:
     return notes
 
 
+def _gaps(sides: list[_Side], metric: str, is_logged: bool) -> list[str]:
+    """Where a sweep's table shows another score than `metric` on the run's rows. `is_logged`: under the same name."""
+    return [
+        about_gap(side.name, side.sweep.metric, side.run.score, side.measurement)
+        for side in sides
+        if side.metric == metric
+        and (side.sweep.metric == metric) == is_logged
+        and material_gap(side.run.score, side.measurement)
+    ]
+
+
 def _warnings(first: _Side, second: _Side, paired: PairedRows, metric: str) -> list[str]:
     warnings = [
         f"{side.name} is {side.run.state}, and is compared as it stood at step {side.predictions.step}."
@@ -172,6 +206,7 @@ def _warnings(first: _Side, second: _Side, paired: PairedRows, metric: str) -> l
     if first.config.trainer != second.config.trainer and metric.endswith(("loss", "loss_per_token", "reward")):
         warnings.append(f"The runs have different trainers, so their {metric} may not measure the same thing.")
     settings = [_deciding_settings(side.config) for side in (first, second)]
+    warnings += _gaps([first, second], metric, is_logged=True)
     return [*warnings, *comparability_warnings(first.config.trainer_info, [metric], settings)]
 
 

@@ -123,6 +123,7 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     ]
     share = share_left(plan.settings.prune, configurations)
     starts = len({run.start_key for config in plan.runs for run in _for_each_seed(config, plan.settings.seeds)})
+    starts += len(plan.baselines)  # Each takes one evaluation.
     seconds = sweep_seconds(shapes, workers, starts, share, slots)
     return Estimate(plan.settings.name, workers, shapes, share, seconds, fleet_seconds, slots)
 

@@ -64,6 +64,8 @@ def _as_step(at: int | str | None) -> int | None:
 
 def _best_step(sweep: SweepView, run_id: int) -> int:
     run, direction = sweep.run(run_id), sweep.objective[sweep.metric]
+    if run.selected_step is not None and run.selected_step in run.models:
+        return run.selected_step
     scores = {int(row["step"] or 0): row[sweep.metric] for row in run.history or () if sweep.metric in row}
     best_first = sorted(scores.keys() - {0}, key=lambda step: (badness(scores[step], direction), -step))
     if (kept := next((step for step in best_first if step in run.models), None)) is None:

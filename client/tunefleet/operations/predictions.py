@@ -4,9 +4,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tunefleet_common.errors import InputError, shortened
+from tunefleet.fleet.api import Api
+from tunefleet_common.errors import InputError, NotFoundError, shortened
 from tunefleet_common.protocol.predictions import Predictions
+from tunefleet_common.protocol.views import SweepView
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
+from tunefleet_common.statistics.missing_rows import why_no_rows
+from tunefleet_common.store.archive import Archive
 from tunefleet_common.system.files import replacing
 
 if TYPE_CHECKING:
@@ -17,6 +22,18 @@ _WRITERS: dict[str, Callable[["pandas.DataFrame", Path], object]] = {
     ".jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True, force_ascii=False),
     ".parquet": lambda frame, path: frame.to_parquet(path, index=False),
 }
+
+
+def read_config(reader: Api | Archive, sweep: SweepView, number: int) -> RunConfig:
+    return reader.config(sweep.reference, number) if isinstance(reader, Api) else reader.configs(sweep)[number]
+
+
+def read_predictions(reader: Api | Archive, sweep: SweepView, number: int) -> Predictions:
+    """If the run has none because of its configuration, the error says what to change."""
+    run = sweep.run(number)
+    if run.evaluated_step and not run.predictions and (reason := why_no_rows(read_config(reader, sweep, run.id))):
+        raise NotFoundError(f"Run {run.id} of '{sweep.name}' has no predictions: {reason}.")
+    return reader.predictions(sweep, run.id)
 
 
 def predictions_frame(predictions: Predictions) -> "pandas.DataFrame":

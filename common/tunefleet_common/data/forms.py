@@ -83,6 +83,11 @@ TRAINER_ROWS: dict[str, TrainerRows] = {
     "grpo": TrainerRows(forms=(("prompt",),), needs="GRPO needs a 'prompt'"),
     "rloo": TrainerRows(forms=(("prompt",),), needs="RLOO needs a 'prompt'"),
     "distillation": TrainerRows(forms=(("prompt",),), needs="Distillation needs a 'prompt'"),
+    "none": TrainerRows(
+        forms=(("prompt", "completion"), ("prompt",), ("messages",)),
+        needs="Evaluating needs a 'prompt' or 'messages'",
+        example="prompt: question, completion: answer",
+    ),
 }
 
 

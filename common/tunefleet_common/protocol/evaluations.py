@@ -11,13 +11,17 @@ class EvaluatedRun(BaseModel):
     id: int
     """The run's id in its own sweep. The run may have been deleted since."""
     step: int
-    """The step of the model that was scored."""
+    """The step of the model that was scored. It is 0 for a run that does not train."""
     metrics: Values
     error: str | None = None
     tied: bool | None = None
-    """This and the next two fields are as in `RunView`, but on this evaluation's rows."""
+    """This and the following fields are as in `RunView`, but on this evaluation's rows."""
     difference: float | None = None
     interval: tuple[float, float] | None = None
+    mean: float | None = None
+    """Set only if the evaluation has scored several seeds of some configuration."""
+    seeds: int | None = None
+    spread: float | None = None
 
 
 class EvaluationView(BaseModel):
@@ -28,5 +32,9 @@ class EvaluationView(BaseModel):
     at: float
     objective: dict[str, Literal["min", "max"]]
     compared_metric: str | None = None
+    finding: str | None = None
+    interval_notes: list[str] = []
+    warnings: list[str] = []
+    """The warning that there are too few eval rows, if it is due."""
     runs: list[EvaluatedRun]
-    """The best run comes first."""
+    """The best run comes first. With seeds, that is the best seed of the configuration with the best mean."""

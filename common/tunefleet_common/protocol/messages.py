@@ -160,6 +160,10 @@ class ChunkTask(Message):
     """Whether the run has been evaluated at `state`. If not, an `only_model` task also evaluates the run."""
     model: str | None = None
     """The location of the model that a task of `tunefleet evaluate` scores."""
+    predictions: str | None = None
+    """With `trainer: none`, the location of the answers so far."""
+    races_by: str | None = None
+    """With `prune: racing`, the objective. The worker reports a `Look` at it at each chunk's end."""
     select_by: tuple[str, Direction] | None = None
     """With `select: best`, the objective. The worker writes a model at each evaluation that beats `best_score`."""
     best_score: float | None = None
@@ -266,6 +270,16 @@ class Platform(Message):
     device: str
 
 
+class Look(Message):
+    """The objective of a run with `trainer: none`, on the prompts that it has answered by a chunk's end."""
+
+    rows: str
+    """Equal for looks at the same eval rows."""
+    score: float
+    without_group: list[float]
+    """The score with each group of the prompts left out in turn."""
+
+
 class Progress(Message):
     type: Literal["progress"] = "progress"
     lease: str
@@ -281,6 +295,7 @@ class Progress(Message):
     """Where the store has each row's result of the last evaluation among `rows`."""
     best_model: str | None = None
     """The location of the model at `step`, if that is the run's best so far. Its evaluation is among `rows`."""
+    look: Look | None = None
 
 
 class StateSaved(Message):

@@ -1,4 +1,4 @@
-"""Words the caveats about a sweep's best run that come from its seeds, and from the step of its model."""
+"""Words the caveats about a sweep's best run that come from its seeds, the baselines and its model's step."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -31,6 +31,18 @@ def about_seeds(best: "Standing[RunView]", standings: "list[Standing[RunView]]")
             f"Run {run.id} is named best on {_count(len(best.counted))}, which may be luck. The best configuration "
             f"with {_count(most)} is that of run {rival.runs[0].id}, with a mean of {rival.mean:.5g}. "
             f"`tunefleet confirm` with --seeds {most} adds the missing seeds."
+        )
+
+
+def about_baselines(best: "RunView", runs: "list[RunView]", metric: str, direction: str) -> Iterator[str]:
+    baselines = [run for run in runs if run.is_baseline and run.is_scored]
+    first = min(baselines, key=lambda run: badness(run.score, direction), default=None)
+    if first is None or best.state != "completed" or best.ranked_by is None:
+        return
+    if badness(first.score, direction) <= badness(best.ranked_by, direction):
+        yield (
+            f"No run beats the baseline of run {first.id} ({first.label}), which has {metric} {first.score:.5g}. "
+            f"Run {best.id} is named best with {best.ranked_by:.5g}, because a baseline never is."
         )
 
 

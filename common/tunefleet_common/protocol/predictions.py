@@ -19,7 +19,7 @@ class RowStatistics(BaseModel):
 
 
 class Resampled(BaseModel):
-    """The values of a user's `metrics.function` on the resamples of `statistics/resampling.py`."""
+    """The values of a user's `metrics.function` on the halves of the prompts that `statistics/resampling.py` draws."""
 
     scores: dict[str, float] = {}
     """On all the rows, by the metric's logged name."""
@@ -39,5 +39,7 @@ class Predictions(BaseModel):
     """What the model generated for each row, if the evaluation generates."""
     statistics: dict[str, RowStatistics] = {}
     """By the metric's logged name, such as `eval_reward`. The values of a user's `metrics.function` have none."""
+    function_metrics: list[str] = []
+    """The logged names of the values that the user's `metrics.function` returned."""
     resampled: Resampled | None = None
-    """Added once the sweep has ended, if its objective has no `statistics`."""
+    """Added once the sweep has ended, if its objective is one of `function_metrics`."""

@@ -36,6 +36,8 @@ class Ranked(Protocol):
     @property
     def state(self) -> str: ...
     @property
+    def is_baseline(self) -> bool: ...
+    @property
     def step(self) -> int: ...
     @property
     def total_steps(self) -> int | None: ...
@@ -101,17 +103,25 @@ def standing_of(seeds: list[R], direction: str) -> Standing[R]:
 
 
 def standings(runs: Iterable[R], direction: str) -> list[Standing[R]]:
-    """Completed configurations first, then unfinished, pruned, diverged and failed. Each group starts with its best."""
+    """Completed configurations first, then unfinished, pruned, diverged and failed. Each group starts with its best.
+
+    Until a configuration has completed, the baselines stand among the unfinished ones.
+    """
     by_configuration: dict[int, list[R]] = {}
     for run in runs:
         by_configuration.setdefault(run.configuration or run.id, []).append(run)
+    found = [standing_of(seeds, direction) for seeds in by_configuration.values()]
+    has_completed = any(each.state == "completed" and not each.runs[0].is_baseline for each in found)
 
     def place(standing: Standing[R]) -> tuple[float, ...]:
         got = standing.progress if standing.state == "pruned" else 0
         score = standing.runs[0].score if len(standing.runs) == 1 else standing.mean
-        return _GROUPS.get(standing.state, _UNFINISHED), -round(got, 2), badness(score, direction), standing.id
+        group = _GROUPS.get(standing.state, _UNFINISHED)
+        if not has_completed:
+            group = max(group, _UNFINISHED)
+        return group, -round(got, 2), badness(score, direction), standing.id
 
-    return sorted((standing_of(seeds, direction) for seeds in by_configuration.values()), key=place)
+    return sorted(found, key=place)
 
 
 def pareto_front(rivals: list[Standing[R]], objective: Mapping[str, str]) -> list[Standing[R]]:

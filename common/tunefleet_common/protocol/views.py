@@ -58,7 +58,10 @@ class RunView(BaseModel):
     parent: int | None = None
     start: Start = "fresh"
     starts_from: ParentRun | None = None
+    is_baseline: bool = False
+    """Whether the run is one of the spec's `baselines`. It is ranked with the others, but is never the best."""
     step: int
+    """With `trainer: none`, a step is an answered prompt."""
     total_steps: int | None
     metrics: Values
     throughput: Values = {}
@@ -133,8 +136,12 @@ class RunView(BaseModel):
         return self.mean if self.configuration else self.score
 
     @property
-    def may_win(self) -> bool:
+    def is_scored(self) -> bool:
         return self.score is not None and self.state not in ("failed", "diverged")
+
+    @property
+    def may_win(self) -> bool:
+        return self.is_scored and not self.is_baseline
 
 
 def label(params: dict[str, Any]) -> str:
@@ -158,6 +165,8 @@ class SweepView(BaseModel):
     state: SweepState
     owner: str
     objective: dict[str, Literal["min", "max"]]
+    trains: bool = True
+    """False with `trainer: none`."""
     best: int | None = None
     warnings: list[str]
     paused: str | None = None
@@ -252,6 +261,7 @@ class SweepView(BaseModel):
         if best.configuration:
             standings = self.standings()
             found += notices.about_seeds(next(each for each in standings if each.id == best.configuration), standings)
+        found += notices.about_baselines(best, self.runs, self.metric, self.objective[self.metric])
         return [*found, *notices.about_earlier_step(best, self.metric, self.objective[self.metric])]
 
     def _badness(self, score: float | None) -> float:

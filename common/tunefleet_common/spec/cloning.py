@@ -7,10 +7,9 @@ from tunefleet_common.errors import Fault, SpecError, suggest, suggest_block
 from tunefleet_common.limits import MAX_CHANGES
 from tunefleet_common.spec import key_paths, layers, pasted_trackers, space
 from tunefleet_common.spec.catalog import Catalog
-from tunefleet_common.spec.config import NAMED_MODELS, RunConfig, Start
+from tunefleet_common.spec.config import NAMED_MODELS, RUN_KEYS, RunConfig, Start
 from tunefleet_common.spec.pasted_settings import translate_run
 from tunefleet_common.spec.plan import (
-    RUN_KEYS,
     SweepSettings,
     by_content,
     flat_by_content,
@@ -39,9 +38,7 @@ _TRLS_EPOCHS = 3
 
 
 def _written(config: RunConfig) -> space.Tree:
-    return {
-        key: value for key, value in config.model_dump(mode="json", exclude_defaults=True).items() if key in RUN_KEYS
-    }
+    return config.model_dump(mode="json", exclude_defaults=True, exclude={"trainer"})
 
 
 def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:
@@ -85,6 +82,9 @@ def _without_tokenizer_revision(model: space.Tree, parents: space.Tree) -> space
 def warm_faults(parent: RunConfig, clone: RunConfig, start: Start) -> Iterator[Fault]:
     """A fault for each change that keeps the clone from taking over its parent's weights or state."""
     if start == "fresh":
+        return
+    if not parent.trains:
+        yield Fault((), f"the run only evaluates, so it has no {start} of its own. Clone it 'fresh'.")
         return
     if start == "state" and loads_best_model(clone):
         problem = "TRL could go back to a model of the parent's, which the clone lacks. Set this to false."

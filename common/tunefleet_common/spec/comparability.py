@@ -85,6 +85,9 @@ _RULES = (
     _Rule({"users"}, ("metrics",), "the answers are generated or scored in another way"),
 )
 
+_PROMPTING = ("data.format", "data.columns", "data.chat", "args", "metrics.generation")
+"""What a sweep with `trainer: none` is there to compare."""
+
 _ABOUT_THE_TRAINING = (objectives.EVAL_SPEEDS | objectives.LOGGED_LATE) - {"train_loss"}
 """Speeds and counts, which mean the same whatever the settings."""
 
@@ -145,7 +148,7 @@ def _without_kwargs(reward: Tree | str) -> str:
 
 def _with_repeat_apart(run: Tree) -> Tree:
     """Gives a mixture's `repeat` a key of its own, since it does not change which rows are held out."""
-    if not isinstance(entries := run["data.train"], list):
+    if not isinstance(entries := run.get("data.train"), list):
         return run
     repeats = {position: entry["repeat"] for position, entry in enumerate(entries) if "repeat" in entry}
     return run | {"data.train": mixtures.without_repeats(entries), _REPEAT: repeats or None}
@@ -160,6 +163,8 @@ def comparability_warnings(trainer: TrainerInfo, metrics: Iterable[str], runs: l
     """Each of `runs` has dotted keys, and names its data and functions by their content."""
     varied = _varied_keys(list(map(_with_repeat_apart, runs)))
     varied -= {revision for name, revision in _REVISIONS.items() if name in varied}
+    if not trainer.trains:
+        varied = {key for key in varied if not any(_is_within(key, block) for block in _PROMPTING)}
     for metric in metrics:
         if metric in _ABOUT_THE_TRAINING:
             continue

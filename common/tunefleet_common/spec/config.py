@@ -25,7 +25,7 @@ from pydantic import (
 
 from tunefleet_common.limits import MAX_MIXTURE_ENTRIES, MAX_REPEAT
 from tunefleet_common.spec import mixtures, space
-from tunefleet_common.spec.trainers import TRAINERS, TrainerInfo, TrainerName
+from tunefleet_common.spec.trainers import TrainerInfo, TrainerName, info_of
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -170,6 +170,8 @@ class Metrics(Strict):
     function: Function | None = None
     builtin: list[BuiltinMetric] = []
     generation: dict[str, Any] = {}
+    resample: bool = True
+    """Whether `function` may be called again and again once the runs have ended, for the intervals."""
 
     @model_validator(mode="after")
     def _scores_something(self) -> "Metrics":
@@ -255,7 +257,8 @@ _Share = Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
 
 
 class DataSpec(Strict):
-    train: Annotated[_Rows, _SOURCES]
+    train: Annotated[_Rows, _SOURCES] | None
+    """None only with `trainer: none`."""
     eval: Annotated[_Rows | _Share, _SOURCES] | None = None
     format: Function | None = None
     columns: dict[str, str] = {}
@@ -304,6 +307,15 @@ _Reward = Annotated[
 ]
 
 
+class Baseline(Strict):
+    few_shot: int
+    """How many solved examples each prompt gets. 0 for the model as it is."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.few_shot}-shot" if self.few_shot else "untuned"
+
+
 class RunConfig(Strict):
     trainer: TrainerName
     model: ModelSpec
@@ -320,6 +332,12 @@ class RunConfig(Strict):
     config_class: Function | None = None
     """The class that takes `args`, if `trainer_class` does not show it."""
     devices_per_run: Annotated[int, Field(gt=0, le=MAX_DEVICES_PER_RUN)] = 1
+    baseline: Baseline | None = None
+    """Set for the runs that a spec's `baselines` makes. They are scored as the other runs are, and never trained."""
+
+    @property
+    def trains(self) -> bool:
+        return self.trainer_info.trains and self.baseline is None
 
     @property
     def is_sharded(self) -> bool:
@@ -387,7 +405,7 @@ class RunConfig(Strict):
 
     @property
     def trainer_info(self) -> TrainerInfo:
-        return TRAINERS[self.trainer]
+        return info_of(self.trainer)
 
     @property
     def start_key(self) -> str:
@@ -431,12 +449,32 @@ class RunConfig(Strict):
             if not key.startswith("rewards."):
                 flat[key] = function.call
             flat |= function.flat_parameters(key)
+        if self.baseline:
+            del flat["baseline.few_shot"]
+            flat["baseline"] = self.baseline.label
         names = {f"{key}.name": key for key in NAMED_MODELS}
         return {names.get(key, key): value for key, value in flat.items()}
 
 
+RUN_KEYS = [key for key in RunConfig.model_fields if key not in ("trainer", "baseline")]
+"""The keys of a spec that may differ from run to run."""
+
+
 def params_of(configs: list[RunConfig]) -> list[space.Tree]:
-    """For each run, the values that set it apart. A revision is left out where the model's name differs too."""
+    """For each run, the values that set it apart. Baselines are set apart only from each other."""
+    others = iter(_differing([config for config in configs if not config.baseline]))
+    baselines = iter(
+        _differing([config.model_copy(update={"baseline": None}) for config in configs if config.baseline])
+    )
+    return [
+        {"baseline": config.baseline.label} | next(baselines) if config.baseline else next(others) for config in configs
+    ]
+
+
+def _differing(configs: list[RunConfig]) -> list[space.Tree]:
+    """A revision is left out where the model's name differs too."""
+    if not configs:
+        return []
     names = {f"{key}.revision": key for key in NAMED_MODELS}
     names |= {"model.adapter_revision": "model.adapter", "model.tokenizer_kwargs.revision": "model.tokenizer"}
     differing = space.differences([config.flat() | {"devices_per_run": config.devices_per_run} for config in configs])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tunefleet_common.errors import Fault, KeyPath
 from tunefleet_common.limits import MAX_RUNS
+from tunefleet_common.spec import evaluation_only
 from tunefleet_common.spec.batches import generation_faults
 from tunefleet_common.spec.config import NAMED_MODELS, ModelSpec, RewardModel, RunConfig
 from tunefleet_common.spec.groups import group_faults
@@ -12,6 +13,12 @@ from tunefleet_common.spec.trainers import trainers_that
 
 
 def conflicts(config: RunConfig) -> Iterator[Fault]:
+    if not config.trainer_info.trains:
+        yield from _model(("model",), config.model)
+        yield from evaluation_only.run_faults(config)
+        return
+    if config.data.train is None:
+        yield Fault(("data", "train"), "this is required. Add it to the spec.")
     yield from _evaluation(config)
     yield from _trainer(config)
     yield from group_faults(config)

@@ -27,8 +27,8 @@ def known_metrics(config: RunConfig) -> set[str] | None:
     if config.trainer_info.takes_rewards or config.customizes_trainer:
         return None
     own = config.trainer_info.metrics
-    known = {*own, *LOGGED_LATE}
-    if config.data.eval:
+    known = {*own, *LOGGED_LATE} if config.trainer_info.trains else set()
+    if config.data.eval and config.trainer_info.trains:
         known |= {f"eval_{name}" for name in own} | EVAL_SPEEDS
         known |= {LOSS_PER_TOKEN} if config.trainer_info.has_loss_per_token else set()
     if config.metrics:
@@ -37,6 +37,10 @@ def known_metrics(config: RunConfig) -> set[str] | None:
 
 
 def default_objective(runs: list[RunConfig]) -> dict[str, Direction]:
+    """Empty for `trainer: none` with only a user's function, whose metrics and directions are not known."""
+    if not runs[0].trainer_info.trains:
+        builtin = runs[0].metrics.builtin if runs[0].metrics else []
+        return {f"eval_{name}": "max" for name in builtin[:1]}
     metric, direction = runs[0].trainer_info.objective
     return {f"eval_{metric}" if all(run.data.eval for run in runs) else metric: direction}
 

@@ -12,7 +12,7 @@ from tunefleet_common.errors import Fault, KeyPath, SpecError, dotted, excerpt
 from tunefleet_common.limits import MAX_FAULTS, MAX_RUNS
 from tunefleet_common.spec import config_dumps, key_paths, layers, renamed_settings, space
 from tunefleet_common.spec.catalog import Catalog
-from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.config import RUN_KEYS
 from tunefleet_common.spec.foreign_files import require_spec
 from tunefleet_common.spec.pasted_quantization import settled_quantization
 from tunefleet_common.spec.pasted_trackers import with_trackers
@@ -23,7 +23,6 @@ from tunefleet_common.spec.space import Tree
 from tunefleet_common.spec.trainers import TRAINERS
 from tunefleet_common.spec.unknown_keys import explain_top_level
 
-_RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
 _TOO_MANY = (
     f"the spec lists more configurations than a sweep can have runs: the limit is {MAX_RUNS:,}. List fewer, or search "
     "a range."
@@ -70,7 +69,7 @@ def translate(spec: Tree, catalog: Catalog, sweep_keys: Collection[str]) -> Tran
 
     If anything in a run is translated, each entry of the resulting `configs` holds a whole run.
     """
-    known = [*_RUN_KEYS, *sweep_keys]
+    known = [*RUN_KEYS, *sweep_keys]
     require_spec(spec, catalog)
     result = Translation(spec)
     trainer = spec["trainer"] if isinstance(spec.get("trainer"), str) and spec["trainer"] in catalog else None
@@ -80,7 +79,7 @@ def translate(spec: Tree, catalog: Catalog, sweep_keys: Collection[str]) -> Tran
     if trainer not in TRAINERS or not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
         return result
     translator = _Translator(str(trainer), catalog, result)
-    shared = {key: value for key, value in result.spec.items() if key in _RUN_KEYS}
+    shared = {key: value for key, value in result.spec.items() if key in RUN_KEYS}
     if not entries or not any(map(translator.finds_work, [shared, *entries])):
         return result
 
@@ -93,14 +92,15 @@ def translate(spec: Tree, catalog: Catalog, sweep_keys: Collection[str]) -> Tran
         if (runs := runs + measurer.measure(template).covering) > MAX_RUNS:
             raise SpecError([Fault((), _TOO_MANY)])
         translated += translator.entries(template, index)
-    result.spec = {key: value for key, value in result.spec.items() if key not in _RUN_KEYS} | {"configs": translated}
+    result.spec = {key: value for key, value in result.spec.items() if key not in RUN_KEYS} | {"configs": translated}
     return result
 
 
 def translate_run(trainer: str, values: Tree, catalog: Catalog) -> Translation:
     """Translates the values of one run, which hold no choice."""
     result = Translation(values)
-    (result.spec,) = _Translator(trainer, catalog, result).entries(layers.overlay({}, values), None)
+    if trainer in TRAINERS:
+        (result.spec,) = _Translator(trainer, catalog, result).entries(layers.overlay({}, values), None)
     return result
 
 
@@ -109,7 +109,7 @@ def _drop_unknown_keys(result: Translation, known: list[str], explain: Callable[
         if not isinstance(tree, dict):
             return tree
         for key in [key for key in tree if key not in known][: max(0, MAX_FAULTS + 1 - len(result.faults))]:
-            result.faults.append(Fault((*above, key), explain(str(key), _RUN_KEYS if above else known)))
+            result.faults.append(Fault((*above, key), explain(str(key), RUN_KEYS if above else known)))
         return {key: value for key, value in tree.items() if key in known}
 
     result.spec = known_part(result.spec, ())

@@ -11,11 +11,22 @@ from pydantic import Field, PositiveInt, field_validator
 
 from tunefleet_common.errors import Fault, SpecError, dotted
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
-from tunefleet_common.spec import mixtures, objectives, seeds, selection, space, trainer_classes
+from tunefleet_common.spec import (
+    baselines,
+    evaluation_only,
+    mixtures,
+    objectives,
+    seeds,
+    selection,
+    space,
+    trainer_classes,
+)
 from tunefleet_common.spec.catalog import Catalog, field_faults
 from tunefleet_common.spec.comparability import comparability_warnings
 from tunefleet_common.spec.config import (
     NAMED_MODELS,
+    RUN_KEYS,
+    Baseline,
     DataSpec,
     HubData,
     Metrics,
@@ -32,10 +43,8 @@ from tunefleet_common.spec.policies import Cadence, Direction, Prune, Search, Se
 from tunefleet_common.spec.run_count import SpaceMeasurer, SpaceSize
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree
-from tunefleet_common.spec.trainers import DEFAULT_TRAINER, TRAINERS, TrainerName
+from tunefleet_common.spec.trainers import DEFAULT_TRAINER, NO_TRAINER, TRAINERS, TrainerName
 from tunefleet_common.spec.validation_errors import validate
-
-RUN_KEYS = [key for key in RunConfig.model_fields if key != "trainer"]
 
 MODEL_KEYS = (*NAMED_MODELS, "rewards.*.model")
 DATA_KEYS = ("data.train", "data.eval")
@@ -68,6 +77,7 @@ class SweepSettings(Strict):
     search: Search = Search()
     seeds: list[int] = Field(default=[])
     select: Select = "last"
+    baselines: list[Baseline] = Field(default=[])
     prune: Prune | None = None
     fail_fast: bool = False
     cadence: Cadence = Cadence()
@@ -87,6 +97,11 @@ class SweepSettings(Strict):
     def _distinct_numbers(cls, listed: object) -> object:
         seeds.require_usable(listed)
         return listed
+
+    @field_validator("baselines", mode="before")
+    @classmethod
+    def _known_kinds(cls, listed: object) -> list[Baseline]:
+        return baselines.in_long_form(listed)
 
     @property
     def runs_per_configuration(self) -> int:
@@ -116,6 +131,15 @@ class Plan:
     warnings: list[str]
     pasted_warnings: list[str]
     """Those of `warnings` that say how a pasted setting has been translated."""
+
+    @property
+    def baselines(self) -> list[Tree]:
+        """The values of the runs that the spec's `baselines` add."""
+        return baselines.values_for(self.settings.baselines, self.values)
+
+    @property
+    def baseline_runs(self) -> list[RunConfig]:
+        return [config for values in self.baselines if (config := as_config(self.settings.trainer, values, []))]
 
 
 def parents_of(runs: Iterable[RunConfig]) -> list[str]:
@@ -197,6 +221,8 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     if faults := list(itertools.islice(space.searched_faults(spec), MAX_FAULTS + 1)):
         raise SpecError(faults)
     written = {key: value for key, value in normalize(spec).items() if value is not None}
+    if spec.get("trainer") == NO_TRAINER and "prune" not in spec:
+        written["prune"] = {"method": "racing"}
     pasted = translate(written, catalog, SweepSettings.model_fields)
     spec = pasted.spec
     settings = validate(SweepSettings, {key: spec[key] for key in spec if key not in RUN_KEYS}, faults, RUN_KEYS)
@@ -218,8 +244,8 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
         faults += objectives.objective_faults(metric, runs) if len(faults) <= MAX_FAULTS else ()
     if settings and settings.seeds:
         faults += seeds.clash_faults(runs)
-    if settings and settings.select == "best" and runs:
-        faults += selection.select_faults(next(iter(settings.objective or objectives.default_objective(runs))), runs)
+    if settings and runs:
+        faults += _ranking_faults(settings, runs)
     if settings and settings.name in parents_of(runs):
         faults.append(Fault(("model", "sweep"), "a sweep cannot start from itself. Give one of the two another name."))
     if faults or pasted.faults or settings is None:
@@ -230,6 +256,21 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
         warnings.insert(0, f"{repeats} of the configurations repeat an earlier one; each is trained once.")
     template, values = {"choice": list(templates.values())}, [each for _, each in distinct]
     return Plan(settings, objective, template, runs, values, warnings, pasted.warnings)
+
+
+def _ranking_faults(settings: SweepSettings, runs: list[RunConfig]) -> Iterator[Fault]:
+    """What keeps the sweep's own settings from working with these runs and the objective."""
+    yield from evaluation_only.sweep_faults(runs, settings.prune, settings.select, settings.cadence)
+    metric = next(iter(settings.objective or objectives.default_objective(runs)), None)
+    if metric is None:
+        if runs[0].metrics:
+            problem = "say which value of metrics.function ranks the runs, as in {eval_accuracy: max}."
+            yield Fault(("objective",), problem)
+        return
+    if settings.select == "best":
+        yield from selection.select_faults(metric, runs)
+    if settings.baselines:
+        yield from baselines.faults(settings.baselines, metric, runs)
 
 
 def _checked(
@@ -248,6 +289,8 @@ def _checked(
 
 
 def as_config(trainer: str, values: Tree, faults: list[Fault]) -> RunConfig | None:
+    if trainer == NO_TRAINER:
+        values = evaluation_only.with_optional_keys(values)
     return validate(
         RunConfig, {key: values[key] for key in values if values[key] is not None} | {"trainer": trainer}, faults, []
     )
@@ -257,12 +300,12 @@ def check_run(
     trainer: Any, values: Tree, catalog: Catalog, faults: list[Fault], entry: int | None = None
 ) -> RunConfig | None:
     """Adds one run's faults to `faults`. `entry` is the index in `configs` that the run came from."""
-    trainer = trainer if isinstance(trainer, str) and trainer in TRAINERS else None
+    trainer = trainer if isinstance(trainer, str) and trainer in (*TRAINERS, NO_TRAINER) else None
     found: list[Fault] = []
     config = as_config(trainer or DEFAULT_TRAINER, values, found)
-    args_fields = trainer_classes.args_fields(catalog, trainer, values) if trainer else None
+    args_fields = trainer_classes.args_fields(catalog, trainer, values) if trainer in TRAINERS else None
     for block, fields in (("args", args_fields), ("lora", catalog["lora"])):
-        if fields and isinstance(values.get(block), dict):
+        if fields and trainer != NO_TRAINER and isinstance(values.get(block), dict):
             wrong = field_faults(block, values[block], fields, trainer or DEFAULT_TRAINER, catalog)
             found += itertools.islice(wrong, MAX_FAULTS + 1)
     if config and trainer:
@@ -368,4 +411,4 @@ def _by_rank(model: Any) -> Any:
 def run_warnings(runs: list[RunConfig], objective: Iterable[str]) -> list[str]:
     """Warns of settings that do nothing, and of settings that make these runs' scores incomparable."""
     unlike = comparability_warnings(runs[0].trainer_info, objective, list(map(flat_by_content, runs)))
-    return [*ineffective_settings(runs), *unlike]
+    return [*ineffective_settings([run for run in runs if run.trains]), *unlike]

@@ -34,14 +34,22 @@ class Plateau(Strict):
     min_delta: NonNegativeFloat = 0
 
 
+class Racing(Strict):
+    """With `trainer: none`: drops a run once it has clearly lost on the prompts that it has answered."""
+
+    method: Literal["racing"] = "racing"
+
+
 def _method(value: Any) -> str:
     return f"<{value.get('method') if isinstance(value, dict) else getattr(value, 'method', None)}>"
 
 
 Prune = Annotated[
-    Annotated[Halving, Tag("<halving>")] | Annotated[Plateau, Tag("<plateau>")],
+    Annotated[Halving, Tag("<halving>")] | Annotated[Plateau, Tag("<plateau>")] | Annotated[Racing, Tag("<racing>")],
     Discriminator(
-        _method, custom_error_type="method", custom_error_message="expected the method 'halving' or 'plateau'"
+        _method,
+        custom_error_type="method",
+        custom_error_message="expected the method 'halving' or 'plateau', or with trainer: none 'racing'",
     ),
 ]
 

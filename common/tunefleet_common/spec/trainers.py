@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
-TrainerName = Literal["sft", "dpo", "grpo", "kto", "rloo", "reward", "distillation"]
+TrainerName = Literal["sft", "dpo", "grpo", "kto", "rloo", "reward", "distillation", "none"]
 DEFAULT_TRAINER: TrainerName = "sft"
+NO_TRAINER: TrainerName = "none"
+"""For a sweep that only evaluates. It is none of TRL's trainers, so `TRAINERS` leaves it out."""
 
 LOSS_PER_TOKEN = "eval_loss_per_token"
 """The fleet's own metric. TRL's `eval_loss` is a mean of its batches' means, so it moves with their size."""
@@ -23,6 +25,7 @@ class TrainerInfo:
     """The default objective: the metric that ranks the runs, and its direction."""
     metrics: dict[str, set[str]]
     """Each metric that the trainer logs, with the traits that `comparability.py` has rules for. `*` is a wildcard."""
+    trains: bool = True
     length_argument: str = "max_length"
     """The argument that limits how many tokens a row has."""
     generates: bool = False
@@ -137,6 +140,13 @@ TRAINERS: dict[str, TrainerInfo] = {
         has_loss_per_token=True,
     ),
 }
+
+
+_ONLY_EVALUATING = TrainerInfo("", objective=("", "max"), metrics={}, trains=False)
+
+
+def info_of(trainer: str) -> TrainerInfo:
+    return _ONLY_EVALUATING if trainer == NO_TRAINER else TRAINERS[trainer]
 
 
 def trainers_that(has_feature: Callable[[TrainerInfo], bool]) -> str:

@@ -75,10 +75,12 @@ def _pooled(variances: Sequence[_Variance]) -> _Variance:
 class _Configuration:
     """The mean of a configuration's seeds."""
 
-    def __init__(self, seeds: Seeds) -> None:
+    def __init__(self, seeds: Seeds, is_trained: bool = True) -> None:
         scores, deviations = numpy.array([each.score for each in seeds]), numpy.stack([e.deviations for e in seeds])
         self.seeds, self.prompts = len(seeds), min(each.prompts for each in seeds)
         self.score, self.deviations = float(scores.mean()), deviations.mean(axis=0)
+        self.share_of_spread = 1 / self.seeds if is_trained else 0
+        """How much of the variance between seeds is left in `score`."""
         self.spread: _Variance | None = None
         self.spread_from_prompts = 0.0
         """The part of `spread` that comes from each seed's luck with the prompts, which `deviations` holds too."""
@@ -112,7 +114,7 @@ class _SeedSpread:
         luck = [each.spread_from_prompts for each in pair if each.spread]
         value = max(own.value, self._shared.value) - (sum(luck) / len(luck) if luck else 0)
         freedom = min([self._shared.freedom, *(self._erratic[each].freedom for each in pair if each in self._erratic)])
-        return _Variance(max(value, 0) * (1 / first.seeds + 1 / second.seeds), freedom)
+        return _Variance(max(value, 0) * (first.share_of_spread + second.share_of_spread), freedom)
 
 
 def _variance_between(first: _Configuration, second: _Configuration, spread: _SeedSpread) -> _Variance | None:
@@ -139,9 +141,13 @@ def _margins(values: Numbers, errors: Numbers, freedoms: Numbers) -> Numbers:
         rivals = still_tied
 
 
-def differences_to(best: Seeds, others: Sequence[Seeds]) -> list[Difference]:
-    """Each of `others` minus `best`. The intervals allow for `best` having been chosen from them all by its score."""
+def differences_to(best: Seeds, others: Sequence[Seeds], baselines: Sequence[Estimate] = ()) -> list[Difference]:
+    """Each of `others`, and then of `baselines`, minus `best`.
+
+    The intervals allow for `best` having been chosen by its score. A baseline is not trained, so no seed moves it.
+    """
     leader, rivals = _Configuration(best), [_Configuration(each) for each in others]
+    rivals += [_Configuration([each], is_trained=False) for each in baselines]
     spread = _SeedSpread([leader, *rivals])
     known = {each: variance for each in rivals if (variance := _variance_between(each, leader, spread))}
     margins = _margins(

@@ -50,7 +50,7 @@ class Importance(BaseModel):
 
 def importance_of(sweep: SweepView) -> Importance:
     """The same runs always give the same answer. A fit takes seconds, and the latest fits are cached."""
-    runs = [run for run in sweep.ranking() if not _why_left_out(run)]
+    runs = [run for run in sweep.ranking() if not (run.is_baseline or _why_left_out(run))]
     basis, basis_notes = _basis(sweep, runs)
     observations = _observations(runs, basis)
     with _fitting:
@@ -132,7 +132,8 @@ def _notes_on_ties(counted: list[RunView]) -> Iterator[str]:
 def _notes_on_runs(sweep: SweepView, counted: list[RunView], configurations: int) -> Iterator[str]:
     if configurations < len(counted):
         yield "Runs that differ only in their seed count once, with their mean."
-    for reason, count in Counter(filter(None, map(_why_left_out, sweep.runs))).items():
+    reasons = [_why_left_out(run) for run in sweep.runs if not run.is_baseline]
+    for reason, count in Counter(filter(None, reasons)).items():
         yield f"Left out: {count} run{'s' * (count > 1)} that {reason}."
     if len(sweep.objective) > 1:
         yield f"This is about the first objective, {sweep.metric}."

@@ -1,20 +1,27 @@
-"""Finds which of a sweep's runs tie with the best, and puts the finding into words."""
+"""Finds which of a sweep's runs tie with the best, and says what the intervals leave out."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tunefleet_common.protocol.views import RunView, SweepView, badness
+from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.statistics import wording
 from tunefleet_common.statistics.differences import Difference, differences_to
+from tunefleet_common.statistics.findings import finding
+from tunefleet_common.statistics.logged_scores import about_gap, material_gap
 from tunefleet_common.statistics.measurements import Measurement
 from tunefleet_common.statistics.resampling import Estimate
 from tunefleet_common.statistics.verdicts import Basis, Mark, Verdict
-from tunefleet_common.statistics.wording import capitalized, give_or_take, runs_named
+from tunefleet_common.statistics.wording import runs_named
 
 Measure = Callable[[RunView], Measurement | None]
-"""Returns None for a run whose eval rows' results were not kept."""
+"""Returns None for a run whose eval rows' results were not kept, if the cause is not known."""
+
+_OTHER_ROWS = "the eval rows are not the best run's, or not in its order"
+_SPREAD_OF_OTHERS = "A configuration with one seed is assumed to vary between seeds as the others do."
+_FEWER_STEPS = "Runs that have not completed are judged as they stand, and might do better with more steps."
+_FEWER_PROMPTS = "Runs that have not completed are scored on only the prompts that they have answered."
 
 
 @dataclass
@@ -30,6 +37,10 @@ class _Contestant:
         return self.runs[0].id
 
     @property
+    def is_baseline(self) -> bool:
+        return self.runs[0].is_baseline
+
+    @property
     def estimates(self) -> list[Estimate]:
         return [each.estimate for each in self.measurements if each and each.estimate]
 
@@ -38,10 +49,12 @@ class _Contestant:
         for each in self.measurements:
             if each is None:
                 return "the results of the eval rows were not kept"
-            if each.pairing != best.pairing:
-                return "the eval rows are not the best run's, or not in its order. Try `tunefleet compare`"
+            if each.pairing and each.pairing != best.pairing:
+                return _OTHER_ROWS
             if each.estimate is None or each.metric != best.metric:
                 return each.problem or f"{best.metric} cannot be worked out from the rows' results"
+            if each.is_users != best.is_users:
+                return f"{best.metric} comes from metrics.function in only one of the two. Try `tunefleet compare`"
         return None
 
 
@@ -49,8 +62,8 @@ def judge(sweep: SweepView, measure: Measure) -> Verdict:
     verdict = Verdict(Basis.of(sweep))
     if sweep.best is None:
         return verdict
-    counted = [[run for run in each.counted if run.may_win] for each in sweep.standings() if not each.has_diverged]
-    counted = [runs for runs in counted if runs]
+    counted = [[run for run in each.counted if run.is_scored] for each in sweep.standings() if not each.has_diverged]
+    counted = sorted(filter(None, counted), key=lambda runs: runs[0].is_baseline)
     if not counted or sweep.best not in [run.id for run in counted[0]]:
         return verdict
     best = measure(sweep.run(sweep.best))
@@ -64,6 +77,26 @@ def judge(sweep: SweepView, measure: Measure) -> Verdict:
         return verdict
     _judge_contestants(sweep, contestants, best, verdict)
     return verdict
+
+
+def judge_evaluation(scoring: SweepView, measure: Measure) -> Verdict:
+    """For the temporary sweep of `tunefleet evaluate`. The sentences name the runs that were scored, by their own ids.
+
+    `scoring` must have its runs in the order of those ids, by which equal scores are ranked.
+    """
+    by_parent = {run.parent or 0: run for run in scoring.runs}
+    runs = [run.model_copy(update={"id": parent}) for parent, run in by_parent.items()]
+    best = scoring.best and scoring.run(scoring.best).parent
+    verdict = judge(scoring.model_copy(update={"runs": runs, "best": best}), lambda run: measure(by_parent[run.id]))
+    notes = [wording.NO_ROWS if note == wording.NO_ROWS_KEPT else note for note in verdict.notes]
+    has_rivals = len(scoring.standings()) > 1  # `compare` cannot use an evaluation's resamples later.
+    return replace(
+        verdict,
+        basis=Basis.of(scoring),
+        marks={by_parent[id].id: mark for id, mark in verdict.marks.items()},
+        notes=[note for note in notes if has_rivals and note != wording.SCORE_ON_SAME_ROWS],
+        unresampled=[by_parent[id].id for id in verdict.unresampled if has_rivals],
+    )
 
 
 def _unresampled(contestants: list[_Contestant]) -> list[int]:
@@ -81,12 +114,17 @@ def _why_none(sweep: SweepView, best: Measurement | None) -> str:
 
 
 def _judge_contestants(sweep: SweepView, contestants: list[_Contestant], best: Measurement, verdict: Verdict) -> None:
+    """`contestants` begins with the best and ends with the baselines."""
     leader, *others = contestants
     if obstacle := leader.obstacle(best):
         verdict.notes = [f"There are no intervals, because for a seed of the best configuration {obstacle}."]
         return
     rivals = [each for each in others if not each.obstacle(best)]
-    differences = differences_to(leader.estimates, [each.estimates for each in rivals])
+    differences = differences_to(
+        leader.estimates,
+        [each.estimates for each in rivals if not each.is_baseline],
+        [each.estimates[0] for each in rivals if each.is_baseline],
+    )
     verdict.compared_metric = best.metric
     for contestant, each in zip([leader, *rivals], [Difference(0.0, 0.0), *differences], strict=True):
         verdict.marks |= {run.id: Mark(each.is_tie, each.value, each.interval) for run in contestant.runs}
@@ -96,30 +134,38 @@ def _judge_contestants(sweep: SweepView, contestants: list[_Contestant], best: M
     verdict.notes += _left_out(others, best)
     if rivals and not sweep.active:
         by_id = {rival.id: each for rival, each in zip(rivals, differences, strict=True)}
-        verdict.finding = _finding(sweep, best.metric, by_id, is_partial=len(rivals) < len(others))
+        is_partial = any(each.id not in by_id and not each.is_baseline for each in others)
+        verdict.finding = finding(sweep, best.metric, by_id, is_partial)
 
 
 def _caveats(sweep: SweepView, contestants: list[_Contestant], metric: str) -> list[str]:
     runs = [run for each in contestants for run in each.runs]
-    scores = [estimate.score for each in contestants for estimate in each.estimates]
+    measurements = [measurement for each in contestants for measurement in each.measurements if measurement]
+    measured = list(zip(runs, measurements, strict=True))
     notes = []
     if metric != sweep.metric:
         notes.append(wording.judged_per_token(sweep.metric, metric))
-    elif not all(
-        math.isclose(run.score or 0, s, rel_tol=1e-3, abs_tol=1e-5) for run, s in zip(runs, scores, strict=True)
-    ):
+    furthest, measurement = max(measured, key=lambda pair: material_gap(pair[0].score, pair[1]))
+    if material_gap(furthest.score, measurement):
+        notes.append(about_gap(f"Run {furthest.id}", sweep.metric, furthest.score, measurement))
+    elif metric == sweep.metric and not all(_is_as_logged(*pair) for pair in measured):
         notes.append(f"Differences count each eval row alike, so they are not quite those of TRL's logged {metric}.")
     if len(sweep.objective) > 1:
         notes.append(f"Ties are judged on the first objective alone, {sweep.metric}.")
-    if len(runs) == len(contestants):
-        notes.append(wording.ONE_SEED)
-    elif any(len(each.runs) == 1 for each in contestants):
-        notes.append("A configuration with one seed is assumed to vary between seeds as the others do.")
+    seeds = [len(each.runs) for each in contestants if not each.is_baseline]
+    if sweep.trains and min(seeds) == 1:
+        notes.append(wording.ONE_SEED if max(seeds) == 1 else _SPREAD_OF_OTHERS)
     if any(run.state != "completed" for run in runs):
-        notes.append("Runs that have not completed are judged as they stand, and might do better with more steps.")
+        notes.append(_FEWER_STEPS if sweep.trains else _FEWER_PROMPTS)
     if any(run.selected_step is not None for run in runs):
         notes.append("Each run's best step was chosen on these same rows, which the intervals do not allow for.")
     return notes
+
+
+def _is_as_logged(run: RunView, measurement: Measurement) -> bool:
+    if measurement.is_users or measurement.estimate is None:
+        return True
+    return math.isclose(run.score or 0, measurement.estimate.score, rel_tol=1e-3, abs_tol=1e-5)
 
 
 def _left_out(contestants: list[_Contestant], best: Measurement) -> list[str]:
@@ -127,29 +173,5 @@ def _left_out(contestants: list[_Contestant], best: Measurement) -> list[str]:
     for each in contestants:
         if obstacle := each.obstacle(best):
             by_obstacle[obstacle] += [run.id for run in each.runs]
-    return [f"No interval for {runs_named(sorted(ids))}: {obstacle}." for obstacle, ids in by_obstacle.items()]
-
-
-def _finding(sweep: SweepView, metric: str, differences: dict[int, Difference], is_partial: bool) -> str:
-    """`differences` has each other configuration under the id of its best run."""
-    assert sweep.best is not None
-    leads = {id: badness(each.value, sweep.objective[sweep.metric]) for id, each in differences.items()}
-    closest_first = sorted(leads, key=leads.__getitem__)
-    ahead = [id for id in closest_first if leads[id] < 0 and not differences[id].is_tie]
-    tied = [id for id in closest_first if differences[id].is_tie]
-    rival = (ahead or tied or closest_first)[0]
-    amount = give_or_take(differences[rival].value, differences[rival].margin, metric)
-
-    def named(*ids: int) -> str:
-        has_seeds = sweep.run(ids[0]).configuration is not None
-        return f"the configuration{'s' * (len(ids) > 1)} of {runs_named(ids)}" if has_seeds else runs_named(ids)
-
-    best = named(sweep.best)
-    if ahead:
-        sentence = f"{best} ranks first, but {named(rival)} is better by {amount}."
-    elif tied:
-        gap = wording.lead(leads[rival], differences[rival].margin, metric, f"run {rival}" if len(tied) > 1 else None)
-        sentence = f"{best} ranks first, but the data cannot tell it from {named(*tied)}: {gap}."
-    else:
-        sentence = f"{best} wins: it beats the next best, {named(rival)}, by {amount}."
-    return f"Of the runs that have intervals, {sentence}" if is_partial else capitalized(sentence)
+    notes = [f"No interval for {runs_named(sorted(ids))}: {obstacle}." for obstacle, ids in by_obstacle.items()]
+    return [*notes, wording.SCORE_ON_SAME_ROWS] if _OTHER_ROWS in by_obstacle else notes

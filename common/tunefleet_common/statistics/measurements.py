@@ -4,21 +4,28 @@ from dataclasses import dataclass
 
 import xxhash
 
-from tunefleet_common.protocol.predictions import Predictions
+from tunefleet_common.protocol.predictions import Predictions, RowStatistics
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
+from tunefleet_common.statistics.missing_rows import PACKED, packs_eval_rows, why_no_rows
 from tunefleet_common.statistics.resampling import Estimate, Prompts, estimate_of
+
+_NOT_RESAMPLED = "`metrics.resample: false` keeps metrics.function from being called on resamples of the rows"
 
 
 @dataclass(frozen=True)
 class Measurement:
     metric: str
-    pairing: tuple[str, int]
-    """Equal for evaluations whose resamples draw the same rows."""
+    pairing: tuple[str, int] | None
+    """Equal for evaluations whose resamples draw the same rows. None if the rows' results were not kept."""
     estimate: Estimate | None
+    is_users: bool = False
+    """The metric is one of a user's function, whose resamples only a worker can score."""
     needs_resampling: bool = False
-    """The metric may be a user's, whose resamples only a worker can score."""
     problem: str | None = None
-    """Why a worker could not."""
+    """Why there is no estimate, if that is known."""
+    equal_rows: int | None = None
+    """How many rows the score is a mean of, if they all weigh the same."""
 
 
 def compared_metric(objective: str, predictions: Predictions) -> str:
@@ -27,13 +34,37 @@ def compared_metric(objective: str, predictions: Predictions) -> str:
     return LOSS_PER_TOKEN if is_replaced and LOSS_PER_TOKEN in predictions.statistics else objective
 
 
-def measure(predictions: Predictions, objective: str, has_users_metrics: bool) -> Measurement:
+def measure(predictions: Predictions, objective: str, config: RunConfig | None = None) -> Measurement:
     metric, prompts = compared_metric(objective, predictions), Prompts(predictions.prompts)
-    may_be_users = has_users_metrics and metric != "eval_loss" and metric not in predictions.statistics
+    is_users, estimate = metric in predictions.function_metrics, estimate_of(predictions, metric, prompts)
+    problem = None if estimate else _problem(predictions, is_users, config)
     return Measurement(
         metric=metric,
         pairing=(predictions.rows_key, xxhash.xxh3_64_intdigest(prompts.of_row.tobytes())),
-        estimate=estimate_of(predictions, metric, prompts),
-        needs_resampling=may_be_users and predictions.texts is not None and predictions.resampled is None,
-        problem=predictions.resampled.problem if predictions.resampled else None,
+        estimate=estimate,
+        is_users=is_users,
+        needs_resampling=is_users and predictions.resampled is None and problem is None,
+        problem=problem,
+        equal_rows=_equal_rows(predictions.statistics.get(metric)),
     )
+
+
+def without_rows(objective: str, config: RunConfig) -> Measurement | None:
+    """For a run that has no predictions. None if its configuration does not tell why."""
+    problem = why_no_rows(config)
+    return Measurement(objective, pairing=None, estimate=None, problem=problem) if problem else None
+
+
+def _problem(predictions: Predictions, is_users: bool, config: RunConfig | None) -> str | None:
+    if not is_users:
+        return PACKED if config and packs_eval_rows(config) else None
+    if predictions.resampled:
+        return predictions.resampled.problem
+    return _NOT_RESAMPLED if config and config.metrics and not config.metrics.resample else None
+
+
+def _equal_rows(statistics: RowStatistics | None) -> int | None:
+    if statistics is None or statistics.formula != "ratio":
+        return None
+    weights = [weight for _, weight in statistics.values if weight]
+    return len(weights) if len(set(weights)) == 1 else None

@@ -43,7 +43,9 @@ class PairedRows:
 
     def _estimate(self, side: Predictions, rows: list[int], metric: str) -> Estimate | None:
         if statistics := side.statistics.get(metric):
-            return self._prompts.estimate(statistics.formula, numpy.array(statistics.values, dtype=float)[rows])
+            by_halves = any(metric not in each.statistics for each in self._sides)
+            values = numpy.array(statistics.values, dtype=float)[rows]
+            return self._prompts.estimate(statistics.formula, values, by_halves)
         # Stored resamples hold only for the rows, and the order, in which they were drawn.
         is_as_drawn = rows == list(range(len(side.prompts)))
         if is_as_drawn and numpy.array_equal(Prompts(side.prompts).of_row, self._prompts.of_row):

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 FEW_PROMPTS = 30
 FEW_PROMPTS_WARNING = "Too few eval rows to tell runs apart with confidence"
 
-NO_ROWS_KEPT = (
-    "There are no intervals, because the results of the best run's eval rows were not kept. Earlier releases kept "
-    "none. `tunefleet evaluate` scores the runs again."
-)
+NO_ROWS = "There are no intervals, because the results of the best run's eval rows were not kept."
+NO_ROWS_KEPT = f"{NO_ROWS} Earlier releases kept none. `tunefleet evaluate` scores the runs again."
+SCORE_ON_SAME_ROWS = "`tunefleet evaluate` scores all runs on the same rows, and gives their intervals there."
 ONE_SEED = (
     "Each configuration has one seed, so the intervals leave out the spread between seeds. `tunefleet confirm` adds "
     "seeds to the leaders."

@@ -127,7 +127,7 @@ class Fleet:
         sweep, number = run.key
         self.changes.runs.add(run.key)
         self.runs[sweep][number] = run
-        if run.parent is None:
+        if run.is_trial:
             self.cohorts.setdefault((sweep, run.pruning.cohort), {})[run.configuration_or_number] = run
         if run.configuration:
             self.seeds[sweep].setdefault(run.configuration, {})[number] = run

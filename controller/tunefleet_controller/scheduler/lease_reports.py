@@ -75,7 +75,7 @@ def _may_send(worker: Worker, lease: Lease, report: LeaseReport) -> bool:
 def _on_done(context: Context, worker: Worker, lease: Lease, report: ChunkDone) -> None:
     fleet = context.fleet
     run, sweep = fleet.run(lease.run), fleet.sweeps[lease.run.sweep]
-    if report.state or sweep.purpose != "train":
+    if report.state or sweep.purpose != "train" or not run.trains:
         _note_success(context, worker, lease)
     if report.peak_memory is not None:
         device_sharing.note_peak(fleet, run, report.peak_memory)

@@ -18,7 +18,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     "waiting": {
         "running": "a worker leases it",
         "stopped": "a user, fail_fast or a resubmitted spec stops it, or its parent sweep has too few models",
-        "pruned": "it is not among the best at a rung, or the mean of its seeds has ceased to improve",
+        "pruned": "it is not among the best at a rung, has clearly lost, or its seeds' mean has ceased to improve",
         "failed": "no run logs the objective, or its parent sweep has no model",
         **_DELETED,
     },
@@ -26,7 +26,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
         "waiting": "its chunk has ended, or will be tried again",
         "completed": "it has taken its last step",
         "stopped": "a user, fail_fast or a resubmitted spec stops it",
-        "pruned": "its score has ceased to improve, or it is not among the best at a rung",
+        "pruned": "its score has ceased to improve, it is not among the best at a rung, or it has clearly lost",
         "diverged": "its loss, weights or probabilities are not finite",
         "failed": "its task has failed for good, or no run logs the objective",
         **_DELETED,

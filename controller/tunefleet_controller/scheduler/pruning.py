@@ -1,4 +1,4 @@
-"""Prunes unpromising runs, by successive halving or when their score stops improving."""
+"""Prunes unpromising runs, by successive halving, when their score stops improving, or by racing."""
 
 import math
 from functools import partial
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tunefleet_common.protocol.views import badness
 from tunefleet_common.spec.objectives import LOGGED_LATE
-from tunefleet_common.spec.policies import Halving, Plateau, rung_step
-from tunefleet_controller.scheduler import seed_pruning
+from tunefleet_common.spec.policies import Halving, Plateau, Racing, rung_step
+from tunefleet_controller.scheduler import racing, seed_pruning
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
@@ -73,6 +73,8 @@ def review(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
     if isinstance(sweep.prune, Plateau):
         for run in {run.configuration: run for run in changed if run.configuration}.values():
             seed_pruning.review_plateau(fleet, sweep, sweep.prune, fleet.seeds_of(run))
+    if isinstance(sweep.prune, Racing):
+        racing.review(fleet, sweep, changed)
     _review_rungs(fleet, sweep, changed)
     _require_objectives(fleet, sweep, changed)
 
@@ -203,5 +205,6 @@ def _require_objectives(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
 
 
 def _lacks(run: Run, metric: str) -> bool:
-    could_have = "eval_loss" in run.progress.metrics if metric.startswith("eval_") else bool(run.progress.means)
+    is_evaluated = "eval_loss" in run.progress.metrics if run.trains else bool(run.progress.metrics)
+    could_have = is_evaluated if metric.startswith("eval_") else bool(run.progress.means)
     return could_have and metric not in run.progress.metrics and metric not in run.progress.means

@@ -23,15 +23,19 @@ def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model:
     earlier_predictions = run.progress.predictions
     for row in report.rows:
         run.progress.metrics |= row.values
-        if "eval_loss" in row.values:
+        if "eval_loss" in row.values or not run.trains:
             run.progress.evaluated_step, run.progress.predictions = row.step, report.predictions
         if (loss := row.values.get("loss")) is not None:
             run.progress.curve[(row.step - 1) * CURVE_POINTS // report.total_steps] = loss
         if row.step == 0:
             sweep.baselines.setdefault(run.start, row.values)
-        if sweep.metric.startswith("eval_") and sweep.metric in row.values and not only_model:
+        if sweep.metric.startswith("eval_") and sweep.metric in row.values and run.trains and not only_model:
             pruning.note_score(sweep, run, row.step, row.values[sweep.metric])
             selection.note_evaluation(sweep, run, row.step, row.values[sweep.metric])
+    if report.look:
+        run.pruning.looks[report.step] = report.look
+    if not run.trains:
+        saves.note_commit(run, report.step)
     sweep.warn(report.warnings)
     if report.platform:
         _note_platform(sweep, run, report.platform, is_at_start=report.step == 0)
@@ -67,6 +71,12 @@ def on_model(run: Run, report: ModelWritten) -> list[Command]:
     return [RemoveFromStore(run.key, location) for location in obsolete]
 
 
+def _is_finished(sweep: Sweep, run: Run, report: ChunkDone) -> bool:
+    if sweep.purpose == "train" and run.trains:
+        return bool(report.model)
+    return run.progress.reported_step == run.progress.total_steps
+
+
 def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) -> list[Command]:
     if not sweep.is_paused_on(host):
         sweep.pauses.pop(host, None)
@@ -82,8 +92,7 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) ->
     if report.model:
         commands += on_model(run, ModelWritten(lease=report.lease, step=run.step, location=report.model))
     # A run that was stopped during its last step still completes.
-    is_finished = report.model or (sweep.purpose != "train" and run.progress.metrics)
-    if is_finished and lifecycle.allows(run.state, "completed"):
+    if _is_finished(sweep, run, report) and lifecycle.allows(run.state, "completed"):
         run.state, run.stopped_by, run.reason = "completed", None, None
         run.failures.error, run.failures.is_bad_input = None, False
     if report.state:

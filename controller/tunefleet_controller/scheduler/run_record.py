@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tunefleet_common.protocol.messages import FailureCause, Logged, Platform, RunKey, Saved, Values
+from tunefleet_common.protocol.messages import FailureCause, Logged, Look, Platform, RunKey, Saved, Values
 from tunefleet_common.protocol.ranking import badness
 from tunefleet_common.protocol.views import StoppedBy
 from tunefleet_common.spec.config import Start
@@ -140,6 +140,8 @@ class Pruning:
     unjudged_scores: dict[int, float | None] = field(default_factory=dict)
     """With seeds and `plateau`: by step, the scores that wait for those of the other seeds."""
     shared_plateau: SharedPlateau = SharedPlateau()
+    looks: dict[int, Look] = field(default_factory=dict)
+    """With `racing`, by step."""
 
 
 @dataclass(slots=True)
@@ -157,6 +159,10 @@ class Run:
     turns: int = 0
     awaits_parent: bool = False
     """The run starts from a model that another sweep has not finished yet."""
+
+    trains: bool = True
+    """False for a baseline, and with `trainer: none`. Such a run has no snapshots and no model."""
+    is_baseline: bool = False
 
     devices: int = 1
     """The configuration's `devices_per_run`."""
@@ -197,8 +203,11 @@ class Run:
 
     @property
     def step(self) -> int:
-        """A completed run stays at its end, even if the state from there is lost before it is in the store."""
-        if self.state == "completed":
+        """A completed run stays at its end, even if the state from there is lost before it is in the store.
+
+        A run that does not train reports only what is in the store.
+        """
+        if self.state == "completed" or not self.trains:
             return self.progress.reported_step
         return self.saved.step if self.saved else 0
 
@@ -216,6 +225,11 @@ class Run:
     @property
     def active(self) -> bool:
         return self.state in lifecycle.ACTIVE
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether the run comes from the spec's grid or search, and so is neither a clone nor a baseline."""
+        return self.parent is None and not self.is_baseline
 
     @property
     def configuration_or_number(self) -> int:
@@ -247,7 +261,7 @@ class Run:
     @property
     def needs_model(self) -> bool:
         """Stopped and pruned runs export too, so a worker writes and scores the model at which they stand."""
-        if self.state not in ("stopped", "pruned") or self.step in (0, self.saves.unwritable_step):
+        if self.state not in ("stopped", "pruned") or self.step in (0, self.saves.unwritable_step) or not self.trains:
             return False
         return self.step not in self.saves.model_locations or self.is_evaluated_elsewhere
 

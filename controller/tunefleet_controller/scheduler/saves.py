@@ -9,9 +9,17 @@ _WENT_BACK = "has lost its state"
 _MOST_WARNINGS = 5
 
 
+def note_commit(run: Run, step: int) -> None:
+    """Work that is safe clears the counts of failures."""
+    run.failures.since_commit = {}
+    if step > run.progress.furthest_step:
+        run.progress.furthest_step, run.failures.since_furthest_step = step, 0
+
+
 def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> list[Command]:
     """Commits what a worker wrote: a snapshot or, if shared memory had no room, a checkpoint."""
-    run.failures.since_commit, run.saves.must_write_alone = {}, False
+    note_commit(run, state.step)
+    run.saves.must_write_alone = False
     logged = Logged(
         metrics=run.progress.metrics,
         means=run.progress.means,
@@ -19,8 +27,6 @@ def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> li
         predictions=run.progress.predictions,
     )
     state = state.model_copy(update={"logged": logged})
-    if state.step > run.progress.furthest_step:
-        run.progress.furthest_step, run.failures.since_furthest_step = state.step, 0
     if checkpoint_due:
         run.saves.checkpoint_due_at = max(run.saves.checkpoint_due_at, state.step)
     if state.host is None:

@@ -77,7 +77,7 @@ def _chosen(fleet: Fleet, sweep: Sweep, numbers: Iterable[int] | None) -> list[R
 
 def _add(fleet: Fleet, sweep: Sweep, runs: list[Run]) -> None:
     for run in runs:
-        if run.parent is None:
+        if run.is_trial:
             run.pruning.cohort = _cohort_for(fleet, sweep, run)
             if sweep.stopped:  # The run was being sampled when the sweep stopped.
                 run.state, run.stopped_by = "stopped", "sweep"

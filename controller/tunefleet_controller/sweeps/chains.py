@@ -9,7 +9,7 @@ from tunefleet_common.errors import Fault, SpecError, suggest
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.spec.config import NAMED_MODELS, ModelSpec, RewardModel, RunConfig
-from tunefleet_common.spec.trainers import TRAINERS
+from tunefleet_common.spec.trainers import info_of
 from tunefleet_common.store import layout
 from tunefleet_common.store.definitions import Inherited, Parent, SweepDefinition
 from tunefleet_controller.loop import Controller
@@ -60,12 +60,16 @@ def require_right_kinds(configs: list[RunConfig], parents: Mapping[str, Parent],
 def _kind_faults(config: RunConfig, trainers: Mapping[str, str]) -> Iterator[Fault]:
     for index, reward in enumerate(config.rewards):
         name = reward.model.sweep if isinstance(reward, RewardModel) else None
-        if name and name in trainers and not TRAINERS[trainers[name]].is_scorer:
+        if name and name in trainers and not info_of(trainers[name]).is_scorer:
             problem = f"'{name}' trains with {trainers[name]}, so its models give no scores. Name a reward sweep."
             yield Fault(("rewards", index, "model", "sweep"), problem)
     for key in NAMED_MODELS:
         name = model.sweep if (model := getattr(config, key)) else None
-        if name and name in trainers and TRAINERS[trainers[name]].is_scorer and not config.trainer_info.is_scorer:
+        if name is None or name not in trainers:
+            continue
+        if not info_of(trainers[name]).trains:
+            yield Fault((key, "sweep"), f"'{name}' only evaluates, so it has no models. Name the model itself.")
+        elif info_of(trainers[name]).is_scorer and not config.trainer_info.is_scorer:
             problem = f"'{name}' trains reward models, which generate no text. Name it under rewards."
             yield Fault((key, "sweep"), problem)
 

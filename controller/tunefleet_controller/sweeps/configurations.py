@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tunefleet_common.spec import baselines
 from tunefleet_common.spec.config import RunConfig, digest
 from tunefleet_common.spec.plan import flat_by_content
 from tunefleet_common.spec.seeds import seed_of, without_seed
@@ -38,7 +39,7 @@ def present_configurations(fleet: Fleet, definitions: Definitions, sweep: str, b
     """In the order of their first runs. Without `by_seed`, each run is a configuration of its own."""
     found: dict[object, Present] = {}
     for number, run in sorted(fleet.runs[sweep].items()):
-        if run.parent is None:
+        if run.is_trial:
             definition = definitions.runs[run.key]
             values = without_seed(definition.values) if by_seed else definition.values
             present = found.setdefault(identity(values) if by_seed else number, Present(values, definition.config))
@@ -47,6 +48,12 @@ def present_configurations(fleet: Fleet, definitions: Definitions, sweep: str, b
             present.seeds[number] = seed_of(definition.config)
             present.seeds_had.add(present.seeds[number])
     return list(found.values())
+
+
+def present_baselines(fleet: Fleet, definitions: Definitions, sweep: str) -> dict[str, int]:
+    """The number of each baseline that a spec has given the sweep, by its identity."""
+    runs = [run for run in fleet.runs[sweep].values() if run.is_baseline and run.parent is None]
+    return {baselines.identity(definitions.runs[run.key].values): run.key.run for run in runs}
 
 
 def _key(config: RunConfig) -> str:

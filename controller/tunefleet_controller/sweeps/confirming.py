@@ -84,6 +84,7 @@ def _require_ended(view: SweepView) -> None:
 
 def _leaders(view: SweepView, top: int) -> list[Standing[RunView]]:
     completed = [each for each in view.standings() if each.state == "completed" and each.mean is not None]
+    completed = [each for each in completed if not each.runs[0].is_baseline]
     if not completed:
         raise InputError(f"No configuration of '{view.name}' has completed with a score, so none can be confirmed.")
     return completed[:top]

@@ -6,6 +6,7 @@ from tunefleet_common.protocol.evaluations import EvaluatedRun, EvaluationView
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.views import RunView
 from tunefleet_common.spec.config import digest
+from tunefleet_common.statistics.verdicts import Verdict
 from tunefleet_common.store import layout
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
@@ -14,6 +15,7 @@ from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.views import Views
 
 _TIES_SECONDS = 60
+_UNFINISHED = "The evaluation was ended before its intervals were worked out."
 
 
 def keep_scores(controller: Controller, views: Views, run_creator: RunCreator, name: str) -> None:
@@ -33,8 +35,11 @@ def keep_scores(controller: Controller, views: Views, run_creator: RunCreator, n
             at=time.time(),
             objective=scoring.objective,
             compared_metric=scoring.compared_metric,
+            finding=scoring.finding,
+            interval_notes=[_UNFINISHED] if scoring.intervals_pending else scoring.interval_notes,
+            warnings=Verdict.shown_in(scoring).warnings,
             runs=[
-                _as_evaluated(run, fleet.run(RunKey(scoring.id, run.id)).model_to_score or "")
+                _as_evaluated(run, fleet.run(RunKey(scoring.id, run.id)).model_to_score)
                 for run in scoring.ranking()
                 if run.state == "completed" or run.error
             ],
@@ -45,15 +50,18 @@ def keep_scores(controller: Controller, views: Views, run_creator: RunCreator, n
         controller.apply([RunsAdded(owner, [])], Definitions(sweeps={owner: changed}))  # The event marks the sweep.
 
 
-def _as_evaluated(run: RunView, model: str) -> EvaluatedRun:
+def _as_evaluated(run: RunView, model: str | None) -> EvaluatedRun:
     return EvaluatedRun(
         id=run.parent or 0,
-        step=layout.step_of_model(model),
+        step=layout.step_of_model(model) if model else 0,
         metrics=run.metrics,
         error=run.error,
         tied=run.tied,
         difference=run.difference,
         interval=run.interval,
+        mean=run.mean,
+        seeds=run.seeds,
+        spread=run.spread,
     )
 
 

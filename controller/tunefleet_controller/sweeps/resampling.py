@@ -1,4 +1,4 @@
-"""Has workers resample the user's metric of a sweep that has ended, since only workers run users' code.
+"""Has workers resample the user's metric of an ended sweep or evaluation, since only workers run users' code.
 
 The work is a temporary sweep, with a run for each run to resample, so it is scheduled, retried and stored like any
 other. Its results are added to the runs' predictions, and it is then deleted.
@@ -47,7 +47,7 @@ class Resampler:
 
     def __call__(self, sweep_id: str, _: Iterable[int]) -> None:
         with self._controller.reading() as fleet:
-            if sweep_id not in fleet.sweeps or fleet.sweeps[sweep_id].purpose not in ("train", "resample"):
+            if sweep_id not in fleet.sweeps or fleet.sweeps[sweep_id].purpose == "estimate":
                 return
             served_id = resampled_by(fleet.sweeps[sweep_id]) or sweep_id
             is_gone = served_id not in fleet.sweeps or fleet.sweeps[served_id].deleted
@@ -64,7 +64,7 @@ class Resampler:
         for helper in helpers:
             self._collect(helper, served_id)
         configs = (self._controller.definitions.runs[RunKey(served_id, n)].config for n in range(1, count + 1))
-        if any(config.metrics and config.metrics.function for config in configs):
+        if any(config.metrics and config.metrics.function and config.metrics.resample for config in configs):
             view = self._views.sweep(served_id)
             if not view.active and (unresampled := self._views.ties.verdict(view, _WAIT_SECONDS).unresampled):
                 self._submit(view, unresampled)
@@ -72,10 +72,11 @@ class Resampler:
     def _submit(self, view: SweepView, numbers: list[int]) -> None:
         definitions, id = self._controller.definitions, new_id(f"{view.name} resampling")
         locations = {run.id: run.predictions for run in view.runs}
-        runs, added = [], Definitions({id: definitions.sweeps[view.id].model_copy(deep=True)})
+        definition = definitions.sweeps[view.id].model_copy(update={"evaluated_sweep": None}, deep=True)
+        runs, added = [], Definitions({id: definition})
         for position, number in enumerate(numbers, 1):
-            definition = added.runs[RunKey(id, position)] = definitions.runs[RunKey(view.id, number)]
-            run = Run(RunKey(id, position), [model.key for model in definition.config.models], start=id)
+            resampled = added.runs[RunKey(id, position)] = definitions.runs[RunKey(view.id, number)]
+            run = Run(RunKey(id, position), [model.key for model in resampled.config.models], start=id)
             run.parent, run.model_to_score = number, locations[number]
             runs.append(run)
         sweep = Sweep(id, _PREFIX + view.id, view.owner, 1, {RESAMPLES_DONE: "max"}, trackers=[], purpose="resample")

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -45,6 +46,7 @@ class _Outcome:
 
     id: int
     configuration: int | None
+    is_baseline: bool
     state: str
     step: int
     total_steps: int | None
@@ -55,7 +57,9 @@ class _Outcome:
     def of(cls, sweep: Sweep, run: Run) -> "_Outcome":
         scores = {metric: run.ranked_score(metric) for metric in sweep.objective}
         total = run.progress.total_steps
-        return cls(run.key.run, run.configuration, run.state, run.step, total, scores[sweep.metric], scores)
+        return cls(
+            run.key.run, run.configuration, run.is_baseline, run.state, run.step, total, scores[sweep.metric], scores
+        )
 
 
 class RunCreator:
@@ -140,18 +144,21 @@ class RunCreator:
         ):
             runs.append(Run(RunKey(sweep_id, number), [model.key for model in config.models], config.start_key))
             runs[-1].devices = config.devices_per_run
-            runs[-1].loads_best_model = loads_best_model(config)
+            runs[-1].loads_best_model = config.trains and loads_best_model(config)
+            runs[-1].trains = config.trains
+            runs[-1].is_baseline = runs[-1].pruning.is_exempt = config.baseline is not None
             runs[-1].awaits_parent = bool(definition.lacks(config))
             added.runs[runs[-1].key] = RunDefinition(config=config, values=by_content(each))
         self.uploads.claim(added.uploads([sweep_id]))
         return runs, added
 
     def make_with_seeds(
-        self, sweep: Sweep, definition: SweepDefinition, configurations: list[Tree]
+        self, sweep: Sweep, definition: SweepDefinition, configurations: list[Tree], baselines: Sequence[Tree] = ()
     ) -> tuple[list[Run], Definitions]:
         """Like `make`, but with a run for each of the sweep's seeds. The configurations must be new to the sweep."""
-        runs, added = self.make(sweep.id, definition, seeds.for_each_seed(configurations, sweep.seeds))
-        for index, run in enumerate(runs if sweep.seeds else ()):
+        trials = seeds.for_each_seed(configurations, sweep.seeds)
+        runs, added = self.make(sweep.id, definition, [*trials, *baselines])
+        for index, run in enumerate(runs[: len(trials)] if sweep.seeds else ()):
             run.configuration = run.key.run - index % len(sweep.seeds)
         return runs, added
 
@@ -179,7 +186,7 @@ class RunCreator:
     def draw(self, sweep: Sweep, definition: SweepDefinition, wanted: int) -> tuple[list[Tree], int]:
         """The search's next configurations, and the number of trials used up: all, if the space is exhausted."""
         with self._controller.reading() as fleet:
-            drawn = [run for run in fleet.runs.get(sweep.id, {}).values() if run.parent is None]
+            drawn = [run for run in fleet.runs.get(sweep.id, {}).values() if run.is_trial]
             if sweep.seeds:
                 firsts = [run for run in drawn if run.configuration_or_number == run.key.run]
                 past = [self._as_trial(sweep, fleet.seeds_of(run)) for run in firsts]

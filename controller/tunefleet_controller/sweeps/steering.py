@@ -4,7 +4,7 @@ import time
 
 from tunefleet_common.errors import FleetError, InputError, NotFoundError
 from tunefleet_common.protocol.messages import Row, RunKey, Saved
-from tunefleet_common.protocol.views import RunHistory
+from tunefleet_common.protocol.views import RunHistory, RunView
 from tunefleet_common.spec import space
 from tunefleet_common.spec.cloning import most_steps, pasted_warnings
 from tunefleet_common.spec.config import HubData, Mixture, RunConfig, Start, Upload, digest
@@ -33,6 +33,40 @@ def _require_kept(parent: Run) -> Run:
     if parent.state == "deleted":
         raise NotFoundError(f"Run {parent.key.run} has been deleted meanwhile. Name another run.")
     return parent
+
+
+def _on_other_rows(config: RunConfig, data: Upload | HubData | Mixture) -> space.Tree:
+    """The changes with which a run is scored on `data`.
+
+    A trainer cannot be built without train rows, so a few of `data` stand in, unless the run takes examples from them.
+    """
+    takes_examples = config.baseline and config.baseline.few_shot
+    stand_in = {} if takes_examples else {"train": data.model_dump(), "limit": 16}
+    return {"data": {"eval": data.model_dump(), "eval_limit": None} | stand_in}
+
+
+def _start_of(scored: RunConfig) -> Start:
+    return "weights" if scored.trains else "fresh"
+
+
+def _group_seeds(scoring: list[Run], scored: list[RunView]) -> None:
+    """Has an evaluation rank its runs by their configurations' means, if it scores several seeds of any.
+
+    A seed that has not completed is in one mean only with the seeds that ended at the same step.
+    """
+    groups = [(run.configuration or run.id, None if run.state == "completed" else run.step) for run in scored]
+    first_of: dict[tuple[int, int | None], int] = {}
+    for run, group in zip(scoring, groups, strict=True) if len(set(groups)) < len(groups) else ():
+        run.configuration = first_of.setdefault(group, run.key.run)
+
+
+def _start_warnings(clone: Run, parent: Run) -> list[str]:
+    if clone.origin is None or parent.selected is None or parent.selected.step == clone.origin.step:
+        return []
+    return [
+        f"Run {clone.key.run} starts from step {clone.origin.step} of run {parent.key.run}, and not from step "
+        f"{parent.selected.step}, at which that run is ranked and exported. A chained sweep starts from the best step."
+    ]
 
 
 class SteeringRequests:
@@ -83,8 +117,8 @@ class SteeringRequests:
                 added.histories[run.key] = RunHistory(rows=self._inherit(run, key))
             added.receipts = receipt.of(run.key)
             with self._controller.reading() as fleet:
-                _require_kept(fleet.run(key))
-                warnings = run_warnings([parent, added.runs[run.key].config], fleet.sweeps[key.sweep].objective)
+                warnings = _start_warnings(run, _require_kept(fleet.run(key)))
+                warnings += run_warnings([parent, added.runs[run.key].config], fleet.sweeps[key.sweep].objective)
                 self._controller.apply([RunsAdded(key.sweep, [run], warnings=[*translated, *warnings])], added)
         return run.key
 
@@ -94,13 +128,13 @@ class SteeringRequests:
         The caller deletes that sweep, which hands its scores to the runs' own sweep.
         """
         view, definitions = self._views.named(name), self._controller.definitions
-        for run in [run for run in map(view.run, numbers) if not (run.model or run.saving)]:
+        trained = [run for run in map(view.run, numbers) if view.trains and not run.is_baseline]
+        for run in [run for run in trained if not (run.model or run.saving)]:
             raise InputError(f"Run {run.id} is {run.state}, so it has no model. Name runs that have ended with one.")
-        keys = [RunKey(view.id, number) for number in dict.fromkeys(numbers)]
-        # A trainer cannot be built without train rows.
-        changes = {"data": {"eval": data.model_dump(), "eval_limit": None, "train": data.model_dump(), "limit": 16}}
-        changed = [self._run_creator.changed(definitions.runs[key].config, changes, "weights") for key in keys]
-        models = list(map(self._await_model, keys))
+        keys = [RunKey(view.id, number) for number in sorted(set(numbers))]
+        configs = [definitions.runs[key].config for key in keys]
+        changed = [self._run_creator.changed(each, _on_other_rows(each, data), _start_of(each)) for each in configs]
+        models = [self._await_model(key) if each.trains else None for key, each in zip(keys, configs, strict=True)]
         objective = {metric: way for metric, way in view.objective.items() if metric.startswith("eval_")}
         objective = objective or default_objective([each for _, each in changed])
         id = new_id(f"{view.name} evaluation")
@@ -108,8 +142,9 @@ class SteeringRequests:
             for_evaluation = {"evaluations": [], "evaluated_sweep": view.id}
             definition = definitions.sweeps[view.id].model_copy(update=for_evaluation, deep=True)
             runs, added = self._run_creator.make(id, definition, [values for values, _ in changed], afresh=True)
-            for each, key, model in zip(runs, keys, models, strict=True):
-                each.parent, each.begins, each.model_to_score = key.run, "weights", model
+            for each, key, config, model in zip(runs, keys, configs, models, strict=True):
+                each.parent, each.begins, each.model_to_score = key.run, _start_of(config), model
+            _group_seeds(runs, [view.run(key.run) for key in keys])
             sweep = Sweep(id, id, view.owner, 1, objective, trackers=[], purpose="evaluate")
             added.receipts = receipt.of(id)
             self._controller.apply([Submitted(sweep, runs)], added)

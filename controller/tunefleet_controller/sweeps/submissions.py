@@ -12,7 +12,7 @@ from typing import Any
 from tunefleet_common.errors import InputError, excerpt
 from tunefleet_common.limits import MAX_USER_LENGTH
 from tunefleet_common.protocol.messages import Purpose
-from tunefleet_common.spec import seeds, space
+from tunefleet_common.spec import baselines, seeds, space
 from tunefleet_common.spec.cloning import clone_values
 from tunefleet_common.spec.plan import Plan, by_content, make_plan, normalize, run_warnings, without_parameters
 from tunefleet_common.spec.policies import DEFAULT_CONCURRENT
@@ -27,7 +27,7 @@ from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps import search
 from tunefleet_controller.sweeps.chains import adopted, find_parent
-from tunefleet_controller.sweeps.configurations import Present, identity, present_configurations
+from tunefleet_controller.sweeps.configurations import Present, identity, present_baselines, present_configurations
 from tunefleet_controller.sweeps.idempotency import Receipt
 from tunefleet_controller.sweeps.run_creation import RunCreator
 
@@ -168,7 +168,7 @@ class Submissions:
         definition = self._definition(sweep.id, plan)
         is_grid = definition.search.method == "grid"
         values = plan.values if is_grid else self._first_draws(sweep, definition, sweep.concurrent)
-        runs, added = self._run_creator.make_with_seeds(sweep, definition, values)
+        runs, added = self._run_creator.make_with_seeds(sweep, definition, values, plan.baselines)
         for old in {event.sweep for event in retiring}:
             added.sweeps |= adopted(self._controller.definitions, old, sweep.id, definition.parents.values())
         self._commit(sweep.id, spec, [*retiring, Submitted(sweep, runs)], added, receipt)
@@ -178,7 +178,10 @@ class Submissions:
         definitions = self._controller.definitions
         with self._controller.reading() as fleet:
             present = present_configurations(fleet, definitions, old.id, by_seed=bool(plan.settings.seeds))
-            ranked = [run.key for run in fleet.runs[old.id].values() if run.state != "deleted"]
+            ranked = [run.key for run in fleet.runs[old.id].values() if run.state != "deleted" and not run.is_baseline]
+            had_baselines = present_baselines(fleet, definitions, old.id)
+        listed_baselines = {baselines.identity(by_content(each)): each for each in plan.baselines}
+        new_baselines = [each for key, each in listed_baselines.items() if key not in had_baselines]
         definition = self._definition(old.id, plan, definitions.sweeps[old.id])
         if definition.search.method == "grid":
             listed = {identity(by_content(each)): each for each in plan.values}
@@ -193,25 +196,32 @@ class Submissions:
             sweep = self._sweep(old.id, plan, old.owner, trials_done=len(kept))
             new = []
         lacking = [(each, seed) for each in kept for seed in sweep.seeds if seed not in each.seeds_had]
-        self._run_creator.require_room(sweep, len(lacking) + len(new) * sweep.runs_per_trial)
+        self._run_creator.require_room(sweep, len(lacking) + len(new) * sweep.runs_per_trial + len(new_baselines))
         if definition.search.method != "grid":
             new = self._first_draws(sweep, definition, room=0)
-        runs, added = self._added_runs(sweep, definition, lacking, new)
+        runs, added = self._added_runs(sweep, definition, lacking, new, new_baselines)
         has_seeds = sweep.seeds or self._run_creator.has_seeds(old.id)
         events: list[Event] = [self._run_creator.group(old.id, runs, added)] if has_seeds else []
         unlisted = {number for each in present for number in each.seeds}
         unlisted -= {number for each in kept for number in each.numbers_with(sweep.seeds)}
+        unlisted |= {number for key, number in had_baselines.items() if key not in listed_baselines}
         earlier = [definitions.runs[key].config for key in ranked]  # Unlisted runs are still ranked.
         sweep.warn(run_warnings([*earlier, *self._run_creator.pin(old.id, definition, plan.runs)], plan.objective))
         self._commit(old.id, spec, [*events, Resubmitted(old.id, sweep, runs, unlisted)], added, receipt)
         return old.id
 
     def _added_runs(
-        self, sweep: Sweep, definition: SweepDefinition, lacking: list[tuple[Present, int]], new: list[space.Tree]
+        self,
+        sweep: Sweep,
+        definition: SweepDefinition,
+        lacking: list[tuple[Present, int]],
+        new: list[space.Tree],
+        new_baselines: list[space.Tree],
     ) -> tuple[list[Run], Definitions]:
-        """The runs for the seeds that the sweep's configurations lack, and then those of the new configurations."""
+        """The runs for the seeds that the configurations lack, then the new configurations and baselines."""
         further = [clone_values(each.config, {"args.seed": seed}) for each, seed in lacking]
-        runs, added = self._run_creator.make(sweep.id, definition, [*further, *seeds.for_each_seed(new, sweep.seeds)])
+        values = [*further, *seeds.for_each_seed(new, sweep.seeds), *new_baselines]
+        runs, added = self._run_creator.make(sweep.id, definition, values)
         for run, (each, seed) in zip(runs, lacking, strict=False):  # A later spec must find them as it spells them.
             added.runs[run.key].values = seeds.with_seed(each.values, seed)
         return runs, added

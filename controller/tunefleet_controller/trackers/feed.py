@@ -72,6 +72,7 @@ class Feed:
             if len(rows) < _BATCH and run.state in ("waiting", "running"):
                 break  # A run that logs quickly must not keep the others waiting.
         if cursor.state != (state := "running" if run.state == "waiting" else run.state):
-            self._tracker.set_state(cursor.handle, state, run.error or run.reason or run.model or "on request")
+            otherwise = "evaluated" if state == "completed" else "on request"
+            self._tracker.set_state(cursor.handle, state, run.error or run.reason or run.model or otherwise)
             cursor.state = state
             self._save(key, cursor)

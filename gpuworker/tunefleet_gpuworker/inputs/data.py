@@ -44,6 +44,14 @@ class Data:
     """
     name: str | None = None
     """A part's file."""
+    eval_without_examples: Dataset | None = None
+    """Set for a few-shot baseline, whose `eval` has examples before each prompt."""
+    example_separator: str | None = None
+    """What stands between those examples in plain text."""
+
+    @property
+    def eval_as_given(self) -> Dataset | None:
+        return self.eval_without_examples or self.eval
 
     @property
     def uniform_parts(self) -> Sequence["Data"]:

@@ -7,7 +7,8 @@ from datasets import Dataset
 
 from tunefleet_common.data.conversations import as_text
 from tunefleet_common.data.rows import DataRow, Shape
-from tunefleet_common.spec.config import DataSpec, RunConfig, Upload, digest
+from tunefleet_common.protocol.predictions import Predictions, RowStatistics
+from tunefleet_common.spec.config import DataSpec, HubData, RunConfig, Upload, digest
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference
 from tunefleet_gpuworker.inputs.row_survey import each_row
 from tunefleet_gpuworker.trainers import compat
@@ -23,13 +24,32 @@ class EvalRows:
     prompts: list[str]
     references: list[str | None]
 
+    def with_results(
+        self,
+        step: int,
+        texts: list[str | None] | None,
+        statistics: dict[str, RowStatistics],
+        function_metrics: list[str],
+    ) -> Predictions:
+        return Predictions.model_construct(
+            step=step,
+            rows_key=self.key,
+            prompts=self.prompts,
+            references=self.references,
+            texts=texts,
+            statistics=statistics,
+            function_metrics=function_metrics,
+        )
+
 
 def eval_rows_of(config: RunConfig, rows: Dataset, repairs_chats: bool) -> EvalRows:
     """`rows` are the run's shaped eval rows. They are read once for all the runs that have them."""
     if (cache_key := (config.data_key, compat.fingerprint(rows))) not in _cache:
         shape = Shape.of(config)
         pairs = [_as_texts(shape, row, repairs_chats) for row in each_row(rows)]
-        telling = [prompt if reference is None else reference for prompt, reference in pairs]
+        # One file gives the same rows however a `format` words them. A share or a mixture may not.
+        is_one_file = isinstance(config.data.eval, Upload | HubData)
+        telling = [prompt if reference is None and not is_one_file else reference for prompt, reference in pairs]
         if len(_cache) >= _MOST_CACHED:
             del _cache[next(iter(_cache))]
         _cache[cache_key] = EvalRows(
@@ -42,7 +62,7 @@ def eval_rows_of(config: RunConfig, rows: Dataset, repairs_chats: bool) -> EvalR
 
 def _sources(data: DataSpec) -> list[object]:
     """What the eval rows are read from. An upload is known by its content, whatever its name."""
-    files = [entry.file for entry in data.entries_of(data.sources.get("eval") or data.train)]
+    files = [entry.file for entry in data.entries_of(data.sources.get("eval") or data.sources["train"])]
     return [file.upload if isinstance(file, Upload) else file for file in files]
 
 

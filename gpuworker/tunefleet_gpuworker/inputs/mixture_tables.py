@@ -108,7 +108,7 @@ def write_mixture(
         for file in files:
             file.read(with_places=share is not None, across_forms=len(files) > 1)
         if share is not None:
-            _hold_out(files, share, data.train.name)
+            _hold_out(files, share, data.sources["train"].name)
         has_parts = shape.trainer_rows.mixes_forms and len({_as_sft_sees(shape, file) for file in files}) > 1
         summary = MixtureSummary(files=list(map(_share_of, files)), has_parts=has_parts)
         for split in SPLITS:

@@ -9,9 +9,20 @@ from tunefleet_common.data.conversations import Messages, as_text, is_weightless
 from tunefleet_common.data.rows import DataRow, Shape
 from tunefleet_common.errors import InputError
 
+_BETWEEN_REFERENCES = " | "
+
 
 def prompt_and_reference(row: DataRow, honours_weights: bool = True) -> tuple[str | Messages, str | None]:
-    """Of a whole chat, the reference is the last answer, or with `honours_weights` the last that has a weight."""
+    """The reference is one text, as a person would read it."""
+    prompt, answer = prompt_and_answer(row, honours_weights)
+    return prompt, _BETWEEN_REFERENCES.join(map(str, answer)) if isinstance(answer, list) else answer
+
+
+def prompt_and_answer(row: DataRow, honours_weights: bool) -> tuple[str | Messages, str | list[Any] | None]:
+    """The answer is what a `metrics.function` gets as the reference: a text, or the row's list of right answers.
+
+    Of a whole chat, that is the last answer, or with `honours_weights` the last that has a weight.
+    """
     row = {name: value for name, value in row.items() if value is not None}  # A mixture has all its files' columns.
     if "prompt" not in row and "chosen" in row:
         row = extract_prompt(row)
@@ -25,11 +36,12 @@ def prompt_and_reference(row: DataRow, honours_weights: bool = True) -> tuple[st
     return prompt, as_text(answer) if answer else None
 
 
-def _answer_in(row: DataRow) -> str | None:
+def _answer_in(row: DataRow) -> str | list[Any] | None:
     for name in ("completion", "chosen", "reference"):
         if (answer := row.get(name)) is not None:
-            is_chat = isinstance(answer, list) and all(isinstance(each, dict) for each in answer)
-            return as_text(answer) if is_chat else str(answer)
+            if not isinstance(answer, list):
+                return str(answer)
+            return as_text(answer) if all(isinstance(each, dict) for each in answer) else answer
     return None
 
 
@@ -38,10 +50,10 @@ def references_in(shape: Shape, row: DataRow, honours_weights: bool) -> list[str
     row = {name: value for name, value in row.items() if value is not None}
     if "label" in shape.columns_read(row) and not row["label"]:
         return []
-    reference, listed = prompt_and_reference(row, honours_weights)[1], row.get("reference")
-    if isinstance(listed, list) and reference == (str(listed) if listed else ""):
-        return list(map(str, listed))
-    return [] if reference is None else [reference]
+    answer = prompt_and_answer(row, honours_weights)[1]
+    if answer is None or (answer == "" and row.get("reference") == []):
+        return []
+    return list(map(str, answer)) if isinstance(answer, list) else [answer]
 
 
 def render(prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, **options: Any) -> str:

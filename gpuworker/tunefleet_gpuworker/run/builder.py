@@ -12,6 +12,7 @@ import torch
 from peft import LoraConfig, PeftModel
 from transformers import set_seed
 
+from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import FleetError, InputError, suggest
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.spec.config import Function, RunConfig, digest
@@ -20,6 +21,7 @@ from tunefleet_common.spec.optimizers import optimizer_of
 from tunefleet_common.store import Store, layout
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.inputs.data import Data, load_data
+from tunefleet_gpuworker.inputs.few_shot import with_examples
 from tunefleet_gpuworker.inputs.function_signatures import with_columns_for
 from tunefleet_gpuworker.inputs.user_code import UserCode, is_edited
 from tunefleet_gpuworker.models import export, lora_names, new_heads
@@ -27,11 +29,13 @@ from tunefleet_gpuworker.models.shared_models import Models
 from tunefleet_gpuworker.process import hub_kernels, patch_watch, progress_signal, ranks
 from tunefleet_gpuworker.process.process_state import ProcessState
 from tunefleet_gpuworker.run import setup_checks
+from tunefleet_gpuworker.run.answering import Answering
 from tunefleet_gpuworker.run.build_cache import BuildCache, CachedBuild
 from tunefleet_gpuworker.run.chat_setup import ChatSetup
 from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
 from tunefleet_gpuworker.run.run_models import RunModels, writes_into_base
 from tunefleet_gpuworker.run.scoring import Scorer
+from tunefleet_gpuworker.run.text_generation import Writer
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.state.trained_weights import TrainedWeights
@@ -119,7 +123,7 @@ class Builder:
         may_cache = not config.may_change_anything
         cached = self._cache.entry_for(run.sweep, config, pins) if run and may_cache else CachedBuild()
         inputs = FleetInputs(
-            data=chats.data,
+            data=_prompted(config, chats.data),
             callbacks=callbacks,
             warnings=warnings,
             run_key=digest(config, asdict(replace(pins, kernels={})), str(args.device)),
@@ -139,17 +143,31 @@ class Builder:
         trainer.warnings += chats.warnings(trainer)
         trainer.warnings += lora_names.unmatched_names(config, trainer.model)
         trainer.warnings += new_heads.left_untrained(trainer.model)
-        if config.metrics is None:
-            return trainer, None
-        function = self.code.load(config.metrics.function) if config.metrics.function else None
-        return trainer, GenerationMetrics(config, function, chats.data.eval, pins.repairs_chats)
+        return trainer, self._metrics(config, inputs.data, pins.repairs_chats) if config.metrics else None
+
+    def answering(self, config: RunConfig, pins: Pins) -> Answering:
+        """Builds a run with `trainer: none`."""
+        self._reset_process(config, pins)
+        models = self._models_of(config, pins)
+        config, data = models.config, load_data(config, self._store, self._cache_dir, self.code)
+        model, tokenizer = models.for_answering()
+        warnings = [
+            *data.warnings,
+            *setup_checks.before_training(config, data, model, tokenizer),
+            *(_on_edit(function) for function in config.functions if is_edited(function)),
+        ]
+        data = _prompted(config, ChatSetup(config, pins, data, model, tokenizer).data)
+        writer = Writer(model, tokenizer, model.device, step=0)
+        return Answering(config, writer, self._metrics(config, data, pins.repairs_chats), data, warnings)
 
     def generation_metrics(self, config: RunConfig) -> GenerationMetrics:
         """For scoring texts that were generated earlier. It needs the eval rows, but no model."""
-        assert config.metrics and config.metrics.function
         self._untouched.install()
-        rows = load_data(config, self._store, self._cache_dir, self.code).eval
-        return GenerationMetrics(config, self.code.load(config.metrics.function), rows, repairs_chats=True)
+        return self._metrics(config, load_data(config, self._store, self._cache_dir, self.code), repairs_chats=True)
+
+    def _metrics(self, config: RunConfig, data: Data, repairs_chats: bool) -> GenerationMetrics:
+        function = config.metrics and config.metrics.function
+        return GenerationMetrics(config, self.code.load(function) if function else None, data, repairs_chats)
 
     def _reset_process(self, config: RunConfig, pins: Pins) -> None:
         """Undoes what earlier runs left in process-wide settings, and applies this run's pins."""
@@ -191,6 +209,8 @@ class Builder:
         arguments = defaults | config.model_dump()["args"]  # A copy, since TRL changes nested values.
         if arguments.get("bf16") is None and not pins.bf16:
             arguments["bf16"] = False
+        if config.baseline and config.baseline.few_shot:
+            arguments |= ADAPTERS[config.trainer].args_for_long_prompts
         output_dir = str(self._store.workspace / layout.output(run) if run else self._cache_dir / "output")
         return arguments | {"output_dir": output_dir, "report_to": "none", "use_cpu": not torch.cuda.is_available()}
 
@@ -228,6 +248,11 @@ class Builder:
                 )
                 export.write_base(lambda: self.models.view(recipe), base)
                 export.include_base(base, folder, self._store.url_of(location))
+
+
+def _prompted(config: RunConfig, data: Data) -> Data:
+    examples = config.baseline.few_shot if config.baseline else 0
+    return with_examples(Shape.of(config), data, examples) if examples else data
 
 
 def _ready_models(arguments: Mapping[str, Any], config: RunConfig) -> None:

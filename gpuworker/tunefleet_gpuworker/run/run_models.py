@@ -47,6 +47,13 @@ class RunModels:
             raise InputError(f"{config.model.label} is quantized, so its weights cannot be trained. Add lora.")
         return model, tokenizer
 
+    def for_answering(self) -> _Loaded:
+        """The model of a run with `trainer: none`. An adapter stays a layer of its own, on the shared base."""
+        spec, recipe = self.config.model, self.own_recipe()
+        is_shared = _shares_its_base(self.config)
+        model, tokenizer = self._models.view(recipe) if is_shared else self._models.private(recipe, SHARED_SEED)
+        return with_adapter(model, spec, trainable=False) if spec.adapter else model, tokenizer
+
     def reference(self, trained: PreTrainedModel) -> PreTrainedModel | None:
         recipe = self._reference_recipe()
         if recipe is None or (isinstance(trained, PeftModel) and not self.config.reference):  # From a factory.
@@ -150,7 +157,8 @@ def _mixed_precision(config: RunConfig, pins: Pins) -> str | None:
 
 
 def _shares_its_base(config: RunConfig) -> bool:
-    return (config.lora is not None or bool(config.model.adapter)) and not writes_into_base(config)
+    is_base_frozen = config.lora is not None or bool(config.model.adapter) or not config.trainer_info.trains
+    return is_base_frozen and not writes_into_base(config)
 
 
 def writes_into_base(config: RunConfig) -> bool:
@@ -158,5 +166,5 @@ def writes_into_base(config: RunConfig) -> bool:
     if config.may_change_anything:
         return True
     if config.lora is None:
-        return adapter_writes_into_base(config.model)
+        return bool(config.model.adapter) and adapter_writes_into_base(config.model)
     return config.lora.get("init_lora_weights", True) not in HARMLESS_INITS or bool(config.lora.get("kasa_config"))

@@ -40,6 +40,7 @@ class Scorer:
         """Call this on every rank after an evaluation, whether TRL's or the fleet's."""
         scores = Scores()
         statistics, texts = self._from_recording(trainer, scores)
+        function_metrics: list[str] = []
         if self.generation_metrics:
             with isolated(trainer):
                 generated = self.generation_metrics(trainer)
@@ -48,17 +49,11 @@ class Scorer:
             # A user's function may return a name that the trainer logs too, and then replaces the trainer's value.
             statistics = {name: rows for name, rows in statistics.items() if name not in generated.values}
             statistics |= generated.statistics
-        rows = trainer.inputs.data.eval
-        if rows and self._keeps_rows and ranks.is_leader() and (statistics or texts):
-            described = eval_rows_of(self._config, rows, trainer.inputs.pins.repairs_chats)
-            scores.predictions = Predictions.model_construct(
-                step=trainer.state.global_step,
-                rows_key=described.key,
-                prompts=described.prompts,
-                references=described.references,
-                texts=texts,
-                statistics=statistics,
-            )
+            function_metrics = generated.function_metrics
+        data = trainer.inputs.data
+        if data.eval and self._keeps_rows and ranks.is_leader() and (statistics or texts):
+            described = eval_rows_of(self._config, data.eval_as_given, trainer.inputs.pins.repairs_chats)
+            scores.predictions = described.with_results(trainer.state.global_step, texts, statistics, function_metrics)
         return scores
 
     def _from_recording(

@@ -53,7 +53,9 @@ def before_training(
 ) -> Iterator[str]:
     """Yields warnings, and raises an InputError for what cannot work."""
     shape, name = Shape.of(config), config.model.label
-    first_rows = [part.train[0] for part in data.uniform_parts if part.train]
+    first_rows = [
+        rows[0] for part in data.uniform_parts if (rows := part.train if config.trainer_info.trains else part.eval)
+    ]
     read = [column for row in first_rows for column in shape.columns_read(row)]
     has_template = bool(tokenizer.chat_template or config.args.get("chat_template_path"))
     if not has_template and any(chats_in(shape, row) for row in first_rows):
@@ -64,7 +66,7 @@ def before_training(
     if has_template and any(isinstance(row.get("prompt"), str) for row in first_rows):
         yield (
             f"The prompts are plain text, but {name} has a chat template. Set data.chat to true to "
-            "train on them as a user's and an assistant's messages."
+            f"{'train on' if config.trainer_info.trains else 'treat'} them as a user's and an assistant's messages."
         )
     adds_tokens = config.model.tokenizer_kwargs.keys() & {"additional_special_tokens", "extra_special_tokens"}
     if (

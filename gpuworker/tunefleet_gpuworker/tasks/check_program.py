@@ -12,12 +12,14 @@ from tunefleet_common.spec.batches import splits_batches, train_batch
 from tunefleet_common.spec.config import ModelSpec, RunConfig, digest
 from tunefleet_common.spec.optimizers import optimizer_of
 from tunefleet_common.store import FolderStore
+from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, render
 from tunefleet_gpuworker.inputs.user_code import describe
 from tunefleet_gpuworker.run import setup_checks
 from tunefleet_gpuworker.run.builder import Builder
 from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
+from tunefleet_gpuworker.run.text_generation import Writer
 from tunefleet_gpuworker.state.pins import Pins
-from tunefleet_gpuworker.trainers.base import FleetTrainer
+from tunefleet_gpuworker.tasks.evaluate import LOSS_OF_EXAMPLES
 from tunefleet_gpuworker.trainers.mixture_preview import mixture_preview
 from tunefleet_gpuworker.trainers.registry import ADAPTERS
 
@@ -45,7 +47,7 @@ def _light(config: RunConfig) -> RunConfig:
         }
     )
     need_gpu = ("bf16", "fp16", "tf32", "use_liger_kernel", "activation_offloading")
-    skipped = need_gpu + ADAPTERS[config.trainer].args_skipped_by_check
+    skipped = need_gpu + (ADAPTERS[config.trainer].args_skipped_by_check if config.trainer_info.trains else ())
     args = {key: value for key, value in config.args.items() if key not in skipped}
     return config.with_models(_light_model).model_copy(update={"data": data, "args": args})
 
@@ -58,12 +60,33 @@ def _light_model(model: ModelSpec) -> ModelSpec:
     return model.model_copy(update={"quantization": None, "kwargs": kwargs})
 
 
-def _describe_metrics(generation_metrics: GenerationMetrics, trainer: FleetTrainer) -> str:
-    prediction, values = generation_metrics.try_first(trainer)
+def _describe_metrics(generation_metrics: GenerationMetrics, writer: Writer) -> str:
+    prediction, values = generation_metrics.try_first(writer)
     return f"The metrics for the prediction {prediction!r:.80} are {values}."
 
 
-def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:
+def _try_answering(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:
+    run = builder.answering(_light(config), replace(Pins.of(config), dtype="auto"))
+    warnings += run.warnings
+    rows = run.metrics.rows
+    yield f"{len(rows)}{' or more' * (len(rows) == _ROWS)} eval rows, with {run.total_steps} different prompts."
+    yield f"The first prompt is {run.metrics.generate.rendered_prompt(run.writer.tokenizer, rows[0])[0]!r}."
+    yield _describe_metrics(run.metrics, run.writer)
+
+
+def _try_baseline(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:
+    trainer, _ = builder.trainer(_light(config), replace(Pins.of(config), dtype="auto"))
+    data = trainer.inputs.data
+    if data.eval is None or data.eval_without_examples is None:
+        yield "The starting model is scored as it is."
+        return
+    if not trainer.scores_only_answers:
+        warnings.append(LOSS_OF_EXAMPLES)
+    prompt = render(prompt_and_reference(data.eval[0])[0], trainer.processing_class)
+    yield f"The first prompt, with its examples, is {prompt!r}."
+
+
+def _try_training(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:
     setup_checks.require_optimizers_package(config)
     trainer, generation_metrics = builder.trainer(_light(config), replace(Pins.of(config), dtype="auto"))
     trainer.get_train_dataloader()
@@ -88,7 +111,13 @@ def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[s
             yield f"{name} ({function.call}) works."
     yield from trainer.preview()
     if generation_metrics:
-        yield _describe_metrics(generation_metrics, trainer)
+        yield _describe_metrics(generation_metrics, Writer.of(trainer))
+
+
+def _try(builder: Builder, config: RunConfig, warnings: list[str]) -> Iterator[str]:
+    if not config.trainer_info.trains:
+        return _try_answering(builder, config, warnings)
+    return (_try_baseline if config.baseline else _try_training)(builder, config, warnings)
 
 
 def _trial_key(config: RunConfig) -> str:

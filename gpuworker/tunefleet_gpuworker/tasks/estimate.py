@@ -1,5 +1,6 @@
 """The task of `tunefleet estimate`: times a few steps of a run, and each other thing that the run would do."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from tunefleet_gpuworker.run.live_runs import LiveRuns
 from tunefleet_gpuworker.run.throughput import ThroughputMeter
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.snapshot_files import StateFiles
-from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.tasks import answer, failures
 from tunefleet_gpuworker.tasks.lease import Lease
 
 T = TypeVar("T")
@@ -29,13 +30,39 @@ def _timed(action: Callable[[], T]) -> tuple[T, float]:
 
 
 def estimate_run(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -> Progress:
+    timings, warnings = _time_training(task, lease, live, files) if task.config.trains else _time_answering(task, live)
+    row = Row(step=1, at=time.time(), values=timings.model_dump())
+    return Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings)
+
+
+def _time_training(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -> tuple[Timings, list[str]]:
     timings, warnings = _try_out(task, lease, live, files)
     again, building = _timed(lambda: live.take(task))
     live.discard(again)
     timings.warming_up += max(0, timings.building - building)
     timings.building = building
-    row = Row(step=1, at=time.time(), values=timings.model_dump())
-    return Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings)
+    return timings, warnings
+
+
+def _time_answering(task: ChunkTask, live: LiveRuns) -> tuple[Timings, list[str]]:
+    """With `trainer: none`, each chunk builds the run, and scores all its answers so far."""
+    _, first_build = _timed(lambda: answer.build(task, live))
+    run, building = _timed(lambda: answer.build(task, live))
+    _, answering = _timed(lambda: list(itertools.islice(run.batches_until(run.total_steps), _EVAL_BATCHES)))
+    _, scoring = _timed(run.scored)
+    chunks = min(task.chunks, run.total_steps)
+    timings = Timings(
+        total_steps=run.total_steps,
+        step=(answering + scoring * (chunks + 1) / 2) / run.step,
+        evaluations=0,
+        evaluation=0,
+        warming_up=max(0, first_build - building),
+        building=building * chunks,
+        snapshots=0,
+        peak_memory=0,
+        tokens_per_second=0,
+    )
+    return timings, run.warnings
 
 
 def _try_out(task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles) -> tuple[Timings, list[str]]:

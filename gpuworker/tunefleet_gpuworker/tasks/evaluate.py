@@ -1,4 +1,4 @@
-"""The task of `tunefleet evaluate`: scores a run's stored model on the task's eval data."""
+"""The tasks that score a model once: a run's stored model for `tunefleet evaluate`, or a baseline."""
 
 import json
 import time
@@ -16,12 +16,17 @@ from tunefleet_common.store import Store
 from tunefleet_gpuworker.models.shared_models import Models
 from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation
 from tunefleet_gpuworker.run.live_runs import LiveRuns
-from tunefleet_gpuworker.run.scoring import Scorer
+from tunefleet_gpuworker.run.scoring import Scorer, Scores
 from tunefleet_gpuworker.run.training import numbers
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.tasks import failures
 from tunefleet_gpuworker.tasks.predictions_file import with_predictions
 from tunefleet_gpuworker.trainers.divergence import Diverged
+
+LOSS_OF_EXAMPLES = (
+    "The few-shot baseline has none of the trainer's metrics, such as eval_loss: with these rows they would cover its "
+    "examples too. Rank by a value from metrics, or give the rows a 'prompt' and a 'completion'."
+)
 
 
 def _pins_of(folder: Path, config: RunConfig) -> Pins:
@@ -54,14 +59,34 @@ def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     if not (task.model and store.files(task.model)):
         raise InputError("The run's model is gone from the store.")
     folder = store.local_folder(task.model)
+    scores = _scores(task, live, _pins_of(folder, task.config), folder)
+    if task.config.trainer_class:
+        scores.warnings.append(
+            f"{task.config.trainer_class.call} scores these rows as a newly made trainer. If its loss depends on state "
+            "that it gathers in training, the scores differ from the sweep's."
+        )
+    return _report(task, store, scores, step=1)
+
+
+def evaluate_baseline(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
+    """Scores the model that the sweep's runs start from, with their trainer."""
+    scores = _scores(task, live, Pins.of(task.config), None)
+    if not scores.values:
+        raise InputError(LOSS_OF_EXAMPLES)
+    return _report(task, store, scores, step=0)
+
+
+def _scores(task: ChunkTask, live: LiveRuns, pins: Pins, weights: Path | None) -> Scores:
     live.make_room_for(task)
-    live.adopt(task, pins := _pins_of(folder, task.config))
+    live.adopt(task, pins)
     trainer, generation_metrics = live.builder.trainer(task.config, pins, run=task.run)
+    is_comparable = trainer.scores_only_answers or trainer.inputs.data.eval_without_examples is None
     try:
         with failures.noting_sizes(trainer, task.config):
-            _load_weights(trainer.model, folder, live.builder.models)
+            if weights:
+                _load_weights(trainer.model, weights, live.builder.models)
             trainer.shard_for_evaluation()
-            values = evaluate_in_isolation(trainer)
+            values = evaluate_in_isolation(trainer) if is_comparable else {}
             scores = Scorer(task.config, generation_metrics)(trainer)
     finally:
         trainer.end_helpers()
@@ -70,13 +95,14 @@ def evaluate_model(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     trainer.loss_watch.agree_with_other_ranks()
     if trainer.loss_watch.problem:
         raise Diverged(trainer.loss_watch.problem)
-    values = {name: value for name, value in (values | scores.values).items() if name.startswith("eval_")}
-    row = Row(step=1, at=time.time(), values=numbers(values), samples=scores.samples)
-    warnings = [warning for warning in trainer.warnings if " train rows " not in warning]
-    if task.config.trainer_class:
-        warnings.append(
-            f"{task.config.trainer_class.call} scores these rows as a newly made trainer. If its loss depends on state "
-            "that it gathers in training, the scores differ from the sweep's."
-        )
-    progress = Progress(lease=task.lease, step=1, total_steps=1, rows=[row], warnings=warnings + scores.warnings)
+    scores.values = {name: value for name, value in (values | scores.values).items() if name.startswith("eval_")}
+    scores.warnings[:0] = [warning for warning in trainer.warnings if " train rows " not in warning]
+    if not is_comparable:
+        scores.warnings.append(LOSS_OF_EXAMPLES)
+    return scores
+
+
+def _report(task: ChunkTask, store: Store, scores: Scores, step: int) -> Progress:
+    row = Row(step=step, at=time.time(), values=numbers(scores.values), samples=scores.samples)
+    progress = Progress(lease=task.lease, step=step, total_steps=step, rows=[row], warnings=scores.warnings)
     return with_predictions(progress, scores.predictions, task, store)

@@ -37,8 +37,9 @@ from tunefleet_gpuworker.run.builder import Builder
 from tunefleet_gpuworker.run.live_runs import LiveRuns, live_budget
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
 from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.tasks.answer import answer_chunk
 from tunefleet_gpuworker.tasks.estimate import estimate_run
-from tunefleet_gpuworker.tasks.evaluate import evaluate_model
+from tunefleet_gpuworker.tasks.evaluate import evaluate_baseline, evaluate_model
 from tunefleet_gpuworker.tasks.group import Group, NeedsFreshProcess, ending_process_if_stuck
 from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
 from tunefleet_gpuworker.tasks.reporter import Reporter
@@ -222,14 +223,18 @@ class Executor:
     def _work(self, task: ChunkTask, lease: Lease) -> tuple[ChunkDone, StateWrite | None]:
         self._live.builder.require_pinned_files(task.config)
         done, write = ChunkDone(lease=lease.id), None
-        if task.purpose == "train":
-            done, write = Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
+        if task.purpose == "resample":
+            lease.report(resample_metrics(task, self._live, self._store))
+        elif task.purpose == "estimate":
+            lease.report(estimate_run(task, lease, self._live, self._files))
+        elif not task.config.trainer_info.trains:
+            done = answer_chunk(task, lease, self._live, self._store, self._worker.name)
+        elif task.config.baseline:
+            lease.report(evaluate_baseline(task, self._live, self._store))
         elif task.purpose == "evaluate":
             lease.report(evaluate_model(task, self._live, self._store))
-        elif task.purpose == "resample":
-            lease.report(resample_metrics(task, self._live, self._store))
         else:
-            lease.report(estimate_run(task, lease, self._live, self._files))
+            done, write = Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
         if self._worker.slots > 1:
             self._live.give_back_unused_memory()
         return done, write

@@ -128,6 +128,10 @@ def _sizes(trainer: FleetTrainer, config: RunConfig) -> str:
 def _savings(config: RunConfig) -> Iterator[str]:
     """The ways to save memory that this run does not use yet, from the least to the most drastic."""
     args = config.args
+    if not config.trains:
+        yield "lower args.per_device_eval_batch_size"
+        yield "or take a smaller model" if config.model.is_quantized else "or set model.quantization to nf4"
+        return
     if args.get("per_device_train_batch_size") != 1:
         yield "lower args.per_device_train_batch_size and raise args.gradient_accumulation_steps to match"
     if config.data.eval and args.get("per_device_eval_batch_size") != 1:

@@ -27,7 +27,7 @@ def resample_metrics(task: ChunkTask, live: LiveRuns, store: Store) -> Progress:
     predictions = read_predictions(store, task.model) if task.model else None
     if predictions is None or predictions.texts is None:
         raise InputError("The run's generated texts are gone from the store.")
-    texts, metrics = [text or "" for text in predictions.texts], live.builder.generation_metrics(task.config)
+    texts, metrics = predictions.texts, live.builder.generation_metrics(task.config)
     result = resampled(lambda rows: metrics.score_rows(texts, rows), Prompts(predictions.prompts))
     store.write(layout.resampled(task.run), result.model_dump_json().encode())
     count = max(map(len, result.resamples.values()), default=0)
@@ -40,7 +40,7 @@ def resampled(score: Score, prompts: Prompts, clock: Callable[[], float] = time.
     scores = {name: value for name, value in score(range(len(prompts.of_row))).items() if math.isfinite(value)}
     resamples: dict[str, list[float | None]] = {name: [] for name in scores}
     began = clock()  # The first call may have loaded what the function needs.
-    for done, rows in enumerate(itertools.islice(prompts.resamples(), _MOST_RESAMPLES), 1):
+    for done, rows in enumerate(itertools.islice(prompts.halves(), _MOST_RESAMPLES), 1):
         progress_signal.beat()
         values = score(rows.tolist())
         for name, so_far in resamples.items():

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -69,6 +69,8 @@ class FleetTrainer(Resumable, RowRecording, compat.TokenizingHook):
     """The carried attributes that a clone drops if it changes more than the optimizer and the schedule."""
     args_skipped_by_check: ClassVar[tuple[str, ...]] = ()
     """The trainer's own arguments that `tunefleet check` leaves out, because they are slow."""
+    args_for_long_prompts: ClassVar[Mapping[str, object]] = {}
+    """The arguments with which a few-shot baseline's examples push no answer out of its row."""
 
     tally: Tally
     numbered_eval_set: tuple[Dataset, Sequence[int]] | None = None
@@ -104,6 +106,11 @@ class FleetTrainer(Resumable, RowRecording, compat.TokenizingHook):
     def steps_per_round(self) -> int:
         """After this many steps, the pattern of slow and fast steps repeats."""
         return 1
+
+    @property
+    def scores_only_answers(self) -> bool:
+        """Whether the trainer's own metrics leave the prompts out, and so stay comparable if the prompts grow."""
+        return True
 
     def rows_to_expect(self, rows: Dataset) -> int:
         """How many tokenized rows these rows give, if none is too long."""

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 from functools import partial
+from types import MappingProxyType
 from typing import Any, cast
 
 from datasets import Dataset
@@ -19,6 +20,7 @@ from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
 
 class PreferenceTrainer(FleetTrainer, compat.ReferenceHooks):
     args_skipped_by_check = ("precompute_ref_log_probs",)
+    args_for_long_prompts = MappingProxyType({"max_length": None})
 
     def __init__(self, inputs: FleetInputs, /, **arguments: Any) -> None:
         super().__init__(inputs, **arguments)

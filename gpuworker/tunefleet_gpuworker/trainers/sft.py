@@ -1,6 +1,7 @@
 """The adapter for supervised fine-tuning."""
 
 from collections.abc import Callable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ _WEIGHT_ZERO, _NO_ANSWER = Trait("weight 0"), Trait("all answers weight 0")
 class Sft(FleetTrainer, MixedForms, compat.SftHooks):
     trl_class, config_class = SFTTrainer, SFTConfig
     chat_columns = ("prompt", "messages")
+    args_for_long_prompts = MappingProxyType({"max_length": None, "packing": False, "eval_packing": False})
 
     def __init__(self, inputs: FleetInputs, /, **arguments: Any) -> None:
         super().__init__(inputs, **arguments)
@@ -36,6 +38,11 @@ class Sft(FleetTrainer, MixedForms, compat.SftHooks):
 
     def preview(self) -> Iterator[str]:
         return marked_sequences(self.processing_class, self.collate_first_row(), ["first row"])
+
+    @property
+    def scores_only_answers(self) -> bool:
+        has_answers = ("completion" in part.eval.column_names for part in self.inputs.data.uniform_parts if part.eval)
+        return all(has_answers) and self.args.completion_only_loss is not False
 
     def read_eval_batch(self, variables: compat.Variables, loss: torch.Tensor, indices: list[int]) -> BatchResults:
         outputs = variables["outputs"]

@@ -13,6 +13,7 @@ from tunefleet.cli.comparing import sweep_and_run
 
 FLAT = [1] * 100
 NAME = "a:b"
+ACCURACY = "eval_mean_token_accuracy"
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +30,17 @@ def api(tmp_path_factory, fields, model):
             rows.reverse()
         finish(api, {1: backwards, 2: predictions_of(FLAT, first_row=100)})
         archive(api, id)
+        submit_runs(api, model, "uneven", 2, objective={ACCURACY: "max"})
+        runs = {1: [0] * 20 + [1] * 13, 2: [0] * 33}
+        kept = {run: predictions_of(hits, metric=ACCURACY) for run, hits in runs.items()}
+        finish(api, kept, {1: {"eval_loss": 1, ACCURACY: 0.5}, 2: {"eval_loss": 1, ACCURACY: 0}})
         yield api
 
 
 @pytest.fixture
 def runs(api):
     with Client(api.url, TOKEN) as client:
-        yield {name: client.sweep(name).runs for name in (NAME, "other")}
+        yield {name: client.sweep(name).runs for name in (NAME, "other", "uneven")}
 
 
 def test_two_runs_of_a_sweep_differ_as_its_table_says(runs):
@@ -58,6 +63,12 @@ def test_rows_of_two_sweeps_are_matched_by_their_content(runs):
     overlap, meaning = found.warnings
     assert overlap == "The runs have 80 and 100 eval rows, and are compared on the 40 that they share."
     assert meaning.startswith("The runs differ in args.max_length, so their eval_loss_per_token may not measure")
+
+
+def test_a_score_that_is_not_the_tables_gets_a_warning_with_both(runs):
+    (warning,) = runs["uneven"][2].compare(runs["uneven"][1]).warnings
+    assert warning.startswith(f"uneven:1 is ranked with {ACCURACY} 0.5, but the differences use its rows' score, 0.39")
+    assert warning.endswith("divide the 33 eval rows, as batches of 3 rows do.")
 
 
 def test_runs_that_cannot_be_compared_are_refused(runs):

@@ -4,8 +4,11 @@ import numpy
 import pytest
 from scipy import stats
 
-from support.simulated_scores import Task
+from support.judged_sweeps import predictions_of
+from support.simulated_scores import Task, users_estimate
+from tunefleet_common.protocol.predictions import Resampled
 from tunefleet_common.statistics.differences import difference, differences_to
+from tunefleet_common.statistics.pairs import PairedRows
 from tunefleet_common.statistics.resampling import Prompts
 
 TASKS = {
@@ -55,8 +58,31 @@ def test_rows_without_a_prompt_stand_alone():
 
 def test_resampling_rows_gives_the_scores_that_resampling_sums_does():
     values, prompts = noise(1, 30), Prompts([f"prompt {row // 3}" for row in range(30)])
-    means = [values[rows].mean() for rows in prompts.resamples()]
-    assert means == pytest.approx(estimate(values, 3).deviations.tolist(), abs=1e-6)
+    means = numpy.array([values[rows].mean() for rows in prompts.halves()])
+    from_sums = prompts.estimate("ratio", numpy.stack([values, numpy.ones(30)], axis=1), by_halves=True)
+    assert prompts.deviations_of_halves(means, 0).tolist() == pytest.approx(from_sums.deviations.tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("combine", [numpy.mean, numpy.sum], ids=["a mean", "a total"])
+@pytest.mark.parametrize("count", [2, 3, 5, 8, 31, 200, 1501])
+def test_a_function_that_groups_rows_by_prompt_has_the_paired_t_tests_interval(count, combine):
+    first, second = 5 + noise(1, count), 5.01 + noise(1, count) - noise(2, count) / 2
+    low, high = stats.ttest_rel(first, second).confidence_interval()
+    found = difference(*(users_estimate(values, combine, rows_per_prompt=2) for values in (first, second)))
+    assert found.margin == pytest.approx((high - low) / 2 * combine(numpy.ones(count)), rel=0.08)
+
+
+def test_a_users_metric_on_one_prompt_has_no_interval():
+    assert difference(users_estimate(numpy.ones(1)), users_estimate(numpy.zeros(1))).interval is None
+
+
+def test_a_users_metric_is_paired_with_a_built_in_one_of_the_same_name():
+    values = noise(1).tolist()
+    builtin = predictions_of(values, metric="eval_own")
+    halves = [numpy.mean(noise(1)[rows]) for rows in Prompts(builtin.prompts).halves()]
+    stored = Resampled(scores={"eval_own": 0}, resamples={"eval_own": halves})
+    users = predictions_of(values, statistics={}, resampled=stored)
+    assert difference(*PairedRows(builtin, users).estimates("eval_own")).margin == pytest.approx(0, abs=1e-6)
 
 
 def test_identical_runs_tie_exactly():

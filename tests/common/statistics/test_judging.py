@@ -8,6 +8,7 @@ from support.made_up_views import made_up_run, made_up_sweep
 from tunefleet.cli.result_tables import print_evaluation
 from tunefleet.display import notebook, tables, ties
 from tunefleet.operations.evaluate import Evaluation, Scored
+from tunefleet_common.protocol.predictions import Resampled, RowStatistics
 from tunefleet_common.statistics import wording
 from tunefleet_common.statistics.judging import judge
 from tunefleet_common.statistics.measurements import measure
@@ -27,7 +28,7 @@ def judged(*runs, **more):
         fields = {"score": rows.mean() if isinstance(rows, numpy.ndarray) else 9} | fields
         views.append(made_up_run(id, {"lora.r": id}, **fields))
     sweep = made_up_sweep(views, **more)
-    verdict = judge(sweep, lambda run: kept[run.id] and measure(kept[run.id], sweep.metric, has_users_metrics=False))
+    verdict = judge(sweep, lambda run: kept[run.id] and measure(kept[run.id], sweep.metric))
     verdict.apply(sweep, Basis.of(sweep))
     return sweep
 
@@ -70,7 +71,8 @@ def test_identical_runs_tie():
 def test_evaluate_says_how_each_run_stands_against_the_best(capsys):
     metrics = {"eval_loss": 1, "eval_loss_per_token": 1}
     runs = [Scored(4, {}, metrics, None, True, 0, (0, 0)), Scored(2, {}, metrics, None, True, 0.1, (-0.1, 0.3))]
-    print_evaluation(Evaluation("name", {"eval_loss": "min"}, [*runs, Scored(3, {}, {}, "It failed.")]), json=False)
+    runs.append(Scored(3, {}, {}, "It failed."))
+    print_evaluation(Evaluation("name", {"eval_loss": "min"}, runs, "eval_loss_per_token"), json=False)
     assert capsys.readouterr().err == "Run 2 minus run 4: +0.10 ± 0.20 in eval_loss_per_token, a tie.\n"
 
 
@@ -78,6 +80,40 @@ def test_the_best_by_the_logged_loss_may_lose_per_token():
     sweep = judged((FLAT + WAVE + 0.5, {"score": 0.9}), FLAT)
     assert (sweep.best, tied(sweep), sweep.runs[1].difference) == (1, [True, False], pytest.approx(-0.5))
     assert sweep.finding.startswith("Run 1 ranks first, but run 2 is better by 0.50 in eval_loss_per_token")
+    assert sweep.interval_notes[1].startswith("Run 1 is ranked with eval_loss 0.9, but has eval_loss_per_token 1.5.")
+
+
+@pytest.mark.parametrize(
+    ("logged", "weights", "note"),
+    [
+        (
+            0.75,  # The mean of a batch of 8 with 4 right, and a batch of 1 that is right.
+            [1] * 9,
+            "Run 1 is ranked with eval_accuracy 0.75, but the differences use its rows' score, 0.5556. TRL logs a mean "
+            "of its batches' means, in which a short last batch counts too much. Set args.per_device_eval_batch_size "
+            "so that the batches divide the 9 eval rows, as batches of 3 rows do.",
+        ),
+        (
+            0.75,
+            [1] * 8 + [2],
+            "Run 1 is ranked with eval_accuracy 0.75, but the differences use its rows' score, 0.6. TRL logs a mean of "
+            "its batches' means, which weighs the rows otherwise.",
+        ),
+        (
+            0.56,
+            [1] * 9,
+            "Differences count each eval row alike, so they are not quite those of TRL's logged eval_accuracy.",
+        ),
+    ],
+    ids=["a short last batch", "rows of unequal weights", "a small gap"],
+)
+def test_a_logged_score_that_is_far_from_the_rows_score_is_given_with_both_numbers(logged, weights, note):
+    def run(hits, score):
+        statistics = RowStatistics(values=[[hit * weight, weight] for hit, weight in zip(hits, weights, strict=True)])
+        return predictions_of(hits, statistics={"eval_accuracy": statistics}), {"score": score}
+
+    sweep = judged(run([0] * 4 + [1] * 5, logged), run([0] * 9, 0), objective={"eval_accuracy": "max"})
+    assert sweep.interval_notes == [note, wording.ONE_SEED]
 
 
 def test_runs_that_cannot_be_compared_get_no_interval_and_a_reason():
@@ -86,7 +122,9 @@ def test_runs_that_cannot_be_compared_get_no_interval_and_a_reason():
     sweep = judged(FLAT, on_other_rows, without, None, failed, pruned)
     assert tied(sweep) == [True, None, None, None, None, False]
     assert sweep.finding.startswith("Of the runs that have intervals, run 1 wins")
-    assert [note.split(":")[0] for note in sweep.interval_notes[-3:]] == [f"No interval for run {n}" for n in (2, 3, 4)]
+    *reasons, advice = sweep.interval_notes[-4:]
+    assert [note.split(":")[0] for note in reasons] == [f"No interval for run {n}" for n in (2, 3, 4)]
+    assert (advice, "compare" in reasons[0]) == (wording.SCORE_ON_SAME_ROWS, False)
     assert any("have not completed" in note for note in sweep.interval_notes)
 
 
@@ -96,6 +134,13 @@ def test_a_sweep_without_rows_or_with_a_training_objective_says_why_it_has_no_in
     sweep = judged(FLAT, FLAT + 1, objective={"loss": "min"})
     assert sweep.interval_notes == ["There are no intervals, because loss is not measured on eval rows."]
     assert (tied(sweep), tables.uncertainty_columns(sweep)) == ([None, None], {})
+
+
+def test_a_users_value_named_loss_per_token_does_not_stand_in_for_the_loss():
+    resampled = Resampled(scores={"eval_loss_per_token": 1}, resamples={"eval_loss_per_token": [0.9, 1.1]})
+    own = predictions_of([1] * 100, statistics={}, function_metrics=["eval_loss_per_token"], resampled=resampled)
+    sweep = judged(own, own)
+    assert (tied(sweep), sweep.compared_metric, sweep.intervals_pending) == ([None, None], None, False)
 
 
 def test_many_rows_with_few_prompts_get_a_warning():

@@ -3,26 +3,11 @@
 import base64
 import json
 
-import pytest
-
 from support.fleets import wait_until
-from support.played import clear
-from support.servers import running_controller, submit_rows
+from support.servers import submit_rows
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol import messages as m
 from tunefleet_controller.scheduler.events import Stop
-
-
-@pytest.fixture(scope="module")
-def controller(tmp_path_factory, fields):
-    with running_controller(tmp_path_factory.mktemp("api"), fields) as api:
-        yield api
-
-
-@pytest.fixture
-def api(controller):
-    yield controller
-    clear(controller)
 
 
 def submit(api, model, name, *sizes):

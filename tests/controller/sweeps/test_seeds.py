@@ -2,8 +2,7 @@
 
 import pytest
 
-from support.played import clear
-from support.servers import TOKEN, pretend_to_train, running_controller, submit_rows
+from support.servers import TOKEN, pretend_to_train, submit_rows
 from tunefleet import choice, loguniform
 from tunefleet.fleet.api import Api
 from tunefleet_common.errors import InputError
@@ -12,18 +11,6 @@ from tunefleet_controller.sweeps import chains, search
 from tunefleet_controller.sweeps.run_creation import RunCreator
 
 RATES = {"args": {"learning_rate": choice(1.0, 2.0, 3.0)}}
-
-
-@pytest.fixture(scope="module")
-def served(tmp_path_factory, fields):
-    with running_controller(tmp_path_factory.mktemp("seeds"), fields) as api:
-        yield api
-
-
-@pytest.fixture
-def api(served):
-    yield served
-    clear(served)
 
 
 def submit(api, model, **more):

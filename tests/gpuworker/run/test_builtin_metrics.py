@@ -14,7 +14,7 @@ from tunefleet_common.spec.config import Function, Metrics, digest
 from tunefleet_common.statistics.formulas import scores_from
 from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.run.builtin_metrics import statistics_of
-from tunefleet_gpuworker.run.generation_metrics import GenerationMetrics
+from tunefleet_gpuworker.run.text_generation import TextGeneration
 
 ALL = ["bleu", "chrf", "rouge_l", "exact_match"]
 
@@ -61,11 +61,11 @@ def answering(monkeypatch):
     def patch(answer):
         asked = []
 
-        def generate(_, trainer, rows, **options):
+        def generate(_, writer, rows, **options):
             asked.extend(row["prompt"] for row in rows)
             return [answer(row["prompt"]) for row in rows]
 
-        monkeypatch.setattr(GenerationMetrics, "_generate", generate)
+        monkeypatch.setattr(TextGeneration, "__call__", generate)
         return asked
 
     return patch
@@ -93,8 +93,28 @@ def test_a_prompt_is_generated_once_and_counts_once_with_all_its_references(tmp_
     expected = from_libraries(list(answers.values()), list(references.values()))
     assert {name: values[f"eval_{name}"] for name in ALL} == pytest.approx(expected)
     assert (asked, values["eval_distinct_texts"], values["eval_rows"]) == (["a:", "b:"], 2, 3)
+    assert predictions.function_metrics == ["eval_rows"]
     assert predictions.texts == [answers[row["prompt"]] for row in rows]
     assert predictions.statistics["eval_exact_match"].values == [[1, 1], [0, 1], [0, 0]]
+
+
+def best_of_several(predictions, references):
+    return {
+        "hits": sum(any(text == each for each in right) for text, right in zip(predictions, references, strict=True))
+    }
+
+
+def test_a_list_of_references_is_a_list_for_a_function_and_a_text_for_a_reader(tmp_path, spec, catalog, answering):
+    rows = [{"prompt": "a:", "reference": ["red cat", "blue dog"]}, {"prompt": "b:", "reference": ["bird"]}]
+    answering(lambda _: "blue dog")
+    case = cases.grpo_case(max_steps=1) | {"trainer": "grpo"}
+    case["data"]["eval"], case["metrics"] = rows, {"builtin": ["exact_match"], "function": best_of_several}
+    training = Bench(tmp_path, spec | case, catalog).build()
+    training.step()
+    training.evaluate()
+    logged, shown = training.take_rows()[-1], ["red cat | blue dog", "bird"]
+    assert (logged.values["eval_hits"], logged.values["eval_exact_match"]) == (1, 0.5)
+    assert (training.take_predictions().references, [each.reference for each in logged.samples]) == (shown, shown)
 
 
 @pytest.mark.parametrize(("answers", "is_warned"), [(20, True), (2, False)])
