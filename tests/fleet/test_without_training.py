@@ -21,6 +21,8 @@ def test_baselines_are_ranked_on_the_runs_rows_and_on_others_and_never_exported(
         sweep.runs[2].export(tmp_path / "model")
     again = sweep.evaluate(EVAL).set_index("run").eval_loss.to_dict()
     assert again == pytest.approx({run.id: run.score for run in view.runs})
+    clone = sweep.runs[3].clone({"data.eval_limit": 8})
+    assert fleet.reader().sweep(sweep.wait().name).run(clone.id).is_baseline
 
 
 def test_a_sweep_of_prompts_drops_the_loser_and_compares_the_rest(fleet, spec):

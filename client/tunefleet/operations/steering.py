@@ -78,6 +78,9 @@ def stage_changes(connection: Connection, name: str, run: int, changes: Mapping[
     api = connection.controller()
     parent = api.config(name, run)
     spec = clone_values(parent, _without_objects(changes, parent)) | {"trainer": parent.trainer}
+    spec.pop("baseline", None)  # No spec has this key. The controller takes it from the parent.
+    if not parent.trainer_info.trains:  # Such a spec may have no default objective.
+        spec["objective"] = api.sweep(name).objective
     with stage(SpecSource(spec, Path.cwd()), connection.catalog()) as staged:
         api.upload(staged.uploads.values())
     for note in staged.notes:

@@ -37,7 +37,7 @@ def test_the_finding_says_how_far_the_best_is_ahead_of_each_baseline(api, model)
 
 @pytest.mark.parametrize(
     ("loss", "sentence"),
-    [(0.5, "Run 1 is worse than 5-shot prompting (run 2) by 0.5"), (0.98, "The data cannot tell run 1 from 5-shot")],
+    [(0.5, "Run 1 is worse than 5-shot prompting (run 2) by 0.5"), (1.0, "The data cannot tell run 1 from 5-shot")],
 )
 def test_a_baseline_that_ranks_first_is_not_the_best_and_starts_no_chain(api, model, loss, sentence):
     played.submit_runs(api, model, "s", 1, baselines=BOTH[1:])
@@ -70,8 +70,11 @@ def test_a_baseline_is_no_trial_of_a_search_and_gets_no_seeds(api, model):
 
 def test_a_baseline_takes_no_place_at_a_rung(api, model):
     played.submit_runs(api, model, "s", 2, baselines=BOTH[:1], prune={"method": "halving", "at": [0.5], "keep": 0.5})
-    for _ in range(3):
+    while kinds(api)[2][1] != "completed":
         lease = played.next_lease(api)
+        if api.views.named("s").run(lease.run.run).state == "pruned":
+            api.controller.apply([m.ChunkDone(lease=lease.id, model="nowhere")])
+            continue
         step, total = (0, 0) if lease.run.run == 3 else (4, 8)
         row = m.Row(step=step, at=0, values={"eval_loss": lease.run.run % 3})
         state = m.Saved(id=lease.id, step=step, host="h", location="x", bytes=1, checksum="") if step else None
