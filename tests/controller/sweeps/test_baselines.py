@@ -73,7 +73,7 @@ def test_a_baseline_takes_no_place_at_a_rung(api, model):
     while kinds(api)[2][1] != "completed":
         lease = played.next_lease(api)
         if api.views.named("s").run(lease.run.run).state == "pruned":
-            api.controller.apply([m.ChunkDone(lease=lease.id, model="nowhere")])
+            api.controller.apply([m.ModelWritten(lease=lease.id, step=4, location="x"), m.ChunkDone(lease=lease.id)])
             continue
         step, total = (0, 0) if lease.run.run == 3 else (4, 8)
         row = m.Row(step=step, at=0, values={"eval_loss": lease.run.run % 3})
