@@ -68,12 +68,17 @@ class Sweep:
         return self
 
     def results(self) -> "pandas.DataFrame":
-        """Returns a row per run, best first: id, state, step, the values in which runs differ, and latest metrics."""
+        """Returns a row per run, best first: id, state, step, the values in which runs differ, and latest metrics.
+
+        A sweep with `baselines` also has the column `is_baseline`. With `trainer: none`, a step is an answered prompt.
+        """
         import pandas
 
         sweep = self._view()
+        has_baselines = any(run.is_baseline for run in sweep.runs)
         rows = [
             {"run": run.id, "state": run.state, "step": run.step, "total_steps": run.total_steps}
+            | ({"is_baseline": run.is_baseline} if has_baselines else {})
             | run.params
             | run.scores
             | frame_columns(run)
@@ -105,7 +110,8 @@ class Sweep:
         numbers = None if runs is None else [self._id_of(run) for run in runs]
         path = None if predictions is None else resolve(Path(), predictions)
         evaluation = evaluate.evaluate(self._connection, self._reference, numbers, data, path)
-        frame = pandas.DataFrame(map(evaluate.frame_row, evaluation.runs))
+        has_baselines = any(run.is_baseline for run in evaluation.runs)
+        frame = pandas.DataFrame([evaluate.frame_row(run, has_baselines) for run in evaluation.runs])
         frame.attrs |= {"finding": evaluation.finding, "notes": evaluation.interval_notes}
         for line in filter(None, [evaluation.finding, *evaluation.interval_notes]):
             notify(line)
@@ -132,7 +138,8 @@ class Sweep:
         """Returns the top-ranked run. Warns if an unfinished run leads, or if training made the best model worse."""
         sweep = self._view()
         if sweep.best is None:
-            raise NotFoundError(f"No run of '{self.name}' has a value of {sweep.metric}. Name a run by its id.")
+            but = ", apart from the baselines" if any(run.is_scored for run in sweep.runs) else ""
+            raise NotFoundError(f"No run of '{self.name}' has a value of {sweep.metric}{but}. Name a run by its id.")
         for notice in sweep.notices:
             notify(f"warning: {notice}")
         return Run(self, sweep.best)

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from tunefleet_common.errors import InputError, TunefleetError
-from tunefleet_common.spec.trainers import DEFAULT_TRAINER, TRAINERS
+from tunefleet_common.spec.trainers import DEFAULT_TRAINER, NO_TRAINER, TRAINERS
 
 app = typer.Typer(
     help="Fine-tune many LLM configurations at once on the GPUs you have.",
@@ -126,7 +126,7 @@ def estimate(
 def data(
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="The data files.")],
     trainer: Annotated[
-        str, typer.Option(metavar="|".join(TRAINERS), help="The trainer that will read them.")
+        str, typer.Option(metavar="|".join([*TRAINERS, NO_TRAINER]), help="The trainer that will read them.")
     ] = DEFAULT_TRAINER,
     columns: Annotated[
         list[str] | None, typer.Option("--column", metavar="NAME=SOURCE", help="TRL's name for a column, and yours.")

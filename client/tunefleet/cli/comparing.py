@@ -42,7 +42,9 @@ def print_comparison(comparison: Comparison) -> None:
     first, second = comparison.first, comparison.second
     table = plain_table(fixed("", right=False), *(Column(Text(each.name), overflow="fold") for each in (first, second)))
     table.add_row(Text(comparison.metric), number(first.score), number(second.score))
-    table.add_row("step", str(first.step), str(second.step))
+    for heading, trains in (("step", True), ("prompts", False)):
+        if trains in (first.trains, second.trains):
+            table.add_row(heading, *(str(each.step) if each.trains == trains else "-" for each in (first, second)))
     for key, values in comparison.settings.items():
         table.add_row(Text(key), *(Text(_setting(value)) for value in values))
     print(comparison.finding, end="\n\n")
@@ -67,7 +69,7 @@ def _print_row(pair: RowPair, first: str, second: str) -> None:
     lines += [("reference", _quoted(pair.reference))] if pair.reference else []
     for name, score, text in ((first, pair.first, pair.first_text), (second, pair.second, pair.second_text)):
         parts = [None if score is None else number(score), None if text is None else _quoted(text)]
-        lines.append((name, "  ".join(filter(None, parts))))
+        lines.append((name, "  ".join(filter(None, parts)) or "-"))
     width = max(len(name) for name, _ in lines)
     print("", *(f"  {name:{width}}  {text}" for name, text in lines), sep="\n")
 

@@ -90,7 +90,8 @@ def _list_runs(plan: Plan, runs: list[RunConfig]) -> None:
     count = (search.trials or len(plan.runs)) * times + len(plan.baselines)
     print(f"{plan.settings.name}: {count} run{'s' * (count > 1)}, ranked by {ranked}")
     if seeds:
-        print(f"Each configuration is trained with the seed{'s' * (times > 1)} {', '.join(map(str, seeds))}.")
+        verb = "trained" if plan.runs[0].trains else "evaluated"
+        print(f"Each configuration is {verb} with the seed{'s' * (times > 1)} {', '.join(map(str, seeds))}.")
     numbers = [_numbers(index, times) for index in range(len(plan.runs))]
     numbers += [str(len(plan.runs) * times + index + 1) for index in range(len(plan.baselines))]
     if search.trials:

@@ -1,6 +1,7 @@
 """Prints the results of `tunefleet evaluate` and `tunefleet estimate`, as tables or as JSON."""
 
 import re
+from collections.abc import Callable
 
 from pydantic_core import to_json
 from rich.table import Column
@@ -11,6 +12,7 @@ from tunefleet.display.terminal import notify
 from tunefleet.display.ties import plus_or_minus
 from tunefleet.operations.estimate import Estimate
 from tunefleet.operations.evaluate import Evaluation, Scored
+from tunefleet_common.protocol.timings import Timings
 from tunefleet_common.protocol.views import label
 from tunefleet_common.system.capacity import shown
 
@@ -20,6 +22,19 @@ _DIAGNOSTIC = re.compile(
 )
 """Matches the metrics that say little of a model's quality, or repeat another. Only the JSON output includes them."""
 _MOST_METRICS = 6
+
+_TRAINING_COLUMNS: dict[str, Callable[[Timings], str]] = {
+    "steps": lambda each: f"{each.total_steps:,}",
+    "a step": lambda each: f"{each.step:.3g} s",
+    "an evaluation": lambda each: f"{each.evaluation:.3g} s" if each.evaluation else "-",
+    "peak memory": lambda each: shown(each.peak_memory),
+    "a run": lambda each: duration(each.of_run()),
+}
+_ANSWERING_COLUMNS = {
+    "prompts": _TRAINING_COLUMNS["steps"],
+    "a prompt": _TRAINING_COLUMNS["a step"],
+    "a run": _TRAINING_COLUMNS["a run"],
+}
 
 
 def print_evaluation(evaluation: Evaluation, json: bool) -> None:
@@ -46,7 +61,7 @@ def _against_the_best(evaluation: Evaluation) -> list[str]:
     best_seeds: dict[int, Scored] = {}
     for run in evaluation.runs:
         best_seeds.setdefault(run.configuration or run.id, run)
-    best, *others = best_seeds.values()
+    best, *others = sorted(best_seeds.values(), key=lambda run: run.is_baseline)
     words = "The configuration of run {} minus that of run {}" if best.configuration else "Run {} minus run {}"
     return [
         f"{words.format(run.id, best.id)}: {plus_or_minus(run.difference, run.interval)} in "
@@ -69,8 +84,8 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
                     "step_seconds": each.step,
                     "eval_seconds": each.evaluation,
                     "run_seconds": each.of_run(),
-                    "tokens_per_second": each.tokens_per_second,
-                    "peak_memory": each.peak_memory,
+                    "tokens_per_second": each.tokens_per_second if estimate.trains else None,
+                    "peak_memory": each.peak_memory if estimate.trains else None,
                 }
             )
             for shape in estimate.shapes
@@ -79,21 +94,11 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
         print(to_json({"name": estimate.name, **totals, "shapes": shapes}).decode())
         return
     has_groups = any(shape.devices > 1 for shape in estimate.shapes)
-    headings = ["runs", *["devices"] * has_groups, "steps", "a step", "an evaluation", "peak memory", "a run"]
+    columns = _TRAINING_COLUMNS if estimate.trains else _ANSWERING_COLUMNS
+    headings = ["runs", *["devices"] * has_groups, *columns]
     table = plain_table(Column("shape", overflow="fold"), *map(fixed, headings))
     for shape in estimate.shapes:
-        each = shape.timings
-        cells = (
-            ["failed"]
-            if each is None
-            else [
-                f"{each.total_steps:,}",
-                f"{each.step:.3g} s",
-                f"{each.evaluation:.3g} s" if each.evaluation else "-",
-                shown(each.peak_memory),
-                duration(each.of_run()),
-            ]
-        )
+        cells = ["failed"] if shape.timings is None else [cell(shape.timings) for cell in columns.values()]
         counts = [f"{round(shape.runs, 1):g}", *[str(shape.devices)] * has_groups]
         table.add_row(Text(label(shape.params) or "all"), *counts, *cells)
     console().print(table)
@@ -108,3 +113,5 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
         print(f"Each run was timed alone on its device. Runs that share a device may take {slowest}.")
     if estimate.share < 1:
         print(f"Halving leaves {estimate.share:.0%} of the steps.")
+    if estimate.races:
+        print("That is if every run answers all the prompts. Racing drops the runs that have clearly lost.")

@@ -16,27 +16,31 @@ def in_notebook() -> bool:
 def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
     """Renders the sweep's ranking, or only `runs` if given. Users' text is escaped."""
     devices, uncertainty = tables.devices_column(sweep), tables.uncertainty_columns(sweep)
+    losses, start = ["loss"] * sweep.trains, tables.start_column(sweep)
+    speeds = tables.THROUGHPUT if sweep.trains else []
     header = [
         "run",
         "configuration",
         "state",
         *devices,
-        "step",
-        "loss",
+        tables.steps_heading(sweep),
+        *losses,
         *sweep.objective,
         *uncertainty,
-        "at step 0",
-        *tables.THROUGHPUT,
+        *start,
+        *speeds,
         "note",
     ]
     rows = ["".join(f"<th>{escape(name)}</th>" for name in header)]
     for run in sweep.ranking() if runs is None else runs:
         loss = f"{tables.number(run.metrics.get('loss'))} {tables.sparkline(run.curve)}"
         bar = f'<progress value="{run.step}" max="{run.total_steps or 1}"></progress> {tables.steps(run)}'
+        if tables.is_scored_at_once(sweep, run):
+            bar = tables.steps(run)
         before = [str(run.id), tables.describe(run), run.state, *(str(run.devices) for _ in devices)]
-        after = [loss, *map(tables.number, run.scores.values())]
-        after += [*(cell(run) for cell in uncertainty.values()), tables.number(run.baseline)]
-        after += tables.throughput(run).values()
+        after = [*(loss for _ in losses), *map(tables.number, run.scores.values())]
+        after += [*(cell(run) for cell in uncertainty.values()), *(tables.score_at_start(run) for _ in start)]
+        after += [tables.throughput(run)[name] for name in speeds]
         after.append(run.error or run.reason or ("Pareto front" if run.pareto else tables.duration(run.seconds_left)))
         style = ' style="font-weight: bold"' if run.id == sweep.best else ""
         rows.append("".join(f"<td{style}>{cell}</td>" for cell in (*map(escape, before), bar, *map(escape, after))))

@@ -62,6 +62,24 @@ def steps(run: RunView) -> str:
     return f"{run.step}/{run.total_steps}{selected}"
 
 
+def steps_heading(sweep: SweepView) -> str:
+    return "step" if sweep.trains else "prompts"
+
+
+def start_column(sweep: SweepView) -> list[str]:
+    """The heading of the column with each run's score before training, if the sweep trains."""
+    return ["at step 0"] if sweep.trains else []
+
+
+def score_at_start(run: RunView) -> str:
+    return number(None if run.is_baseline else run.baseline)
+
+
+def is_scored_at_once(sweep: SweepView, run: RunView) -> bool:
+    """Whether the run has no progress to show. With `trainer: none`, a baseline counts its prompts as any run does."""
+    return run.is_baseline and sweep.trains
+
+
 def uncertainty_columns(sweep: SweepView) -> dict[str, Callable[[RunView], str]]:
     """By heading, the columns for seeds and ties that have something to show."""
     columns: dict[str, Callable[[RunView], str]] = {}
@@ -86,7 +104,8 @@ def savings(sweep: SweepView) -> str | None:
     if not sweep.steps_saved:
         return None
     total = sum(run.total_steps or 0 for run in sweep.runs)
-    return f"Ending runs early saved {sweep.steps_saved:,} of {total:,} steps ({sweep.steps_saved / total:.0%})."
+    unit = "steps" if sweep.trains else "prompts"
+    return f"Ending runs early saved {sweep.steps_saved:,} of {total:,} {unit} ({sweep.steps_saved / total:.0%})."
 
 
 def throughput(run: RunView) -> dict[str, str]:
@@ -99,8 +118,10 @@ def throughput(run: RunView) -> dict[str, str]:
     return dict(zip(THROUGHPUT, (f"{speed:,.0f}", f"{tflops:.3g}", shown(memory)), strict=True))
 
 
-def _throughput_columns(width: int) -> list[str]:
+def _throughput_columns(sweep: SweepView, width: int) -> list[str]:
     """Returns the throughput columns that fit beside the other columns in a terminal of this width."""
+    if not sweep.trains:
+        return []
     return THROUGHPUT[: 1 if width < 110 else None]
 
 
@@ -126,29 +147,30 @@ def heading(sweep: SweepView) -> Text:
 def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableType:
     """Builds a sweep's live table. If not all runs fit, running runs are chosen first, and then the best-ranked."""
     listed = sorted(sweep.ranking(), key=lambda run: run.state != "running")[:most_rows]
-    devices = devices_column(sweep)
+    devices, losses, speeds = devices_column(sweep), ["loss"] * sweep.trains, _throughput_columns(sweep, width)
     table = plain_table(
         fixed("run"),
         Column("configuration", overflow="fold"),
         fixed("state", right=False),
         *map(fixed, devices),
         Column("progress", width=8),
-        fixed("step"),
-        fixed("loss", right=False),
+        fixed(steps_heading(sweep)),
+        *(fixed(name, right=False) for name in losses),
         fixed(sweep.metric if sweep.metric != "loss" else "chunk loss"),
-        *map(fixed, [*_throughput_columns(width), "left"]),
+        *map(fixed, [*speeds, "left"]),
     )
     for run in sorted(listed, key=lambda run: run.id):
+        bar = ProgressBar(total=run.total_steps or 1, completed=run.step, complete_style="cyan")
         table.add_row(
             str(run.id),
             Text(describe(run)),
             _state(run),
             *(str(run.devices) for _ in devices),
-            ProgressBar(total=run.total_steps or 1, completed=run.step, complete_style="cyan"),
+            "" if is_scored_at_once(sweep, run) else bar,
             steps(run),
-            f"{number(run.metrics.get('loss'))} {sparkline(run.curve, 8)}",
+            *(f"{number(run.metrics.get('loss'))} {sparkline(run.curve, 8)}" for _ in losses),
             Text(number(run.score), style="bold" if run.id == sweep.best else ""),
-            *map(throughput(run).get, _throughput_columns(width)),
+            *map(throughput(run).get, speeds),
             duration(run.seconds_left),
         )
     title = heading(sweep)
@@ -176,13 +198,14 @@ def print_ranking(sweep: SweepView) -> None:
     fronts, devices = ["Pareto"] * (len(sweep.objective) > 1), devices_column(sweep)
     uncertainty, left = uncertainty_columns(sweep), ["left"] * sweep.active
     width = console().width
-    speeds = [] if uncertainty and width < 100 + 12 * len(uncertainty) else _throughput_columns(width)
+    speeds = [] if uncertainty and width < 100 + 12 * len(uncertainty) else _throughput_columns(sweep, width)
+    start = start_column(sweep)
     table = plain_table(
         fixed("rank"),
         fixed("run"),
         Column("configuration", overflow="fold"),
         fixed("state", right=False),
-        *map(fixed, [*devices, "step", *sweep.objective, *uncertainty, *fronts, "at step 0", *speeds, *left]),
+        *map(fixed, [*devices, steps_heading(sweep), *sweep.objective, *uncertainty, *fronts, *start, *speeds, *left]),
     )
     for rank, run in enumerate(sweep.ranking(), 1):
         values = [
@@ -191,7 +214,7 @@ def print_ranking(sweep: SweepView) -> None:
             *map(number, run.scores.values()),
             *(cell(run) for cell in uncertainty.values()),
             *("*" * run.pareto for _ in fronts),
-            number(run.baseline),
+            *(score_at_start(run) for _ in start),
             *(throughput(run)[name] for name in speeds),
             *(duration(run.seconds_left) for _ in left),
         ]

@@ -34,6 +34,8 @@ class ComparedRun:
     """The step at which the run was evaluated."""
     score: float
     """The run's value of the metric on the shared rows."""
+    trains: bool = True
+    """False with `trainer: none`, where a step is an answered prompt."""
 
     @property
     def name(self) -> str:
@@ -101,8 +103,8 @@ def compare(first_address: RunAddress, second_address: RunAddress) -> Comparison
     result, prompts = difference(*estimates), min(each.prompts for each in estimates)
     direction = side.sweep.objective[side.sweep.metric]
     return Comparison(
-        first=ComparedRun(first.sweep.name, first.run.id, first.predictions.step, estimates[0].score),
-        second=ComparedRun(second.sweep.name, second.run.id, second.predictions.step, estimates[1].score),
+        first=_compared(first, estimates[0].score),
+        second=_compared(second, estimates[1].score),
         metric=side.metric,
         difference=result.value,
         interval=result.interval,
@@ -115,6 +117,10 @@ def compare(first_address: RunAddress, second_address: RunAddress) -> Comparison
         notes=[*_notes(side), *_gaps([first, second], side.metric, is_logged=False)],
         warnings=[*_warnings(first, second, paired, side.metric), *wording.few_prompts(prompts)],
     )
+
+
+def _compared(side: _Side, score: float) -> ComparedRun:
+    return ComparedRun(side.sweep.name, side.run.id, side.predictions.step, score, side.sweep.trains)
 
 
 def _read(connection: Connection, name: str, number: int) -> _Side:
@@ -192,9 +198,16 @@ def _gaps(sides: list[_Side], metric: str, is_logged: bool) -> list[str]:
     ]
 
 
+def _how_far(side: _Side) -> str:
+    step = side.predictions.step
+    if side.sweep.trains:
+        return f"compared as it stood at step {step}"
+    return f"scored on only the {step:,} prompts that it has answered"
+
+
 def _warnings(first: _Side, second: _Side, paired: PairedRows, metric: str) -> list[str]:
     warnings = [
-        f"{side.name} is {side.run.state}, and is compared as it stood at step {side.predictions.step}."
+        f"{side.name} is {side.run.state}, and is {_how_far(side)}."
         for side in (first, second)
         if side.run.state != "completed"
     ]

@@ -26,7 +26,7 @@ from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.spec import key_paths, space
 from tunefleet_common.spec.config import RunConfig, digest, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
-from tunefleet_common.spec.policies import Halving, Prune
+from tunefleet_common.spec.policies import Halving, Prune, Racing
 
 _COST_NEUTRAL_KEYS = {
     "adam_beta1", "adam_beta2", "adam_epsilon", "data_seed", "epsilon", "epsilon_high", "label_smoothing",
@@ -59,6 +59,10 @@ class Estimate:
     """The time to start and stop a fleet, if none was up."""
     slots: int
     """How many workers a device has. A run is timed with its device to itself, whatever this is."""
+    trains: bool = True
+    """False with `trainer: none`, where a step is an answered prompt."""
+    races: bool = False
+    """Whether racing may drop runs, which the estimate cannot foresee."""
 
 
 def _width(devices: int, slots: int) -> int:
@@ -98,13 +102,16 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
         keys = [digest(_shape_of(config)) for config in plan.runs]
         firsts = {key: keys.index(key) for key in dict.fromkeys(keys)}
         configurations, seeds = plan.settings.search.trials or len(keys), plan.settings.runs_per_configuration
+        trains = plan.runs[0].trains
         count = configurations * seeds
+        if not trains:  # A baseline answers the prompts as any run does.
+            count += len(plan.baselines)
         slots = min((worker.slots for worker in fleet), default=1)
         widths = [_width(config.devices_per_run, slots) for config in plan.runs]
         workers = _busy_workers(widths, min(count, seeds * (plan.settings.search.concurrent or count)), len(fleet))
         timing_spec = _timing_spec(plan, {index: widths[index] for index in firsts.values()}, workers)
         timing_sweep = api.submit(timing_spec, connection.settings.user, estimate=True)
-    notify(f"Timing a few steps of {len(firsts)} shape{'s' * (len(firsts) > 1)}...")
+    notify(f"Timing a few {'steps' if trains else 'prompts'} of {len(firsts)} shape{'s' * (len(firsts) > 1)}...")
     timing_sweep, starting = _outcome_and_start(connection, timing_sweep)
     ending_at = time.time()
     has_ended = connection.end_own_fleet()
@@ -125,7 +132,8 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     starts = len({run.start_key for config in plan.runs for run in _for_each_seed(config, plan.settings.seeds)})
     starts += len(plan.baselines)  # Each takes one evaluation.
     seconds = sweep_seconds(shapes, workers, starts, share, slots)
-    return Estimate(plan.settings.name, workers, shapes, share, seconds, fleet_seconds, slots)
+    races = isinstance(plan.settings.prune, Racing) and configurations > 1 and seeds == 1
+    return Estimate(plan.settings.name, workers, shapes, share, seconds, fleet_seconds, slots, trains, races)
 
 
 def _busy_workers(widths: list[int], runs: int, available: int) -> int:

@@ -36,6 +36,7 @@ class Scored:
     mean: float | None = None
     seeds: int | None = None
     spread: float | None = None
+    is_baseline: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,10 @@ class Evaluation:
     name: str
     objective: Mapping[str, str]
     runs: list[Scored]
-    """The best run comes first. With seeds, that is the best seed of the configuration with the best mean."""
+    """The best run comes first. With seeds, that is the best seed of the configuration with the best mean.
+
+    Only a baseline that scores better stands before it.
+    """
     compared_metric: str | None = None
     """This and the following fields are as in `SweepView`."""
     finding: str | None = None
@@ -107,6 +111,7 @@ def _scored(sweep: SweepView, scoring_sweep: SweepView, run: RunView) -> Scored:
         mean=run.mean,
         seeds=run.seeds,
         spread=run.spread,
+        is_baseline=parent.is_baseline,
     )
 
 
@@ -148,10 +153,11 @@ def _chosen(sweep: SweepView, runs: Sequence[int] | None) -> list[int]:
     raise InputError(f"No run of '{sweep.name}' has completed. Wait for one, or name stopped runs by their ids.")
 
 
-def frame_row(run: Scored) -> dict[str, Any]:
+def frame_row(run: Scored, has_baselines: bool = False) -> dict[str, Any]:
     """The run's row of `Sweep.evaluate`, whose columns are named as in `Sweep.results`."""
     low, high = run.interval or (None, None)
     of_seeds = {"configuration": run.configuration, "seeds": run.seeds, "mean": run.mean, "spread": run.spread}
     of_ties = {"tied": run.tied, "difference": run.difference, "interval_low": low, "interval_high": high}
     uncertainty = (of_seeds if run.configuration else {}) | of_ties
-    return {"run": run.id} | run.params | run.metrics | uncertainty | {"error": run.error}
+    kind = {"is_baseline": run.is_baseline} if has_baselines else {}
+    return {"run": run.id} | kind | run.params | run.metrics | uncertainty | {"error": run.error}

@@ -62,8 +62,11 @@ def _as_step(at: int | str | None) -> int | None:
     return None if at is None else int(at)
 
 
-def _best_step(sweep: SweepView, run_id: int) -> int:
+def _best_step(sweep: SweepView, run_id: int) -> int | None:
+    """None for a run that does not train. Asking for its model then says why it has none."""
     run, direction = sweep.run(run_id), sweep.objective[sweep.metric]
+    if run.is_baseline or not sweep.trains:
+        return None
     if run.selected_step is not None and run.selected_step in run.models:
         return run.selected_step
     scores = {int(row["step"] or 0): row[sweep.metric] for row in run.history or () if sweep.metric in row}

@@ -14,7 +14,7 @@ from tunefleet.fleet.api import Api, Unreachable
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations.room_for_groups import RoomWatch, awaits_a_group
 from tunefleet_common.errors import FleetError
-from tunefleet_common.protocol.views import SweepView, WorkerView
+from tunefleet_common.protocol.views import RunView, SweepView, WorkerView
 
 POLL_SECONDS = 0.25
 _UNREACHABLE_SECONDS = 120
@@ -100,6 +100,14 @@ def _display() -> Iterator[Show]:
         yield show
 
 
+def _progress(sweep: SweepView, run: RunView) -> list[str]:
+    if run.total_steps:
+        return [f"step {tables.steps(run)}" if sweep.trains else f"{tables.steps(run)} prompts"]
+    if run.state not in ("waiting", "running"):
+        return []
+    return ["scoring" if tables.is_scored_at_once(sweep, run) else "starting"]
+
+
 class _PlainLines:
     """Prints a line when a run has a new score or has ended, and otherwise a line a minute while it is running."""
 
@@ -115,7 +123,7 @@ class _PlainLines:
                     continue
                 self._last[sweep.id, run.id] = (news, time.monotonic())
                 values = {"loss": run.metrics.get("loss"), sweep.metric: run.score}
-                parts = [f"step {tables.steps(run)}"] if run.total_steps else ["starting"] * (not news[1])
+                parts = _progress(sweep, run)
                 parts += [f"{name} {tables.number(value)}" for name, value in values.items() if value is not None]
                 parts += [f"{speed:,.0f} tokens/s"] if (speed := run.throughput.get("tokens_per_second")) else []
                 parts += [run.state] if news[1] else []
