@@ -26,6 +26,7 @@ class Answers(BaseModel):
     prompts: list[str | None]
     references: list[str | None]
     texts: list[str | None] | None
+    """A text is None where a run with `trainer: none` has not answered the row's prompt."""
     scores: RowScores
 
 
@@ -68,7 +69,8 @@ def _by_difference(one: Predictions, other: Predictions, metric: str) -> list[in
 
     def difference(row: int) -> tuple[float, bool]:
         first, second = (ones[shared[0]][row], others[shared[0]][row]) if shared else (None, None)
-        texts_differ = bool(one.texts and other.texts and one.texts[row] != other.texts[row])
+        texts = {each.texts[row] if each.texts else None for each in (one, other)}
+        texts_differ = len(texts - {None}) == 2
         return (-1 if first is None or second is None else abs(first - second)), texts_differ
 
     return sorted(range(len(one.prompts)), key=difference, reverse=True)

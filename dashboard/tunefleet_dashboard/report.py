@@ -18,6 +18,7 @@ _LOG_BYTES = 4 << 20
 _SAMPLES = 2000
 
 _RUNS_WITH_ANSWERS = 10
+_BASELINES_WITH_ANSWERS = 4
 _ROWS_OF_ANSWERS = 100
 _LONGEST_ANSWER = 1000
 
@@ -57,10 +58,12 @@ def report_page(
 
 
 def _answers(sweep: SweepView, predictions_at: Callable[[str], Predictions | None]) -> dict[int, Answers]:
-    """Of the leading runs. With seeds, each configuration's best run comes before any configuration's second."""
+    """Of the leading runs and baselines. With seeds, each configuration's best run comes before any second seed."""
     ranking = [run for run in sweep.ranking() if run.predictions]
     best_seeds = {run.configuration or run.id: run.id for run in reversed(ranking)}
     ranking.sort(key=lambda run: best_seeds[run.configuration or run.id] != run.id)
-    found = {run.id: predictions_at(run.predictions or "") for run in ranking[:_RUNS_WITH_ANSWERS]}
+    chosen = [run for run in ranking if not run.is_baseline][:_RUNS_WITH_ANSWERS]
+    chosen += [run for run in ranking if run.is_baseline][:_BASELINES_WITH_ANSWERS]
+    found = {run.id: predictions_at(run.predictions or "") for run in chosen}
     leaders = {run: predictions for run, predictions in found.items() if predictions}
     return excerpts(leaders, sweep.compared_metric or sweep.metric, _ROWS_OF_ANSWERS, _LONGEST_ANSWER)

@@ -224,3 +224,59 @@ def test_the_dashboard_asks_what_mattered_only_once_that_is_in_view(api, model, 
     expect(page.locator(".shares")).to_contain_text(f"weight_decay{frame.importance[0]:.0%}learning_rate")
     page.evaluate("update()")
     assert len(asked) == 1
+
+
+def test_baselines_are_lines_and_not_points_and_are_never_called_best(page, report):
+    runs = [made_up_run(id, {"r": id}, id, model="somewhere", predictions="trained") for id in range(1, 12)]
+    for id, kind, score in (12, "5-shot", 0.5), (13, "untuned", 900):
+        at_once = {"is_baseline": True, "step": 0, "total_steps": 0, "predictions": "baseline"}
+        runs.append(made_up_run(id, {"baseline": kind}, score, **at_once))
+    scored = [EvaluatedRun(id=id, step=step, metrics={"eval_loss": step}) for id, step in ((12, 0), (1, 100))]
+    evaluation = EvaluationView(data="test.csv", data_key="", at=0, objective={"eval_loss": "min"}, runs=scored)
+    kept = {"trained": made_up_predictions([1, 2]), "baseline": made_up_predictions([3, 9], step=0)}
+    report(runs, kept, evaluations=[evaluation])
+
+    expect(row(page, 12).locator(".tag")).to_have_text(["5-shot baseline"])
+    expect(column(page, "step").first).to_have_text(DASH)
+    expect(page.locator(".evaluation td:first-child")).to_have_text(["12", "1best here"])
+    expect(page.locator(".scatter")).to_have_count(1)
+    points, levels = (page.evaluate(f"scatters.get('r').content.{part}") for part in ("lines.length", "levels"))
+    assert (points, [(level["run"], level["mayLeave"]) for level in levels]) == (11, [(12, False), (13, True)])
+    expect(page.locator(".answer b")).to_have_text(["Run 1", "Run 12"] * 2)
+    row(page, 13).press("Enter")
+    expect(page.locator("#run-results button")).to_have_text(["Compare its answers"])
+    button(page, "Compare its answers").click()
+    expect(page.locator(".answer .tag")).to_have_text(["untuned baseline"] * 2)
+    expect(page.locator("#answers")).not_to_contain_text("step 0")
+
+
+def test_a_sweep_that_only_evaluates_counts_prompts_and_says_what_a_dropped_run_has_not_answered(page, report):
+    runs = [made_up_run(id, {"n": id}, id, predictions=str(id), step=4 - id, total_steps=3) for id in (1, 2)]
+    runs[1].state = "pruned"
+    kept = {
+        "1": made_up_predictions([1, 1, 1], ["a", "b", "c"], step=3),
+        "2": made_up_predictions([None, 1, 4], [None, "b", "d"], step=2),
+    }
+    report(runs, kept, trains=False)
+    expect(page.locator("#figures")).to_contain_text("Prompts answered5of 6, 1 saved")
+    expect(page.locator("#ranking th button").last).to_have_text("prompts")
+    expect(page.locator("#charts canvas:visible")).to_have_count(1)
+    expect(page.locator("#answers")).to_contain_text("Run 1 has answered 3 prompts, and run 2 has answered 2.")
+    expect(page.locator("#answers article > small")).to_have_text(["Row 3", "Row 2", "Row 1"])
+    expect(page.locator(".answer").last).to_have_text("Run 2It has not answered this prompt.")
+
+
+@pytest.mark.parametrize("trainer", ["none", "sft"])
+def test_a_run_that_does_not_train_is_cloned_fresh_with_other_generation_settings(api, model, page, trainer):
+    clear(api)
+    metrics = {"builtin": ["chrf"], "generation": {"max_new_tokens": 8, "stop_strings": ["a", "b"]}}
+    sweep = PlayedSweep(api, model, trainer=trainer, data=SCORED, metrics=metrics, baselines=[{"few_shot": 1}])
+    sweep.open_in(page)
+    button(row(page, 1 if trainer == "none" else 2), "Clone").click()
+    form = page.locator("dialog")
+    expect(form.get_by_label("metrics.generation.stop_strings")).to_have_value('["a","b"]')
+    expect(form.get_by_role("radio")).to_have_count(0)
+    type_into(form.get_by_label("metrics.generation.max_new_tokens"), "16\n")
+    expect(row(page, 3)).to_be_visible()
+    assert (sweep.runs[2].start, sweep.runs[2].is_baseline) == ("fresh", trainer == "sft")
+    assert sweep.config(3)["metrics"]["generation"] == metrics["generation"] | {"max_new_tokens": 16}

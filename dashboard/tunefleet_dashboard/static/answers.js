@@ -10,8 +10,11 @@ function resetComparison() {
   $("answer-rows").replaceChildren();
 }
 
+/** By rank, except that the best run comes before a baseline that beats it. */
 const runsWithAnswers = (sweep) =>
-  sweep.runs.filter((run) => source.hasAnswers(run)).sort((one, other) => one.rank - other.rank);
+  sweep.runs
+    .filter((run) => source.hasAnswers(run))
+    .sort((one, other) => (other.id === sweep.best) - (one.id === sweep.best) || one.rank - other.rank);
 
 /** The best run, and the next that differs from it in more than its seed. */
 function defaultPair([first, ...others]) {
@@ -39,7 +42,10 @@ function byDifference([one, other], metric) {
     const [a, b] = [one, other].map((answers) => answers.scores[metric]?.[index]);
     return a == null || b == null ? -1 : Math.abs(a - b);
   };
-  const textsDiffer = (index) => Boolean(one.texts && other.texts && one.texts[index] !== other.texts[index]);
+  const textsDiffer = (index) => {
+    const [a, b] = [one, other].map((answers) => answers.texts?.[index]);
+    return a != null && b != null && a !== b;
+  };
   return one.rows
     .map((_, index) => ({ index, difference: difference(index), textsDiffer: textsDiffer(index) }))
     .sort((a, b) => b.difference - a.difference || b.textsDiffer - a.textsDiffer)
@@ -48,17 +54,21 @@ function byDifference([one, other], metric) {
 
 const passage = (title, text) => [element("dt", {}, title), element("dd", {}, text)];
 
-function answerRow({ ids, pair }, metric, index) {
+function answerRow(sweep, { ids, pair }, metric, index) {
   const [one, other] = pair;
   const samePrompt = one.prompts[index] === other.prompts[index];
   const side = (answers, which) => {
     const [score, text] = [answers.scores[metric]?.[index], answers.texts?.[index]];
+    const isUnanswered = !sweep.trains && text == null;
+    const run = sweep.runs.find((each) => each.id === ids[which]);
     return element(
       "div",
       { class: "answer", style: `border-color: ${colour(ids[which])}` },
       element("b", {}, `Run ${ids[which]}`),
-      metric && element("small", {}, `${metric} ${number(score)}`),
+      run?.is_baseline && baselineTag(run),
+      metric && !isUnanswered && element("small", {}, `${metric} ${number(score)}`),
       !samePrompt && element("p", { class: "muted" }, answers.prompts[index]),
+      isUnanswered && element("p", {}, element("i", { class: "muted" }, "It has not answered this prompt.")),
       text != null && element("p", {}, text || element("i", { class: "muted" }, "It generated no text.")),
     );
   };
@@ -80,23 +90,31 @@ function whoIsHigher({ ids, pair: [one, other] }, metric) {
   );
 }
 
-function howVaried([one, other]) {
+function howVaried(sweep, [one, other]) {
   if (!one.texts && !other.texts) return "A run generates texts when its spec has metrics.";
   if (!one.texts || !other.texts) return "Only one of them generates texts.";
   const distinct = (texts) => number(new Set(texts.filter((text) => text != null)).size);
-  return `They gave ${distinct(one.texts)} and ${distinct(other.texts)} different texts for ${distinct(one.prompts)} prompts.`;
+  const prompts = sweep.trains ? ` for ${distinct(one.prompts)} prompts` : "";
+  return `They gave ${distinct(one.texts)} and ${distinct(other.texts)} different texts${prompts}.`;
+}
+
+function howFar(sweep, { ids, pair: [one, other] }) {
+  if (one.step === other.step) return null;
+  if (!sweep.trains)
+    return `Run ${ids[0]} has answered ${number(one.step)} prompts, and run ${ids[1]} has answered ${number(other.step)}.`;
+  const hasBaseline = sweep.runs.some((run) => run.is_baseline && ids.includes(run.id));
+  if (hasBaseline) return null;
+  return `Run ${ids[0]} answered at step ${one.step}, and run ${ids[1]} at step ${other.step}.`;
 }
 
 /** Nothing is counted on a report's excerpt, since its rows were chosen for their differences. */
-function comparisonNotes(loaded, metric) {
-  const { ids, pair } = loaded;
-  const [one, other] = pair;
-  const steps = `Run ${ids[0]} answered at step ${one.step}, and run ${ids[1]} at step ${other.step}.`;
+function comparisonNotes(sweep, loaded, metric) {
+  const [one] = loaded.pair;
   const excerpt =
     `This report holds ${one.rows.length} of the ${number(one.total)} rows: those on which the leading runs ` +
     "differ most from the best. The dashboard has them all.";
-  const counts = () => [metric && whoIsHigher(loaded, metric), howVaried(pair)];
-  return [one.step !== other.step && steps, ...(one.rows.length < one.total ? [excerpt] : counts())];
+  const counts = () => [metric && whoIsHigher(loaded, metric), howVaried(sweep, loaded.pair)];
+  return [howFar(sweep, loaded), ...(one.rows.length < one.total ? [excerpt] : counts())];
 }
 
 function whyNotComparable({ ids, pair, problem }) {
@@ -130,8 +148,8 @@ function drawComparison(sweep) {
     $("page-range").textContent = `${number(first + 1)}–${number(first + shown.length)} of ${number(order.length)}`;
     $("previous-rows").ariaDisabled = String(first === 0);
     $("next-rows").ariaDisabled = String(first + ROWS_PER_PAGE >= order.length);
-    const notes = comparisonNotes(loaded, metric).filter(Boolean).join(" ");
-    return [remark(notes), ...shown.map((index) => answerRow(loaded, metric, index))];
+    const notes = comparisonNotes(sweep, loaded, metric).filter(Boolean).join(" ");
+    return [remark(notes), ...shown.map((index) => answerRow(sweep, loaded, metric, index))];
   });
 }
 
@@ -168,7 +186,9 @@ function updateComparison(sweep) {
   setOptions($("first-run"), options, ids[0]);
   setOptions($("second-run"), options, ids[1]);
   const left = sweep.runs.filter((run) => run.predictions).length - runs.length;
-  $("answers-left-out").textContent = left > 0 ? `This report holds the answers of ${runs.length} leading runs.` : "";
+  const kinds = runs.some((run) => run.is_baseline) ? "runs and baselines" : "runs";
+  $("answers-left-out").textContent =
+    left > 0 ? `This report holds the answers of ${runs.length} leading ${kinds}.` : "";
   if (loaded) drawComparison(sweep);
 }
 

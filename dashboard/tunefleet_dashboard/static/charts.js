@@ -36,13 +36,25 @@ function runaways(runs, metric, curves) {
   return new Set(runs.filter((run) => run.state === "diverged" || hasBlownUp(run)).map((run) => run.id));
 }
 
+const MOST_LEVELS = 4;
+
+/** A dashed line for each of the best-ranked baselines among `runs` that has a value of the metric. */
+function baselineLevels(runs, metric) {
+  return runs
+    .filter((run) => run.is_baseline && run.metrics[metric] != null)
+    .sort((one, other) => one.rank - other.rank)
+    .slice(0, MOST_LEVELS)
+    .map((run) => ({ run: run.id, y: run.metrics[metric], text: `${run.params.baseline} (run ${run.id})` }));
+}
+
 class Chart {
   curves = new Map();
   /** The steps that are zoomed in on, which the controller can give in more detail. */
   zoom = {};
 
-  constructor(preferred) {
-    this.preferred = preferred;
+  /** `preferred(sweep, metrics)` lists the metrics to show until the user chooses one. */
+  constructor(preferred, isNeeded = () => true) {
+    Object.assign(this, { preferred, isNeeded });
     this.select = element("select", { "aria-label": "Metric", onchange: () => this.choose() });
     this.node = element("div", { class: "plot" });
     this.plot = new Plot(this.node, (range) => this.onZoom(range));
@@ -56,7 +68,8 @@ class Chart {
 
   async update(sweep, runs) {
     const metrics = [...new Set(sweep.runs.flatMap((run) => Object.keys(valuesOf(run))))].sort();
-    const metric = [this.chosen, ...this.preferred(sweep), ...metrics].find((name) => metrics.includes(name));
+    this.node.parentNode.hidden = !this.isNeeded(sweep, metrics);
+    const metric = [this.chosen, ...this.preferred(sweep, metrics), ...metrics].find((name) => metrics.includes(name));
     fill(this.select, metrics, () => metrics.map((name) => element("option", { value: name }, name)));
     if (this.select.value !== metric) this.select.value = metric;
     const axis = $("axis").value;
@@ -100,7 +113,8 @@ class Chart {
     }
   }
 
-  draw(sweep, runs, metric, axis) {
+  draw(sweep, drawn, metric, axis) {
+    const runs = drawn.filter((run) => !isScoredAtOnce(sweep, run));
     const start = Math.min(...runs.map((run) => this.curves.get(run.id).times[0] ?? Infinity));
     const unfitted = runaways(runs, metric, this.curves);
     const lines = runs.map((run) => {
@@ -111,14 +125,16 @@ class Chart {
         y: smoothed(values, Number($("smoothing").value)),
         bold: run.id === sweep.best || run.id === sweep.leader,
         mayLeave: unfitted.has(run.id),
-        tip: (index) => `${label(run).slice(0, 160)}\n${number(values[index])} at step ${steps[index]}`,
+        tip: (index) => `${label(run).slice(0, 160)}\n${number(values[index])} ${atStep(sweep, steps[index])}`,
       };
     });
     const wholeSteps = axis === "steps";
+    const stepUnit = sweep.trains ? "step" : "prompts answered";
     this.plot.show({
       title: metric,
-      unit: wholeSteps ? "step" : "minutes",
+      unit: wholeSteps ? stepUnit : "minutes",
       lines,
+      levels: sweep.trains ? baselineLevels(drawn, metric) : [],
       wholeSteps,
       logarithmic: $("logarithmic").checked,
     });
@@ -134,7 +150,11 @@ class Chart {
 const objectiveOf = (sweep) => Object.keys(sweep.objective)[0];
 const charts = [
   new Chart((sweep) => [objectiveOf(sweep)]),
-  new Chart((sweep) =>
-    [objectiveOf(sweep).replace(/^eval_/, ""), "loss", "grad_norm"].filter((name) => name !== objectiveOf(sweep)),
+  new Chart(
+    (sweep, metrics) => {
+      const others = sweep.trains ? [objectiveOf(sweep).replace(/^eval_/, ""), "loss", "grad_norm"] : metrics;
+      return others.filter((name) => name !== objectiveOf(sweep));
+    },
+    (sweep, metrics) => sweep.trains || metrics.length > 1,
   ),
 ];

@@ -10,6 +10,9 @@ const NAMES = /^[\w.\s,'"-]+$/;
 /** A function's parameter. A model's own `kwargs` are for loading it. */
 const PARAMETER = /^(rewards\.\d+|trainer_kwargs|\w+_class|.*\.(format|function|factory))\.kwargs\./;
 const REPEAT = /^data\.train\.\d+\.repeat$/;
+const GENERATION = /^metrics\.generation\./;
+/** What a run that does not train can change its score by, besides its functions' parameters and `GENERATION`. */
+const FOR_SCORING = /^(model\.(name|adapter)$|args\.(per_device_eval_batch_size|seed|chat_template_kwargs)$)/;
 const CONSTANTS = new Map(
   Object.entries({ true: true, false: false, null: null, None: null, True: true, False: false }),
 );
@@ -21,7 +24,7 @@ function writtenParameter(value) {
 }
 
 function written(key, value) {
-  if (PARAMETER.test(key)) return writtenParameter(value);
+  if (PARAMETER.test(key) || GENERATION.test(key)) return writtenParameter(value);
   if (typeof value === "string") return value;
   const isNames = Array.isArray(value) && value.length && value.every((item) => /^[\w.]+$/.test(item));
   return isNames ? value.join(", ") : JSON.stringify(value);
@@ -77,7 +80,8 @@ function changesIn(form, before, fields) {
   return Object.fromEntries(changes);
 }
 
-function cloneForm(run, before) {
+function cloneForm(run, before, trains) {
+  const [someKey, someValue] = trains ? ["args.weight_decay", "0.1"] : ["metrics.generation.max_new_tokens", "64"];
   const field = ([key, value]) =>
     element(
       "label",
@@ -88,9 +92,9 @@ function cloneForm(run, before) {
     );
   const fields = element("div", { class: "fields" }, [...before].map(field));
   const add = () => {
-    const key = element("input", { name: "key", placeholder: "args.weight_decay", "aria-label": "Key" });
+    const key = element("input", { name: "key", placeholder: someKey, "aria-label": "Key" });
     fields.append(
-      element("div", {}, key, element("input", { name: "value", placeholder: "0.1", "aria-label": "Value" })),
+      element("div", {}, key, element("input", { name: "value", placeholder: someValue, "aria-label": "Value" })),
     );
     key.focus();
   };
@@ -106,7 +110,7 @@ function cloneForm(run, before) {
   return [
     fields,
     element("button", { type: "button", onclick: add }, "Set another key"),
-    element("fieldset", { "aria-label": "Start" }, starts),
+    trains && element("fieldset", { "aria-label": "Start" }, starts),
   ];
 }
 
@@ -118,18 +122,20 @@ function announceClone(sweep, clone, changes) {
 async function askForClone(sweep, run, requestKey) {
   const [config, catalog] = await Promise.all([source.config(sweep, run.id), source.fields()]);
   const hasGroups = sweep.runs.some((each) => each.devices > 1);
-  const values = flatten(config).filter(
-    ([key]) =>
-      /^(args|lora)\./.test(key) || PARAMETER.test(key) || REPEAT.test(key) || (hasGroups && key === "devices_per_run"),
-  );
+  const trains = sweep.trains && !run.is_baseline;
+  const isForTraining = (key) =>
+    /^(args|lora)\./.test(key) || REPEAT.test(key) || (hasGroups && key === "devices_per_run");
+  const isForScoring = (key) => FOR_SCORING.test(key) || GENERATION.test(key);
+  const isOffered = (key) => PARAMETER.test(key) || (trains ? isForTraining(key) : isForScoring(key));
+  const values = flatten(config).filter(([key]) => isOffered(key));
   const searchedFirst = values.sort(([a], [b]) => (b in run.params) - (a in run.params));
   const before = new Map(searchedFirst.map(([key, value]) => [key, written(key, value)]));
-  ask(`Clone run ${run.id}`, cloneForm(run, before), "Clone", async (form) => {
-    const changes = changesIn(form, before, { args: catalog[config.trainer], lora: catalog.lora });
+  ask(`Clone run ${run.id}`, cloneForm(run, before, trains), "Clone", async (form) => {
+    const changes = changesIn(form, before, { args: catalog[config.trainer] ?? {}, lora: catalog.lora });
     const clone = await source.change(
       sweep,
       `runs/${run.id}/clone`,
-      { set: changes, start: form.get("start") },
+      { set: changes, start: form.get("start") ?? "fresh" },
       requestKey,
     );
     announceClone(sweep, clone, changes);

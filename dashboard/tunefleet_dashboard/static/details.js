@@ -16,7 +16,7 @@ const parametersOf = ({ bound, kwargs }, key) =>
 function flatten(tree, prefix = "") {
   return Object.entries(tree).flatMap(([key, value]) => {
     const isBlock = value && typeof value === "object";
-    const isOwn = /^(args|lora)\./.test(prefix);
+    const isOwn = /^(args|lora|metrics\.generation)\./.test(prefix);
     if (isOwn) return [[prefix + key, value]];
     if (value == null || value === false) return [];
     if (isBlock && value.upload) return [[prefix + key, value.name]];
@@ -43,13 +43,14 @@ function whyNoSamples(config, run) {
   return `The run ended before it generated any samples. Its state is: ${run.state}.`;
 }
 
-function drawSamples([samples, config], run) {
+function drawSamples([samples, config], run, sweep) {
   if (!samples.length) return remark(whyNoSamples(config, run));
+  const shown = [...(sweep.trains && !run.is_baseline ? ["step"] : []), "prompt", "prediction", "reference"];
   return samples
     .toSorted((one, other) => other.step - one.step)
     .slice(0, 200)
     .map((sample) => {
-      const parts = ["step", "prompt", "prediction", "reference"].filter((part) => sample[part] != null);
+      const parts = shown.filter((part) => sample[part] != null);
       return element(
         "div",
         { class: "sample" },
@@ -160,7 +161,7 @@ async function updateTab(sweep, run, name) {
   if (isBeingCopied && !isNew) return;
   const atEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 20;
   Object.assign(node.dataset, { stamp, subject });
-  fill(node, [subject, data, run.state], () => TABS[name].draw(data, run));
+  fill(node, [subject, data, run.state], () => TABS[name].draw(data, run, sweep));
   if (name === "Log" && (isNew || atEnd)) node.scrollTop = node.scrollHeight;
   else if (isNew) node.scrollTop = 0;
 }

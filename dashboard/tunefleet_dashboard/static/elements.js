@@ -84,6 +84,12 @@ const label = (run) =>
 
 const cloneOf = (run) => `${run.start === "fresh" ? "" : `${run.start} `}clone of ${run.parent}`;
 
+/** With `trainer: none`, a step is an answered prompt. */
+const atStep = (sweep, step) => (sweep.trains ? `at step ${step}` : `after ${number(step)} prompts`);
+
+/** Such a run has one score and no steps. With `trainer: none`, a baseline counts its prompts as any run does. */
+const isScoredAtOnce = (sweep, run) => run.is_baseline && sweep.trains;
+
 const isEvaluated = (metric) => metric.startsWith("eval_");
 
 /** The step at which the run's `eval_` values were measured, or null if they are those of the step that it is at. */

@@ -2,11 +2,17 @@
 
 const isTiming = (metric) => /(runtime|_per_second|_time)$/.test(metric);
 
+/** A run may have been deleted since. In a sweep that trains, only a baseline is scored at step 0. */
+function isBaselineIn(sweep, scored) {
+  return sweep.runs.find((run) => run.id === scored.id)?.is_baseline ?? (sweep.trains && scored.step === 0);
+}
+
 function evaluatedRunCell(sweep, evaluation, scored) {
-  const exists = sweep.runs.some((run) => run.id === scored.id);
-  const isBest = scored === evaluation.runs[0] && scored.metrics[objectiveOf(evaluation)] != null;
+  const run = sweep.runs.find((each) => each.id === scored.id);
+  const first = evaluation.runs.find((each) => !isBaselineIn(sweep, each));
+  const isBest = scored === first && scored.metrics[objectiveOf(evaluation)] != null;
   return [
-    exists ? element("a", { href: place.link(sweep, scored.id) }, String(scored.id)) : `${scored.id} (deleted)`,
+    run ? element("a", { href: place.link(sweep, scored.id) }, String(scored.id)) : `${scored.id} (deleted)`,
     isBest && evaluation.runs.length > 1 && element("span", { class: "tag" }, "best here"),
     !isBest && scored.tied && tieTag(),
   ];
@@ -23,7 +29,7 @@ function evaluationColumns(sweep, evaluation) {
     ...objectives.map(metricColumn),
     ...differenceColumns(evaluation.runs),
     { title: "values", cell: (scored) => element("span", { title: labels.get(scored.id) }, labels.get(scored.id)) },
-    figure("step", (scored) => scored.step),
+    ...(sweep.trains ? [figure("step", (scored) => (isBaselineIn(sweep, scored) ? null : scored.step))] : []),
     ...others.sort().map(metricColumn),
   ];
 }

@@ -25,7 +25,7 @@ function shareLine(name, share, kind) {
 
 function drawImportance(sweep, { metric, basis, configurations, shares, notes, refusal }) {
   if (refusal) return [remark(refusal), caveats(notes)];
-  const keys = paramKeys(sweep);
+  const keys = paramKeys(sweep.runs);
   const short = (parameter) => parameter.replace(/[^ ]+/g, (key) => shortKey(key, keys));
   const rest = Math.max(0, 1 - shares.reduce((sum, share) => sum + share.importance, 0));
   const lines = [
@@ -61,25 +61,27 @@ async function updateImportance(sweep) {
 
 function updateScatters(sweep, keys) {
   const hasPoint = (run) => run.state === "diverged" || (run.score != null && run.step > 0 && run.state !== "failed");
-  const passed = filtered(sweep.runs, $("filter").value).filter(hasPoint);
+  const passed = filtered(sweep.runs, $("filter").value).filter((run) => !run.is_baseline && hasPoint(run));
+  const baselines = sweep.runs.filter((run) => run.is_baseline && run.state === "completed");
   const runs = passed.toSorted((one, other) => one.rank - other.rank).slice(0, MOST_POINTS);
-  const points = runs.map((run) => [run.id, run.score, run.step, run.state, run.tied]);
+  const points = [...runs, ...baselines].map((run) => [run.id, run.score, run.step, run.state, run.tied]);
   if (!changed($("scatter-legend"), [sweep.id, sweep.best, keys, points, document.documentElement.className])) return;
   const plotted = runs.length ? keys : [];
   for (const key of plotted) {
     if (!scatters.has(key)) scatters.set(key, new Scatter(element("div", { class: "scatter" })));
   }
   fill($("scatters"), plotted, () => plotted.map((key) => scatters.get(key).node));
-  for (const key of plotted) scatters.get(key).showScores(sweep, runs, key);
+  for (const key of plotted) scatters.get(key).showScores(sweep, runs, baselines, key);
   $("scatter-legend").replaceChildren(...(runs.length ? scatterLegend(sweep, runs, passed.length) : []));
 }
 
 function scatterLegend(sweep, runs, passed) {
   const kinds = new Set(runs.map((run) => kindOfPoint(sweep, run)));
+  const wordsFor = (kind, text) => (kind === "early" && !sweep.trains ? "has not answered all prompts" : text);
   const entries = Object.entries(POINT_KINDS)
     .filter(([kind]) => kinds.has(kind))
-    .map(([, [colourName, sign, text]]) =>
-      element("span", {}, element("b", { style: `color: var(${colourName})` }, sign), ` ${text}`),
+    .map(([kind, [colourName, sign, text]]) =>
+      element("span", {}, element("b", { style: `color: var(${colourName})` }, sign), ` ${wordsFor(kind, text)}`),
     );
   const notes = [
     runs.some(farOutTest(runs, sweep.objective[objectiveOf(sweep)])) && "A triangle is off the chart.",
@@ -94,8 +96,9 @@ function scatterLegend(sweep, runs, passed) {
 
 function updateMattered(sweep) {
   const hasSeeds = sweep.runs.some((run) => run.configuration != null);
-  const keys = paramKeys(sweep).filter((key) => !(hasSeeds && key === "args.seed"));
-  $("mattered").hidden = !keys.length || sweep.runs.every((run) => run.score == null);
+  const runs = sweep.runs.filter((run) => !run.is_baseline);
+  const keys = paramKeys(runs).filter((key) => !(hasSeeds && key === "args.seed"));
+  $("mattered").hidden = !keys.length || runs.every((run) => run.score == null);
   if (!isNearView($("mattered"))) return;
   updateScatters(sweep, keys);
   updateImportance(sweep);

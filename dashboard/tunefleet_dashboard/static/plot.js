@@ -46,11 +46,12 @@ function distanceToStretch([x, y], [x0, y0], [x1, y1]) {
 /**
  * It shows `lines`, each {run, x, y, bold, mayLeave, tip(index)}, or `bars`, each {run, lane, from, to, until, tip()}
  * in one of `lanes`. The y axis is not fitted to a line that `mayLeave` the chart. A bar is pale from `to` on.
+ * `levels`, each {run, y, text, mayLeave}, are dashed lines across the chart.
  * `span` and `ticks`, each a pair of a value and a text, replace those of the x axis.
  * It calls `onZoom` with the range of x that has been chosen, or with null.
  */
 class Plot {
-  content = { lines: [], bars: [], lanes: [] };
+  content = { lines: [], bars: [], lanes: [], levels: [] };
   range = null;
 
   constructor(node, onZoom = () => {}) {
@@ -76,7 +77,7 @@ class Plot {
   }
 
   show(content) {
-    this.content = { lines: [], bars: [], lanes: [], ...content };
+    this.content = { lines: [], bars: [], lanes: [], levels: [], ...content };
     this.canvas.ariaLabel = content.title;
     this.draw();
   }
@@ -113,6 +114,7 @@ class Plot {
     pen.beginPath();
     pen.rect(left, 0, width, this.box.bottom);
     pen.clip();
+    this.drawLevels(pen);
     this.drawMarks(pen);
   }
 
@@ -134,14 +136,14 @@ class Plot {
         .map(lift)
         .filter(Number.isFinite);
     const fitted = lines.filter((line) => !line.mayLeave).flatMap(heightsInView);
-    const [y0, y1] = lanes.length
-      ? [lanes.length - 0.5, -0.5]
-      : extent(fitted.length ? fitted : lines.flatMap(heightsInView), 0.05);
+    const heights = fitted.length ? fitted : lines.flatMap(heightsInView);
+    const fittedLevels = this.content.levels.filter((level) => !level.mayLeave).map((level) => lift(level.y));
+    const [y0, y1] = lanes.length ? [lanes.length - 0.5, -0.5] : extent([...heights, ...fittedLevels], 0.05);
     this.noteOffChart(lines.filter((line) => line.mayLeave && heightsInView(line).some((y) => y < y0 || y > y1)));
     this.toX = (value) => left + ((value - x0) / (x1 - x0)) * (right - left);
     this.fromX = (pixel) => x0 + ((pixel - left) / (right - left)) * (x1 - x0);
     this.toY = (value) => bottom - ((lift(value) - y0) / (y1 - y0)) * (bottom - top);
-    const levels = () => {
+    const yTicks = () => {
       if (!logarithmic) return ticksBetween(y0, y1, 6);
       return y1 - y0 > 2 ? ticksBetween(y0, y1, 6, 1).map((power) => 10 ** power) : ticksBetween(10 ** y0, 10 ** y1, 6);
     };
@@ -152,7 +154,7 @@ class Plot {
       ticks.map(([value, text]) => [this.toX(value), text]),
       lanes.length
         ? lanes.map((lane, index) => [this.toY(index), lane])
-        : levels().map((value) => [this.toY(value), tickText(value)]),
+        : yTicks().map((value) => [this.toY(value), tickText(value)]),
     ];
   }
 
@@ -179,6 +181,28 @@ class Plot {
     pen.fillText(this.content.unit ?? "", (left + right) / 2, bottom + 26);
     pen.textAlign = "right";
     for (const [y, text] of up) pen.fillText(text, left - 7, y, left - 8);
+  }
+
+  /** A level that is off the chart has only its text and value, at the edge. Texts stand side by side. */
+  drawLevels(pen) {
+    const { left, right, top, bottom } = this.box;
+    let textEnd = right;
+    pen.save();
+    pen.setLineDash([5, 4]);
+    for (const level of this.content.levels) {
+      const y = this.toY(level.y);
+      if (!Number.isFinite(y)) continue;
+      const isOnChart = y >= top && y <= bottom;
+      const arrow = y < top ? "↑" : "↓";
+      const text = isOnChart ? level.text : `${arrow} ${level.text}: ${number(level.y)}`;
+      pen.strokeStyle = pen.fillStyle = colour(level.run);
+      pen.lineWidth = level.run === this.focused ? 2.8 : 1.2;
+      if (isOnChart) pen.stroke(new Path2D(`M${left} ${y}H${right}`));
+      const beside = y < top + 16 ? y + 9 : y - 8;
+      pen.fillText(text, textEnd, Math.max(top + 6, Math.min(bottom - 7, beside)));
+      textEnd -= pen.measureText(text).width + 10;
+    }
+    pen.restore();
   }
 
   drawMarks(pen) {

@@ -11,9 +11,19 @@ function resetRanking() {
   $("ranking").tBodies[0].replaceChildren();
 }
 
-const paramKeys = (sweep) => [...new Set(sweep.runs.flatMap((run) => Object.keys(run.params)))];
+/** The keys of the values in which the runs differ. A baseline's kind is shown as a tag instead. */
+const paramKeys = (runs) =>
+  [...new Set(runs.flatMap((run) => Object.keys(run.params)))].filter((key) => key !== "baseline");
 
-function progressCell(run) {
+const baselineTag = (run) =>
+  element(
+    "span",
+    { class: "tag baseline", title: "A baseline is not trained, and is never the best." },
+    `${run.params.baseline} baseline`,
+  );
+
+function progressCell(sweep, run) {
+  if (isScoredAtOnce(sweep, run)) return "–";
   const share = run.total_steps ? (100 * run.step) / run.total_steps : 0;
   const meter = element(
     "span",
@@ -34,6 +44,7 @@ function runCell(sweep, run) {
   return [
     run.parent ? `${run.id} (${cloneOf(run)})` : String(run.id),
     standing && element("span", { class: "tag" }, standing),
+    run.is_baseline && baselineTag(run),
     run.tied && run.id !== sweep.best && tieTag(),
   ];
 }
@@ -50,7 +61,7 @@ function objectiveColumns(sweep) {
   const columns = metrics.map((metric) => figure(metric, (run) => trusted(run, metric, run.scores[metric])));
   // While runs train, their scores lag and catch up all the time, and the column must not come and go with that.
   const mayLag = (run) => run.evaluated_step != null && (isActive(run) || earlierEvaluation(run) != null);
-  if (metrics.some(isEvaluated) && sweep.runs.some(mayLag)) {
+  if (sweep.trains && metrics.some(isEvaluated) && sweep.runs.some((run) => !run.is_baseline && mayLag(run))) {
     columns.push(figure("at step", earlierEvaluation, (step) => (step == null ? "" : number(step))));
   }
   columns.push(...seedColumns(sweep.runs), ...differenceColumns(sweep.runs));
@@ -60,9 +71,19 @@ function objectiveColumns(sweep) {
   return columns;
 }
 
+function trainingColumns(sweep) {
+  if (!sweep.trains) return [];
+  return [
+    ...("loss" in sweep.objective ? [] : [figure("loss", (run) => valuesOf(run).loss)]),
+    figure("tok/s", (run) => run.throughput.tokens_per_second, wholeNumber),
+    figure("TFLOP/s", (run) => run.throughput.tflops_per_second, threeDigits),
+    figure("memory", (run) => run.throughput.peak_memory, bytes),
+  ];
+}
+
 /** Each has a `value` to sort by, and a `cell` to show. `alsoShows` gives what else the cell depends on. */
 function columnsOf(sweep) {
-  const keys = paramKeys(sweep);
+  const keys = paramKeys(sweep.runs);
   const hasDevicesColumn = !keys.includes("devices_per_run") && sweep.runs.some((run) => run.devices > 1);
   return [
     { title: "#", value: (run) => run.rank, cell: (run) => String(run.rank) },
@@ -76,11 +97,13 @@ function columnsOf(sweep) {
       cell: (run) => plain(run.params[key]),
     })),
     ...(hasDevicesColumn ? [figure("devices", (run) => run.devices)] : []),
-    { title: "step", value: (run) => run.step, cell: progressCell, alsoShows: (run) => run.selected_step },
-    ...("loss" in sweep.objective ? [] : [figure("loss", (run) => valuesOf(run).loss)]),
-    figure("tok/s", (run) => run.throughput.tokens_per_second, wholeNumber),
-    figure("TFLOP/s", (run) => run.throughput.tflops_per_second, threeDigits),
-    figure("memory", (run) => run.throughput.peak_memory, bytes),
+    {
+      title: sweep.trains ? "step" : "prompts",
+      value: (run) => run.step,
+      cell: (run) => progressCell(sweep, run),
+      alsoShows: (run) => run.selected_step,
+    },
+    ...trainingColumns(sweep),
     ...(isActive(sweep) ? [figure("left", (run) => run.seconds_left, duration)] : []),
   ];
 }
@@ -216,6 +239,7 @@ function updateRanking(sweep) {
   updateHeader(sweep, columns, runs);
   const isInOrder = updateRows(sweep, columns, listed);
   const keys = ["run", "state", ...columns.filter((column) => column.key).map((column) => column.title)];
+  if (sweep.runs.some((run) => run.is_baseline)) keys.push("baseline");
   $("shown").textContent = [
     !isInOrder && "The rows keep their places until you leave the table.",
     listed.length < sweep.runs.length && `${listed.length} of ${number(sweep.runs.length)} runs are listed.`,

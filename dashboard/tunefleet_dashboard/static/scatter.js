@@ -75,8 +75,15 @@ function farOutTest(runs, direction) {
   return (run) => costs.length > 4 && reach > 0 && cost(run) > median(costs) + reach;
 }
 
+/** The baselines' lines. The axis is not fitted to a line that would leave the points under a quarter of the height. */
+function levelsBeside(points, baselines, metric) {
+  const scores = points.filter((point) => !point.mayLeave && point.y[0] != null).map((point) => point.y[0]);
+  const [low, high] = extent(scores, 3);
+  return baselineLevels(baselines, metric).map((level) => ({ ...level, mayLeave: level.y < low || level.y > high }));
+}
+
 class Scatter extends Plot {
-  showScores(sweep, runs, key) {
+  showScores(sweep, runs, baselines, key) {
     const metric = objectiveOf(sweep);
     const axis = axisFor(runs.map((run) => run.params[key]));
     const isFarOut = farOutTest(runs, sweep.objective[metric]);
@@ -87,14 +94,23 @@ class Scatter extends Plot {
       x: [axis.positionOf(run.params[key], run.id)],
       y: [run.state === "diverged" ? null : run.score],
       mayLeave: isFarOut(run),
-      tip: () => `${label(run).slice(0, 160)}\n${run.state} at step ${run.step}${outcome(run)}`,
+      tip: () => `${label(run).slice(0, 160)}\n${run.state} ${atStep(sweep, run.step)}${outcome(run)}`,
     }));
     const lines = points.filter((point) => point.x[0] != null);
     const unset = points.length - lines.length;
     const remarks = [axis.remark, unset && `not set in ${unset}`].filter(Boolean).join(", ");
-    const unit = `${shortKey(key, paramKeys(sweep))}${remarks && ` (${remarks})`}`;
+    const unit = `${shortKey(key, paramKeys(sweep.runs))}${remarks && ` (${remarks})`}`;
     const worstEdge = sweep.objective[metric] === "min" ? "top" : "bottom";
-    this.show({ title: `${metric} against ${key}`, unit, lines, span: axis.span, ticks: axis.ticks, worstEdge });
+    const levels = levelsBeside(lines, baselines, metric);
+    this.show({
+      title: `${metric} against ${key}`,
+      unit,
+      lines,
+      levels,
+      span: axis.span,
+      ticks: axis.ticks,
+      worstEdge,
+    });
   }
 
   /** A point that is off the chart is drawn at its edge, so it needs no note. */

@@ -12,8 +12,8 @@ function bestFigure(sweep) {
     isMean && `of ${best.seeds} seeds; `,
     `run ${best.id}`,
     isMean && ` has ${number(best.score)}`,
-    step != null && ` at step ${step}`,
-    best.baseline != null && `, from ${number(best.baseline)} at step 0`,
+    step != null && ` ${atStep(sweep, step)}`,
+    sweep.trains && best.baseline != null && `, from ${number(best.baseline)} at step 0`,
     leader && leader !== best && `; run ${leader.id} leads with ${number(leader.mean ?? leader.score)}`,
   ];
   const note = parts.filter(Boolean).join("");
@@ -31,7 +31,7 @@ function figuresOf(sweep) {
   return [
     bestFigure(sweep),
     ["Runs", number(sweep.runs.length), counts.join(", ")],
-    ["Steps", number(done), `of ${number(total)}${saved}`],
+    [sweep.trains ? "Steps" : "Prompts answered", number(done), `of ${number(total)}${saved}`],
     ...(isActive(sweep) ? [["Time left", duration(sweep.seconds_left) || "–", "if no run ends early"]] : []),
   ];
 }
@@ -79,6 +79,7 @@ async function updateSweep(sweep) {
   $("sweep").hidden = !sweep;
   document.title = sweep ? `${sweep.name} · tunefleet` : "tunefleet";
   if (!sweep) return updateDetails(null);
+  $("axis").options[0].text = sweep.trains ? "step" : "prompts";
   updateOverview(sweep);
   updateFinding(sweep);
   updateEvaluations(sweep);

@@ -9,11 +9,12 @@ const workersOf = (chunk) => (chunk.group.length ? chunk.group : [chunk.worker])
 /** A slot's name begins with its device's name, so this order keeps the slots of a device together. */
 const compareWorkers = (one, other) => one.localeCompare(other, "en", { numeric: true });
 
-function chunkTip(chunk, worker) {
+function chunkTip(sweep, chunk, worker) {
   const { group } = chunk;
   const others = group.filter((name) => name !== worker).join(", ");
   const where = group.length ? `${worker} as rank ${group.indexOf(worker)} of ${group.length}, with ${others}` : worker;
-  const steps = `steps ${chunk.from_step} to ${chunk.to_step}, in ${duration(chunk.last_step_at - chunk.first_step_at)}`;
+  const unit = sweep.trains ? "steps" : "prompts";
+  const steps = `${unit} ${chunk.from_step} to ${chunk.to_step}, in ${duration(chunk.last_step_at - chunk.first_step_at)}`;
   const evaluation = chunk.eval_seconds ? `, and ${duration(chunk.eval_seconds)} of evaluation` : "";
   return `on ${where}\n${steps}${evaluation}`;
 }
@@ -35,7 +36,7 @@ async function updateTimeline(sweep) {
       from: (chunk.first_step_at - start) / 60,
       to: (chunk.last_step_at - start) / 60,
       until: ((chunk.ended_at ?? chunk.last_step_at) - start) / 60,
-      tip: () => chunkTip(chunk, worker),
+      tip: () => chunkTip(sweep, chunk, worker),
     })),
   );
   if (changed(timeline.node, sweep.id)) timeline.range = null;
