@@ -89,7 +89,10 @@ class _Side:
 
 def compare(first_address: RunAddress, second_address: RunAddress) -> Comparison:
     first, second = _read(*first_address), _read(*second_address)
-    paired = PairedRows(first.predictions, second.predictions)
+    # A user's metric is known only for all that a run has answered. A built-in one can be had for any rows.
+    is_partial = any(not side.sweep.trains and side.run.state != "completed" for side in (first, second))
+    is_by_rows = all(side.metric in side.predictions.statistics for side in (first, second))
+    paired = PairedRows(first.predictions, second.predictions, only_answered=is_partial and is_by_rows)
     if not paired.count:
         raise InputError(
             f"{first.name} and {second.name} share no eval row, so they cannot be compared. Score both on the same "

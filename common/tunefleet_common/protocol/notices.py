@@ -42,7 +42,7 @@ def about_baselines(best: "RunView", runs: "list[RunView]", metric: str, directi
     if badness(first.score, direction) <= badness(best.ranked_by, direction):
         yield (
             f"No run beats the baseline of run {first.id} ({first.label}), which has {metric} {first.score:.5g}. "
-            f"Run {best.id} is named best with {best.ranked_by:.5g}, because a baseline never is."
+            f"Run {best.id} is named best with {best.ranked_by:.5g}. A baseline never is."
         )
 
 

@@ -25,9 +25,13 @@ class RowPair:
 
 
 class PairedRows:
-    def __init__(self, first: Predictions, second: Predictions) -> None:
+    def __init__(self, first: Predictions, second: Predictions, only_answered: bool = False) -> None:
+        """`only_answered` leaves out the rows for which either run has no text."""
         self._sides = (first, second)
         self._rows = _matched(first, second)
+        if only_answered:
+            both = [pair for pair in zip(*self._rows, strict=True) if all(map(_has_text, self._sides, pair))]
+            self._rows = [row for row, _ in both], [row for _, row in both]
         self.count = len(self._rows[0])
         self._prompts = Prompts([first.prompts[row] for row in self._rows[0]])
 
@@ -90,6 +94,10 @@ def _matched(first: Predictions, second: Predictions) -> tuple[list[int], list[i
     return list(matches), list(matches.values())
 
 
+def _has_text(predictions: Predictions, row: int) -> bool:
+    return predictions.texts is not None and predictions.texts[row] is not None
+
+
 def _row_scores(predictions: Predictions, metric: str) -> list[float | None]:
     if (statistics := predictions.statistics.get(metric)) is None:
         return [None] * len(predictions.prompts)
@@ -104,5 +112,7 @@ def _score_gap(pair: RowPair) -> float:
 
 def _text_gap(pair: RowPair) -> float:
     """The share of the two texts' words that only one of them has."""
-    first, second = (set((text or "").split()) for text in (pair.first_text, pair.second_text))
+    if pair.first_text is None or pair.second_text is None:
+        return 0
+    first, second = (set(text.split()) for text in (pair.first_text, pair.second_text))
     return len(first ^ second) / len(first | second) if first != second else 0

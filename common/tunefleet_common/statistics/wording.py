@@ -29,7 +29,7 @@ def judged_per_token(ranking_metric: str, compared_metric: str) -> str:
 
 def rounded(value: float, margin: float | None) -> tuple[str, str]:
     """A value and its margin, both to the place of the margin's second digit. The value has a sign."""
-    if not margin:
+    if not margin or margin < abs(value) * 1e-9:  # So small a margin is only rounding error.
         return f"{value:+.3g}" if value else "0", "0"
     places = max(0, 1 - math.floor(math.log10(margin)))
     if places > 7:

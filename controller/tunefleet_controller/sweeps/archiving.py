@@ -42,7 +42,7 @@ def _stage(run: Run) -> object:
 
     A history is rewritten whole, so not at every step. The stored history must never be behind the checkpoint.
     """
-    if run.state == "deleted" or not (run.step or run.progress.total_steps):
+    if run.state == "deleted" or (not run.step and run.progress.total_steps is None):
         return None
     return run.saves.checkpoint, (len(run.progress.curve), "on a worker") if run.leased else (run.step, run.state)
 

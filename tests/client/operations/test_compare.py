@@ -5,11 +5,12 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from support.judged_sweeps import archive, finish, predictions_of, submit_runs
+from support.judged_sweeps import archive, evaluate, finish, next_lease, predictions_of, submit_runs
 from support.servers import TOKEN, running_controller
 from tunefleet import Client, InputError, NotFoundError
 from tunefleet.cli import app
 from tunefleet.cli.comparing import sweep_and_run
+from tunefleet_common.protocol.messages import ChunkDone
 
 FLAT = [1] * 100
 NAME = "a:b"
@@ -98,3 +99,19 @@ def test_the_command_works_with_the_fleet_down(api, runs):
     lines = [" ".join(line.split()) for line in output().splitlines()]
     assert lines[0] == expected.finding
     assert {"args.learning_rate 1 2", "row 100 'prompt 99'", "a:b:1 1.0000 'text 99'", "a:b:2 5.0000"} <= set(lines)
+
+
+def test_a_run_that_has_answered_some_prompts_is_compared_on_those(api, model):
+    spec = {"trainer": "none", "args": {"seed": {"choice": [1, 2]}}, "metrics": {"builtin": ["exact_match"]}}
+    submit_runs(api, model, "prompts", 2, **spec)
+    whole = predictions_of([1] * 40 + [0] * 60, metric="eval_exact_match", texts=["a"] * 100)
+    part = predictions_of([0] * 100, metric="eval_exact_match", texts=["b"] * 40 + [None] * 60)
+    part.statistics["eval_exact_match"].values[40:] = [[0, 0]] * 60
+    for predictions, score in ((whole, 0.4), (part, 0)):
+        evaluate(api, lease := next_lease(api), predictions, {"eval_exact_match": score})
+        if predictions is whole:
+            api.controller.apply([ChunkDone(lease=lease.id)])
+    with Client(api.url, TOKEN) as client:
+        runs = client.sweep("prompts").runs
+        found = runs[1].compare(runs[2])
+    assert (found.shared_rows, found.difference) == (40, 1)

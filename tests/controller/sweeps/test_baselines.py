@@ -8,7 +8,9 @@ from support.servers import TOKEN
 from tunefleet import loguniform
 from tunefleet.fleet.api import Api
 from tunefleet_common.protocol import messages as m
+from tunefleet_common.protocol.views import RunHistory
 from tunefleet_common.statistics.importance import importance_of
+from tunefleet_common.store import layout
 from tunefleet_controller.sweeps import chains
 
 BOTH = ["untuned", {"few_shot": 5}]
@@ -66,6 +68,18 @@ def test_a_baseline_is_no_trial_of_a_search_and_gets_no_seeds(api, model):
     assert "baseline" not in importance_of(api.views.named("s")).model_dump_json()
     Api(api.url, TOKEN).confirm("s", 1, 2)
     assert [(run.parent, run.is_baseline) for run in api.views.named("s").runs[2:]] == [(None, True), (1, False)]
+
+
+def test_a_baselines_history_is_stored_although_it_has_no_steps(api, model):
+    sweep_id = played.submit_runs(api, model, "s", 1, baselines=BOTH[:1])
+    while lease := played.next_lease(api):
+        step = 0 if lease.run.run == 2 else 8
+        row = m.Row(step=step, at=0, values={"eval_loss": 1})
+        progress = m.Progress(lease=lease.id, step=step, total_steps=step, rows=[row])
+        api.controller.apply([progress, m.ChunkDone(lease=lease.id, model="nowhere" if step else None)])
+    played.archive(api, sweep_id)
+    stored = RunHistory.model_validate_json(api.store.find(layout.history(m.RunKey(sweep_id, 2))))
+    assert [row.values for row in stored.rows] == [{"eval_loss": 1}]
 
 
 def test_a_baseline_takes_no_place_at_a_rung(api, model):
