@@ -40,7 +40,9 @@ def test_a_sweep_of_prompts_drops_the_loser_and_compares_the_rest(fleet, spec):
     sweep = fleet.submit(spec).wait(timeout=300)
     first, second, loser = fleet.reader().sweep(sweep.name).runs
     assert [(run.state, run.step, run.tied) for run in (first, second)] == [("completed", 64, True)] * 2
-    assert (loser.state, loser.tied) == ("pruned", False)
+    assert (loser.state, loser.tied, loser.difference) == ("pruned", None, None)
+    with pytest.raises(InputError, match=f"have answered 64 and {loser.step} prompts"):
+        sweep.runs[1].compare(sweep.runs[3])
     assert sweep.runs[3].predictions().prediction.notna().sum() == loser.step < 64
     with pytest.raises(InputError, match="only evaluates"):
         sweep.runs[1].clone(start="weights")

@@ -92,6 +92,11 @@ def compare(first_address: RunAddress, second_address: RunAddress) -> Comparison
     # A user's metric is known only for all that a run has answered. A built-in one can be had for any rows.
     is_partial = any(not side.sweep.trains and side.run.state != "completed" for side in (first, second))
     is_by_rows = all(side.metric in side.predictions.statistics for side in (first, second))
+    if is_partial and not is_by_rows and first.predictions.step != second.predictions.step:
+        raise InputError(
+            f"{first.name} and {second.name} have answered {first.predictions.step:,} and {second.predictions.step:,} "
+            "prompts, and metrics.function has scored each on its own. Let both finish, or use `tunefleet evaluate`."
+        )
     paired = PairedRows(first.predictions, second.predictions, only_answered=is_partial and is_by_rows)
     if not paired.count:
         raise InputError(

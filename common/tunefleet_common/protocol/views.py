@@ -233,6 +233,9 @@ class SweepView(BaseModel):
         With seeds, this is the best seed of the configuration with the best mean.
         """
         able = [run for run in self.runs if run.may_win and (run.step or run.id == self.best)]
+        if self.best is not None and not self.trains:
+            best = self.run(self.best)
+            able = [run for run in able if self.has_same_prompts(run, best)]
         leader = min(able, key=lambda run: (self._badness(run.ranked_by), run.id != self.best, run.rank), default=None)
         return leader.id if leader else None
 
@@ -263,6 +266,10 @@ class SweepView(BaseModel):
             found += notices.about_seeds(next(each for each in standings if each.id == best.configuration), standings)
         found += notices.about_baselines(best, self.runs, self.metric, self.objective[self.metric])
         return [*found, *notices.about_earlier_step(best, self.metric, self.objective[self.metric])]
+
+    def has_same_prompts(self, run: RunView, other: RunView) -> bool:
+        """False if, with `trainer: none`, one of the two has yet to answer prompts that the other has answered."""
+        return self.trains or run.step == other.step or run.state == other.state == "completed"
 
     def _badness(self, score: float | None) -> float:
         return badness(score, self.objective[self.metric])

@@ -1,6 +1,6 @@
 """A spec's `baselines`: runs that score the starting model as it is, or with solved examples in its prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tunefleet_common.errors import Fault
 from tunefleet_common.limits import MAX_EXAMPLES
@@ -10,6 +10,7 @@ from tunefleet_common.spec.space import Tree
 
 _FORMS = "untuned, or {few_shot: N} with N from 1 to " + str(MAX_EXAMPLES)
 _TARGETS = ("target_modules", "target_parameters")
+_OF_TRAINING = ("lora", "args", "devices_per_run")
 
 
 def in_long_form(listed: object) -> list[Baseline]:
@@ -43,24 +44,36 @@ def faults(baselines: Sequence[Baseline], metric: str, runs: list[RunConfig]) ->
         yield Fault(("baselines",), "with trainer: none, every run is untuned already. Remove untuned.")
 
 
-def values_for(baselines: Sequence[Baseline], configurations: list[Tree]) -> list[Tree]:
+def values_for(baselines: Sequence[Baseline], configurations: list[Tree], scoring_args: Collection[str]) -> list[Tree]:
     """The values of the baselines' runs: each baseline once for each starting model and way of scoring."""
     found: dict[str, Tree] = {}
     for values in configurations:
         for baseline in baselines:
             own = _with_neutral_adapter(values) | {"baseline": baseline.model_dump()}
-            found.setdefault(identity(own), own)
+            found.setdefault(identity(own, scoring_args), own)
     return list(found.values())
 
 
-def identity(values: Tree) -> str:
+def identity(values: Tree, scoring_args: Collection[str]) -> str:
     """Equal for baselines that differ only in how the runs beside them are trained."""
-    scored_by = {key: value for key, value in values.items() if key not in ("lora", "args", "devices_per_run")}
+    scored_by = {key: value for key, value in values.items() if key not in _OF_TRAINING}
+    scored_by["args"] = {key: value for key, value in (values.get("args") or {}).items() if key in scoring_args}
     scored_by = space.rewrite(scored_by, "data.train", mixtures.without_repeats)
     data = {key: value for key, value in scored_by["data"].items() if key != "limit"}
     if not (values["baseline"]["few_shot"] or isinstance(data["eval"], float)):
         del data["train"]
     return digest({key: value for key, value in scored_by.items() if value is not None} | {"data": data})
+
+
+def range_warnings(template: Tree, scoring_args: Collection[str]) -> list[str]:
+    """A search's draws are not known when the baselines are made."""
+    ranges = [[key for key in path if key != "choice" and isinstance(key, str)] for path in space.range_paths(template)]
+    return [
+        f"The baselines are scored only at the ends of the range of {'.'.join(keys)}, so no run is scored quite as "
+        "they are. Give a choice instead."
+        for keys in ranges
+        if keys[-1] in scoring_args or not (keys[0] in _OF_TRAINING or keys[-1] in ("limit", "repeat"))
+    ]
 
 
 def _with_neutral_adapter(values: Tree) -> Tree:

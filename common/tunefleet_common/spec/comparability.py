@@ -159,6 +159,13 @@ def _warning(blocks: list[str], metric: str, reason: str) -> str:
     return f"The runs differ in {names}, so their {metric} may not measure the same thing: {reason}."
 
 
+def deciding_args(trainer: TrainerInfo, metric: str, runs: list[Tree]) -> set[str]:
+    """The names of the `args` that change what `metric` measures, and not only how its rows fall into batches."""
+    traits = _traits(trainer, metric, runs)
+    keys = [key for rule in _RULES if rule.traits <= traits and rule.reason != _BY_BATCH for key in rule.keys]
+    return {key.removeprefix("args.") for key in keys if key.startswith("args.")}
+
+
 def comparability_warnings(trainer: TrainerInfo, metrics: Iterable[str], runs: list[Tree]) -> Iterator[str]:
     """Each of `runs` has dotted keys, and names its data and functions by their content."""
     varied = _varied_keys(list(map(_with_repeat_apart, runs)))

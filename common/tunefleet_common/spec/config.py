@@ -173,8 +173,14 @@ class Metrics(Strict):
     resample: bool = True
     """Whether `function` may be called again and again once the runs have ended, for the intervals."""
 
+    @property
+    def answers_per_row(self) -> Any:
+        return self.generation.get("num_return_sequences") or 1
+
     @model_validator(mode="after")
     def _scores_something(self) -> "Metrics":
+        if self.builtin and self.answers_per_row != 1:
+            raise ValueError("a built-in metric scores one answer a prompt. Remove generation.num_return_sequences")
         if not (self.function or self.builtin):
             raise ValueError(f"give a function, or builtin with some of {', '.join(get_args(BuiltinMetric))}")
         return self

@@ -52,6 +52,8 @@ def run_faults(config: RunConfig) -> Iterator[Fault]:
         yield Fault(("data", "eval"), "a share is taken from data.train. Give that too, or give a file here.")
     if config.metrics is None:
         yield Fault(("metrics",), "trainer: none scores generated text. Give a function, or {builtin: [exact_match]}.")
+    elif config.metrics.answers_per_row != 1:
+        yield Fault(("metrics", "generation", "num_return_sequences"), "trainer: none keeps one answer a prompt.")
 
 
 def sweep_faults(runs: list[RunConfig], prune: Prune | None, select: Select, cadence: Cadence) -> Iterator[Fault]:

@@ -41,7 +41,7 @@ _INITS_BY_CONFIG = {
 
 def ineffective_settings(runs: list[RunConfig]) -> Iterator[str]:
     """Yields each distinct warning once."""
-    found = (warning for run in runs for warning in _of_run(run))
+    found = (warning for run in runs for warning in [*(_of_run(run) if run.trains else ()), *_generation(run)])
     yield from dict.fromkeys(found)
     capped = [run.args for run in runs if run.args.get("max_steps", 0) > 0]
     if len({args.get("num_train_epochs") for args in capped} - {None}) > 1:
@@ -65,6 +65,9 @@ def _of_run(config: RunConfig) -> Iterator[str]:
     if config.lora is not None:
         yield from _unmet("lora", config.lora, _needs_of_lora(config.lora))
         yield from _lora(config, config.lora)
+
+
+def _generation(config: RunConfig) -> Iterator[str]:
     if config.metrics:
         needs = (
             {} if config.metrics.generation.get("do_sample") else dict.fromkeys(_SAMPLING_OPTIONS, "do_sample: true")

@@ -22,7 +22,7 @@ from tunefleet_common.spec import (
     trainer_classes,
 )
 from tunefleet_common.spec.catalog import Catalog, field_faults
-from tunefleet_common.spec.comparability import comparability_warnings
+from tunefleet_common.spec.comparability import comparability_warnings, deciding_args
 from tunefleet_common.spec.config import (
     NAMED_MODELS,
     RUN_KEYS,
@@ -135,7 +135,15 @@ class Plan:
     @property
     def baselines(self) -> list[Tree]:
         """The values of the runs that the spec's `baselines` add."""
-        return baselines.values_for(self.settings.baselines, self.values)
+        return baselines.values_for(self.settings.baselines, self.values, self.scoring_args)
+
+    @property
+    def scoring_args(self) -> set[str]:
+        """The `args` that change what the first objective measures."""
+        if not self.runs:
+            return set()
+        metric = next(iter(self.objective))
+        return deciding_args(self.runs[0].trainer_info, metric, list(map(flat_by_content, self.runs)))
 
     @property
     def baseline_runs(self) -> list[RunConfig]:
@@ -255,7 +263,9 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     if is_grid and (repeats := len(found) - len(runs)):
         warnings.insert(0, f"{repeats} of the configurations repeat an earlier one; each is trained once.")
     template, values = {"choice": list(templates.values())}, [each for _, each in distinct]
-    return Plan(settings, objective, template, runs, values, warnings, pasted.warnings)
+    plan = Plan(settings, objective, template, runs, values, warnings, pasted.warnings)
+    warnings += baselines.range_warnings(template, plan.scoring_args) if settings.baselines else []
+    return plan
 
 
 def _ranking_faults(settings: SweepSettings, runs: list[RunConfig]) -> Iterator[Fault]:
@@ -411,4 +421,4 @@ def _by_rank(model: Any) -> Any:
 def run_warnings(runs: list[RunConfig], objective: Iterable[str]) -> list[str]:
     """Warns of settings that do nothing, and of settings that make these runs' scores incomparable."""
     unlike = comparability_warnings(runs[0].trainer_info, objective, list(map(flat_by_content, runs)))
-    return [*ineffective_settings([run for run in runs if run.trains]), *unlike]
+    return [*ineffective_settings(runs), *unlike]

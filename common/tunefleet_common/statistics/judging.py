@@ -31,6 +31,7 @@ class _Contestant:
     runs: list[RunView]
     """The runs whose scores count, the best first."""
     measurements: list[Measurement | None]
+    has_best_runs_prompts: bool
 
     @property
     def id(self) -> int:
@@ -46,6 +47,8 @@ class _Contestant:
 
     def obstacle(self, best: Measurement) -> str | None:
         """Why this configuration has no difference to the best."""
+        if best.is_users and not self.has_best_runs_prompts:  # The value may be a total, which grows with the prompts.
+            return "the value of metrics.function is not of the prompts that the best run has answered"
         for each in self.measurements:
             if each is None:
                 return "the results of the eval rows were not kept"
@@ -66,11 +69,14 @@ def judge(sweep: SweepView, measure: Measure) -> Verdict:
     counted = sorted(filter(None, counted), key=lambda runs: runs[0].is_baseline)
     if not counted or sweep.best not in [run.id for run in counted[0]]:
         return verdict
-    best = measure(sweep.run(sweep.best))
+    best = measure(best_run := sweep.run(sweep.best))
     if best is None or not (best.estimate or best.needs_resampling):
         verdict.notes = [_why_none(sweep, best)] if len(counted) > 1 else []
         return verdict
-    contestants = [_Contestant(runs, list(map(measure, runs))) for runs in counted]
+    contestants = [
+        _Contestant(runs, list(map(measure, runs)), all(sweep.has_same_prompts(run, best_run) for run in runs))
+        for runs in counted
+    ]
     if unresampled := _unresampled(contestants):
         verdict.unresampled = [] if sweep.active else unresampled
         verdict.notes = [f"A worker resamples {sweep.metric} once the runs have ended. The intervals come after that."]
@@ -129,7 +135,8 @@ def _judge_contestants(sweep: SweepView, contestants: list[_Contestant], best: M
     for contestant, each in zip([leader, *rivals], [Difference(0.0, 0.0), *differences], strict=True):
         verdict.marks |= {run.id: Mark(each.is_tie, each.value, each.interval) for run in contestant.runs}
     if rivals:
-        verdict.warnings = wording.few_prompts(leader.estimates[0].prompts)
+        has_all_prompts = sweep.trains or leader.runs[0].state == "completed"
+        verdict.warnings = wording.few_prompts(leader.estimates[0].prompts) if has_all_prompts else []
         verdict.notes = _caveats(sweep, [leader, *rivals], best.metric)
     verdict.notes += _left_out(others, best)
     if rivals and not sweep.active:

@@ -60,6 +60,8 @@ def _problem(predictions: Predictions, is_users: bool, config: RunConfig | None)
         return PACKED if config and packs_eval_rows(config) else None
     if predictions.resampled:
         return predictions.resampled.problem
+    if config and config.metrics and config.metrics.answers_per_row != 1:
+        return "only the first of each row's num_return_sequences answers is kept"
     return _NOT_RESAMPLED if config and config.metrics and not config.metrics.resample else None
 
 

@@ -50,10 +50,10 @@ def present_configurations(fleet: Fleet, definitions: Definitions, sweep: str, b
     return list(found.values())
 
 
-def present_baselines(fleet: Fleet, definitions: Definitions, sweep: str) -> dict[str, int]:
+def present_baselines(fleet: Fleet, definitions: Definitions, sweep: str, scoring_args: set[str]) -> dict[str, int]:
     """The number of each baseline that a spec has given the sweep, by its identity."""
     runs = [run for run in fleet.runs[sweep].values() if run.is_baseline and run.parent is None]
-    return {baselines.identity(definitions.runs[run.key].values): run.key.run for run in runs}
+    return {baselines.identity(definitions.runs[run.key].values, scoring_args): run.key.run for run in runs}
 
 
 def _key(config: RunConfig) -> str:

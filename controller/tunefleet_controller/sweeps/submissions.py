@@ -175,12 +175,12 @@ class Submissions:
         return sweep.id
 
     def _change(self, spec: space.Tree, plan: Plan, old: Sweep, receipt: Receipt) -> str:
-        definitions = self._controller.definitions
+        definitions, scoring_args = self._controller.definitions, plan.scoring_args
         with self._controller.reading() as fleet:
             present = present_configurations(fleet, definitions, old.id, by_seed=bool(plan.settings.seeds))
             ranked = [run.key for run in fleet.runs[old.id].values() if run.state != "deleted" and not run.is_baseline]
-            had_baselines = present_baselines(fleet, definitions, old.id)
-        listed_baselines = {baselines.identity(by_content(each)): each for each in plan.baselines}
+            had_baselines = present_baselines(fleet, definitions, old.id, scoring_args)
+        listed_baselines = {baselines.identity(by_content(each), scoring_args): each for each in plan.baselines}
         new_baselines = [each for key, each in listed_baselines.items() if key not in had_baselines]
         definition = self._definition(old.id, plan, definitions.sweeps[old.id])
         if definition.search.method == "grid":

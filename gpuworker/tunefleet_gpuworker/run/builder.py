@@ -132,6 +132,7 @@ class Builder:
             pins=pins,
             rng_after_new_head=rng_after_new_head,
         )
+        warnings += setup_checks.on_long_examples(inputs.data, model, tokenizer)
         with (
             self._reusing_peft_model(cached, config, restored),
             lora_names.explaining_no_target(config, model),
@@ -157,6 +158,7 @@ class Builder:
             *(_on_edit(function) for function in config.functions if is_edited(function)),
         ]
         data = _prompted(config, ChatSetup(config, pins, data, model, tokenizer).data)
+        warnings += setup_checks.on_long_examples(data, model, tokenizer)
         writer = Writer(model, tokenizer, model.device, step=0)
         return Answering(config, writer, self._metrics(config, data, pins.repairs_chats), data, warnings)
 

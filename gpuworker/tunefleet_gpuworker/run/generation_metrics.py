@@ -55,6 +55,8 @@ class GenerationMetrics:
     def __init__(self, config: RunConfig, function: Callable[..., Any] | None, data: Data, repairs_chats: bool) -> None:
         assert config.metrics is not None and data.eval is not None
         self.rows: Dataset = data.eval
+        self._rows_as_given: Dataset = data.eval_as_given
+        self._answers_per_row: int = config.metrics.answers_per_row
         self.generate = TextGeneration(config, repairs_chats, data.example_separator)
         self._function, self._repairs_chats = function, repairs_chats
         self._name = config.metrics.function.call if config.metrics.function else ""
@@ -74,15 +76,19 @@ class GenerationMetrics:
         sources = self.first_rows if self._builtin else range(len(self.rows))
         wanted, size = list(dict.fromkeys(sources)), trainer.args.per_device_eval_batch_size
         batches = [wanted[at : at + size] for at in range(0, len(wanted), size)]
-        by_row = dict(zip(wanted, self._generate_all(Writer.of(trainer), batches), strict=True))
+        answers = self._generate_all(Writer.of(trainer), batches)
+        by_row = dict(zip(wanted, answers[:: self._answers_per_row], strict=True))
         if not ranks.is_leader():
             return Generated(ranks.from_leader({}))
-        generated = self.scored([by_row[source] for source in sources], wanted, trainer.state.global_step)
+        generated = self.scored([by_row[source] for source in sources], wanted, trainer.state.global_step, answers)
         ranks.from_leader(generated.values)
         return generated
 
-    def scored(self, texts: Texts, answered: Sequence[int], step: int) -> Generated:
-        """Scores the rows that have a text. The first few of the rows in `answered` become the samples."""
+    def scored(self, texts: Texts, answered: Sequence[int], step: int, answers: Sequence[str] = ()) -> Generated:
+        """Scores the rows that have a text. The first few of the rows in `answered` become the samples.
+
+        With `num_return_sequences`, `texts` has each row's first answer, and the user's function gets all `answers`.
+        """
         samples = [self._sample(number, texts[number] or "", step) for number in answered[:SAMPLES]]
         for sample in samples:
             print(f"Sample at step {sample.step}\n  prompt:     {sample.prompt!r}\n  prediction: {sample.prediction!r}")
@@ -90,7 +96,7 @@ class GenerationMetrics:
         statistics = self._builtin_statistics(texts)
         firsts = [number for number in dict.fromkeys(self.first_rows) if texts[number] is not None]
         distinct = len({texts[number] for number in firsts})
-        values = self._values(statistics, texts)
+        values = self._values(statistics, texts, answers)
         values.setdefault(DISTINCT_TEXTS, distinct)
         print(values)
         references = [self._references[number] for number in firsts]
@@ -124,7 +130,9 @@ class GenerationMetrics:
         names, written = self._builtin if any(references) else [], [text or "" for text in texts]
         return {f"eval_{name}": builtin_metrics.statistics_of(name, written, references) for name in names}
 
-    def _values(self, statistics: dict[str, RowStatistics], texts: Texts) -> dict[str, float]:
+    def _values(self, statistics: dict[str, RowStatistics], texts: Texts, answers: Sequence[str]) -> dict[str, float]:
+        if self._answers_per_row > 1:
+            return self._call_function(answers, range(len(texts)))
         values = self.score_rows(texts, range(len(texts))) if self._function else {}
         for name in values.keys() & statistics.keys():
             raise InputError(f"{self._name} returned '{name}', which metrics.builtin has too. Rename or remove one.")
@@ -148,8 +156,8 @@ class GenerationMetrics:
 
     def try_first(self, writer: Writer) -> tuple[str, dict[str, float]]:
         """Generates a short answer to the first prompt, and returns it with its scores."""
-        texts = self.generate(writer, [self.rows[0]], max_new_tokens=8, min_new_tokens=None)
-        return texts[0], self._values(self._builtin_statistics(texts), texts)
+        answers = self.generate(writer, [self.rows[0]], max_new_tokens=8, min_new_tokens=None)
+        return answers[0], self._values(self._builtin_statistics(answers[:1]), answers[:1], answers)
 
     @cached_property
     def _references(self) -> list[str | list[Any] | None]:
@@ -157,11 +165,16 @@ class GenerationMetrics:
 
     def score_rows(self, texts: Texts, rows: Sequence[int]) -> dict[str, float]:
         """Calls the user's function on those of the rows with these numbers that have a text."""
-        assert self._function is not None
         rows = [row for row in rows if texts[row] is not None]
-        columns = {name: list(self.rows[column][: len(texts)]) for name, column in self._columns.items()}
+        return self._call_function([texts[row] for row in rows], rows)
+
+    def _call_function(self, answers: Texts, rows: Sequence[int]) -> dict[str, float]:
+        """The function does not see a few-shot baseline's examples, so it scores all runs on the same input."""
+        assert self._function is not None
+        end = max(rows, default=0) + 1
+        columns = {name: list(self._rows_as_given[column][:end]) for name, column in self._columns.items()}
         chosen = {name: [values[row] for row in rows] for name, values in columns.items()}
-        result = self._function([texts[row] for row in rows], [self._references[row] for row in rows], **chosen)
+        result = self._function(list(answers), [self._references[row] for row in rows], **chosen)
         values = dict(result) if isinstance(result, Mapping) else {}
         values = {key: value.item() if getattr(value, "shape", None) == () else value for key, value in values.items()}
         if not values or not all(isinstance(value, Real) for value in values.values()):

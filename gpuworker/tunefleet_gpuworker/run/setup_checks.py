@@ -8,12 +8,15 @@ from bitsandbytes.nn import Params4bit
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tunefleet_common.data.chat_traits import chats_in
+from tunefleet_common.data.conversations import as_text
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError, shortened, suggest
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.optimizers import optimizer_of
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.inputs.function_signatures import named_parameters
+from tunefleet_gpuworker.inputs.prompts import prompt_and_reference
+from tunefleet_gpuworker.inputs.row_survey import each_row
 from tunefleet_gpuworker.models import tokenizer_options
 
 
@@ -98,6 +101,19 @@ def _ignored_args(
     quantization = getattr(model, "quantization_method", None)
     if config.lora and config.lora.get("use_qalora") and quantization != "gptq":
         yield "lora.use_qalora does nothing, because PEFT has it only for a model that was quantized by GPTQ."
+
+
+def on_long_examples(data: Data, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
+    """Nothing cuts a few-shot baseline's prompts, and a model does badly past the length that it was made for."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if data.eval_without_examples is None or data.eval is None or not positions:
+        return
+    longest = max((as_text(prompt_and_reference(row)[0]) for row in each_row(data.eval)), key=len)
+    if (tokens := len(tokenizer(longest, verbose=False)["input_ids"])) > positions:
+        yield (
+            f"A few-shot baseline has prompts of about {tokens:,} tokens, and the model is made for {positions:,}. "
+            "So the baseline may score too low, which flatters the other runs. Take fewer examples."
+        )
 
 
 def on_lost(patches: list[str]) -> Iterator[str]:

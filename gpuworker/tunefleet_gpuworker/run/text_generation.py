@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tunefleet_common.data.rows import DataRow, Shape
+from tunefleet_common.errors import InputError
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_gpuworker.inputs.chat_template import options_in
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, render
@@ -56,6 +57,7 @@ class TextGeneration:
         return render(prompt, tokenizer, **self.options_for_template(row, prompt)), isinstance(prompt, str)
 
     def __call__(self, writer: Writer, rows: list[DataRow], **options: Any) -> list[str]:
+        """With `num_return_sequences`, each row has that many answers in a row."""
         progress_signal.beat()
         model, tokenizer = writer.model.eval(), writer.tokenizer
         prompts = [self.rendered_prompt(tokenizer, row) for row in rows]
@@ -63,7 +65,8 @@ class TextGeneration:
         tokenized = [tokenizer(text, add_special_tokens=is_plain) for text, is_plain in prompts]
         encoded = {key: [each[key] for each in tokenized] for key in ("input_ids", "attention_mask")}
         padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        width = max(map(len, encoded["input_ids"]))
+        if not (width := max(map(len, encoded["input_ids"]))):
+            raise InputError("An eval row's prompt is empty, so the model has nothing to go on from. Remove the row.")
         inputs = {
             key: torch.tensor([[filler] * (width - len(row)) + row for row in encoded[key]], device=writer.device)
             for key, filler in (("input_ids", padding), ("attention_mask", 0))
@@ -80,8 +83,9 @@ class TextGeneration:
         # Decoding skips a stop token only if the tokenizer calls that token special.
         answers = [[token for token in answer if token not in stops] for answer in output[:, width:].tolist()]
         texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
+        are_plain = [is_plain for _, is_plain in prompts for _ in range(len(texts) // len(prompts))]
         return [
-            self.up_to_separator(text) if is_plain else text for text, (_, is_plain) in zip(texts, prompts, strict=True)
+            self.up_to_separator(text) if is_plain else text for text, is_plain in zip(texts, are_plain, strict=True)
         ]
 
     def up_to_separator(self, text: str) -> str:

@@ -36,6 +36,22 @@ def test_a_search_and_other_train_rows_add_no_untuned_baseline(catalog):
     assert len(make_plan(SFT | {"data": data, "baselines": {"few_shot": 1}}, catalog).baselines) == 2
 
 
+def test_an_argument_that_changes_the_objective_gives_each_of_its_values_a_baseline(catalog):
+    spec = SFT | {"args": {"max_length": choice(8, 64), "learning_rate": choice(0.1, 0.2)}}
+    assert [run.args["max_length"] for run in make_plan(spec, catalog).baseline_runs] == [8, 64]
+    by_texts = {"metrics": {"builtin": ["chrf"]}, "objective": {"eval_chrf": "max"}}
+    assert len(make_plan(spec | by_texts, catalog).baselines) == 1
+
+
+def test_a_range_that_changes_the_scoring_and_an_option_that_needs_sampling_get_warnings(catalog):
+    metrics = NONE["metrics"] | {"generation": {"temperature": loguniform(0.1, 2)}}
+    search = {"search": {"method": "random", "trials": 9}, "baselines": [{"few_shot": 1}]}
+    plan = make_plan(NONE | search | {"metrics": metrics, "data": {"train": ROWS, "eval": OTHER_ROWS}}, catalog)
+    assert plan.warnings[0] == "metrics.generation.temperature does nothing without do_sample: true."
+    assert "only at the ends of the range of metrics.generation.temperature" in plan.warnings[1]
+    assert make_plan(SFT | search | {"args": {"learning_rate": loguniform(1e-5, 1e-3)}}, catalog).warnings == []
+
+
 def test_the_untuned_model_has_no_adapter_that_changes_it(catalog):
     lora = {"r": 2, "init_lora_weights": False, "target_modules": ["q_proj"]}
     (untuned,) = make_plan(SFT | {"lora": lora}, catalog).baseline_runs
@@ -81,6 +97,7 @@ def test_without_a_trainer_the_first_metric_ranks_and_losers_are_dropped(catalog
         (NONE | {"metrics": None}, "scores generated text"),
         (NONE | {"metrics": {"call": "package:judge"}}, "say which value of metrics.function"),
         (NONE | {"objective": {"eval_loss": "min"}}, "The runs log: eval_bleu, eval_chrf, eval_distinct_texts"),
+        (NONE | {"metrics": {"builtin": ["chrf"], "generation": {"num_return_sequences": 2}}}, "one answer a prompt"),
         (NONE | {"prune": "halving"}, "Leave this out for racing"),
         (NONE | {"select": "best"}, "select: trainer: none trains nothing"),
         (NONE | {"cadence": {"model": {"steps": 1}}}, "cadence: trainer: none trains nothing"),

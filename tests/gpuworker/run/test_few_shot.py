@@ -52,6 +52,24 @@ def test_the_loss_is_plain_trls_on_the_same_answers_however_short_max_length_is(
     assert tokens[0] == tokens[1]
 
 
+def test_a_function_gets_the_prompts_without_examples_and_all_of_a_rows_answers(tmp_path, spec, catalog):
+    def seen(predictions, references, prompt):
+        return {"answers": len(predictions), "references": len(references), "letters": sum(map(len, prompt))}
+
+    generation = {"max_new_tokens": 2, "do_sample": True, "num_return_sequences": 2}
+    spec |= {"data": {"train": TRAIN, "eval": EVAL}, "metrics": {"function": seen, "generation": generation}}
+    progress, kept = scored(baseline(tmp_path, spec, catalog, 2))
+    found = [progress.rows[0].values[f"eval_{name}"] for name in ("answers", "references", "letters")]
+    assert (found, len(kept.texts)) == ([6, 3, sum(len(row["prompt"]) for row in EVAL)], 3)
+
+
+def test_examples_that_pass_the_models_length_get_a_warning(tmp_path, spec, catalog):
+    spec |= {"data": {"train": tiny.rows(300), "eval": EVAL}}
+    for examples, count in ((2, 0), (60, 1)):
+        trainer, _ = built(baseline(tmp_path, spec, catalog, examples))
+        assert sum("the model is made for 512" in warning for warning in trainer.warnings) == count
+
+
 def test_examples_follow_the_system_turn_and_a_loss_over_them_is_left_out(tmp_path, spec, catalog):
     spec |= {"data": {"train": list(map(as_messages, TRAIN)), "eval": list(map(as_messages, EVAL))}}
     bench = baseline(tmp_path, spec | {"metrics": METRICS}, catalog, 2)
