@@ -44,7 +44,7 @@ Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Name = Annotated[str, Field(min_length=1)]
 
 # Arguments that cannot change what the untrained model scores, so runs that differ only in them share step 0.
-_OPTIMIZATION_ARGS = {
+OPTIMIZATION_ARGS = {
     "adam_beta1", "adam_beta2", "adam_epsilon", "gradient_accumulation_steps", "learning_rate", "logging_steps",
     "lr_scheduler_kwargs", "lr_scheduler_type", "max_grad_norm", "max_steps", "num_train_epochs", "optim",
     "optim_args", "per_device_train_batch_size", "warmup_steps", "weight_decay",
@@ -407,7 +407,7 @@ class RunConfig(Strict):
     @property
     def optimization_key(self) -> str:
         """Equal for runs with the same optimizer and schedule."""
-        return digest({key: value for key, value in self.args.items() if key in _OPTIMIZATION_ARGS - {"logging_steps"}})
+        return digest({key: value for key, value in self.args.items() if key in OPTIMIZATION_ARGS - {"logging_steps"}})
 
     @property
     def trainer_info(self) -> TrainerInfo:
@@ -416,7 +416,7 @@ class RunConfig(Strict):
     @property
     def start_key(self) -> str:
         """Equal for runs whose evaluation at step 0 must be the same."""
-        args = {key: value for key, value in self.args.items() if key not in _OPTIMIZATION_ARGS}
+        args = {key: value for key, value in self.args.items() if key not in OPTIMIZATION_ARGS}
         if self.trainer_class:  # The class may read any argument.
             args = self.args
         elif self.trainer_info.pairs_rows_within_batches:

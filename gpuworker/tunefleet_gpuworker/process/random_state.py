@@ -21,6 +21,15 @@ def get_rng() -> RandomState:
     return state
 
 
+def is_same_rng(first: RandomState, second: RandomState) -> bool:
+    return (
+        first["python"] == second["python"]
+        and all(map(numpy.array_equal, first["numpy"], second["numpy"]))
+        and torch.equal(first["torch"], second["torch"])
+        and torch.equal(first.get("cuda", torch.empty(0)), second.get("cuda", torch.empty(0)))
+    )
+
+
 def set_rng(state: RandomState) -> None:
     random.setstate(state["python"])
     numpy.random.set_state(state["numpy"])

@@ -41,7 +41,7 @@ from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.state.trained_weights import TrainedWeights
 from tunefleet_gpuworker.state.training_state import ConfigKeys, TrainingState
 from tunefleet_gpuworker.state.weight_watch import WeightWatch
-from tunefleet_gpuworker.trainers import compat, user_class
+from tunefleet_gpuworker.trainers import compat, reference_logps, user_class
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
 from tunefleet_gpuworker.trainers.registry import ADAPTERS
 from tunefleet_gpuworker.trainers.user_callbacks import UserCallbacks
@@ -122,11 +122,14 @@ class Builder:
         chats = ChatSetup(config, pins, data, model, tokenizer)
         may_cache = not config.may_change_anything
         cached = self._cache.entry_for(run.sweep, config, pins) if run and may_cache else CachedBuild()
+        device = asdict(replace(pins, kernels={})), str(args.device)
         inputs = FleetInputs(
             data=_prompted(config, chats.data),
             callbacks=callbacks,
             warnings=warnings,
-            run_key=digest(config, asdict(replace(pins, kernels={})), str(args.device)),
+            run_key=digest(config, *device),
+            reference_key=digest(reference_logps.deciding_config(config), *device),
+            is_rebuild=saved is not None,
             tokenized_rows=cached.tokenized_rows,
             rewritten_weights=watch.rewritten() if watch else [],
             pins=pins,

@@ -41,6 +41,9 @@ class FleetInputs:
     warnings: list[str]
     run_key: str
     """Equal for runs with the same configuration on the same kind of device."""
+    reference_key: str
+    """The same, but only by the settings on which a reference's log-probabilities may depend, apart from the seed."""
+    is_rebuild: bool
     tokenized_rows: dict[str, Dataset]
     """By "train" or "eval". The trainer uses the rows that an earlier build has left here, or adds its own."""
     rewritten_weights: list[torch.nn.Parameter]

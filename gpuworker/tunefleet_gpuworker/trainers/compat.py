@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -37,7 +37,7 @@ from trl import (
     SFTTrainer,
 )
 from trl.trainer import distillation_trainer
-from trl.trainer.utils import shutdown_event_loop_in_daemon
+from trl.trainer.utils import hash_module, shutdown_event_loop_in_daemon
 
 # The attributes that a snapshot carries
 
@@ -250,13 +250,13 @@ class SftHooks(SFTTrainer):
 class ReferenceHooks(Trainer):
     """For a trainer that can compute its reference's log-probabilities before training."""
 
-    def with_reference_logps(self, rows: Dataset, compute: Callable[[Dataset], Dataset]) -> Dataset:
+    def with_reference_logps(self, rows: Dataset, batch_size: int, compute: Callable[[Dataset], Dataset]) -> Dataset:
         """`compute` runs TRL's own computation, which TRL caches by the rows' fingerprint."""
         raise NotImplementedError
 
     def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
         precompute = super()._precompute_ref_logps
-        return self.with_reference_logps(dataset, lambda rows: precompute(rows, name, batch_size))
+        return self.with_reference_logps(dataset, batch_size, lambda rows: precompute(rows, name, batch_size))
 
     def reference_logps_cache_name(self, rows: Dataset) -> str:
         with_kl = (self.calculate_KL,) if isinstance(self, KTOTrainer) else ()
@@ -369,6 +369,16 @@ def replacing_peft(
     return mock.patch(f"{trl_class.__module__}.get_peft_model", get_peft_model)
 
 
+def replacing_model_hash(
+    trl_class: type[Trainer], hash_model: Callable[[torch.nn.Module], str]
+) -> AbstractContextManager[object]:
+    return mock.patch(f"{trl_class.__module__}.hash_module", hash_model)
+
+
+def hash_weights(weights: dict[str, torch.Tensor]) -> str:
+    return hash_module(SimpleNamespace(state_dict=lambda: weights))
+
+
 def giving_reference(trl_class: type[Trainer], reference: PreTrainedModel | None) -> AbstractContextManager[object]:
     """For GRPO and RLOO, which have no argument for it, and would load a copy by name, ignoring the revision."""
     return mock.patch(f"{trl_class.__module__}.create_model_from_path", lambda *_, **__: reference)
@@ -474,7 +484,7 @@ _OF_EVERY_TRAINER = (
     "is_conversational", "get_peft_model",
 )  # fmt: skip
 _OF_TOKENIZING = (*_OF_EVERY_TRAINER, "global_then_local_main_first")
-_OF_PRECOMPUTING = (*_OF_TOKENIZING, "_precompute_model_hash", "_get_cache_file_path")
+_OF_PRECOMPUTING = (*_OF_TOKENIZING, "_precompute_model_hash", "_get_cache_file_path", "hash_module")
 _OF_GENERATING = (*_OF_EVERY_TRAINER, *GENERATION_STATE, COMPLETION_LOGS)
 _OF_REWARDING = (*_OF_GENERATING, "_has_async_funcs", "create_model_from_path")
 

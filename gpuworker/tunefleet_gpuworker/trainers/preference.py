@@ -5,16 +5,12 @@ import re
 from collections.abc import Callable
 from functools import partial
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 from datasets import Dataset
 
 from tunefleet_common.spec.config import RunConfig, digest
-from tunefleet_common.system.files import replacing
-from tunefleet_gpuworker.process import progress_signal, ranks
-from tunefleet_gpuworker.process.random_state import RandomState, get_rng, set_rng
-from tunefleet_gpuworker.state.snapshot_files import read_values, write_values
-from tunefleet_gpuworker.trainers import compat
+from tunefleet_gpuworker.trainers import compat, reference_logps
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
 
 
@@ -23,7 +19,10 @@ class PreferenceTrainer(FleetTrainer, compat.ReferenceHooks):
     args_for_long_prompts = MappingProxyType({"max_length": None})
 
     def __init__(self, inputs: FleetInputs, /, **arguments: Any) -> None:
-        super().__init__(inputs, **arguments)
+        kept_at = inputs.data.folder / f"weights-{inputs.run_key}.txt"
+        hash_reference = partial(reference_logps.weights_hash, kept_at=kept_at, is_rebuild=inputs.is_rebuild)
+        with compat.replacing_model_hash(self.trl_class, hash_reference):
+            super().__init__(inputs, **arguments)
         if self.is_fsdp_enabled and self.args.precompute_ref_log_probs:
             self.ref_model = None  # TRL frees only a reference that it has loaded itself.
 
@@ -42,30 +41,10 @@ class PreferenceTrainer(FleetTrainer, compat.ReferenceHooks):
     def reads_model_while_built(cls, config: RunConfig) -> bool:
         return bool(config.args.get("precompute_ref_log_probs"))
 
-    def with_reference_logps(self, rows: Dataset, compute: Callable[[Dataset], Dataset]) -> Dataset:
-        """Computes the log-probabilities once for each configuration, and reads them from the data's cache after that.
-
-        TRL keys that cache by the rows and the weights alone, though the batch size, the length limit and the
-        precision count too. Computing also draws random numbers, so the generators are cached beside the values.
-        """
+    def with_reference_logps(self, rows: Dataset, batch_size: int, compute: Callable[[Dataset], Dataset]) -> Dataset:
         numbered = self.numbered_eval_set if self.numbered_eval_set and self.numbered_eval_set[0] is rows else None
-        rows, folder = rows.with_format(None), self.inputs.data.folder
-        key = digest(compat.fingerprint(rows), self.inputs.run_key)
-        compat.set_fingerprint(rows, key)
-        of_rank = f"-rank{ranks.own()}" if ranks.own() else ""
-        generators_path = folder / f"generators-{key}{of_rank}.safetensors"
-        with ranks.entered_by_leader(partial(progress_signal.locked, generators_path.with_suffix(".lock"))):
-            is_new = ranks.on_any(not generators_path.exists())
-            if is_new and ranks.is_leader():  # A crash may have left values without their generators.
-                for stale in folder.glob(f"{self.reference_logps_cache_name(rows)}*"):
-                    stale.unlink()
-            ranks.wait_for_all()
-            result = compute(rows)
-            if is_new:
-                with replacing(generators_path) as unfinished:
-                    write_values(unfinished, {}, get_rng())
-        _, generators = read_values(generators_path)
-        set_rng(cast(RandomState, generators))
+        folder, key = self.inputs.data.folder, digest(self.inputs.reference_key, batch_size)
+        result = reference_logps.with_cached_values(self, rows.with_format(None), compute, folder, key)
         if numbered:
             self.numbered_eval_set = result, numbered[1]
         return result

@@ -41,7 +41,7 @@ def test_runs_share_a_reference_and_compute_its_log_probabilities_once(shared_fl
     spec["reference"] = {"name": tiny.make_model(tmp_path, seed=4), "dtype": "bfloat16"}
     log = shared_fleet(2, live=False).submit(spec | {"chunks": 3}).wait().logs()
     # A warning from a process's first pass through a model can split the bar of the computing itself in two.
-    assert log.count("Caching reference log probs for train") == 2
+    assert log.count("Caching reference log probs for train") == 1
     assert log.count("Loading weights") <= 3  # The base on each worker, and the converted reference once.
 
 
