@@ -96,3 +96,4 @@ def play_resampling(api, rows_by_run):
         row = m.Row(step=1, at=1, values={RESAMPLES_DONE: 500})
         api.controller.apply([m.Progress(lease=lease.id, step=1, total_steps=1, rows=[row])])
         api.controller.apply([m.ChunkDone(lease=lease.id)])
+    api.controller.apply([m.Left(worker=WORKER.id)])
