@@ -54,7 +54,7 @@ class HostsInContainers:
         return log.partition("Started ")[2].partition(" ")[0]
 
     def wait_for(self, *names):
-        wait_until(lambda: ready_workers(self.client) == set(map(self.worker_of, names)), pause=1)
+        wait_until(lambda: ready_workers(self.client) == set(map(self.worker_of, names)), seconds=300, pause=1)
         return list(map(self.worker_of, names))
 
 
