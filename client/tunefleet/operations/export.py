@@ -65,7 +65,7 @@ def _as_step(at: int | str | None) -> int | None:
 def _best_step(sweep: SweepView, run_id: int) -> int | None:
     """None for a run that does not train. Asking for its model then says why it has none."""
     run, direction = sweep.run(run_id), sweep.objective[sweep.metric]
-    if run.is_baseline or not sweep.trains:
+    if not sweep.is_trained(run):
         return None
     if run.selected_step is not None and run.selected_step in run.models:
         return run.selected_step

@@ -267,6 +267,10 @@ class SweepView(BaseModel):
         found += notices.about_baselines(best, self.runs, self.metric, self.objective[self.metric])
         return [*found, *notices.about_earlier_step(best, self.metric, self.objective[self.metric])]
 
+    def is_trained(self, run: RunView) -> bool:
+        """False for a baseline, and with `trainer: none`."""
+        return self.trains and not run.is_baseline
+
     def has_same_prompts(self, run: RunView, other: RunView) -> bool:
         """False if, with `trainer: none`, one of the two has yet to answer prompts that the other has answered."""
         return self.trains or run.step == other.step or run.state == other.state == "completed"

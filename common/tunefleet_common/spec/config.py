@@ -346,6 +346,11 @@ class RunConfig(Strict):
         return self.trainer_info.trains and self.baseline is None
 
     @property
+    def is_base_frozen(self) -> bool:
+        """Whether the run has an adapter on its base, or has no trainer."""
+        return self.lora is not None or bool(self.model.adapter) or not self.trainer_info.trains
+
+    @property
     def is_sharded(self) -> bool:
         """Whether the run's ranks divide the model among them with FSDP2. Under DDP each rank has all of it."""
         return bool(self.args.get("fsdp"))

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
 from typing import Annotated, Any
 
@@ -132,12 +132,14 @@ class Plan:
     pasted_warnings: list[str]
     """Those of `warnings` that say how a pasted setting has been translated."""
 
-    @property
+    @cached_property
     def baselines(self) -> list[Tree]:
         """The values of the runs that the spec's `baselines` add."""
+        if not self.settings.baselines:
+            return []
         return baselines.values_for(self.settings.baselines, self.values, self.scoring_args)
 
-    @property
+    @cached_property
     def scoring_args(self) -> set[str]:
         """The `args` that change what the first objective measures."""
         if not self.runs:

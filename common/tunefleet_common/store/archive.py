@@ -118,7 +118,7 @@ def read_log(store: Store, run: RunKey, tail: int | None) -> str:
 def model_files(store: Store, sweep: SweepView, run_id: int, step: int | None) -> tuple[str, dict[str, int]]:
     """The location of a run's model, and its files' sizes. `step` defaults to the step where the run ended."""
     run = sweep.run(run_id)
-    if run.is_baseline or not sweep.trains:
+    if not sweep.is_trained(run):
         raise NotFoundError(f"Run {run.id} of '{sweep.name}' only evaluates a model that it was given, and has none.")
     if (url := run.model if step is None else run.models.get(step)) is None:
         problem = f"is {run.state}, so it has no model" if step is None else f"has no model at step {step}"

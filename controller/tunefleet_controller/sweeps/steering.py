@@ -128,8 +128,7 @@ class SteeringRequests:
         The caller deletes that sweep, which hands its scores to the runs' own sweep.
         """
         view, definitions = self._views.named(name), self._controller.definitions
-        trained = [run for run in map(view.run, numbers) if view.trains and not run.is_baseline]
-        for run in [run for run in trained if not (run.model or run.saving)]:
+        for run in [run for run in map(view.run, numbers) if view.is_trained(run) and not (run.model or run.saving)]:
             raise InputError(f"Run {run.id} is {run.state}, so it has no model. Name runs that have ended with one.")
         keys = [RunKey(view.id, number) for number in sorted(set(numbers))]
         configs = [definitions.runs[key].config for key in keys]

@@ -3,7 +3,7 @@
 import itertools
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,8 @@ from datasets.features.features import register_feature
 from pydantic_core import from_json, to_json
 
 from tunefleet_common.data.rows import DataRow
+from tunefleet_common.system.files import replacing
+from tunefleet_gpuworker.process import progress_signal
 
 _BATCH = 1000
 _SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
@@ -119,3 +121,15 @@ class TableWriter:
                 columns = {name: [_stored(row.get(name), kind) for row in rows] for name, kind in self._kinds.items()}
                 stream.write_table(Dataset.from_dict(columns, features).data.table)
         self._spool_path.unlink()
+
+
+def cached_table(path: Path, rows: Iterable[DataRow]) -> Dataset:
+    """The table at `path`. `rows` is read only if no worker has written that file yet."""
+    with progress_signal.locked(path.with_suffix(".lock")):
+        if not path.exists():
+            with replacing(path) as unfinished:
+                table = TableWriter(unfinished)
+                for row in rows:
+                    table.add(row)
+                table.close()
+    return Dataset.from_file(str(path))

@@ -12,13 +12,11 @@ from tunefleet_common.data.chat_values import calls_in_text, function_of
 from tunefleet_common.data.conversations import Message, parsed_json, text_of_parts
 from tunefleet_common.data.rows import DataRow, Shape, content_columns
 from tunefleet_common.spec.config import digest
-from tunefleet_common.system.files import replacing
-from tunefleet_gpuworker.inputs.arrow_tables import TableWriter
+from tunefleet_gpuworker.inputs.arrow_tables import cached_table
 from tunefleet_gpuworker.inputs.chat_template import ChatTemplate, options_in
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.inputs.row_survey import each_row, splits_of, survey_traits
 from tunefleet_gpuworker.inputs.template_probe import TemplateProbe, wrapped
-from tunefleet_gpuworker.process import progress_signal
 
 _REPAIRABLE = ("content", "arguments", "call as text", "calls as text", "tools", "no options")
 
@@ -60,14 +58,7 @@ def repairs_for(shape: Shape, examples: dict[Trait, DataRow], template: ChatTemp
 def _rewritten(shape: Shape, data: Data, split: str, repairs: Collection[Trait]) -> Dataset:
     rows = splits_of(data)[split]
     path = data.folder / f"{split}-{digest(sorted(repairs), rows.column_names)}.arrow"
-    with progress_signal.locked(path.with_suffix(".lock")):
-        if not path.exists():
-            with replacing(path) as unfinished:
-                table = TableWriter(unfinished)
-                for row in each_row(rows):
-                    table.add(repaired_row(shape, row, repairs))
-                table.close()
-    return Dataset.from_file(str(path))
+    return cached_table(path, (repaired_row(shape, row, repairs) for row in each_row(rows)))
 
 
 def repaired_row(shape: Shape, row: DataRow, repairs: Collection[Trait]) -> DataRow:

@@ -10,12 +10,10 @@ from tunefleet_common.data.conversations import Messages, as_text
 from tunefleet_common.data.rows import DataRow, Shape
 from tunefleet_common.errors import InputError
 from tunefleet_common.spec.config import digest
-from tunefleet_common.system.files import replacing
-from tunefleet_gpuworker.inputs.arrow_tables import TableWriter
+from tunefleet_gpuworker.inputs.arrow_tables import cached_table
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, references_in
 from tunefleet_gpuworker.inputs.row_survey import each_row
-from tunefleet_gpuworker.process import progress_signal
 from tunefleet_gpuworker.trainers import compat
 
 _MOST_DRAWS = 10_000
@@ -84,12 +82,8 @@ def _preceded(content: str | Messages, examples: list[_Example], separator: str)
 
 
 def _rewritten(data: Data, rows: Dataset, examples: list[_Example], separator: str) -> Dataset:
+    def prompted(row: DataRow) -> DataRow:
+        return row | {name: _preceded(row[name], examples, separator) for name in _prompt_columns(row)}
+
     path = data.folder / f"eval-{digest(compat.fingerprint(rows), repr(examples))}.arrow"
-    with progress_signal.locked(path.with_suffix(".lock")):
-        if not path.exists():
-            with replacing(path) as unfinished:
-                table = TableWriter(unfinished)
-                for row in each_row(rows):
-                    table.add(row | {name: _preceded(row[name], examples, separator) for name in _prompt_columns(row)})
-                table.close()
-    return Dataset.from_file(str(path))
+    return cached_table(path, map(prompted, each_row(rows)))

@@ -157,8 +157,7 @@ def _mixed_precision(config: RunConfig, pins: Pins) -> str | None:
 
 
 def _shares_its_base(config: RunConfig) -> bool:
-    is_base_frozen = config.lora is not None or bool(config.model.adapter) or not config.trainer_info.trains
-    return is_base_frozen and not writes_into_base(config)
+    return config.is_base_frozen and not writes_into_base(config)
 
 
 def writes_into_base(config: RunConfig) -> bool:

@@ -72,9 +72,8 @@ class TextGeneration:
             for key, filler in (("input_ids", padding), ("attention_mask", 0))
         }
         special_tokens = {"pad_token_id": padding}
-        if (
-            stops := stop_tokens(model, tokenizer) if self._repairs_chats else []
-        ):  # The export stops at the same tokens.
+        stops = stop_tokens(model, tokenizer) if self._repairs_chats else []
+        if stops:  # The export stops at the same tokens.
             special_tokens["eos_token_id"] = stops
         with torch.no_grad(), writer.autocast(), guarded_sampling() as nan_flags:
             output = model.generate(**inputs, tokenizer=tokenizer, **special_tokens | self._options | options)

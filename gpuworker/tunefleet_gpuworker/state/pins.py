@@ -27,9 +27,8 @@ class Pins:
     def of(cls, config: RunConfig) -> "Pins":
         """The pins of a run that starts on this worker. Call this on every rank: all get rank 0's pins."""
         on_gpu = torch.cuda.is_available()
-        is_base_frozen = config.lora is not None or config.model.adapter or not config.trainer_info.trains
         own = cls(
-            dtype=config.model.dtype or ("auto" if on_gpu and is_base_frozen else "float32"),
+            dtype=config.model.dtype or ("auto" if on_gpu and config.is_base_frozen else "float32"),
             bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
             threads=torch.get_num_threads(),
             adds_dropped_tokens=True,
