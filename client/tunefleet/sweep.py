@@ -13,6 +13,7 @@ from tunefleet.fleet.connection import Connection
 from tunefleet.operations import evaluate, steering
 from tunefleet.operations.export import download_model
 from tunefleet.operations.importance import importance_frame
+from tunefleet.operations.late_models import await_models
 from tunefleet.operations.predictions import predictions_frame, read_predictions
 from tunefleet.operations.report import write_report
 from tunefleet.operations.waiting import follow
@@ -81,6 +82,7 @@ class Sweep:
             | ({"is_baseline": run.is_baseline} if has_baselines else {})
             | run.params
             | run.scores
+            | ({"partial_score": run.partial_score, "partial_rows": run.partial_rows} if sweep.has_rounds else {})
             | frame_columns(run)
             | ({"pareto": run.pareto} if len(sweep.objective) > 1 else {})
             | {name: value for name, value in run.metrics.items() if name not in run.scores}
@@ -255,6 +257,7 @@ class Run:
 
     def predictions(self) -> "pandas.DataFrame":
         """Each eval row's result in the evaluation that the run's score comes from: its text, loss or reward."""
+        await_models(self.sweep._connection, self.sweep._reference, [self.id])
         sweep = self.sweep._view()
         return predictions_frame(read_predictions(self.sweep._connection.reader(), sweep, self.id))
 

@@ -23,6 +23,7 @@ from tunefleet_controller.sweeps.archiving import Archiver
 from tunefleet_controller.sweeps.chains import Inheritance
 from tunefleet_controller.sweeps.cleanup import StoreCleaner
 from tunefleet_controller.sweeps.resampling import Resampler
+from tunefleet_controller.sweeps.round_planning import RoundPlanning
 from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.trackers import TRACKERS
 from tunefleet_controller.trackers.feed import Feed
@@ -63,6 +64,7 @@ def main() -> None:
     trackers = {name: make(settings.home) for name, make in TRACKERS.items()}
     followers = views.followers = [
         Follower("the searches", lambda sweep, _: run_creator.add_trials(sweep), controller, pause_seconds=0.05),
+        Follower("the rounds", RoundPlanning(controller, run_creator), controller, pause_seconds=0.05),
         Follower("the chained sweeps", Inheritance(controller, views, run_creator.lock), controller, pause_seconds=0.2),
         Follower("the intervals", Resampler(controller, views, run_creator), controller, pause_seconds=0.2),
         Follower("the store", Archiver(controller, views, StoreCleaner(controller, run_creator)), controller),

@@ -8,9 +8,9 @@ from kombu.transport import virtual
 from kombu.utils import json
 
 from tunefleet_common.protocol import broker
-from tunefleet_common.protocol.messages import ChunkTask
+from tunefleet_common.protocol.messages import ChunkTask, PartialLooks
 from tunefleet_common.spec import chunking
-from tunefleet_common.spec.policies import Plateau, Racing
+from tunefleet_common.spec.policies import Cadence, Every, Plateau, Racing
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler import selection
 from tunefleet_controller.scheduler.events import Dispatch
@@ -31,6 +31,13 @@ def _part(sweep: Sweep, run: Run, command: Dispatch) -> str:
         return "chunk 1"
     done = chunking.chunks_done(run.progress.reported_step, run.progress.total_steps, sweep.chunks)
     return f"chunk {done + 1} of {min(sweep.chunks, run.progress.total_steps)}"
+
+
+def _cadence(sweep: Sweep, run: Run) -> Cadence:
+    """With rounds, the looks take the place of the default evaluations, unless these choose the run's best model."""
+    if sweep.has_rounds and not run.pruning.is_exempt and sweep.cadence.evaluate == Every() and sweep.select == "last":
+        return sweep.cadence.model_copy(update={"evaluate": None})
+    return sweep.cadence
 
 
 class _Outbox(virtual.Channel):
@@ -67,8 +74,9 @@ class Dispatcher:
             config=definitions.resolved(command.run),
             chunks=sweep.chunks,
             rungs=[] if run.pruning.is_exempt else sweep.rungs,
+            partial_looks=PartialLooks(metric=sweep.metric, rows=sweep.partial_rows) if sweep.partial_rows else None,
             judged_at_evaluations=isinstance(sweep.prune, Plateau) and not run.pruning.is_exempt,
-            cadence=sweep.cadence,
+            cadence=_cadence(sweep, run),
             state=command.state,
             weights=run.origin if run.begins == "weights" else None,
             only_model=command.only_model,

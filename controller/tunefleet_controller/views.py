@@ -107,7 +107,7 @@ def _shown_results(run: Run) -> tuple[Values, str | None]:
         if run.active:  # Its training values go on showing how it is doing.
             at_best = {name: value for name, value in at_best.items() if name.startswith("eval_")}
         return unevaluated | at_best, selected.logged.predictions
-    if run.model and run.is_evaluated_elsewhere:
+    if run.is_evaluation_outdated:
         return unevaluated, None
     return latest, run.progress.predictions
 
@@ -205,6 +205,8 @@ class Views:
                 objective=sweep.objective,
                 trains=info_of(self._controller.definitions.sweeps[sweep_id].trainer).trains,
                 trials_left=sweep.trials_left * sweep.runs_per_trial,
+                deadline=sweep.deadline.ends_at if sweep.deadline else None,
+                has_rounds=sweep.has_rounds,
                 evaluations=self._controller.definitions.sweeps[sweep_id].evaluations,
                 warnings=[*sweep.warnings, *sorted(filter(None, problems))],
                 paused=paused,
@@ -239,6 +241,7 @@ class Views:
         step = run.progress.reported_step if run.leased or run.state == "diverged" else run.step
         steps_left = (run.progress.total_steps or 0) - step
         scores = {metric: run.ranked_score(metric) for metric in sweep.objective}
+        partial = None if run.selected else run.progress.partial
         metrics, predictions = _shown_results(run)
         models = run.saves.model_locations | ({run.best.step: run.best.location} if run.best else {})
         return RunView(
@@ -260,6 +263,9 @@ class Views:
             starts_from=self._starts_from(run.key),
             score=scores[sweep.metric],
             scores=scores,
+            partial_score=partial.score if partial else None,
+            partial_rows=partial.rows if partial else None,
+            is_set_aside=run.is_set_aside,
             baseline=sweep.baselines.get(run.start, {}).get(sweep.metric),
             curve=[loss for _, loss in sorted(run.progress.curve.items())],
             seconds_left=run.progress.seconds_per_step * steps_left

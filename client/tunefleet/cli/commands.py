@@ -178,8 +178,11 @@ def logs(name: str, run: int | None) -> None:
 
 
 def export(name: str, run: int | None, to: Path, merge: bool, step: Any) -> None:
-    sweep = Sweep(_connect(), name)
-    print((sweep.best() if run is None else sweep.runs[run]).export(to, merge=merge, step=step))
+    sweep = Sweep(connection := _connect(), name)
+    try:
+        print((sweep.best() if run is None else sweep.runs[run]).export(to, merge=merge, step=step))
+    finally:
+        connection.end_own_fleet()
 
 
 def report(name: str, to: Path) -> None:
@@ -198,8 +201,8 @@ def order(verb: Literal["stop", "resume", "delete"], name: str, runs: list[int] 
     finally:
         connection.end_own_fleet()
     done, states = _ORDERS[verb]
-    moved = [run for run in named if run.state in states]
-    for run in [run for run in named if run.state not in states]:
+    moved = [run for run in named if run.state in states or run.is_set_aside]
+    for run in [run for run in named if run not in moved]:
         notify(f"Run {run.id} of {name} is {run.state}, so there is nothing to {verb}.")
     present = {sweep.state, *(run.state for run in sweep.runs)} - {"pruned"}  # A pruned run resumes only by its id.
     if not named and present.isdisjoint(states):

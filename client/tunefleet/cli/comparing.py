@@ -19,7 +19,10 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 5, 200
 
 def compare(first: str, second: str, json: bool) -> None:
     connection = Connection(load_settings())
-    comparison = compare_runs((connection, *sweep_and_run(first)), (connection, *sweep_and_run(second)))
+    try:
+        comparison = compare_runs((connection, *sweep_and_run(first)), (connection, *sweep_and_run(second)))
+    finally:
+        connection.end_own_fleet()
     for warning in comparison.warnings:
         notify(f"warning: {warning}")
     if json:

@@ -112,6 +112,8 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
         slowest = f"up to {estimate.slots} times as long"
         print(f"Each run was timed alone on its device. Runs that share a device may take {slowest}.")
     if estimate.share < 1:
-        print(f"Halving leaves {estimate.share:.0%} of the steps.")
+        print(f"Pruning leaves {estimate.share:.0%} of the steps.")
+    if estimate.has_budget:
+        print("That is without the budget. If the budget is less, fewer runs go on.")
     if estimate.races:
         print("That is if every run answers all the prompts. Racing drops the runs that have clearly lost.")

@@ -37,8 +37,8 @@ def as_html(sweep: SweepView, runs: Sequence[RunView] | None = None) -> str:
         bar = f'<progress value="{run.step}" max="{run.total_steps or 1}"></progress> {tables.steps(run)}'
         if tables.is_scored_at_once(sweep, run):
             bar = tables.steps(run)
-        before = [str(run.id), tables.describe(run), run.state, *(str(run.devices) for _ in devices)]
-        after = [*(loss for _ in losses), *map(tables.number, run.scores.values())]
+        before = [str(run.id), tables.describe(run), tables.state_of(run), *(str(run.devices) for _ in devices)]
+        after = [*(loss for _ in losses), *tables.scores(run)]
         after += [*(cell(run) for cell in uncertainty.values()), *(tables.score_at_start(run) for _ in start)]
         after += [tables.throughput(run)[name] for name in speeds]
         after.append(run.error or run.reason or ("Pareto front" if run.pareto else tables.duration(run.seconds_left)))

@@ -1,6 +1,7 @@
 """Renders sweeps and the fleet as terminal tables. Users' text goes in as `Text`, so it is never read as markup."""
 
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,6 +40,15 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
+
+
+def score(run: RunView) -> str:
+    """The first objective. A score on only a part of the eval rows is marked."""
+    return f"~{number(run.partial_score)} ({run.partial_rows} rows)" if run.partial_rows else number(run.score)
+
+
+def scores(run: RunView) -> list[str]:
+    return [score(run), *map(number, list(run.scores.values())[1:])]
 
 
 def duration(seconds: float | None) -> str:
@@ -133,15 +143,22 @@ def fixed(header: str, right: bool = True) -> Column:
     return Column(Text(header), justify="right" if right else "left", no_wrap=True)
 
 
+def state_of(run: RunView) -> str:
+    return "set aside" if run.is_set_aside else run.state
+
+
 def _state(run: RunView) -> Text:
-    return Text(run.state, style=_STYLES.get(run.state, "dim"))
+    return Text(state_of(run), style=_STYLES.get(run.state, "dim"))
 
 
 def heading(sweep: SweepView) -> Text:
-    counts = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in sweep.runs).items())
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(map(state_of, sweep.runs)).items())
     to_come = f", {sweep.trials_left} to be drawn" if sweep.trials_left else ""
     state = f"waiting for {', '.join(sweep.waits_for)}" if sweep.waits_for and sweep.state == "waiting" else sweep.state
-    return Text.assemble((sweep.name, "bold"), f": {'paused' if sweep.paused else state} ({counts}{to_come})")
+    title = Text.assemble((sweep.name, "bold"), f": {'paused' if sweep.paused else state} ({counts}{to_come})")
+    if sweep.deadline and sweep.active:
+        title.append(f", {duration(max(0, sweep.deadline - time.time()))} of its budget left")
+    return title
 
 
 def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableType:
@@ -169,7 +186,7 @@ def progress_table(sweep: SweepView, most_rows: int, width: int) -> RenderableTy
             "" if is_scored_at_once(sweep, run) else bar,
             steps(run),
             *(f"{number(run.metrics.get('loss'))} {sparkline(run.curve, 8)}" for _ in losses),
-            Text(number(run.score), style="bold" if run.id == sweep.best else ""),
+            Text(score(run), style="bold" if run.id == sweep.best else ""),
             *map(throughput(run).get, speeds),
             duration(run.seconds_left),
         )
@@ -211,7 +228,7 @@ def print_ranking(sweep: SweepView) -> None:
         values = [
             *(str(run.devices) for _ in devices),
             steps(run),
-            *map(number, run.scores.values()),
+            *scores(run),
             *(cell(run) for cell in uncertainty.values()),
             *("*" * run.pareto for _ in fronts),
             *(score_at_start(run) for _ in start),
@@ -223,7 +240,7 @@ def print_ranking(sweep: SweepView) -> None:
     console().print(heading(sweep), table)
     for run in sweep.runs:
         if run.reason:
-            print(f"Run {run.id} {'diverged' if run.state == 'diverged' else f'was {run.state}'}: {run.reason}.")
+            print(f"Run {run.id} {'diverged' if run.state == 'diverged' else f'was {state_of(run)}'}: {run.reason}.")
     for parent, runs in _grouped(sweep, _parent):
         print(f"{runs} started from {parent}.")
     if saved := savings(sweep):

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunefleet.fleet.api import Api
 from tunefleet.fleet.connection import Connection
+from tunefleet.operations.late_models import await_models
 from tunefleet.operations.predictions import read_config, read_predictions
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.predictions import Predictions
@@ -132,6 +133,7 @@ def _compared(side: _Side, score: float) -> ComparedRun:
 
 
 def _read(connection: Connection, name: str, number: int) -> _Side:
+    await_models(connection, name, [number])
     reader = connection.reader()
     sweep = reader.sweep(name)
     run = sweep.run(number)

@@ -23,10 +23,10 @@ from tunefleet.submit.submission import explaining, require_parents
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.timings import Timings
 from tunefleet_common.protocol.views import SweepView
-from tunefleet_common.spec import key_paths, space
+from tunefleet_common.spec import key_paths, looks, space
 from tunefleet_common.spec.config import RunConfig, digest, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
-from tunefleet_common.spec.policies import Halving, Prune, Racing
+from tunefleet_common.spec.policies import Auto, Halving, Prune, Racing
 
 _COST_NEUTRAL_KEYS = {
     "adam_beta1", "adam_beta2", "adam_epsilon", "data_seed", "epsilon", "epsilon_high", "label_smoothing",
@@ -53,7 +53,7 @@ class Estimate:
     workers: int
     shapes: list[Shape]
     share: float
-    """The share of all steps that is still trained under halving."""
+    """The share of all steps that is still trained under pruning."""
     training_seconds: float
     fleet_seconds: float
     """The time to start and stop a fleet, if none was up."""
@@ -63,6 +63,8 @@ class Estimate:
     """False with `trainer: none`, where a step is an answered prompt."""
     races: bool = False
     """Whether racing may drop runs, which the estimate cannot foresee."""
+    has_budget: bool = False
+    """The estimate leaves a budget out, so that it shows whether the budget will bind."""
 
 
 def _width(devices: int, slots: int) -> int:
@@ -133,7 +135,8 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     starts += len(plan.baselines)  # Each takes one evaluation.
     seconds = sweep_seconds(shapes, workers, starts, share, slots)
     races = isinstance(plan.settings.prune, Racing) and configurations > 1 and seeds == 1
-    return Estimate(plan.settings.name, workers, shapes, share, seconds, fleet_seconds, slots, trains, races)
+    name, has_budget = plan.settings.name, plan.settings.budget is not None
+    return Estimate(name, workers, shapes, share, seconds, fleet_seconds, slots, trains, races, has_budget)
 
 
 def _busy_workers(widths: list[int], runs: int, available: int) -> int:
@@ -171,6 +174,9 @@ def _outcome_and_start(connection: Connection, timing_sweep: SweepView) -> tuple
 
 
 def share_left(prune: Prune | None, runs: int) -> float:
+    if isinstance(prune, Auto):
+        quotas = looks.default_quotas(runs)
+        return sum(quotas[end] * (end - start) for start, end in itertools.pairwise([0, *quotas])) / runs
     if not isinstance(prune, Halving):
         return 1
     left, before, work = runs, 0.0, 0.0

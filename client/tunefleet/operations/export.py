@@ -3,14 +3,13 @@
 import json
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 from tunefleet.display.tables import number
 from tunefleet.display.terminal import notify
 from tunefleet.display.transfer_bars import transfer
-from tunefleet.fleet.api import Api
 from tunefleet.fleet.connection import Connection
+from tunefleet.operations.late_models import await_models
 from tunefleet_common.errors import FleetError, InputError, TunefleetError
 from tunefleet_common.protocol.views import SweepView, badness
 from tunefleet_common.spec.config import ModelSpec
@@ -25,11 +24,8 @@ def download_model(
 
     `at` is a step, "best", or None for the run's last model.
     """
+    await_models(connection, sweep, [run])
     reader = connection.reader()
-    if isinstance(reader, Api) and reader.sweep(sweep).run(run).saving:
-        notify("Waiting for a worker to write the model...")
-        while reader.sweep(sweep).run(run).saving:
-            time.sleep(0.2)
     step = _best_step(reader.sweep(sweep, history=True), run) if at == "best" else _as_step(at)
     files = reader.model_files(sweep, run, step)
     with _scratch_in(folder) as scratch:

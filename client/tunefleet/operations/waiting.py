@@ -117,7 +117,8 @@ class _PlainLines:
     def __call__(self, sweeps: list[SweepView]) -> None:
         for sweep in sweeps:
             for run in sweep.runs:
-                news = (run.score, run.state if run.state not in ("waiting", "running") else None)
+                ended = tables.state_of(run) if run.state not in ("waiting", "running") else None
+                news = (run.partial_score if run.partial_rows else run.score, ended)
                 known, printed_at = self._last.setdefault((sweep.id, run.id), ((None, None), time.monotonic()))
                 if news == known and (run.state != "running" or time.monotonic() - printed_at < 60):
                     continue
@@ -125,6 +126,7 @@ class _PlainLines:
                 values = {"loss": run.metrics.get("loss"), sweep.metric: run.score}
                 parts = _progress(sweep, run)
                 parts += [f"{name} {tables.number(value)}" for name, value in values.items() if value is not None]
+                parts += [f"{sweep.metric} {tables.score(run)}"] if run.partial_rows else []
                 parts += [f"{speed:,.0f} tokens/s"] if (speed := run.throughput.get("tokens_per_second")) else []
-                parts += [run.state] if news[1] else []
+                parts += [ended] if ended else []
                 notify(f"{sweep.name} run {run.id}{f' ({run.label})' if run.label else ''}: {', '.join(parts)}")

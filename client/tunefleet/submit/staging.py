@@ -1,5 +1,6 @@
 """Stages a spec for submission: checks the spec, and writes its data and functions to files for upload."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
 from tunefleet_common.limits import MAX_MIXTURE_ENTRIES
 from tunefleet_common.spec import mixtures, space
+from tunefleet_common.spec.budgets import next_time_of_day
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import RunConfig, Upload, digest
 from tunefleet_common.spec.plan import (
@@ -93,6 +95,9 @@ class _Stager:
         spec = space.rewrite_all(spec, SOURCE_KEYS, partial(_with_hash, hashes))
         notes = [note for source in self._sources.values() for note in source.notes]
         named = {"name": f"sweep-{digest(by_content(spec))[:8]}"} | spec
+        if (budget := plan.settings.budget) and budget.until:
+            ends_at = next_time_of_day(budget.until, after=time.time())
+            named["budget"] = spec["budget"] | {"ends_at": ends_at.isoformat()}
         left_to_template = {each for source in self._sources.values() for each in source.left_to_template}
         group_size = max(run.devices_per_run for run in plan.runs)
         return Staged(named, self._uploads, notes, parents_of(plan.runs), group_size, left_to_template)

@@ -126,6 +126,14 @@ class Member(Message):
     lease: str
 
 
+class PartialLooks(Message):
+    """Has a run evaluated at its rungs on only some of its eval rows."""
+
+    metric: str
+    rows: dict[float, int]
+    """By rung."""
+
+
 class ChunkTask(Message):
     """Tells a worker to train a run from `state`, or from the start, to the next chunk end or pruning rung."""
 
@@ -138,6 +146,7 @@ class ChunkTask(Message):
     chunks: int
     rungs: list[float]
     """Fractions of the run's steps at which the worker evaluates the run and hands it back."""
+    partial_looks: PartialLooks | None = None
     judged_at_evaluations: bool
     """Hand the run back after each evaluation, so that the step at which it is pruned does not depend on timing."""
     cadence: Cadence
@@ -296,6 +305,8 @@ class Progress(Message):
     best_model: str | None = None
     """The location of the model at `step`, if that is the run's best so far. Its evaluation is among `rows`."""
     look: Look | None = None
+    evaluation_seconds: float | None = None
+    """How long the fleet's last evaluation of the run on all rows took, if this worker has made one."""
 
 
 class StateSaved(Message):

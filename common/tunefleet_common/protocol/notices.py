@@ -58,3 +58,11 @@ def about_earlier_step(run: "RunView", metric: str, direction: str) -> Iterator[
             f"Run {run.id} was better at step {step}, with {metric} {score:.5g}, than at its last step, with "
             f"{run.score:.5g}. With `select: best`, a sweep ranks and exports each run at its best step."
         )
+
+
+def about_partial_scores(runs: int) -> str:
+    who = f"{runs:,} runs were" if runs > 1 else "1 run was"
+    return (
+        f"{who} set aside with a score (~) on only a part of the eval rows, which does not show that the best run "
+        "would have won. Export such a run to score it on all rows, or resume it by its id to train it to its end."
+    )

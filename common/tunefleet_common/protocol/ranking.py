@@ -44,6 +44,10 @@ class Ranked(Protocol):
     @property
     def score(self) -> float | None: ...
     @property
+    def partial_score(self) -> float | None: ...
+    @property
+    def partial_rows(self) -> int | None: ...
+    @property
     def scores(self) -> Mapping[str, float | None]: ...
 
 
@@ -83,6 +87,10 @@ class Standing(Generic[R]):
         scores = [run.score for run in self.counted if run.score is not None]
         return statistics.stdev(scores) if self.mean is not None and len(scores) > 1 else None
 
+    @property
+    def partial_mean(self) -> float | None:
+        return mean_of([run.partial_score for run in self.counted])
+
     def mean_in(self, metric: str) -> float | None:
         return None if self.has_diverged else mean_of([run.scores[metric] for run in self.counted])
 
@@ -105,7 +113,8 @@ def standing_of(seeds: list[R], direction: str) -> Standing[R]:
 def standings(runs: Iterable[R], direction: str) -> list[Standing[R]]:
     """Completed configurations first, then unfinished, pruned, diverged and failed. Each group starts with its best.
 
-    Until a configuration has completed, the baselines stand among the unfinished ones.
+    Until a configuration has completed, the baselines stand among the unfinished ones. Those that have only partial
+    scores follow the others that have come as far, since scores of different rows do not compare.
     """
     by_configuration: dict[int, list[R]] = {}
     for run in runs:
@@ -119,7 +128,8 @@ def standings(runs: Iterable[R], direction: str) -> list[Standing[R]]:
         group = _GROUPS.get(standing.state, _UNFINISHED)
         if not has_completed:
             group = max(group, _UNFINISHED)
-        return group, -round(got, 2), badness(score, direction), standing.id
+        by_partial_scores = -(standing.runs[0].partial_rows or 0), badness(standing.partial_mean, direction)
+        return group, -round(got, 2), badness(score, direction), *by_partial_scores, standing.id
 
     return sorted(found, key=place)
 

@@ -69,6 +69,11 @@ class RunView(BaseModel):
     """The first objective's latest value, or its value at `selected_step`."""
     scores: Values
     """The same for each objective."""
+    partial_score: float | None = None
+    """With `prune: auto`, the objective on only `partial_rows` eval rows. While a run has this, it has no `score`."""
+    partial_rows: int | None = None
+    is_set_aside: bool = False
+    """Whether `prune: auto` has pruned the run. It may come back, and it gets its model only when asked for."""
     pareto: bool = False
     """With several objectives: whether the run is on the Pareto front."""
     evaluated_step: int | None = None
@@ -140,6 +145,12 @@ class RunView(BaseModel):
         return self.score is not None and self.state not in ("failed", "diverged")
 
     @property
+    def gets_model_on_request(self) -> bool:
+        """Whether the run was set aside, and nobody has asked for its model and its score on all rows yet."""
+        lacks_one = self.model is None or self.partial_rows is not None
+        return self.is_set_aside and self.step > 0 and lacks_one and not (self.saving or self.error)
+
+    @property
     def may_win(self) -> bool:
         return self.is_scored and not self.is_baseline
 
@@ -185,6 +196,10 @@ class SweepView(BaseModel):
     """The scores of `tunefleet evaluate`, the oldest first."""
     trials_left: int
     """Runs that the search has yet to add."""
+    deadline: float | None = None
+    """When the sweep's budget of time ends, in seconds since the epoch."""
+    has_rounds: bool = False
+    """Whether `prune: auto` or a budget chooses the runs that go on."""
     runs: list[RunView]
 
     @property
@@ -213,6 +228,8 @@ class SweepView(BaseModel):
     @property
     def seconds_left(self) -> float | None:
         """The estimated time left. A run that has not begun is assumed to take the other runs' average time."""
+        if self.has_rounds:  # Most runs will not go to their end, and which will is still open.
+            return None
         active = [run for run in self.runs if run.state in ("waiting", "running")]
         whole = [
             run.seconds_left / (1 - run.step / run.total_steps)
@@ -264,6 +281,8 @@ class SweepView(BaseModel):
         if best.configuration:
             standings = self.standings()
             found += notices.about_seeds(next(each for each in standings if each.id == best.configuration), standings)
+        if unscored := sum(run.is_set_aside and run.partial_rows is not None for run in self.runs):
+            found += [] if self.active else [notices.about_partial_scores(unscored)]
         found += notices.about_baselines(best, self.runs, self.metric, self.objective[self.metric])
         return [*found, *notices.about_earlier_step(best, self.metric, self.objective[self.metric])]
 

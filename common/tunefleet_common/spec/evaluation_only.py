@@ -59,7 +59,9 @@ def run_faults(config: RunConfig) -> Iterator[Fault]:
 def sweep_faults(runs: list[RunConfig], prune: Prune | None, select: Select, cadence: Cadence) -> Iterator[Fault]:
     if runs[0].trainer_info.trains:
         if isinstance(prune, Racing):
-            yield Fault(("prune",), "racing is for trainer: none. To end weak runs early, use halving or plateau.")
+            yield Fault(
+                ("prune",), "racing is for trainer: none. To end weak runs early, use auto, halving or plateau."
+            )
         return
     if prune and not isinstance(prune, Racing):
         yield Fault(("prune",), f"{_TRAINS_NOTHING}. Leave this out for racing, or set it to null to keep every run.")

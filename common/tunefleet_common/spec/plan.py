@@ -13,6 +13,7 @@ from tunefleet_common.errors import Fault, SpecError, dotted
 from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
 from tunefleet_common.spec import (
     baselines,
+    budgets,
     evaluation_only,
     mixtures,
     objectives,
@@ -21,6 +22,7 @@ from tunefleet_common.spec import (
     space,
     trainer_classes,
 )
+from tunefleet_common.spec.budgets import Budget
 from tunefleet_common.spec.catalog import Catalog, field_faults
 from tunefleet_common.spec.comparability import comparability_warnings, deciding_args
 from tunefleet_common.spec.config import (
@@ -79,6 +81,7 @@ class SweepSettings(Strict):
     select: Select = "last"
     baselines: list[Baseline] = Field(default=[])
     prune: Prune | None = None
+    budget: Budget | None = None
     fail_fast: bool = False
     cadence: Cadence = Cadence()
     trackers: list[TrackerName] = Field(default=["mlflow"])
@@ -273,6 +276,8 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
 def _ranking_faults(settings: SweepSettings, runs: list[RunConfig]) -> Iterator[Fault]:
     """What keeps the sweep's own settings from working with these runs and the objective."""
     yield from evaluation_only.sweep_faults(runs, settings.prune, settings.select, settings.cadence)
+    if settings.budget:
+        yield from budgets.faults(settings.budget, settings.prune, runs, settings.runs_per_configuration)
     metric = next(iter(settings.objective or objectives.default_objective(runs)), None)
     if metric is None:
         if runs[0].metrics:

@@ -22,6 +22,12 @@ class Search(Strict):
     seed: NonNegativeInt = 0
 
 
+class Auto(Strict):
+    """Gives every run a first look, and the further steps to the runs that are most likely to win."""
+
+    method: Literal["auto"] = "auto"
+
+
 class Halving(Strict):
     method: Literal["halving"] = "halving"
     at: Annotated[list[Share], Field(min_length=1)] = Field(default=[0.125, 0.25])
@@ -45,11 +51,14 @@ def _method(value: Any) -> str:
 
 
 Prune = Annotated[
-    Annotated[Halving, Tag("<halving>")] | Annotated[Plateau, Tag("<plateau>")] | Annotated[Racing, Tag("<racing>")],
+    Annotated[Auto, Tag("<auto>")]
+    | Annotated[Halving, Tag("<halving>")]
+    | Annotated[Plateau, Tag("<plateau>")]
+    | Annotated[Racing, Tag("<racing>")],
     Discriminator(
         _method,
         custom_error_type="method",
-        custom_error_message="expected the method 'halving' or 'plateau', or with trainer: none 'racing'",
+        custom_error_message="expected the method 'auto', 'halving' or 'plateau', or with trainer: none 'racing'",
     ),
 ]
 

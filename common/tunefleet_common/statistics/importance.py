@@ -104,7 +104,9 @@ def _outlier(runs: list[RunView]) -> RunView | None:
 def _places(ranking: list[RunView]) -> list[float]:
     """Equal runs share a place. Otherwise their order by id would pass for the effect of a grid's first parameter."""
     standings = [
-        (run.state,) if run.state == "diverged" else (run.state, run.score, run.step if run.state == "pruned" else 0)
+        (run.state,)
+        if run.state == "diverged"
+        else (run.state, run.score, run.partial_score, run.step if run.state == "pruned" else 0)
         for run in ranking
     ]
     places = defaultdict(list)

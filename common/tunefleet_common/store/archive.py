@@ -11,6 +11,8 @@ from tunefleet_common.statistics.wording import NO_ROWS_KEPT
 from tunefleet_common.store import Store, layout
 from tunefleet_common.store.definitions import StoredDefinitions
 
+_HOW_TO_ASK = "`tunefleet export`, or the dashboard's Score button, has a worker write and score its model"
+
 
 class Archive:
     def __init__(self, store: Store) -> None:
@@ -91,7 +93,9 @@ def latest_predictions(store: Store, current_view: Callable[[], SweepView], run_
         run = sweep.run(run_id)
         if run.predictions and (predictions := read_predictions(store, run.predictions)):
             return predictions
-    if run.predictions:
+    if run.gets_model_on_request:
+        reason = f"it was set aside. {_HOW_TO_ASK}"
+    elif run.predictions:
         reason = f"{store.url_of(run.predictions)} is gone. Put that file back"
     elif run.evaluated_step:
         reason = "its last evaluation kept none. Use `tunefleet evaluate --predictions FILE`"
@@ -124,6 +128,8 @@ def model_files(store: Store, sweep: SweepView, run_id: int, step: int | None) -
         problem = f"is {run.state}, so it has no model" if step is None else f"has no model at step {step}"
         if run.saving:
             fix = "A worker has yet to write it; if the fleet is down, `tunefleet up` resumes training."
+        elif run.gets_model_on_request:
+            fix = f"It was set aside. {_HOW_TO_ASK}."
         elif run.models:
             fix = f"It has models at the steps {', '.join(map(str, sorted(run.models)))}; name one with --step."
         else:

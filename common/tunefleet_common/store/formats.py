@@ -16,8 +16,8 @@ Format 2 also adds a second lease, pins of contents and kernels, and more of the
 `persistence/migrations.py` reads format 1.
 
 Format 3 adds runs on several devices, whose states have parts. It also adds four trainers, users' classes with their
-state, mixtures, functions' parameters, each eval row's result, seeds, and a run's best step. Its new fields have
-defaults, so it needs no migration.
+state, mixtures, functions' parameters, each eval row's result, seeds, a run's best step, rounds and budgets. Its
+new fields have defaults, so it needs no migration.
 """
 
 RECORDS_KEY = "tunefleet:format"

@@ -21,7 +21,7 @@ from tunefleet_controller.api.error_responses import RESPONSES, answer_errors
 from tunefleet_controller.api.middleware import PREFIX, TokenAndSizeCheck
 from tunefleet_controller.api.result_routes import result_routes
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.scheduler.events import Delete, Resume, Stop, UndoStop
+from tunefleet_controller.scheduler.events import Delete, Resume, Score, Stop, UndoStop
 from tunefleet_controller.sweeps.confirming import Confirmations
 from tunefleet_controller.sweeps.idempotency import Receipt, Receipts, RequestReceipt
 from tunefleet_controller.sweeps.run_creation import RunCreator
@@ -144,6 +144,10 @@ def _steering_routes(
     @router.post("/sweeps/{name}/delete", status_code=204)
     def delete(name: str, receipt: RequestReceipt, selection: Selection | None = None) -> None:
         order(Delete, name, selection, receipt)
+
+    @router.post("/sweeps/{name}/score", status_code=204)
+    def score(name: str, receipt: RequestReceipt, selection: Selection | None = None) -> None:
+        order(Score, name, selection, receipt)
 
     @router.post("/sweeps/{name}/evaluate", response_model=SweepView)
     def evaluate(name: str, request: EvaluationRequest, receipt: RequestReceipt) -> Response:

@@ -72,6 +72,19 @@ class ParentEnded:
 
 
 @dataclass(frozen=True)
+class RoundPlanned:
+    """The runs in `going_on` train up to `share` of their steps. With no such run, the sweep's rounds are over."""
+
+    sweep: str
+    share: float
+    going_on: list[int]
+    set_aside: dict[int, str]
+    """By run number, the reason."""
+    models_wanted: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class _Order:
     """A user's request for the given runs or, if `runs` is None, for the whole sweep."""
 
@@ -95,6 +108,10 @@ class Delete(_Order):
     pass
 
 
+class Score(_Order):
+    """Has the models of runs that were set aside written, and evaluated on all rows."""
+
+
 @dataclass(frozen=True)
 class CheckpointNow:
     """Checkpoint the run at its current step, so that the run can be cloned."""
@@ -112,7 +129,8 @@ class Recovered:
     """The controller has loaded its state, or was stalled. The downtime counts against no worker or run."""
 
 
-Steering = Submitted | Restored | Resubmitted | RunsAdded | Grouped | Renamed | ParentEnded | Stop | Resume | Delete
+Order = Stop | Resume | Delete | Score
+Steering = Submitted | Restored | Resubmitted | RunsAdded | Grouped | Renamed | ParentEnded | RoundPlanned | Order
 Event = Report | Steering | CheckpointNow | Tick | Recovered
 
 

@@ -218,8 +218,10 @@ class Fleet:
         """Whether the sweep may admit another configuration.
 
         If all admitted runs are held there is always room, since they may be waiting for a run that has not been
-        admitted.
+        admitted. Rounds keep to `concurrent` themselves, and hold all the other runs.
         """
+        if self.sweeps[sweep].has_rounds:
+            return True
         are_all_held = len(self.held[sweep]) == len(self.admitted.get(sweep, ())) - len(self._stalled[sweep])
         return len(self._in_progress[sweep]) < self.sweeps[sweep].concurrent or are_all_held
 
@@ -233,8 +235,8 @@ class Fleet:
                 self.changes.models.add(model)
 
     def trials_wanted(self, sweep: Sweep) -> int:
-        """How many configurations a sampler should add now."""
-        if sweep.stopped or not self._has_room(sweep.id):
+        """How many configurations a sampler should add now. A sweep with rounds draws when a round needs that."""
+        if sweep.stopped or sweep.has_rounds or not self._has_room(sweep.id):
             return 0
         if sweep.concurrent * sweep.runs_per_trial <= len(self.oversized[sweep.id]) == len(self.runs[sweep.id]):
             return 0  # No host can hold any run that the search has drawn, so more draws would only wait too.
@@ -246,7 +248,7 @@ class Fleet:
         if any(lease.run.sweep == sweep_id for worker in self.holders.values() for lease in worker.leases):
             return "running"
         has_runs_left = winding_up or sweep_id in self.admitted or self.oversized[sweep_id]
-        if has_runs_left or (sweep.trials_left and not sweep.stopped):
+        if has_runs_left or (sweep.has_more_to_come and not sweep.stopped):
             return "waiting"
         return "stopped" if sweep.stopped else "finished"
 

@@ -159,6 +159,9 @@ class Scheduler:
         workers.check_deadlines(self._context)
         self._end_pauses(self._context.now)
         self._hosts.review(self._context.now)
+        for sweep in self.fleet.sweeps.values():
+            if sweep.deadline and sweep.has_more_to_come and not sweep.stopped:
+                self.fleet.touch_sweep(sweep)  # This has its round checked against the clock.
         for run in moves.groups_on_too_small_hosts(self.fleet):
             self._move(run)
         for run in list(self.fleet.in_shm.values()):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tunefleet_common.protocol.views import badness
 from tunefleet_common.spec.objectives import LOGGED_LATE
 from tunefleet_common.spec.policies import Halving, Plateau, Racing, rung_step
-from tunefleet_controller.scheduler import racing, seed_pruning
+from tunefleet_controller.scheduler import racing, rounds, seed_pruning
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
@@ -30,7 +30,8 @@ def note_rungs(sweep: Sweep, run: Run) -> None:
     total = run.progress.total_steps
     for rung in sweep.rungs:
         if run.state == "completed" or (total and run.step >= rung_step(rung, total)):
-            run.pruning.rung_scores.setdefault(rung, run.score(sweep.metric))
+            score = rounds.score_at(sweep, run, rung) if sweep.has_rounds else run.score(sweep.metric)
+            run.pruning.rung_scores.setdefault(rung, score)
 
 
 def adopt_rungs(sweep: Sweep, run: Run) -> None:
@@ -41,6 +42,8 @@ def adopt_rungs(sweep: Sweep, run: Run) -> None:
     """
     if run.step:
         note_rungs(sweep, run)
+    if sweep.has_rounds:
+        return
     record = run.pruning
     unscored = [rung for rung in sweep.rungs if rung > record.cleared_rung and rung not in record.rung_scores]
     for rung in [rung for rung in record.rung_scores if unscored and rung > unscored[0]]:
@@ -75,7 +78,10 @@ def review(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
             seed_pruning.review_plateau(fleet, sweep, sweep.prune, fleet.seeds_of(run))
     if isinstance(sweep.prune, Racing):
         racing.review(fleet, sweep, changed)
-    _review_rungs(fleet, sweep, changed)
+    if sweep.has_rounds:
+        rounds.review(fleet, changed)
+    else:
+        _review_rungs(fleet, sweep, changed)
     _require_objectives(fleet, sweep, changed)
 
 
@@ -195,7 +201,7 @@ def _require_objectives(fleet: Fleet, sweep: Sweep, changed: list[Run]) -> None:
             runs = fleet.runs[sweep.id].values()
             logged = sorted({name for run in runs for name in (*run.progress.metrics, *run.progress.means)})
             if metric not in logged:
-                sweep.trials_left, sweep.misnamed_objective = 0, True
+                sweep.trials_left, sweep.misnamed_objective, sweep.rounds_are_over = 0, True, True
                 fleet.touch_sweep(sweep)
                 for run in [run for run in runs if run.active]:
                     run.state, run.failures.is_bad_input = "failed", True

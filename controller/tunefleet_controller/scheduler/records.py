@@ -11,8 +11,11 @@ from tunefleet_common.protocol.messages import (
     WorkerInfo,
 )
 from tunefleet_common.spec import chunking
+from tunefleet_common.spec.budgets import Budget
+from tunefleet_common.spec.looks import LOOKS
 from tunefleet_common.spec.policies import (
     DEFAULT_CONCURRENT,
+    Auto,
     Cadence,
     Direction,
     Halving,
@@ -49,6 +52,14 @@ class Pause:
         return True
 
 
+@dataclass(frozen=True)
+class Deadline:
+    """A budget of time. Unlike the scheduler's clock, these times are since the epoch, and so outlast a reboot."""
+
+    set_at: float
+    ends_at: float
+
+
 @dataclass
 class Sweep:
     id: str
@@ -68,7 +79,12 @@ class Sweep:
     warnings: list[str] = field(default_factory=list)
     seeds: list[int] = field(default_factory=list)
     select: Select = "last"
+    budget: Budget | None = None
+    deadline: Deadline | None = None
+    partial_rows: dict[float, int] = field(default_factory=dict)
+    """With rounds, on how many eval rows each look scores the runs. Empty if the looks use all rows."""
 
+    rounds_are_over: bool = False
     stopped: bool = False
     deleted: bool = False
     misnamed_objective: bool = False
@@ -94,7 +110,18 @@ class Sweep:
         return len(self.seeds) or 1
 
     @property
+    def has_rounds(self) -> bool:
+        return isinstance(self.prune, Auto) or self.budget is not None
+
+    @property
+    def has_more_to_come(self) -> bool:
+        """Whether a search may yet add runs, or a round may bring runs back."""
+        return bool(self.trials_left) or (self.has_rounds and not self.rounds_are_over)
+
+    @property
     def rungs(self) -> list[float]:
+        if self.has_rounds:
+            return list(LOOKS)
         return sorted(set(self.prune.at)) if isinstance(self.prune, Halving) else []
 
     def warn(self, warnings: list[str]) -> None:
@@ -120,6 +147,9 @@ class Sweep:
         """
         if run.saves.writing is None or not run.saves.writing.is_live:
             return False
+        if self.has_rounds:
+            granted_step = rung_step(run.pruning.granted, run.progress.total_steps or 0)
+            return run.pruning.is_exempt or run.saves.writing.step < granted_step
         rungs_reached = [
             rung for rung in self.rungs if run.saves.writing.step >= rung_step(rung, run.progress.total_steps or 0)
         ]

@@ -1,10 +1,10 @@
 """Applies a worker's reports to the leased run and its sweep."""
 
-from tunefleet_common.protocol.messages import ChunkDone, ModelWritten, Platform, Progress
-from tunefleet_controller.scheduler import lifecycle, pruning, saves, selection
+from tunefleet_common.protocol.messages import ChunkDone, ChunkSpan, ModelWritten, Platform, Progress
+from tunefleet_controller.scheduler import lifecycle, pruning, rounds, saves, selection
 from tunefleet_controller.scheduler.events import Command, RecordRows, RecordSpan, RemoveFromStore
 from tunefleet_controller.scheduler.records import Sweep
-from tunefleet_controller.scheduler.run_record import Run
+from tunefleet_controller.scheduler.run_record import Pace, Run
 
 CURVE_POINTS = 24
 
@@ -19,12 +19,14 @@ def on_progress(sweep: Sweep, run: Run, report: Progress, host: str, only_model:
     run.saves.missing_since = None
     run.progress.reported_step, run.progress.total_steps = report.step, report.total_steps
     run.progress.seconds_per_step = report.seconds_per_step or run.progress.seconds_per_step
+    run.progress.evaluation_seconds = report.evaluation_seconds or run.progress.evaluation_seconds
     run.progress.throughput |= report.throughput
     earlier_predictions = run.progress.predictions
     for row in report.rows:
         run.progress.metrics |= row.values
         if "eval_loss" in row.values or not run.trains:
             run.progress.evaluated_step, run.progress.predictions = row.step, report.predictions
+        rounds.note_row(sweep, run, row)
         if (loss := row.values.get("loss")) is not None:
             run.progress.curve[(row.step - 1) * CURVE_POINTS // report.total_steps] = loss
         if row.step == 0:
@@ -69,6 +71,12 @@ def on_model(run: Run, report: ModelWritten) -> list[Command]:
         run.saves.rotating_steps = steps[-report.keep :]
         obsolete += [locations.pop(step) for step in steps[: -report.keep]]
     return [RemoveFromStore(run.key, location) for location in obsolete]
+
+
+def note_pace(run: Run, span: ChunkSpan, lease_seconds: float) -> None:
+    seconds = (span.ended_at or span.last_step_at) - span.first_step_at
+    step = span.step_seconds / max(1, span.to_step - span.from_step)
+    run.progress.pace = Pace(step, start=max(0, lease_seconds - seconds), end=max(0, seconds - span.step_seconds))
 
 
 def _is_finished(sweep: Sweep, run: Run, report: ChunkDone) -> bool:

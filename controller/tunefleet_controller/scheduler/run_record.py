@@ -48,6 +48,8 @@ class Saves:
     """The steps of the models that only TRL's saves asked for. `save_total_limit` applies to these models."""
     unwritable_step: int | None = None
     """A step whose model could not be written or evaluated, and is not tried again."""
+    is_model_wanted: bool = False
+    """Someone has asked for the model of this run since it was set aside."""
 
 
 @dataclass(slots=True)
@@ -86,6 +88,24 @@ class Failures:
     """The memory of the largest GPU that the run did not fit."""
 
 
+@dataclass(frozen=True, slots=True)
+class PartialScore:
+    rows: int
+    score: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """Where the seconds of a run's latest chunk went."""
+
+    step: float
+    """For each step."""
+    start: float = 0
+    """Until the first step, as for building the run."""
+    end: float = 0
+    """For all else, such as evaluations and the snapshot."""
+
+
 @dataclass(slots=True)
 class RunProgress:
     total_steps: int | None = None
@@ -95,8 +115,13 @@ class RunProgress:
     reported_step: int = 0
     """How far the run is on its worker, which may be past the committed step."""
     seconds_per_step: float | None = None
+    pace: Pace | None = None
+    evaluation_seconds: float | None = None
+    """The time for an evaluation on all rows."""
     metrics: Values = field(default_factory=dict)
     """The latest value of each metric."""
+    partial: PartialScore | None = None
+    """The objective at the latest look, unless the run has been evaluated on all rows since."""
     evaluated_step: int | None = None
     predictions: str | None = None
     """Where the store has each row's result of the evaluation at `evaluated_step`."""
@@ -127,7 +152,7 @@ class Pruning:
     """Set for a clone, and for a run that a user has revived. The run is neither pruned nor held at a rung."""
     cohort: int = 0
     rung_scores: dict[float, float | None] = field(default_factory=dict)
-    """The score at each of halving's rungs that the run has reached."""
+    """The score at each rung that the run has reached."""
     cleared_rung: float = 0
     """The last rung that the run has passed."""
     lost_rung: float | None = None
@@ -142,6 +167,10 @@ class Pruning:
     shared_plateau: SharedPlateau = SharedPlateau()
     looks: dict[int, Look] = field(default_factory=dict)
     """With `racing`, by step."""
+    granted: float = 0
+    """With rounds, the share of its steps up to which the run may train."""
+    may_return: bool = False
+    """Set once a round has pruned the run, which a later round can undo."""
 
 
 @dataclass(slots=True)
@@ -232,6 +261,15 @@ class Run:
         return self.parent is None and not self.is_baseline
 
     @property
+    def is_set_aside(self) -> bool:
+        return self.state == "pruned" and self.pruning.may_return
+
+    @property
+    def is_in_rounds(self) -> bool:
+        """In a sweep with rounds: whether they decide how far the run goes."""
+        return (self.active or self.is_set_aside) and not self.pruning.is_exempt
+
+    @property
     def configuration_or_number(self) -> int:
         """Without seeds, each run is a configuration of its own."""
         return self.configuration or self.key.run
@@ -259,9 +297,16 @@ class Run:
         return self.progress.evaluated_step not in (None, self.step)
 
     @property
+    def is_evaluation_outdated(self) -> bool:
+        """Whether the latest evaluation is not of the run's model, or is older than the run's partial score."""
+        return bool(self.progress.partial or (self.model and self.is_evaluated_elsewhere))
+
+    @property
     def needs_model(self) -> bool:
         """Stopped and pruned runs export too, so a worker writes and scores the model at which they stand."""
         if self.state not in ("stopped", "pruned") or self.step in (0, self.saves.unwritable_step) or not self.trains:
+            return False
+        if self.is_set_aside and not self.saves.is_model_wanted:
             return False
         return self.step not in self.saves.model_locations or self.is_evaluated_elsewhere
 
@@ -294,6 +339,6 @@ class Run:
         """The value of `metric` that belongs to the run's model. No model is ranked by the score of other weights."""
         if self.selected and metric in self.selected.logged.metrics:
             return self.selected.logged.metrics[metric]
-        if metric.startswith("eval_") and self.model and self.is_evaluated_elsewhere:
+        if metric.startswith("eval_") and self.is_evaluation_outdated:
             return None
         return self.score(metric)

@@ -124,5 +124,6 @@ def purge(run: Run) -> list[Command]:
     """Clears a deleted run's states, models and metrics. `StoreCleaner` removes the run's folder."""
     forget = Forget(run.key, list(curves_of(run.progress.metrics, run.progress.throughput)))
     run.saves.snapshot = run.saves.checkpoint = run.origin = run.best = run.progress.predictions = None
+    run.progress.partial = None
     run.saves.model_locations, run.progress.metrics, run.progress.means, run.progress.curve = {}, {}, {}, {}
     return [forget]

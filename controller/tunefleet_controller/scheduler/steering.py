@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.views import StoppedBy
-from tunefleet_controller.scheduler import pruning
+from tunefleet_common.spec.looks import LOOKS
+from tunefleet_controller.scheduler import pruning, rounds
 from tunefleet_controller.scheduler.events import (
     Delete,
     Grouped,
@@ -13,7 +14,9 @@ from tunefleet_controller.scheduler.events import (
     Restored,
     Resubmitted,
     Resume,
+    RoundPlanned,
     RunsAdded,
+    Score,
     Steering,
     Stop,
     Submitted,
@@ -53,17 +56,21 @@ def steer(fleet: Fleet, event: Steering) -> None:
             sweep.name = event.name
         case ParentEnded():
             _end_wait(fleet, sweep, event)
+        case RoundPlanned():
+            rounds.start_round(fleet, sweep, event)
+        case Score():
+            rounds.want_models(fleet, _chosen(fleet, sweep, event.runs))
         case Stop(runs=None):
             stop_sweep(fleet, sweep, None)
         case Stop():
             for run in _chosen(fleet, sweep, event.runs):
-                if run.active or run.state == "stopped":
+                if run.active or run.state == "stopped" or run.is_set_aside:
                     _stop(fleet, run, "user", None)
         case Resume():
             _resume(fleet, sweep, event)
         case Delete():
             if event.runs is None:
-                sweep.deleted, sweep.trials_left = True, 0
+                sweep.deleted, sweep.trials_left, sweep.rounds_are_over = True, 0, True
             for run in _chosen(fleet, sweep, event.runs):
                 run.state = "deleted"
                 fleet.touch(run)
@@ -88,7 +95,7 @@ def _cohort_for(fleet: Fleet, sweep: Sweep, run: Run) -> int:
     """A configuration's seeds are in one cohort."""
     if first := fleet.runs[sweep.id].get(run.configuration_or_number):
         return first.pruning.cohort
-    if len(fleet.cohorts.get((sweep.id, sweep.cohort), ())) >= sweep.concurrent:
+    if not sweep.has_rounds and len(fleet.cohorts.get((sweep.id, sweep.cohort), ())) >= sweep.concurrent:
         sweep.cohort += 1
     return sweep.cohort
 
@@ -121,7 +128,7 @@ def _stop(fleet: Fleet, run: Run, by: StoppedBy, reason: str | None) -> None:
 
 def stop_sweep(fleet: Fleet, sweep: Sweep, reason: str | None) -> None:
     active = [run for run in _chosen(fleet, sweep, None) if run.active]
-    sweep.stopped |= bool(active or sweep.trials_left)
+    sweep.stopped |= bool(active or sweep.has_more_to_come)
     fleet.touch_sweep(sweep)
     for run in active:
         _stop(fleet, run, "sweep", reason)
@@ -129,7 +136,9 @@ def stop_sweep(fleet: Fleet, sweep: Sweep, reason: str | None) -> None:
 
 def _revive(fleet: Fleet, run: Run) -> None:
     fleet.sweeps[run.key.sweep].misnamed_objective = False
+    fleet.sweeps[run.key.sweep].rounds_are_over = False
     run.pruning.is_exempt |= run.state == "pruned"
+    run.pruning.may_return = False
     run.state, run.stopped_by, run.reason = "waiting", None, None
     run.failures.error, run.failures.is_bad_input = None, False
     run.failures.since_commit, run.failures.since_furthest_step = {}, 0
@@ -155,6 +164,7 @@ def _resume(fleet: Fleet, sweep: Sweep, order: Resume) -> None:
 
 def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
     new = event.settings
+    _adopt_rounds(fleet, sweep, new, has_new_trials=bool(event.runs) or new.trials_left > sweep.trials_left)
     sweep.concurrent, sweep.trials_left, sweep.prune = new.concurrent, new.trials_left, new.prune
     sweep.cadence, sweep.fail_fast, sweep.trackers, sweep.stopped = new.cadence, new.fail_fast, new.trackers, False
     sweep.seeds = new.seeds
@@ -175,3 +185,20 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
         elif run.active:
             fleet.touch(run)  # The rules for admitting and pruning the run may have changed.
     _add(fleet, sweep, event.runs)
+
+
+def _adopt_rounds(fleet: Fleet, sweep: Sweep, new: Sweep, has_new_trials: bool) -> None:
+    """Call this while the sweep still has its old settings."""
+    runs = _chosen(fleet, sweep, None)
+    if new.has_rounds and not sweep.has_rounds:
+        # A run that is past a look has its score there from all rows, so the other runs must too.
+        has_begun = any(run.progress.total_steps or run.leased for run in runs)
+        sweep.partial_rows = {} if has_begun else new.partial_rows
+    elif sweep.has_rounds and not new.has_rounds:
+        sweep.partial_rows = {}
+        for run in runs:
+            run.pruning.rung_scores, run.pruning.granted = {}, 0
+            fleet.touch(run)
+    elif has_new_trials and any(run.pruning.granted > LOOKS[0] for run in runs):
+        sweep.cohort += 1  # The new runs bring quotas of their own, since the earlier runs have taken the places.
+    sweep.budget, sweep.deadline, sweep.rounds_are_over = new.budget, new.deadline, False

@@ -14,7 +14,7 @@ from tunefleet_common.store import layout
 from tunefleet_common.store.definitions import Inherited, Parent, SweepDefinition
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
-from tunefleet_controller.scheduler.events import ParentEnded
+from tunefleet_controller.scheduler.events import ParentEnded, Score
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.views import Views
 
@@ -95,6 +95,16 @@ def _best_models(parent: SweepView) -> list[RunView]:
     return [seeds[0] for seeds in able if seeds]
 
 
+def _unwritten(parent: SweepView, ranks: int) -> list[int]:
+    """The runs that were set aside and have no model, among the first `ranks` configurations that could give one."""
+    able = (
+        [run for run in standing.runs if (run.model and run.may_win) or run.gets_model_on_request]
+        for standing in parent.standings()
+    )
+    firsts = itertools.islice(filter(None, able), ranks)
+    return [run.id for seeds in firsts if all(run.gets_model_on_request for run in seeds) for run in seeds]
+
+
 def _choose(best: list[RunView], ranks: set[int], parent: Parent, all_runs: list[RunView]) -> dict[int, RunView]:
     """Assigns a parent's run to each of `ranks`.
 
@@ -139,6 +149,9 @@ class Inheritance:
         best = _best_models(parent) if parent else []
         lacking = (model for config in configs.values() for model in definitions.sweeps[child].lacks(config))
         ranks = {model.rank or 1 for model in lacking if model.sweep == name}
+        if parent and (unwritten := _unwritten(parent, max(ranks, default=0))):
+            self._controller.apply([Score(parent_id, unwritten)])  # This is called again once they are written.
+            return
         chosen = _choose(best, ranks, definitions.sweeps[child].parents[name], parent.runs if parent else [])
         inherited = {rank: self._copy(child, RunKey(parent_id, run.id), run) for rank, run in chosen.items()}
         warnings = [

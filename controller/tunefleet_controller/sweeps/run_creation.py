@@ -52,10 +52,14 @@ class _Outcome:
     total_steps: int | None
     score: float | None
     scores: Values
+    partial_score: float | None = None
+    partial_rows: int | None = None
 
     @classmethod
     def of(cls, sweep: Sweep, run: Run) -> "_Outcome":
         scores = {metric: run.ranked_score(metric) for metric in sweep.objective}
+        if partial := run.progress.partial:  # The search compares only runs that were pruned at the same look.
+            scores[sweep.metric] = partial.score
         total = run.progress.total_steps
         return cls(
             run.key.run, run.configuration, run.is_baseline, run.state, run.step, total, scores[sweep.metric], scores
@@ -216,9 +220,13 @@ class RunCreator:
         with self.lock:
             with self._controller.reading() as fleet:
                 wanted = fleet.trials_wanted(sweep := fleet.sweeps[sweep_id])
-            definition = self._controller.definitions.sweeps[sweep_id].model_copy(deep=True)
-            values, trials = self.draw(sweep, definition, wanted)
-            runs, added = self.make_with_seeds(sweep, definition, values)
-            if not sweep.seeds and self.has_seeds(sweep_id):
-                self.group(sweep_id, runs, added)
-            self._controller.apply([RunsAdded(sweep_id, runs, trials)], added)
+            self.add_draws(sweep, wanted)
+
+    def add_draws(self, sweep: Sweep, wanted: int) -> None:
+        """Call this with `lock` held."""
+        definition = self._controller.definitions.sweeps[sweep.id].model_copy(deep=True)
+        values, trials = self.draw(sweep, definition, wanted)
+        runs, added = self.make_with_seeds(sweep, definition, values)
+        if not sweep.seeds and self.has_seeds(sweep.id):
+            self.group(sweep.id, runs, added)
+        self._controller.apply([RunsAdded(sweep.id, runs, trials)], added)

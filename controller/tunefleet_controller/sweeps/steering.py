@@ -13,7 +13,7 @@ from tunefleet_common.spec.plan import run_warnings
 from tunefleet_common.store import layout
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
-from tunefleet_controller.scheduler.events import CheckpointNow, Delete, Resume, RunsAdded, Stop, Submitted
+from tunefleet_controller.scheduler.events import CheckpointNow, Delete, Order, Resume, RunsAdded, Score, Submitted
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.cleanup import remove_sweep
@@ -26,7 +26,7 @@ from tunefleet_controller.views import Views
 _WAIT_SECONDS = 500
 """How long a parent may take to end its step and have a checkpoint written. Clients wait for 600 s."""
 
-OrderKind = type[Stop | Resume | Delete]
+OrderKind = type[Order]
 
 
 def _require_kept(parent: Run) -> Run:
@@ -74,7 +74,7 @@ class SteeringRequests:
         self._controller, self._views, self._run_creator = controller, views, run_creator
 
     def order(self, kind: OrderKind, name: str, numbers: list[int] | None, receipt: Receipt) -> None:
-        """Stops, resumes or deletes runs. A run that is already in the requested state is left alone."""
+        """Stops, resumes, deletes or scores runs. A run that is already in the requested state is left alone."""
         if kind is Delete and numbers is None:
             keep_scores(self._controller, self._views, self._run_creator, name)
         with self._controller.reading():
@@ -128,6 +128,9 @@ class SteeringRequests:
         The caller deletes that sweep, which hands its scores to the runs' own sweep.
         """
         view, definitions = self._views.named(name), self._controller.definitions
+        if unasked := [run.id for run in map(view.run, numbers) if run.gets_model_on_request]:
+            self._controller.apply([Score(view.id, unasked)])
+            view = self._views.named(view.reference)
         for run in [run for run in map(view.run, numbers) if view.is_trained(run) and not (run.model or run.saving)]:
             raise InputError(f"Run {run.id} is {run.state}, so it has no model. Name runs that have ended with one.")
         keys = [RunKey(view.id, number) for number in sorted(set(numbers))]

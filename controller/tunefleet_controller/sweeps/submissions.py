@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 from tunefleet_common.errors import InputError, excerpt
 from tunefleet_common.limits import MAX_USER_LENGTH
 from tunefleet_common.protocol.messages import Purpose
-from tunefleet_common.spec import baselines, seeds, space
+from tunefleet_common.spec import baselines, looks, seeds, space
 from tunefleet_common.spec.cloning import clone_values
 from tunefleet_common.spec.plan import Plan, by_content, make_plan, normalize, run_warnings, without_parameters
 from tunefleet_common.spec.policies import DEFAULT_CONCURRENT
+from tunefleet_common.spec.selection import loads_best_model
+from tunefleet_common.statistics.missing_rows import packs_eval_rows
 from tunefleet_common.store import layout
 from tunefleet_common.store.definitions import SweepDefinition
 from tunefleet_common.system.capacity import is_disk_full
@@ -23,7 +26,7 @@ from tunefleet_controller import trackers
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
-from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_controller.scheduler.records import Deadline, Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps import search
 from tunefleet_controller.sweeps.chains import adopted, find_parent
@@ -121,7 +124,7 @@ class Submissions:
         default = max(_FEWEST_CONCURRENT, DEFAULT_CONCURRENT // settings.runs_per_configuration)
         if settings.search.method == "tpe":
             default = 2 * workers
-        return Sweep(
+        sweep = Sweep(
             sweep_id,
             settings.name,
             user,
@@ -136,7 +139,25 @@ class Submissions:
             warnings=plan.warnings,
             seeds=settings.seeds,
             select=settings.select,
+            budget=settings.budget,
         )
+        if sweep.has_rounds and _can_judge_on_some_rows(plan):
+            sweep.partial_rows = looks.rows_at_looks(sweep.metric)
+        sweep.deadline = self._deadline(sweep)
+        return sweep
+
+    def _deadline(self, sweep: Sweep) -> Deadline | None:
+        """Submitting the same budget again leaves its clock running, unless it has run out with no run completed."""
+        now = time.time()
+        if not (sweep.budget and (ends_at := sweep.budget.deadline(now))):
+            return None
+        with self._controller.reading() as fleet:
+            old = fleet.sweeps.get(sweep.id)
+            if old and old.deadline and sweep.budget.is_written_as(old.budget):
+                has_result = any(run.is_trial and run.state == "completed" for run in fleet.runs[old.id].values())
+                if has_result or now < old.deadline.ends_at:
+                    return old.deadline
+        return Deadline(now, ends_at)
 
     def _definition(self, sweep_id: str, plan: Plan, old: SweepDefinition | None = None) -> SweepDefinition:
         definition = SweepDefinition(trainer=plan.settings.trainer, template=plan.template, search=plan.settings.search)
@@ -225,6 +246,13 @@ class Submissions:
         for run, (each, seed) in zip(runs, lacking, strict=False):  # A later spec must find them as it spells them.
             added.runs[run.key].values = seeds.with_seed(each.values, seed)
         return runs, added
+
+
+def _can_judge_on_some_rows(plan: Plan) -> bool:
+    """A run's best step is chosen on all rows. Packed rows, or those of a user's class, cannot be told apart."""
+    return plan.settings.select == "last" and not any(
+        packs_eval_rows(run) or run.trainer_class or loads_best_model(run) for run in plan.runs
+    )
 
 
 def _with_installed_trackers(plan: Plan) -> Plan:

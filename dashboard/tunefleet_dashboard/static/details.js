@@ -133,13 +133,13 @@ async function updateDetails(sweep) {
     run.parent && cloneOf(run),
     run.starts_from && `from run ${run.starts_from.run} of ${run.starts_from.sweep}`,
   ];
-  fill($("run-title"), [run.id, run.state], () => element("h1", {}, `Run ${run.id}`, stateMark(run.state)));
+  fill($("run-title"), [run.id, run.state], () => element("h1", {}, `Run ${run.id}`, stateMark(run.state, stateOf(run))));
   const workers = run.workers.join(", ") || run.worker;
   fill($("run-label"), [notes, workers], () => [...notes, workers && `on ${workers}`].filter(Boolean).join(" · "));
-  showActions($("run-actions"), [...runActions(sweep, run), deletion(sweep, run)]);
+  showActions($("run-actions"), [...runActions(sweep, run), scoring(sweep, run), deletion(sweep, run)]);
   fill($("run-notices"), [run.error, run.reason, run.state], () => [
     run.error && notice(run.error, "error"),
-    run.reason && notice(`${run.state}: ${run.reason}`),
+    run.reason && notice(`${stateOf(run)}: ${run.reason}`),
   ]);
   const isComparable = source.hasAnswers(run) && runsWithAnswers(sweep).length > 1;
   fill($("run-results"), [sweep.id, sweep.name, run.id, Boolean(run.model), isComparable], () => [

@@ -37,7 +37,7 @@ function fill(node, data, children) {
   if (changed(node, data)) keepingFocus(node, () => node.replaceChildren(...[children()].flat().filter(Boolean)));
 }
 
-const stateMark = (state) => element("span", { class: `state ${state}` }, state);
+const stateMark = (state, text = state) => element("span", { class: `state ${state}` }, text);
 const notice = (text, kind = "") => element("div", { class: `notice ${kind}` }, text);
 const isActive = (each) => each.state === "waiting" || each.state === "running";
 
@@ -90,12 +90,14 @@ const atStep = (sweep, step) => (sweep.trains ? `at step ${step}` : `after ${num
 /** Such a run has one score and no steps. With `trainer: none`, a baseline counts its prompts as any run does. */
 const isScoredAtOnce = (sweep, run) => run.is_baseline && sweep.trains;
 
+const stateOf = (run) => (run.is_set_aside ? "set aside" : run.state);
+
 const isEvaluated = (metric) => metric.startsWith("eval_");
 
 /** The step at which the run's `eval_` values were measured, or null if they are those of the step that it is at. */
 const earlierEvaluation = (run) => {
   const step = run.selected_step ?? run.evaluated_step;
-  return step === run.step ? null : step;
+  return step === run.step || run.partial_rows ? null : step;
 };
 
 /** Transformers logs a loss that is not finite as 0, which would make a diverged run look the best of all. */

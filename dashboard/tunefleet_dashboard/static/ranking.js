@@ -56,9 +56,18 @@ function figure(title, value, format = number) {
 const wholeNumber = (value) => number(value && Math.round(value));
 const threeDigits = (value) => (value == null ? "–" : plain(Number(value.toPrecision(3))));
 
+/** Null for a run whose latest score is on all of the eval rows. */
+function partialScore(run) {
+  if (!run.partial_rows) return null;
+  const title = `A partial score, on only ${run.partial_rows} of the eval rows`;
+  return element("span", { class: "muted", title }, `~${number(run.partial_score)} (${run.partial_rows} rows)`);
+}
+
 function objectiveColumns(sweep) {
   const metrics = Object.keys(sweep.objective);
   const columns = metrics.map((metric) => figure(metric, (run) => trusted(run, metric, run.scores[metric])));
+  columns[0].cell = (run) => partialScore(run) ?? number(columns[0].value(run));
+  columns[0].alsoShows = (run) => [run.partial_score, run.partial_rows];
   // While runs train, their scores lag and catch up all the time, and the column must not come and go with that.
   const mayLag = (run) => run.evaluated_step != null && (isActive(run) || earlierEvaluation(run) != null);
   if (sweep.trains && metrics.some(isEvaluated) && sweep.runs.some((run) => !run.is_baseline && mayLag(run))) {
@@ -88,7 +97,7 @@ function columnsOf(sweep) {
   return [
     { title: "#", value: (run) => run.rank, cell: (run) => String(run.rank) },
     { title: "run", value: (run) => run.id, cell: (run) => runCell(sweep, run) },
-    { title: "state", value: (run) => run.state, cell: (run) => stateMark(run.state) },
+    { title: "state", value: stateOf, cell: (run) => stateMark(run.state, stateOf(run)) },
     ...objectiveColumns(sweep),
     ...keys.map((key) => ({
       key,

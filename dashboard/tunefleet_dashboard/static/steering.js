@@ -1,5 +1,5 @@
 // The buttons that stop, resume, clone and delete. A report has none of them.
-// An action is {verb, act(requestKey)}, and perhaps an `isPossible`, a `hint` and a `kind` of button.
+// An action is {verb, act(requestKey)}, and perhaps an `isPossible`, an `isHidden`, a `hint` and a `kind` of button.
 
 const actionOf = new WeakMap();
 
@@ -30,6 +30,7 @@ function showActions(node, actions) {
     const isPossible = action.isPossible ?? true;
     actionOf.set(button, action);
     button.ariaDisabled = String(!isPossible);
+    button.hidden = action.isHidden ?? false;
     button.tabIndex = isPossible ? 0 : -1;
   });
 }
@@ -57,6 +58,14 @@ const runActions = (sweep, run) => [
   },
   { verb: "Clone", act: (requestKey) => askForClone(sweep, run, requestKey) },
 ];
+
+const scoring = (sweep, run) => ({
+  verb: "Score",
+  hint: "Writes the model of a run that was set aside, and evaluates it on all rows.",
+  isHidden: !sweep.has_rounds,
+  isPossible: run.is_set_aside && run.step > 0 && !run.saving && (!run.model || run.partial_rows != null),
+  act: order(sweep, "score", { runs: [run.id] }),
+});
 
 function canResumeAll(sweep) {
   const wouldGoOn = (run) => ["stopped", "failed"].includes(run.state) && !["user", "spec"].includes(run.stopped_by);

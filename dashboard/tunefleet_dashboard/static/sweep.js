@@ -5,7 +5,7 @@ let openSweep;
 function bestFigure(sweep) {
   const metric = objectiveOf(sweep);
   const [best, leader] = [sweep.best, sweep.leader].map((id) => sweep.runs.find((run) => run.id === id));
-  if (!best) return [`Best ${metric}`, "–", "no run has one yet"];
+  if (!best) return [`Best ${metric}`, "–", sweep.has_rounds ? "no run has one on all rows yet" : "no run has one yet"];
   const step = isEvaluated(metric) ? earlierEvaluation(best) : null;
   const isMean = best.mean != null && best.seeds > 1; // The best seed's own score would flatter its configuration.
   const parts = [
@@ -20,10 +20,19 @@ function bestFigure(sweep) {
   return isMean ? [`Best mean ${metric}`, number(best.mean), note] : [`Best ${metric}`, number(best.score), note];
 }
 
+function timeFigure(sweep) {
+  if (sweep.deadline) {
+    const left = Math.max(0, sweep.deadline - Date.now() / 1000);
+    return ["Budget left", duration(left), `until ${new Date(sweep.deadline * 1000).toLocaleString()}`];
+  }
+  const note = sweep.has_rounds ? "depends on which runs go on" : "if no run ends early";
+  return ["Time left", duration(sweep.seconds_left) || "–", note];
+}
+
 function figuresOf(sweep) {
   const sum = (value) => sweep.runs.reduce((total, run) => total + value(run), 0);
   const [done, total] = [sum((run) => run.step), sum((run) => run.total_steps ?? run.step)];
-  const counts = Object.entries(Object.groupBy(sweep.runs, (run) => run.state)).map(
+  const counts = Object.entries(Object.groupBy(sweep.runs, stateOf)).map(
     ([state, runs]) => `${runs.length} ${state}`,
   );
   if (sweep.trials_left) counts.push(`${sweep.trials_left} to be drawn`);
@@ -32,7 +41,7 @@ function figuresOf(sweep) {
     bestFigure(sweep),
     ["Runs", number(sweep.runs.length), counts.join(", ")],
     [sweep.trains ? "Steps" : "Prompts answered", number(done), `of ${number(total)}${saved}`],
-    ...(isActive(sweep) ? [["Time left", duration(sweep.seconds_left) || "–", "if no run ends early"]] : []),
+    ...(isActive(sweep) ? [timeFigure(sweep)] : []),
   ];
 }
 

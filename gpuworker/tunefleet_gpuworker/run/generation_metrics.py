@@ -1,5 +1,6 @@
 """Has a model answer each eval prompt, and has the built-in metrics and the user's function score the answers."""
 
+import copy
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -148,11 +149,14 @@ class GenerationMetrics:
             texts += itertools.chain(*ranks.gather(answers)[: len(batches) - first])
         return texts
 
-    def keep_first(self, count: int) -> None:
-        """For timing an evaluation of only the first rows."""
-        self.rows = self.rows.take(min(count, len(self.rows)))
+    def on_rows(self, numbers: Sequence[int]) -> "GenerationMetrics":
+        """The same metrics on only these of the eval rows."""
+        part = copy.copy(self)
+        part.rows = self.rows.select(numbers, keep_in_memory=True)
+        part._rows_as_given = self._rows_as_given.select(numbers, keep_in_memory=True)
         for name in ("first_rows", "_references"):
-            vars(self).pop(name, None)
+            vars(part).pop(name, None)
+        return part
 
     def try_first(self, writer: Writer) -> tuple[str, dict[str, float]]:
         """Generates a short answer to the first prompt, and returns it with its scores."""

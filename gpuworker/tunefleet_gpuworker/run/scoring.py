@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from tunefleet_common.protocol.messages import Sample
 from tunefleet_common.protocol.predictions import Predictions, RowStatistics
 from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.looks import LOSSES
 from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 from tunefleet_gpuworker.inputs.eval_rows import eval_rows_of
 from tunefleet_gpuworker.process import ranks
@@ -34,7 +35,8 @@ class Scorer:
         """For timing an evaluation of only the first rows."""
         self._keeps_rows = False
         if self.generation_metrics:
-            self.generation_metrics.keep_first(count)
+            kept = range(min(count, len(self.generation_metrics.rows)))
+            self.generation_metrics = self.generation_metrics.on_rows(kept)
 
     def __call__(self, trainer: FleetTrainer) -> Scores:
         """Call this on every rank after an evaluation, whether TRL's or the fleet's."""
@@ -55,6 +57,15 @@ class Scorer:
             described = eval_rows_of(self._config, data.eval_as_given, trainer.inputs.pins.repairs_chats)
             scores.predictions = described.with_results(trainer.state.global_step, texts, statistics, function_metrics)
         return scores
+
+    def on_some_rows(self, trainer: FleetTrainer, rows: list[int], metric: str) -> dict[str, float]:
+        """The values after an evaluation of only these rows. It generates no text if `metric` is a loss."""
+        scores = Scores()
+        self._from_recording(trainer, scores)
+        if self.generation_metrics and metric not in LOSSES:
+            with isolated(trainer):
+                scores.values |= self.generation_metrics.on_rows(rows)(trainer).values
+        return scores.values
 
     def _from_recording(
         self, trainer: FleetTrainer, scores: Scores

@@ -13,9 +13,11 @@ from transformers import TrainerCallback
 
 from tunefleet_common.protocol.messages import ChunkTask, Row, Sample, Values
 from tunefleet_common.protocol.predictions import Predictions
+from tunefleet_common.spec.looks import partial_name
 from tunefleet_gpuworker.models.shared_models import storages
 from tunefleet_gpuworker.process import ranks
 from tunefleet_gpuworker.process.process_state import ProcessState
+from tunefleet_gpuworker.run import partial_scores
 from tunefleet_gpuworker.run.evaluation import evaluate_in_isolation
 from tunefleet_gpuworker.run.pausable import pausable
 from tunefleet_gpuworker.run.scoring import Scorer
@@ -57,6 +59,8 @@ class Training:
         self._config_keys, self._only_updates_write = config_keys, only_updates_write
         self.is_new = True
         self.seconds_evaluated = 0.0
+        self.evaluation_seconds: float | None = None
+        """How long the fleet's last evaluation on all rows took."""
         self.evaluated_at: int | None = None
         self.last_times: dict[str, float] = saved.last_times if saved else {}
         self.trainer, self.pins, self._scorer = trainer, pins, scorer
@@ -154,6 +158,20 @@ class Training:
             self.record(evaluate_in_isolation(self.trainer))
             self.seconds_evaluated += time.monotonic() - began
             self._score()
+            self.evaluation_seconds = time.monotonic() - began
+
+    def evaluate_partly(self, metric: str, count: int) -> None:
+        """Records `metric` on `count` of the eval rows. Where that is not possible, evaluates on all rows."""
+        if (rows := partial_scores.chosen_rows(self.trainer, count)) is None:
+            self.evaluate()
+            return
+        self._wait_unless_only_updates_write()
+        began = time.monotonic()
+        with partial_scores.only_on(self.trainer, rows):
+            values = evaluate_in_isolation(self.trainer)
+            values |= self._scorer.on_some_rows(self.trainer, rows, metric)
+        self.record({partial_name(metric, count): values.get(metric)})
+        self.seconds_evaluated += time.monotonic() - began
 
     def evaluate_late(self) -> None:
         """Evaluates at a step that has been reported.

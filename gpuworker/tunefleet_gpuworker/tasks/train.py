@@ -4,9 +4,18 @@ import time
 from functools import partial
 
 from tunefleet_common.errors import InputError
-from tunefleet_common.protocol.messages import ChunkDone, ChunkTask, ModelWritten, Progress, StateSaved, Values
+from tunefleet_common.protocol.messages import (
+    ChunkDone,
+    ChunkTask,
+    ModelWritten,
+    PartialLooks,
+    Progress,
+    StateSaved,
+    Values,
+)
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.spec import chunking
+from tunefleet_common.spec.looks import partial_name
 from tunefleet_common.spec.policies import rung_step
 from tunefleet_common.store import Store, layout
 from tunefleet_common.system.capacity import require_room
@@ -25,6 +34,11 @@ from tunefleet_gpuworker.trainers.divergence import Diverged
 
 _REPORT_SECONDS = 1
 """The time between progress reports within a chunk. Each report makes Redis sync its file."""
+
+
+def _rows_due(looks: PartialLooks, training: Training) -> list[int]:
+    """The row counts of the looks at this step. In a short run, several looks fall on one step."""
+    return [rows for rung, rows in looks.rows.items() if rung_step(rung, training.total_steps) == training.global_step]
 
 
 class Chunk:
@@ -66,9 +80,16 @@ class Chunk:
         """Writes and scores the model of a run that was stopped. The model is kept even if the evaluation fails."""
         self._write_model(training)
         if not self._task.is_evaluated:
+            self._repeat_partial_scores(training)
             training.evaluate_late()
         self._report(training)
         return ChunkDone(lease=self._task.lease)
+
+    def _repeat_partial_scores(self, training: Training) -> None:
+        """The row of a late evaluation replaces its step's row, which must not lose the scores of a look."""
+        if (looks := self._task.partial_looks) and (state := self._task.state):
+            names = [partial_name(looks.metric, rows) for rows in _rows_due(looks, training)]
+            training.record({name: state.logged.metrics[name] for name in names if name in state.logged.metrics})
 
     def _run_unless_diverged(self, training: Training) -> ChunkDone:
         try:
@@ -130,9 +151,11 @@ class Chunk:
                 self._write.saved.result()  # Raises if the previous snapshot could not be written.
             if training.is_over:
                 return True
-            if clock.is_due("evaluate", evaluate) or training.global_step in rungs:
+            if clock.is_due("evaluate", evaluate):
                 training.require_finite()
                 training.evaluate()
+            if training.global_step in rungs:
+                self._evaluate_at_rung(training)
             model = None
             if (on_cadence := clock.is_due("model", cadence.model)) or self._trl_saves(training):
                 model = self._write_model(training, rotating=not on_cadence)
@@ -149,6 +172,14 @@ class Chunk:
                 write = self._save(training)
                 if self._lease.is_leading:
                     self._lease.reporter.send_later(partial(self._state_saved, write))
+
+    def _evaluate_at_rung(self, training: Training) -> None:
+        training.require_finite()
+        if looks := self._task.partial_looks:
+            for rows in _rows_due(looks, training):
+                training.evaluate_partly(looks.metric, rows)
+        else:
+            training.evaluate()
 
     def _trl_saves(self, training: Training) -> bool:
         """Whether TRL would save at this step. Its default of every 500 steps counts only if the spec asks to save."""
@@ -199,6 +230,7 @@ class Chunk:
             warnings=training.take_warnings(),
             platform=platform() if training.is_new else None,
             best_model=best_model,
+            evaluation_seconds=training.evaluation_seconds,
         )
         training.is_new = False
         predictions = training.take_predictions()

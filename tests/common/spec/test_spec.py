@@ -170,7 +170,7 @@ def test_what_is_not_used_is_warned_of(plan):
         ("args: {learning_rate: {uniform: [2, 1]}}", "line 5: args.learning_rate: the range from 2 to 1 is empty"),
         ("args: {learning_rate: {loguniform: [0, 1]}}", "a loguniform cannot reach 0"),
         ("search: {method: random, trials: 2}\nlora: {r: {uniform: [1, 8]}}", "lora.r: expected a whole number"),
-        ("prune: median", "expected the method 'halving' or 'plateau'"),
+        ("prune: median", "expected the method 'auto', 'halving' or 'plateau'"),
         ("prune: {method: halving, at: [1]}", "prune.at.0: expected less than 1"),
         ("cadence: {model: {step: 3}}", "cadence.model.step: unknown key. Did you mean 'steps'?"),
         ("name: a/b", "name: use 1 to 100 printable characters"),

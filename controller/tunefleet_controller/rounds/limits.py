@@ -1,0 +1,122 @@
+"""Works out whether a plan keeps to a budget of steps, or of time."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from tunefleet_common.spec import chunking
+from tunefleet_common.spec.policies import rung_step
+from tunefleet_controller.rounds.contenders import Contender, Seed
+from tunefleet_controller.scheduler.run_record import Pace
+
+_MARGIN = 1.15
+"""A plan must fit even if everything takes this many times as long as it has so far."""
+
+
+class Move(NamedTuple):
+    """A configuration's training from one share of its steps to another."""
+
+    contender: Contender
+    start: float
+    end: float
+
+
+Round = Sequence[Move]
+
+
+class Limit(Protocol):
+    def fits(self, rounds: Sequence[Round]) -> bool: ...
+
+    @property
+    def blind_width(self) -> int | None:
+        """While nothing is known of the cost of a run: how many first looks are made to find it out."""
+
+
+def _seeds_of(contenders: Sequence[Contender]) -> list[Seed]:
+    return [seed for each in contenders for seed in each.all_seeds]
+
+
+class StepLimit:
+    """Counts what the runs were granted. Steps that a fault repeats do not count, so no fault changes a choice."""
+
+    def __init__(self, steps: int, contenders: Sequence[Contender]) -> None:
+        seeds = _seeds_of(contenders)
+        self._longest = max((seed.total_steps or 0 for seed in seeds), default=0)
+        self.steps_left = steps - sum(self._step(seed, max(seed.stage, seed.granted)) for seed in seeds)
+
+    @property
+    def blind_width(self) -> int | None:
+        return None if self._longest else 1
+
+    def fits(self, rounds: Sequence[Round]) -> bool:
+        return sum(self.steps(move) for moves in rounds for move in moves) <= self.steps_left
+
+    def steps(self, move: Move) -> int:
+        return sum(
+            max(0, self._step(seed, move.end) - self._step(seed, max(move.start, seed.stage, seed.granted)))
+            for seed in move.contender.seeds
+        )
+
+    def _step(self, seed: Seed, share: float) -> int:
+        return rung_step(share, seed.total_steps or self._longest)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """What a plan's time depends on, beside its runs."""
+
+    seconds_left: float
+    workers: float
+    """The sweep's fair share of the fleet's devices."""
+    chunks: int
+    evaluation_seconds: float
+
+
+class TimeLimit:
+    """A run that has not been timed is taken to be like the median of those that have."""
+
+    def __init__(self, clock: Clock, contenders: Sequence[Contender]) -> None:
+        self.clock = clock
+        timed = [(seed.total_steps, seed.pace) for seed in _seeds_of(contenders) if seed.total_steps and seed.pace]
+        self._is_timed = bool(timed)
+        timed = timed or [(1, Pace(0))]
+        self._total = statistics.median_high(total for total, _ in timed)
+        self._pace = Pace(
+            step=statistics.median(total * pace.step for total, pace in timed) / self._total,
+            start=statistics.median_low(pace.start for _, pace in timed),
+            end=statistics.median_low(pace.end for _, pace in timed),
+        )
+
+    @property
+    def blind_width(self) -> int | None:
+        return None if self._is_timed else math.ceil(self.clock.workers)
+
+    @property
+    def ending_seconds(self) -> float:
+        """For writing a run's model, and evaluating it on all rows."""
+        return self.clock.evaluation_seconds + self._pace.start
+
+    def fits(self, rounds: Sequence[Round]) -> bool:
+        return _MARGIN * sum(map(self.seconds, rounds)) <= self.clock.seconds_left
+
+    def seconds(self, moves: Round) -> float:
+        """The runs of a round share the devices, and the round lasts at least as long as its longest run."""
+        times = [(self._seconds(seed, move), seed.devices) for move in moves for seed in move.contender.seeds]
+        if not (times := [(seconds, devices) for seconds, devices in times if seconds]):
+            return 0
+        longest = max(seconds for seconds, _ in times)
+        work = sum(seconds * devices for seconds, devices in times)
+        return max(longest, work / self.clock.workers)
+
+    def _seconds(self, seed: Seed, move: Move) -> float:
+        total = seed.total_steps or self._total
+        # A run that has lost its state trains its earlier steps again, in the first round that it is in.
+        first = seed.step if move.start <= seed.stage else max(seed.step, rung_step(move.start, total))
+        if first >= (last := rung_step(move.end, total)) or seed.stage >= move.end:
+            return 0
+        step = seed.pace.step if seed.pace else self._pace.step * self._total / total
+        done_before, done_after = (chunking.chunks_done(each, total, self.clock.chunks) for each in (first, last))
+        overheads = self._pace.start + max(1, done_after - done_before) * self._pace.end
+        return (last - first) * step + overheads + (self.clock.evaluation_seconds if move.end == 1 else 0)
