@@ -30,6 +30,7 @@ class Timer(TrainerCallback):
 
 
 def train(spec: dict, device: str) -> dict:
+    began = time.time()
     timer, data = Timer(), {name: Dataset.from_list(rows) for name, rows in spec["data"].items()}
     with tempfile.TemporaryDirectory() as folder:
         on_cpu = {"use_cpu": True, "bf16": False} if device == "cpu" else {}
@@ -46,12 +47,10 @@ def train(spec: dict, device: str) -> dict:
             trainer.evaluate()
         trainer.save_model(folder)
     return {
+        "seconds": time.time() - began,
         "first_step_at": timer.steps_began[0],
         "last_step_at": timer.last_step_at,
         "evaluations": timer.evaluations,
-        "losses": [
-            (timer.steps_began[log["step"] - 1], log["loss"]) for log in trainer.state.log_history if "loss" in log
-        ],
         "trained_bytes": sum(weight.nbytes for weight in trainer.model.parameters() if weight.requires_grad),
         "peak_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else resource.getrusage(0).ru_maxrss << 10,
     }

@@ -20,6 +20,12 @@ def with_args(spec, **args):
     return spec | {"args": spec["args"] | args}
 
 
+def assert_exact(run, plain):
+    """Plain TRL has no partial scores."""
+    history = [{name: each[name] for name in each if not name.startswith("partial_")} for each in run["history"]]
+    assert_same(run["model"], history, plain)
+
+
 def chosen(rows, count):
     return [rows[place] for place in sorted(random.Random(0).sample(range(len(rows)), len(rows))[:count])]
 
@@ -31,8 +37,8 @@ def test_the_winner_equals_plain_trl_and_the_others_are_scored_only_when_asked(f
     view = fleet.sweep(sweep.wait().name)
     runs = view["runs"]
     assert [(run["step"], run["rank"]) for run in runs] == [(1, 6), (1, 5), (2, 4), (2, 3), (4, 2), (8, 1)]
-    assert_same(runs[5]["model"], runs[5]["history"], expected(with_args(spec, learning_rate=2e-2)))
-    assert [each["step"] for each in runs[5]["history"] if "eval_loss" in each] == [0, 8]
+    assert_exact(runs[5], expected(with_args(spec, learning_rate=2e-2)))
+    assert [each["step"] for each in runs[5]["history"] if "eval_loss" in each] == [0, 2, 4, 8]
     first = runs[0]
     assert (first["is_set_aside"], first["model"], first["score"], first["metrics"]["eval_loss"]) == (True, *[None] * 3)
     assert (first["partial_rows"], runs[2]["partial_rows"], view["leader"]) == (32, None, 6)
@@ -78,7 +84,7 @@ def test_a_look_at_some_rows_leaves_each_trainer_exact(fleet, spec, folders, exp
     case, rows = other_trainers(folders)[trainer]
     spec |= with_args(case, max_steps=3) | {"trainer": trainer, "data": case["data"] | {"eval": rows}}
     (run,) = fleet.train(spec | {"prune": "auto", "objective": {"eval_loss": "min"}})["runs"]
-    assert_same(run["model"], run["history"], expected(spec))
+    assert_exact(run, expected(spec))
     assert run["history"][1]["partial_16_rows/eval_loss"] is not None
 
 

@@ -7,6 +7,8 @@ from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 LOOKS = (1 / 32, 1 / 8, 1 / 4, 1 / 2)
 """The shares of its steps at which a run is scored, and waits to be chosen for more."""
 STAGES = (*LOOKS, 1.0)
+WIDTH = 8
+"""How many configurations a round has. A stage with a quota of more than three times this is filled in three rounds."""
 
 LOSSES = ("eval_loss", LOSS_PER_TOKEN)
 _ROWS_FOR_A_LOSS = (16, 32, 64, 128)

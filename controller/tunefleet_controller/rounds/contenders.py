@@ -1,7 +1,7 @@
 """A sweep's configurations as the planning sees them: copies, which the scheduler does not change meanwhile."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.ranking import badness, mean_of
@@ -97,10 +97,17 @@ def _score(sweep: Sweep, run: Run, stage: float) -> float | None:
     return run.pruning.rung_scores.get(stage, run.ranked_score(sweep.metric))
 
 
+def _pace(run: Run, slowdown: float) -> Pace | None:
+    """A run that was timed before the fleet slowed down will be slower too."""
+    if pace := run.progress.pace:
+        return replace(pace, step=max(pace.step, pace.fastest_step * slowdown))
+    seconds = run.progress.seconds_per_step
+    return Pace(seconds, seconds) if seconds else None
+
+
 def _seed(fleet: Fleet, run: Run, config: RunConfig) -> Seed:
     progress, is_completed = run.progress, run.state == "completed"
     stages = [stage for stage in STAGES if stage in run.pruning.rung_scores]
-    pace = progress.pace or (Pace(progress.seconds_per_step) if progress.seconds_per_step else None)
     return Seed(
         number=run.key.run,
         total_steps=progress.total_steps or stated_steps(config),
@@ -108,7 +115,7 @@ def _seed(fleet: Fleet, run: Run, config: RunConfig) -> Seed:
         granted=run.pruning.granted,
         step=progress.reported_step if run.leased else run.step,
         devices=run.devices,
-        pace=pace,
+        pace=_pace(run, fleet.sweeps[run.key.sweep].slowdown),
         is_active=run.active,
         counts=(run.is_in_rounds and not fleet.is_oversized(run)) or (is_completed and not run.pruning.is_exempt),
     )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy
 from numpy.typing import NDArray
 
-from tunefleet_common.spec.looks import LOOKS, STAGES
+from tunefleet_common.spec.looks import LOOKS, STAGES, WIDTH
 from tunefleet_common.spec.policies import rung_step
 from tunefleet_common.statistics.parameters import parameters_of
 from tunefleet_controller.rounds.contenders import Contender
@@ -17,7 +17,7 @@ from tunefleet_controller.rounds.contenders import Contender
 Numbers = NDArray[numpy.float64]
 
 _FIRST, _SECOND = LOOKS[:2]
-_TRUST_IN_FIRST_LOOK = 2
+_TRUST_IN_FIRST_LOOK = 1
 """The slope of the second look on the first that is assumed wherever no similar configuration says otherwise."""
 _WEIGHT_OF_OTHER_VALUES = 0.3
 """How much a value counts toward similarity, beside the learning rate and the first look, which count as 1."""
@@ -83,7 +83,7 @@ def _hopes_for_second_look(scored: Sequence[Contender], first_places: Numbers) -
 
     known = [index for index, each in enumerate(scored) if _SECOND in each.costs or each.has_diverged]
     if len(known := known[:_MOST_EXAMPLES]) < 2:
-        return first_places
+        return _with_probes(first_places)
     first = _standardized(first_places)
     features = numpy.column_stack([first, *_values(scored)])
     assumed = _TRUST_IN_FIRST_LOOK * (first - first[known].mean())
@@ -91,6 +91,16 @@ def _hopes_for_second_look(scored: Sequence[Contender], first_places: Numbers) -
     process = GaussianProcessRegressor(Matern(_LENGTH_SCALE, nu=2.5), alpha=_NOISE, optimizer=None)
     surprise, doubt = process.fit(features[known], second - assumed[known]).predict(features, return_std=True)
     return assumed + surprise - doubt
+
+
+def _with_probes(first_places: Numbers) -> Numbers:
+    """Puts a sample of the better half first, dense at the top. The top alone might all fall back, and teach nothing."""
+    order = numpy.argsort(first_places, kind="stable")
+    gaps = max(0, len(order) / 2 - WIDTH) * numpy.linspace(0, 1, WIDTH) ** 3
+    probes = order[(numpy.arange(WIDTH) + gaps).round().astype(int)[: len(order)]]
+    places = first_places.copy()
+    places[probes] -= numpy.ptp(first_places) + 1
+    return places
 
 
 def _values(scored: Sequence[Contender]) -> list[Numbers]:

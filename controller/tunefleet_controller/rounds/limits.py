@@ -81,13 +81,11 @@ class TimeLimit:
         self.clock = clock
         timed = [(seed.total_steps, seed.pace) for seed in _seeds_of(contenders) if seed.total_steps and seed.pace]
         self._is_timed = bool(timed)
-        timed = timed or [(1, Pace(0))]
+        timed = timed or [(1, Pace(0, 0))]
         self._total = statistics.median_high(total for total, _ in timed)
-        self._pace = Pace(
-            step=statistics.median(total * pace.step for total, pace in timed) / self._total,
-            start=statistics.median_low(pace.start for _, pace in timed),
-            end=statistics.median_low(pace.end for _, pace in timed),
-        )
+        self._run_seconds = statistics.median(total * pace.step for total, pace in timed)
+        self._start_seconds = statistics.median_low(pace.start for _, pace in timed)
+        self._end_seconds = statistics.median_low(pace.end for _, pace in timed)
 
     @property
     def blind_width(self) -> int | None:
@@ -96,7 +94,7 @@ class TimeLimit:
     @property
     def ending_seconds(self) -> float:
         """For writing a run's model, and evaluating it on all rows."""
-        return self.clock.evaluation_seconds + self._pace.start
+        return self.clock.evaluation_seconds + self._start_seconds
 
     def fits(self, rounds: Sequence[Round]) -> bool:
         return _MARGIN * sum(map(self.seconds, rounds)) <= self.clock.seconds_left
@@ -116,7 +114,7 @@ class TimeLimit:
         first = seed.step if move.start <= seed.stage else max(seed.step, rung_step(move.start, total))
         if first >= (last := rung_step(move.end, total)) or seed.stage >= move.end:
             return 0
-        step = seed.pace.step if seed.pace else self._pace.step * self._total / total
+        step = seed.pace.step if seed.pace else self._run_seconds / total
         done_before, done_after = (chunking.chunks_done(each, total, self.clock.chunks) for each in (first, last))
-        overheads = self._pace.start + max(1, done_after - done_before) * self._pace.end
+        overheads = self._start_seconds + max(1, done_after - done_before) * self._end_seconds
         return (last - first) * step + overheads + (self.clock.evaluation_seconds if move.end == 1 else 0)

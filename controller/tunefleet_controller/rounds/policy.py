@@ -11,13 +11,11 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 
-from tunefleet_common.spec.looks import LOOKS, STAGES, Quotas, default_quotas, scaled_quotas
+from tunefleet_common.spec.looks import LOOKS, STAGES, WIDTH, Quotas, default_quotas, scaled_quotas
 from tunefleet_controller.rounds.contenders import Contender
 from tunefleet_controller.rounds.forecast import by_promise
 from tunefleet_controller.rounds.limits import Limit, Move, Round
 
-WIDTH = 8
-"""How many configurations a round has. A stage with a quota of more than three times this is filled in three rounds."""
 _FEWEST_BETWEEN_DRAWS = 4
 _SCALE_STEP = 1.05
 

@@ -84,7 +84,7 @@ def _on_done(context: Context, worker: Worker, lease: Lease, report: ChunkDone) 
     elif lease is worker.lease:  # A later task may have changed what the worker holds.
         worker.holdings = report.holdings
     if report.span and sweep.deadline:
-        reports.note_pace(run, report.span, context.now - lease.granted_at)
+        reports.note_pace(sweep, run, report.span, context.now - lease.granted_at)
     leases.release(context, worker, lease)
     context.commands += reports.on_done(sweep, run, report, worker.info.host, context.now)
     fleet.touch_sweep(sweep)

@@ -85,6 +85,8 @@ class Sweep:
     """With rounds, on how many eval rows each look scores the runs. Empty if the looks use all rows."""
 
     rounds_are_over: bool = False
+    slowdown: float = 1
+    """With a deadline: how many times as long the latest chunk's steps took as the fastest of the same run."""
     stopped: bool = False
     deleted: bool = False
     misnamed_objective: bool = False

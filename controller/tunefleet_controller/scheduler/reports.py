@@ -73,10 +73,13 @@ def on_model(run: Run, report: ModelWritten) -> list[Command]:
     return [RemoveFromStore(run.key, location) for location in obsolete]
 
 
-def note_pace(run: Run, span: ChunkSpan, lease_seconds: float) -> None:
+def note_pace(sweep: Sweep, run: Run, span: ChunkSpan, lease_seconds: float) -> None:
     seconds = (span.ended_at or span.last_step_at) - span.first_step_at
     step = span.step_seconds / max(1, span.to_step - span.from_step)
-    run.progress.pace = Pace(step, start=max(0, lease_seconds - seconds), end=max(0, seconds - span.step_seconds))
+    fastest = min(step, run.progress.pace.fastest_step) if run.progress.pace else step
+    if run.progress.pace and fastest:
+        sweep.slowdown = step / fastest
+    run.progress.pace = Pace(step, fastest, max(0, lease_seconds - seconds), max(0, seconds - span.step_seconds))
 
 
 def _is_finished(sweep: Sweep, run: Run, report: ChunkDone) -> bool:

@@ -100,6 +100,8 @@ class Pace:
 
     step: float
     """For each step."""
+    fastest_step: float
+    """The same for the fastest of the run's chunks."""
     start: float = 0
     """Until the first step, as for building the run."""
     end: float = 0

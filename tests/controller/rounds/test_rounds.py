@@ -81,7 +81,7 @@ def test_once_the_quickest_starters_have_fallen_back_their_like_are_passed_over(
         return -index / 100 + (index - 40 if index > 40 and step > 2 else 0)
 
     replay = Replay(rates(64), 64, score, prune=Auto()).go()
-    assert replay.rounds[1].going_on == list(range(64, 56, -1))
+    assert replay.rounds[1].going_on == [64, 63, 61, 59, 56, 50, 43, 33]
     assert replay.completed()[0] <= 40
 
 
