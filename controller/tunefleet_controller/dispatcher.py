@@ -10,6 +10,7 @@ from kombu.utils import json
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import ChunkTask, PartialLooks
 from tunefleet_common.spec import chunking
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.policies import Cadence, Every, Plateau, Racing
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler import selection
@@ -40,6 +41,13 @@ def _cadence(sweep: Sweep, run: Run) -> Cadence:
     return sweep.cadence
 
 
+def _may_report_early(fleet: Fleet, run: Run, config: RunConfig, command: Dispatch) -> bool:
+    """Not where the last step may change what the next task can be: through users' code, or a shared GPU's memory."""
+    worker = fleet.workers.get(command.worker)
+    has_device_alone = worker is not None and worker.info.slots == 1 and not command.group
+    return has_device_alone and not (run.saves.must_write_alone or config.runs_foreign_code)
+
+
 class _Outbox(virtual.Channel):
     """Keeps each message in the form in which kombu's Redis transport would push it."""
 
@@ -66,12 +74,13 @@ class Dispatcher:
     def message(self, fleet: Fleet, definitions: Definitions, command: Dispatch) -> tuple[str, str]:
         """Returns the name of the worker's queue, and the message to push onto that queue."""
         sweep, run = fleet.sweeps[command.run.sweep], fleet.run(command.run)
+        config = definitions.resolved(command.run)
         task = ChunkTask(
             lease=command.lease,
             turn=run.turns,
             purpose=sweep.purpose,
             run=command.run,
-            config=definitions.resolved(command.run),
+            config=config,
             chunks=sweep.chunks,
             rungs=[] if run.pruning.is_exempt else sweep.rungs,
             partial_looks=PartialLooks(metric=sweep.metric, rows=sweep.partial_rows) if sweep.partial_rows else None,
@@ -85,6 +94,7 @@ class Dispatcher:
             needs_whole_gpu=run.failures.needs_whole_gpu,
             unsaved_state=command.unsaved_state,
             must_write_alone=run.saves.must_write_alone,
+            may_report_early=_may_report_early(fleet, run, config, command),
             is_evaluated=run.progress.evaluated_step == run.step,
             model=run.model_to_score,
             predictions=None if run.trains else run.progress.predictions,

@@ -145,9 +145,9 @@ def celery_app(url: str) -> Celery:
         task_serializer="json",
         accept_content=["json"],
         task_ignore_result=True,
-        # Only the controller retries. With late acks or prefetch, Redis would deliver a long task twice.
+        # Only the controller retries. With late acks, Redis would deliver a long task twice.
         task_acks_late=False,
-        worker_disable_prefetch=True,
+        worker_prefetch_multiplier=1,  # The next task is fetched while the last step of a chunk is under way.
         broker_transport_options={"visibility_timeout": 30 * 24 * 3600},
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,

@@ -165,6 +165,8 @@ class ChunkTask(Message):
     """The id of a state that this worker is still writing. The run continues from that state, in memory."""
     must_write_alone: bool = False
     """Write the snapshot before taking another task."""
+    may_report_early: bool = False
+    """Whether the worker may send a `StepsDone` while it is still taking the chunk's last step."""
     is_evaluated: bool = False
     """Whether the run has been evaluated at `state`. If not, an `only_model` task also evaluates the run."""
     model: str | None = None
@@ -335,6 +337,8 @@ class StepsDone(Message):
     step: int
     state_id: str
     holdings: Holdings
+    is_early: bool = False
+    """The last step is still under way, so its progress or its failure has yet to be reported."""
 
 
 class ChunkDone(Message):

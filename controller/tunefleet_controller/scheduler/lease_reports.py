@@ -43,15 +43,19 @@ def on_report(context: Context, report: LeaseReport) -> None:
             context.commands += saves.commit_state(run, report.state, now, checkpoint_due=True)
         case ModelWritten():
             context.commands += reports.on_model(run, report)
+        case StepsDone() if lease is worker.saving:
+            lease.is_in_last_step, worker.holdings = False, report.holdings
+            fleet.touch_worker(worker)
         case StepsDone():
             leases.free_device(context, worker, lease)
+            lease.is_in_last_step = report.is_early
             worker.saving, worker.holdings = lease, report.holdings
             lease.confirmed_at = now
             is_live = (run.key, report.state_id) in report.holdings.live
             run.saves.writing = SnapshotWrite(worker.info.id, report.state_id, report.step, is_live)
         case ChunkDone():
             _on_done(context, worker, lease, report)
-        case ChunkFailed() if lease is worker.saving and report.cause != "disk":
+        case ChunkFailed() if lease is worker.saving and not lease.is_in_last_step and report.cause != "disk":
             leases.give_up_saving(context, worker)
         case ChunkFailed():
             if lease is worker.lease:  # A later task may have changed what the worker holds.
@@ -66,7 +70,10 @@ def on_report(context: Context, report: LeaseReport) -> None:
 
 def _may_send(worker: Worker, lease: Lease, report: LeaseReport) -> bool:
     if lease is worker.saving:
-        return isinstance(report, ChunkDone | ChunkFailed)
+        ends_last_step = isinstance(report, Progress | ModelWritten) or (
+            isinstance(report, StepsDone) and not report.is_early
+        )
+        return isinstance(report, ChunkDone | ChunkFailed) or (lease.is_in_last_step and ends_last_step)
     if lease.rank:  # Rank 0 reports for the group, but any rank may give the task back for a fresh process.
         return isinstance(report, Started | ChunkFailed) or report == ChunkDone(lease=lease.id)
     return not (lease.group and isinstance(report, StepsDone))

@@ -173,6 +173,8 @@ class Lease:
     """The id of the state that the task continues from, if that state was still being written."""
     started: bool = False
     interrupted: bool = False
+    is_in_last_step: bool = False
+    """The device has been given its next task, though this lease's last step may still fail."""
     group: list[Member] = field(default_factory=list)
     """For a run on several devices, all the ranks in order, each with its own lease."""
     device_share: float = 1
@@ -193,7 +195,7 @@ class Worker:
     heard_at: float = 0
     lease: Lease | None = None
     saving: Lease | None = None
-    """An earlier lease, whose steps are done and whose snapshot is being written."""
+    """An earlier lease, whose steps are done or nearly so, and whose snapshot is being written."""
     leaving: bool = False
     missed_a_task: bool = False
     abandoned_lease: str | None = None

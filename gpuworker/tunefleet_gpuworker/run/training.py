@@ -61,6 +61,8 @@ class Training:
         self.seconds_evaluated = 0.0
         self.evaluation_seconds: float | None = None
         """How long the fleet's last evaluation on all rows took."""
+        self.ending_seconds: float | None = None
+        """How long the run's latest chunk in this process took from the start of its last step."""
         self.evaluated_at: int | None = None
         self.last_times: dict[str, float] = saved.last_times if saved else {}
         self.trainer, self.pins, self._scorer = trainer, pins, scorer

@@ -79,6 +79,10 @@ def read_values(path: Path) -> tuple[Weights, dict[str, Any]]:
     return _contents_of(tensor_file.map_for_reading(path), path)
 
 
+def state_id_of(task: ChunkTask, step: int) -> str:
+    return f"{task.leading_lease}-step{step}"
+
+
 class StateFiles:
     """Writes and reads runs' states, in this host's shared memory or in the store."""
 
@@ -99,7 +103,7 @@ class StateFiles:
     ) -> StateWrite:
         """Returns before the state is written. The tensors that `stays` accepts must not change until `copied`."""
         file = _as_file(state.weights, state.to_values(), stays)
-        state_id, copied = f"{task.lease}-step{step}", threading.Event()
+        state_id, copied = state_id_of(task, step), threading.Event()
 
         def note_copied() -> None:
             file.release()
@@ -117,7 +121,7 @@ class StateFiles:
     def write_together(self, task: ChunkTask, step: int, part: TrainingState) -> StateWrite:
         """Call this on every rank. Each writes its part into one file, and all return once that file is whole."""
         file = _as_file(part.weights, part.to_values(), stays=lambda _: True)
-        state_id, sizes = f"{task.leading_lease}-step{step}", ranks.gather(file.padded_size)
+        state_id, sizes = state_id_of(task, step), ranks.gather(file.padded_size)
         with ranks.entered_by_leader(partial(self._new_file, task, step, state_id, sum(sizes))) as (
             host,
             location,

@@ -38,6 +38,7 @@ from tunefleet_gpuworker.run.live_runs import LiveRuns, live_budget
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
 from tunefleet_gpuworker.tasks import failures
 from tunefleet_gpuworker.tasks.answer import answer_chunk
+from tunefleet_gpuworker.tasks.early_notice import EarlyNotice
 from tunefleet_gpuworker.tasks.estimate import estimate_run
 from tunefleet_gpuworker.tasks.evaluate import evaluate_baseline, evaluate_model
 from tunefleet_gpuworker.tasks.group import Group, NeedsFreshProcess, ending_process_if_stuck
@@ -234,7 +235,8 @@ class Executor:
         elif task.purpose == "evaluate":
             lease.report(evaluate_model(task, self._live, self._store))
         else:
-            done, write = Chunk(task, lease, self._live, self._files, self._store, self._worker.name).run()
+            notice = EarlyNotice(task, lease, self._group.holdings)
+            done, write = Chunk(task, lease, self._live, self._files, self._store, self._worker.name, notice).run()
         if self._worker.slots > 1:
             self._live.give_back_unused_memory()
         return done, write

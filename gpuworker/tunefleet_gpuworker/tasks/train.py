@@ -28,6 +28,7 @@ from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.pins import platform
 from tunefleet_gpuworker.state.snapshot_files import StateFiles, StateWrite
 from tunefleet_gpuworker.tasks import failures
+from tunefleet_gpuworker.tasks.early_notice import EarlyNotice
 from tunefleet_gpuworker.tasks.lease import Lease, LeaseLost
 from tunefleet_gpuworker.tasks.predictions_file import with_predictions
 from tunefleet_gpuworker.trainers.divergence import Diverged
@@ -43,14 +44,21 @@ def _rows_due(looks: PartialLooks, training: Training) -> list[int]:
 
 class Chunk:
     def __init__(
-        self, task: ChunkTask, lease: Lease, live: LiveRuns, files: StateFiles, store: Store, worker: str
+        self,
+        task: ChunkTask,
+        lease: Lease,
+        live: LiveRuns,
+        files: StateFiles,
+        store: Store,
+        worker: str,
+        notice: EarlyNotice,
     ) -> None:
         self._task, self._lease, self._live = task, lease, live
         self._files, self._store, self._worker = files, store, worker
         self._reported_at = time.monotonic()
         self._meter: ThroughputMeter | None = None
         self._write: StateWrite | None = None
-        self._best = BestSoFar(task)
+        self._best, self._notice = BestSoFar(task), notice
 
     def run(self) -> tuple[ChunkDone, StateWrite | None]:
         """Returns the report, still without its state, and the snapshot's write, which is None if no step was taken."""
@@ -65,6 +73,8 @@ class Chunk:
         except BaseException:
             self._live.discard(training)
             raise
+        finally:
+            self._notice.close(training)
         if self._meter:
             done = done.model_copy(update={"peak_memory": self._meter.own_gpu_peak(self._live.parked_bytes())})
         self._live.put_back(task, training, None if task.only_model or done.model else self._state_id())
@@ -143,6 +153,8 @@ class Chunk:
         cadence, clock = self._task.cadence, Clock(training, self._task.chunks)
         evaluate = evaluations_of(training, cadence)
         while True:
+            if training.global_step + 1 == end < training.total_steps:
+                self._notice.before_last_step(training)
             training.step()
             clock.note_step()
             meter.note_step()

@@ -15,6 +15,7 @@ from support.plain import make_trainer, reset_libraries
 from support.servers import running_redis
 from tunefleet_common.protocol import broker
 from tunefleet_gpuworker.run.live_runs import LiveRuns
+from tunefleet_gpuworker.tasks.early_notice import EarlyNotice
 from tunefleet_gpuworker.tasks.lease import Lease
 from tunefleet_gpuworker.tasks.reporter import Reporter
 from tunefleet_gpuworker.tasks.train import Chunk
@@ -66,7 +67,8 @@ def in_one_chunk(tmp_path, monkeypatch):
             live = LiveRuns(bench.builder, bench.files, 0)
 
             def train():
-                done, write = Chunk(bench.task(), lease, live, bench.files, bench.store, "worker").run()
+                notice = EarlyNotice(task := bench.task(), lease, live.holdings)
+                done, write = Chunk(task, lease, live, bench.files, bench.store, "worker", notice).run()
                 assert done.model and write.saved.result()
                 lease.reporter.flush()
 
