@@ -94,7 +94,7 @@ def _hopes_for_second_look(scored: Sequence[Contender], first_places: Numbers) -
 
 
 def _with_probes(first_places: Numbers) -> Numbers:
-    """Puts a sample of the better half first, dense at the top. The top alone might all fall back, and teach nothing."""
+    """Puts a sample of the better half first, dense at the top. The very top may all fall back."""
     order = numpy.argsort(first_places, kind="stable")
     gaps = max(0, len(order) / 2 - WIDTH) * numpy.linspace(0, 1, WIDTH) ** 3
     probes = order[(numpy.arange(WIDTH) + gaps).round().astype(int)[: len(order)]]

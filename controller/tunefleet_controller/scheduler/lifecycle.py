@@ -34,7 +34,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     "stopped": {"waiting": "it is resumed, or its spec is submitted again", **_TOO_LATE, **_DELETED},
     "pruned": {
         "waiting": "a user resumes it by its number, or it was set aside and a round brings it back",
-        "stopped": "it was set aside, and a user or a resubmitted spec keeps it from coming back",
+        "stopped": "it was set aside, and a user keeps it from coming back",
         **_TOO_LATE,
         **_DELETED,
     },

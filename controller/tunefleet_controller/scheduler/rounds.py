@@ -57,7 +57,7 @@ def start_round(fleet: Fleet, sweep: Sweep, event: RoundPlanned) -> None:
         run.failures.error = None
         fleet.touch(run)
     for run in [runs[number] for number in event.set_aside if runs[number].is_in_rounds]:
-        run.state, run.reason, run.pruning.may_return = "pruned", event.set_aside[run.key.run], True
+        run.state, run.reason, run.pruning.was_set_aside = "pruned", event.set_aside[run.key.run], True
         fleet.touch(run)
     want_models(fleet, [runs[number] for number in event.models_wanted])
 

@@ -171,8 +171,10 @@ class Pruning:
     """With `racing`, by step."""
     granted: float = 0
     """With rounds, the share of its steps up to which the run may train."""
-    may_return: bool = False
+    was_set_aside: bool = False
     """Set once a round has pruned the run, which a later round can undo."""
+    is_unlisted: bool = False
+    """The sweep's spec no longer lists the run, so no round brings it back."""
 
 
 @dataclass(slots=True)
@@ -264,12 +266,13 @@ class Run:
 
     @property
     def is_set_aside(self) -> bool:
-        return self.state == "pruned" and self.pruning.may_return
+        return self.state == "pruned" and self.pruning.was_set_aside
 
     @property
     def is_in_rounds(self) -> bool:
         """In a sweep with rounds: whether they decide how far the run goes."""
-        return (self.active or self.is_set_aside) and not self.pruning.is_exempt
+        may_return = self.is_set_aside and not self.pruning.is_unlisted
+        return (self.active or may_return) and not self.pruning.is_exempt
 
     @property
     def configuration_or_number(self) -> int:

@@ -138,7 +138,7 @@ def _revive(fleet: Fleet, run: Run) -> None:
     fleet.sweeps[run.key.sweep].misnamed_objective = False
     fleet.sweeps[run.key.sweep].rounds_are_over = False
     run.pruning.is_exempt |= run.state == "pruned"
-    run.pruning.may_return = False
+    run.pruning.was_set_aside = False
     run.state, run.stopped_by, run.reason = "waiting", None, None
     run.failures.error, run.failures.is_bad_input = None, False
     run.failures.since_commit, run.failures.since_furthest_step = {}, 0
@@ -176,7 +176,10 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
         if (run.step or run.pruning.rung_scores) and run.state != "deleted":
             pruning.adopt_rungs(sweep, run)
             fleet.touch(run)
-        if run.key.run in event.unlisted:
+        if run.pruning.is_unlisted != (is_unlisted := run.key.run in event.unlisted):
+            run.pruning.is_unlisted = is_unlisted
+            fleet.touch(run)
+        if is_unlisted:
             if run.active or unfinished:
                 run.failures.error, run.failures.is_bad_input = None, False
                 _stop(fleet, run, "spec", "the spec no longer lists it")

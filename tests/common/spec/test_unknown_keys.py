@@ -78,7 +78,7 @@ def test_a_wrong_argument_gets_one_precise_message(faults, trainer, args, messag
         ({"warmup_ratio": 0.1}, "In a spec, this is args.warmup_steps."),
         ({"torch_dtype": "auto"}, "In a spec, this is model.dtype."),
         ({"trainer": "orpo"}, "there is no trainer 'orpo'. The nearest is trainer: dpo with args.loss_type"),
-        ({"strict": False}, "strict: unknown key. The keys are: args, baselines, cadence,"),
+        ({"strict": False}, "strict: unknown key. The keys are: args, baselines, budget, cadence,"),
         ({"data": {"train": {"hub": "a/b"}, "val_size": 0.1}}, "In a spec, this is data.eval."),
         ({"model": {"name": "a/b", "rope_scaling": {}}}, "Further arguments of from_pretrained go under kwargs."),
     ],

@@ -196,6 +196,15 @@ def test_a_configuration_that_is_added_after_the_end_can_still_win():
     assert replay.go().steps_trained == steps
 
 
+def test_a_run_that_the_spec_no_longer_lists_does_not_come_back_until_it_is_listed_again():
+    replay = Replay(rates(4), 64, by_rate(4), budget=Budget(steps=90)).go()
+    losers = [number for number, run in replay.runs.items() if run.is_set_aside]
+    replay.resubmit(NAME, unlisted=losers[:1], budget=Budget(steps=256))
+    assert len(replay.go().completed()) == 3 and replay.models_written == []
+    replay.resubmit(NAME)
+    assert len(replay.go().completed()) == 4
+
+
 def test_a_sweep_that_is_under_way_can_take_up_rounds_and_then_judges_on_all_rows():
     replay = Replay(rates(16), 64, by_rate(16))
     replay.go(until=lambda: replay.steps_trained > 40)

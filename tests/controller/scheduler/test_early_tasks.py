@@ -12,6 +12,7 @@ def in_last_step(runs=2):
     simulation = Simulation().join("a0").submit("sweep", [8] * runs)
     task = simulation.tasks["a0"]
     simulation.start("a0")
+    simulation.apply(m.Progress(lease=task.lease, step=1, total_steps=8))
     holdings = simulation.holdings["a0"] = m.Holdings(live=[(task.run, "state-2")])
     simulation.apply(m.StepsDone(lease=task.lease, step=2, state_id="state-2", holdings=holdings, is_early=True))
     return simulation, task.lease, simulation.fleet.run(task.run)
@@ -22,6 +23,7 @@ def test_the_next_task_is_sent_at_once_and_the_last_step_is_still_recorded(runs,
     simulation, lease, run = in_last_step(runs)
     assert simulation.tasks["a0"].run.run == next_run
     simulation.restart()
+    run = simulation.fleet.run(run.key)
     simulation.start("a0")
     rows = [m.Row(step=2, at=0, values={"eval_loss": 1.5})]
     assert e.RecordRows(run.key, rows) in simulation.apply(m.Progress(lease=lease, step=2, total_steps=8, rows=rows))
