@@ -42,10 +42,11 @@ def _cadence(sweep: Sweep, run: Run) -> Cadence:
 
 
 def _may_report_early(fleet: Fleet, run: Run, config: RunConfig, command: Dispatch) -> bool:
-    """Not where the last step may change what the next task can be: through users' code, or a shared GPU's memory."""
+    """Not where the last step may change what the next task can be: its best score, its process or its memory."""
     worker = fleet.workers.get(command.worker)
     has_device_alone = worker is not None and worker.info.slots == 1 and not command.group
-    return has_device_alone and not (run.saves.must_write_alone or config.runs_foreign_code)
+    selects_best = fleet.sweeps[run.key.sweep].select == "best"
+    return has_device_alone and not (selects_best or run.saves.must_write_alone or config.runs_foreign_code)
 
 
 class _Outbox(virtual.Channel):
@@ -88,6 +89,7 @@ class Dispatcher:
             cadence=_cadence(sweep, run),
             state=command.state,
             weights=run.origin if run.begins == "weights" else None,
+            only_length=run.is_being_measured,
             only_model=command.only_model,
             baseline=command.baseline,
             evict=command.evict,

@@ -47,7 +47,7 @@ def test_the_winner_equals_plain_trl_and_the_others_are_scored_only_when_asked(f
 
     exported = sweep.runs[1].export(tmp_path / "first")
     first = fleet.sweep(sweep.name)["runs"][0]
-    assert (first["score"], first["partial_score"]) == (plain_evaluation(exported, spec)["eval_loss"], None)
+    assert (first["score"], first["rank"]) == (plain_evaluation(exported, spec)["eval_loss"], 6)
     for count in (16, 32):
         on_some = plain_evaluation(exported, spec, chosen(rows, count))["eval_loss"]
         assert first["history"][1][f"partial_{count}_rows/eval_loss"] == on_some

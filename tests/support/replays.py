@@ -79,9 +79,14 @@ class Replay(Simulation):
         reached = collections.Counter(rung for run in self.runs.values() for rung in run.pruning.rung_scores)
         return [reached[look] for look in looks.LOOKS] + [sum(run.state == "completed" for run in self.runs.values())]
 
+    def _config_of(self, key):
+        """Runs of different lengths differ in their epochs."""
+        plain = self.configs[self.index_of(key)]
+        return plain.model_copy(update={"args": plain.args | {"num_train_epochs": self.total_steps[key]}})
+
     def plan(self):
         """Does what the controller's follower does. True if that was anything."""
-        situation = planner.situation_of(self.fleet, self.sweep, lambda key: self.configs[self.index_of(key)], self.now)
+        situation = planner.situation_of(self.fleet, self.sweep, self._config_of, self.now)
         decision = situation and planner.decide(situation)
         if isinstance(decision, planner.Draw):
             drawn, count = len(self.configs) - self.sweep.trials_left, decision.configurations
@@ -118,7 +123,12 @@ class Replay(Simulation):
         self.start(task.worker)
         start, end = self._steps_of(task)
         if start < self.diverges_at.get(self.index_of(task.run), 0) <= end:
+            self.steps_trained += self.diverges_at[self.index_of(task.run)] - start
+            self._report(task, self.diverges_at[self.index_of(task.run)], {})
             self.apply(m.ChunkFailed(lease=task.lease, cause="diverged", message="its loss was not finite"))
+        elif self.fleet.run(task.run).is_being_measured:
+            self._report(task, 0, {})
+            self.apply(m.ChunkDone(lease=task.lease))
         elif task.only_model:
             self.models_written.append(task.run.run)
             self.apply(m.ModelWritten(lease=task.lease, step=end, location=f"model of {task.run}"))
@@ -137,7 +147,7 @@ class Replay(Simulation):
     def _steps_of(self, task):
         start, total = task.state.step if task.state else 0, self.total_steps[task.run]
         ends = [chunking.chunk_end(start, total, self.sweep.chunks), *(end for end in self._rungs(task) if end > start)]
-        return start, start if task.only_model else min(ends)
+        return start, start if task.only_model or self.fleet.run(task.run).is_being_measured else min(ends)
 
     def _train(self, task, start, end):
         index, is_last, values = self.index_of(task.run), end == self.total_steps[task.run], {}

@@ -39,5 +39,15 @@ OWN_CLASS = SPECS["dpo"] | {
 seeds, and is ranked at its best evaluation."""
 
 
+IN_ROUNDS = SPECS["sft"] | {
+    "name": "in rounds",
+    "data": {"train": tiny.rows(9), "eval": tiny.rows(40, seed=1)},
+    "args": _ARGS | {"learning_rate": {"choice": [1e-5, 1e-4, 5e-3]}},
+    "prune": "auto",
+    "budget": {"steps": 20},
+}
+"""In the homes from format 3 on: runs that have been set aside with partial scores, and one that goes on."""
+
+
 def hub_variables(url, folder):
     return {"HF_ENDPOINT": url, "HF_HOME": str(folder / "hf"), "HF_TOKEN": hub.TOKEN, "NO_PROXY": "127.0.0.1"}

@@ -44,7 +44,9 @@ def number(value: float | None) -> str:
 
 def score(run: RunView) -> str:
     """The first objective. A score on only a part of the eval rows is marked."""
-    return f"~{number(run.partial_score)} ({run.partial_rows} rows)" if run.partial_rows else number(run.score)
+    return (
+        f"~{number(run.partial_score)} ({run.partial_rows} rows)" if run.has_only_partial_score else number(run.score)
+    )
 
 
 def scores(run: RunView) -> list[str]:

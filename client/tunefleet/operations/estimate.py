@@ -1,7 +1,4 @@
-"""Estimates how long a sweep would take, by timing a few steps of each shape.
-
-Runs have the same shape if they differ only in values that affect neither time nor memory, such as the learning rate.
-"""
+"""Estimates how long a sweep would take, by timing a few steps of each shape."""
 
 import itertools
 import math
@@ -27,14 +24,7 @@ from tunefleet_common.spec import key_paths, looks, space
 from tunefleet_common.spec.config import RunConfig, digest, params_of
 from tunefleet_common.spec.plan import Plan, make_plan
 from tunefleet_common.spec.policies import Auto, Halving, Prune, Racing
-
-_COST_NEUTRAL_KEYS = {
-    "adam_beta1", "adam_beta2", "adam_epsilon", "data_seed", "epsilon", "epsilon_high", "label_smoothing",
-    "learning_rate", "lora_alpha", "lr_scheduler_kwargs", "lr_scheduler_type", "reward_weights", "run_name", "seed",
-    "temperature", "use_rslora", "warmup_steps", "weight_decay", "desirable_weight", "undesirable_weight",
-    "center_rewards_coefficient", "normalize_advantages", "reward_clip_range",
-}  # fmt: skip
-"""The keys of `args` and `lora` that affect neither time nor memory."""
+from tunefleet_common.spec.shapes import shape_of
 
 
 @dataclass(frozen=True)
@@ -72,18 +62,6 @@ def _width(devices: int, slots: int) -> int:
     return devices * slots if devices > 1 else 1
 
 
-def _shape_of(config: RunConfig) -> RunConfig:
-    def cost_relevant(values: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in values.items() if key not in _COST_NEUTRAL_KEYS}
-        if "beta" in kept:  # beta affects the cost only by whether GRPO needs a reference model.
-            kept["beta"] = bool(kept["beta"])
-        return kept
-
-    model = config.model.model_copy(update={"rank": None})
-    lora = None if config.lora is None else cost_relevant(config.lora)
-    return config.model_copy(update={"args": cost_relevant(config.args), "lora": lora, "model": model})
-
-
 def _for_each_seed(config: RunConfig, seeds: list[int]) -> list[RunConfig]:
     return [config.model_copy(update={"args": config.args | {"seed": seed}}) for seed in seeds] or [config]
 
@@ -101,7 +79,7 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
         api = connection.controller(staged.group_size)
         require_room(f"Timing {plan.settings.name}", staged.group_size, fleet := api.status().workers)
         api.upload(staged.uploads.values())
-        keys = [digest(_shape_of(config)) for config in plan.runs]
+        keys = [digest(shape_of(config)) for config in plan.runs]
         firsts = {key: keys.index(key) for key in dict.fromkeys(keys)}
         configurations, seeds = plan.settings.search.trials or len(keys), plan.settings.runs_per_configuration
         trains = plan.runs[0].trains
@@ -119,7 +97,7 @@ def estimate(connection: Connection, source: SpecSource) -> Estimate:
     has_ended = connection.end_own_fleet()
     fleet_seconds = starting + time.time() - ending_at if has_ended else 0
     counts = Counter(keys)
-    params = params_of([_shape_of(plan.runs[index]) for index in firsts.values()])
+    params = params_of([shape_of(plan.runs[index]) for index in firsts.values()])
     shapes = [
         Shape(
             each,

@@ -118,7 +118,7 @@ class _PlainLines:
         for sweep in sweeps:
             for run in sweep.runs:
                 ended = tables.state_of(run) if run.state not in ("waiting", "running") else None
-                news = (run.partial_score if run.partial_rows else run.score, ended)
+                news = (run.partial_score if run.has_only_partial_score else run.score, ended)
                 known, printed_at = self._last.setdefault((sweep.id, run.id), ((None, None), time.monotonic()))
                 if news == known and (run.state != "running" or time.monotonic() - printed_at < 60):
                     continue
@@ -126,7 +126,7 @@ class _PlainLines:
                 values = {"loss": run.metrics.get("loss"), sweep.metric: run.score}
                 parts = _progress(sweep, run)
                 parts += [f"{name} {tables.number(value)}" for name, value in values.items() if value is not None]
-                parts += [f"{sweep.metric} {tables.score(run)}"] if run.partial_rows else []
+                parts += [f"{sweep.metric} {tables.score(run)}"] if run.has_only_partial_score else []
                 parts += [f"{speed:,.0f} tokens/s"] if (speed := run.throughput.get("tokens_per_second")) else []
                 parts += [ended] if ended else []
                 notify(f"{sweep.name} run {run.id}{f' ({run.label})' if run.label else ''}: {', '.join(parts)}")

@@ -28,6 +28,14 @@ class Message(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class PartialScore(Message):
+    """The objective on only some of the eval rows."""
+
+    step: int
+    rows: int
+    score: float | None
+
+
 class Logged(Message):
     """A run's latest values at one step."""
 
@@ -35,6 +43,7 @@ class Logged(Message):
     means: Values = {}
     evaluated_step: int | None = None
     predictions: str | None = None
+    partial: PartialScore | None = None
 
 
 class Part(Message):
@@ -155,6 +164,8 @@ class ChunkTask(Message):
     """Without a `state`, the run starts from the weights in this checkpoint."""
     only_model: bool
     """Train nothing, and write the model at `state`, where the run was stopped."""
+    only_length: bool = False
+    """Train nothing, and only build the run, which reports how many steps it has."""
     baseline: Values | None
     """The evaluation at step 0, if a run with the same `RunConfig.start_key` has already been evaluated there."""
     evict: list[RunKey]

@@ -113,8 +113,8 @@ def standing_of(seeds: list[R], direction: str) -> Standing[R]:
 def standings(runs: Iterable[R], direction: str) -> list[Standing[R]]:
     """Completed configurations first, then unfinished, pruned, diverged and failed. Each group starts with its best.
 
-    Until a configuration has completed, the baselines stand among the unfinished ones. Those that have only partial
-    scores follow the others that have come as far, since scores of different rows do not compare.
+    Until a configuration has completed, the baselines stand among the unfinished ones. A partial score is compared only
+    with partial scores on as many rows.
     """
     by_configuration: dict[int, list[R]] = {}
     for run in runs:
@@ -123,13 +123,14 @@ def standings(runs: Iterable[R], direction: str) -> list[Standing[R]]:
     has_completed = any(each.state == "completed" and not each.runs[0].is_baseline for each in found)
 
     def place(standing: Standing[R]) -> tuple[float, ...]:
-        got = standing.progress if standing.state == "pruned" else 0
         score = standing.runs[0].score if len(standing.runs) == 1 else standing.mean
         group = _GROUPS.get(standing.state, _UNFINISHED)
         if not has_completed:
             group = max(group, _UNFINISHED)
         by_partial_scores = -(standing.runs[0].partial_rows or 0), badness(standing.partial_mean, direction)
-        return group, -round(got, 2), badness(score, direction), *by_partial_scores, standing.id
+        if standing.state == "pruned":  # Asking for a run's score on all rows must not move it.
+            return group, -round(standing.progress, 2), *by_partial_scores, badness(score, direction), standing.id
+        return group, badness(score, direction), *by_partial_scores, standing.id
 
     return sorted(found, key=place)
 

@@ -70,7 +70,7 @@ class RunView(BaseModel):
     scores: Values
     """The same for each objective."""
     partial_score: float | None = None
-    """With `prune: auto`, the objective on only `partial_rows` eval rows. While a run has this, it has no `score`."""
+    """With `prune: auto`, the objective on only `partial_rows` eval rows, unless `score` is from a later step."""
     partial_rows: int | None = None
     is_set_aside: bool = False
     """Whether `prune: auto` has pruned the run. It may come back, and it gets its model only when asked for."""
@@ -145,9 +145,13 @@ class RunView(BaseModel):
         return self.score is not None and self.state not in ("failed", "diverged")
 
     @property
+    def has_only_partial_score(self) -> bool:
+        return self.partial_rows is not None and self.score is None
+
+    @property
     def gets_model_on_request(self) -> bool:
         """Whether the run was set aside, and nobody has asked for its model and its score on all rows yet."""
-        lacks_one = self.model is None or self.partial_rows is not None
+        lacks_one = self.model is None or (self.has_only_partial_score and self.evaluated_step != self.step)
         return self.is_set_aside and self.step > 0 and lacks_one and not (self.saving or self.error)
 
     @property
@@ -281,7 +285,7 @@ class SweepView(BaseModel):
         if best.configuration:
             standings = self.standings()
             found += notices.about_seeds(next(each for each in standings if each.id == best.configuration), standings)
-        if unscored := sum(run.is_set_aside and run.partial_rows is not None for run in self.runs):
+        if unscored := sum(run.is_set_aside and run.has_only_partial_score for run in self.runs):
             found += [] if self.active else [notices.about_partial_scores(unscored)]
         found += notices.about_baselines(best, self.runs, self.metric, self.objective[self.metric])
         return [*found, *notices.about_earlier_step(best, self.metric, self.objective[self.metric])]

@@ -62,6 +62,11 @@ class Contender:
         return bool(self.seeds) and not self.has_diverged and not (self.stage == 1 and self.scores[1] is None)
 
 
+def takes_part(fleet: Fleet, run: Run) -> bool:
+    """A run that no host can hold is not waited for."""
+    return run.is_in_rounds and not fleet.is_oversized(run)
+
+
 def contenders_of(fleet: Fleet, sweep: Sweep, config_of: ConfigOf) -> list[Contender]:
     """In the order of their ids, and then those still to be drawn."""
     by_configuration: dict[int, list[Run]] = {}
@@ -113,9 +118,9 @@ def _seed(fleet: Fleet, run: Run, config: RunConfig) -> Seed:
         total_steps=progress.total_steps or stated_steps(config),
         stage=1 if is_completed else max(stages, default=0),
         granted=run.pruning.granted,
-        step=progress.reported_step if run.leased else run.step,
+        step=progress.reported_step if run.leased or run.state in ("diverged", "deleted") else run.step,
         devices=run.devices,
         pace=_pace(run, fleet.sweeps[run.key.sweep].slowdown),
         is_active=run.active,
-        counts=(run.is_in_rounds and not fleet.is_oversized(run)) or (is_completed and not run.pruning.is_exempt),
+        counts=takes_part(fleet, run) or (is_completed and not (run.pruning.is_exempt or run.pruning.is_unlisted)),
     )

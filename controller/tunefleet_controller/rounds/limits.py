@@ -1,13 +1,14 @@
 """Works out whether a plan keeps to a budget of steps, or of time."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tunefleet_common.spec import chunking
+from tunefleet_common.spec.config import digest
 from tunefleet_common.spec.policies import rung_step
+from tunefleet_common.spec.shapes import shape_of
 from tunefleet_controller.rounds.contenders import Contender, Seed
 from tunefleet_controller.scheduler.run_record import Pace
 
@@ -29,38 +30,45 @@ Round = Sequence[Move]
 class Limit(Protocol):
     def fits(self, rounds: Sequence[Round]) -> bool: ...
 
-    @property
-    def blind_width(self) -> int | None:
-        """While nothing is known of the cost of a run: how many first looks are made to find it out."""
-
-
-def _seeds_of(contenders: Sequence[Contender]) -> list[Seed]:
-    return [seed for each in contenders for seed in each.all_seeds]
-
 
 class StepLimit:
     """Counts what the runs were granted. Steps that a fault repeats do not count, so no fault changes a choice."""
 
     def __init__(self, steps: int, contenders: Sequence[Contender]) -> None:
-        seeds = _seeds_of(contenders)
-        self._longest = max((seed.total_steps or 0 for seed in seeds), default=0)
-        self.steps_left = steps - sum(self._step(seed, max(seed.stage, seed.granted)) for seed in seeds)
-
-    @property
-    def blind_width(self) -> int | None:
-        return None if self._longest else 1
+        known = {each: total for each in contenders if (total := max(seed.total_steps or 0 for seed in each.all_seeds))}
+        lacking = [each for each in contenders if each not in known and each.config and each.may_win]
+        by_shape = {_shape(each): total for each, total in known.items()} if lacking else {}
+        self._totals = known | {each: by_shape.get(_shape(each), 0) for each in lacking}
+        self._shortest = min(known.values(), default=0)
+        self.unmeasured = list({_shape(each): each for each in lacking if not self._totals[each]}.values())
+        """One configuration of each shape whose number of steps is not known yet."""
+        self.steps_left = steps - sum(self._spent(each, seed) for each in known for seed in each.all_seeds)
 
     def fits(self, rounds: Sequence[Round]) -> bool:
         return sum(self.steps(move) for moves in rounds for move in moves) <= self.steps_left
 
     def steps(self, move: Move) -> int:
-        return sum(
-            max(0, self._step(seed, move.end) - self._step(seed, max(move.start, seed.stage, seed.granted)))
-            for seed in move.contender.seeds
-        )
+        contender, steps = move.contender, 0
+        for seed in contender.seeds:
+            first = max(self._step(contender, seed, move.start), self._spent(contender, seed))
+            steps += max(0, self._step(contender, seed, move.end) - first)
+        return steps
 
-    def _step(self, seed: Seed, share: float) -> int:
-        return rung_step(share, seed.total_steps or self._longest)
+    def _spent(self, contender: Contender, seed: Seed) -> int:
+        """A run that has ended within a round has spent only the steps that it took."""
+        granted, reached = self._step(contender, seed, seed.granted), self._step(contender, seed, seed.stage)
+        taken = seed.step if seed.counts else min(granted, seed.step)
+        return max(reached, taken, granted if seed.is_active else 0)
+
+    def _step(self, contender: Contender, seed: Seed, share: float) -> int:
+        """A configuration that has yet to be drawn is worth drawing if the shortest would fit."""
+        return rung_step(share, seed.total_steps or self._totals.get(contender) or self._shortest)
+
+
+def _shape(contender: Contender) -> str:
+    """Equal for configurations that have as many steps."""
+    assert contender.config is not None
+    return digest(shape_of(contender.config.model_copy(update={"lora": None})))
 
 
 @dataclass(frozen=True)
@@ -79,17 +87,14 @@ class TimeLimit:
 
     def __init__(self, clock: Clock, contenders: Sequence[Contender]) -> None:
         self.clock = clock
-        timed = [(seed.total_steps, seed.pace) for seed in _seeds_of(contenders) if seed.total_steps and seed.pace]
-        self._is_timed = bool(timed)
+        seeds = [seed for each in contenders for seed in each.all_seeds]
+        timed = [(seed.total_steps, seed.pace) for seed in seeds if seed.total_steps and seed.pace]
+        self.is_timed = bool(timed)
         timed = timed or [(1, Pace(0, 0))]
         self._total = statistics.median_high(total for total, _ in timed)
         self._run_seconds = statistics.median(total * pace.step for total, pace in timed)
         self._start_seconds = statistics.median_low(pace.start for _, pace in timed)
         self._end_seconds = statistics.median_low(pace.end for _, pace in timed)
-
-    @property
-    def blind_width(self) -> int | None:
-        return None if self._is_timed else math.ceil(self.clock.workers)
 
     @property
     def ending_seconds(self) -> float:

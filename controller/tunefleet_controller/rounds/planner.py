@@ -1,13 +1,14 @@
 """Says what a sweep with rounds does next: nothing yet, a draw of its search, or a new round."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tunefleet_common.spec.looks import LOOKS
 from tunefleet_common.spec.policies import Auto
 from tunefleet_controller.rounds import reasons
-from tunefleet_controller.rounds.contenders import ConfigOf, Contender, contenders_of
+from tunefleet_controller.rounds.contenders import ConfigOf, Contender, contenders_of, takes_part
 from tunefleet_controller.rounds.limits import Clock, Move, Round, StepLimit, TimeLimit
-from tunefleet_controller.rounds.policy import next_round
+from tunefleet_controller.rounds.policy import next_round, unseen
 from tunefleet_controller.scheduler.events import RoundPlanned
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Sweep
@@ -50,11 +51,10 @@ def situation_of(fleet: Fleet, sweep: Sweep, config_of: ConfigOf, now: float) ->
     """None if there is clearly nothing to decide. `now` is in seconds since the epoch."""
     if not sweep.has_rounds or sweep.stopped or sweep.deleted:
         return None
-    admitted = fleet.admitted.get(sweep.id, {}).values()
-    awaited = (run for run in admitted if run.is_in_rounds and not run.pruning.is_held and not fleet.is_oversized(run))
-    if any(awaited) and not sweep.deadline:
+    active = [run for run in fleet.admitted.get(sweep.id, {}).values() if takes_part(fleet, run)]
+    if not (sweep.deadline or all(run.pruning.is_held for run in active)):
         return None
-    if sweep.rounds_are_over and not any(run.is_in_rounds and not fleet.is_oversized(run) for run in admitted):
+    if not active and (sweep.rounds_are_over or fleet.holds_no_draw_of(sweep)):
         return None
     return Situation(replace(sweep), contenders_of(fleet, sweep, config_of), _clock(fleet, sweep, now))
 
@@ -73,9 +73,9 @@ def decide(situation: Situation) -> RoundPlanned | Draw | None:
     sweep, contenders = situation.sweep, situation.contenders
     if situation.clock:
         return _against_the_clock(situation, TimeLimit(situation.clock, contenders))
-    if situation.under_way:
-        return None
     limit = StepLimit(sweep.budget.steps, contenders) if sweep.budget and sweep.budget.steps else None
+    if limit and limit.unmeasured:
+        return RoundPlanned(sweep.id, 0, [each.seeds[0].number for each in limit.unmeasured], set_aside={})
     moves = next_round(contenders, limit, isinstance(sweep.prune, Auto), sweep.concurrent)
     if limit and not moves and not situation.has_result and (unfinished := _ways_to_the_end(contenders)):
         return _ending_early(situation, reasons.too_few_steps(limit.steps_left, min(map(limit.steps, unfinished))))
@@ -88,6 +88,9 @@ def _against_the_clock(situation: Situation, limit: TimeLimit) -> RoundPlanned |
     grace = _GRACE * (sweep.deadline.ends_at - sweep.deadline.set_at)
     if under_way and _may_go_on(situation, limit, grace):
         return None
+    if not limit.is_timed and seconds_left > 0 and (firsts := unseen(situation.contenders)):
+        width = min(math.ceil(limit.clock.workers), sweep.concurrent)
+        return _carrying_out(situation, [Move(each, 0, LOOKS[0]) for each in firsts[:width]])
     moves = next_round(situation.contenders, limit, isinstance(sweep.prune, Auto), sweep.concurrent)
     unfinished = _ways_to_the_end(situation.contenders)
     if situation.has_result or not unfinished:
@@ -97,18 +100,17 @@ def _against_the_clock(situation: Situation, limit: TimeLimit) -> RoundPlanned |
     # No run fits with a margin, so all the time that is left goes to the run that is nearest to its end.
     nearest = min(unfinished, key=lambda move: (not move.contender.stage, limit.seconds([move])))
     needed = limit.seconds([nearest])
-    if needed <= seconds_left + grace and not limit.blind_width:
+    if needed <= seconds_left + grace and limit.is_timed:
         return _carrying_out(situation, [nearest])
     if seconds_left <= limit.ending_seconds:
         return _ending_early(situation, reasons.OUT_OF_TIME)
-    is_known = any(map(reasons.is_about_time, sweep.warnings))
-    return _carrying_out(situation, [nearest], [] if is_known else [reasons.too_little_time(seconds_left, needed)])
+    return _carrying_out(situation, [nearest], sweep.budget_warning or reasons.too_little_time(seconds_left, needed))
 
 
 def _may_go_on(situation: Situation, limit: TimeLimit, grace: float) -> bool:
     """Whether the current round, and then the completion of one of its runs, still fits."""
     moves, seconds_left = situation.under_way, limit.clock.seconds_left
-    if limit.blind_width:
+    if not limit.is_timed:
         return seconds_left > 0
     if all(move.end == 1 for move in moves):
         return limit.seconds(moves) <= seconds_left + grace
@@ -122,7 +124,7 @@ def _ways_to_the_end(contenders: list[Contender]) -> list[Move]:
 
 def _ending_early(situation: Situation, warning: str) -> RoundPlanned:
     """With no completed run, the run that has come furthest gets its model, so that there is something to export."""
-    ending = _round(situation, [], [warning])
+    ending = _round(situation, [], warning)
     seeds = [(seed, each) for each in situation.contenders if each.may_win for seed in each.seeds if seed.step]
     furthest = min(
         seeds,
@@ -132,16 +134,20 @@ def _ending_early(situation: Situation, warning: str) -> RoundPlanned:
     return replace(ending, models_wanted=[furthest[0].number] if furthest else [])
 
 
-def _carrying_out(situation: Situation, moves: Round, warnings: list[str] | None = None) -> RoundPlanned | Draw | None:
+def _carrying_out(situation: Situation, moves: Round, warning: str | None = None) -> RoundPlanned | Draw | None:
     if undrawn := sum(move.contender.config is None for move in moves):
         return Draw(undrawn)
     is_unchanged = moves and {(move.contender, move.end) for move in moves} == {
         (move.contender, move.end) for move in situation.under_way
     }
-    return None if is_unchanged and not warnings else _round(situation, moves, warnings or [])
+    return (
+        None
+        if is_unchanged and warning in (None, situation.sweep.budget_warning)
+        else _round(situation, moves, warning)
+    )
 
 
-def _round(situation: Situation, moves: Round, warnings: list[str]) -> RoundPlanned:
+def _round(situation: Situation, moves: Round, warning: str | None) -> RoundPlanned:
     sweep, share = situation.sweep, moves[0].end if moves else 0
     chosen = {move.contender for move in moves}
     waiting = [each for each in situation.contenders if each not in chosen and any(s.is_active for s in each.seeds)]
@@ -153,7 +159,8 @@ def _round(situation: Situation, moves: Round, warnings: list[str]) -> RoundPlan
         share,
         going_on=[seed.number for move in moves for seed in move.contender.seeds if seed.stage < share],
         set_aside={seed.number: why[each] for each in set_aside for seed in each.seeds if seed.is_active},
-        warnings=[*warnings, *reasons.about_unlike_rows(situation.contenders)],
+        warnings=reasons.about_unlike_rows(situation.contenders),
+        budget_warning=warning,
     )
 
 

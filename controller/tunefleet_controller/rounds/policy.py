@@ -25,11 +25,8 @@ def next_round(contenders: Sequence[Contender], limit: Limit | None, is_auto: bo
 
     Without `is_auto`, the plan uses all of the limit that it can.
     """
-    able = [each for each in contenders if each.may_win]
-    unseen = _spread([each for each in able if each.stage == 0])
-    if limit and limit.blind_width and unseen:
-        return [Move(each, 0, LOOKS[0]) for each in unseen[: min(limit.blind_width, concurrent)]]
-    ranked = [*by_promise([each for each in able if each.stage], contenders), *unseen]
+    seen = [each for each in contenders if each.may_win and each.stage]
+    ranked = [*by_promise(seen, contenders), *unseen(contenders)]
     if limit:
         ranked = [each for each in ranked if each.stage == 1 or limit.fits([[Move(each, each.stage, 1)]])]
     quotas = _quotas(contenders, ranked, limit, is_auto)
@@ -43,9 +40,10 @@ def next_round(contenders: Sequence[Contender], limit: Limit | None, is_auto: bo
     return moves[: min(width, concurrent)]
 
 
-def _spread(unseen: list[Contender]) -> list[Contender]:
-    """A budget may cut the first looks short, and a grid's first configurations share most of their values."""
-    return sorted(unseen, key=lambda each: (each.config is None, random.Random(each.id).random()))
+def unseen(contenders: Sequence[Contender]) -> list[Contender]:
+    """Shuffled, since a budget may cut the first looks short, and a grid's first configurations are much alike."""
+    waiting = [each for each in contenders if each.may_win and not each.stage]
+    return sorted(waiting, key=lambda each: (each.config is None, random.Random(each.id).random()))
 
 
 def _plan(ranked: Sequence[Contender], quotas: Quotas) -> list[Round]:

@@ -26,10 +26,6 @@ def too_little_time(left: float, needed: float) -> str:
     )
 
 
-def is_about_time(warning: str) -> bool:
-    return warning.startswith(f"{_NO_RUN_FITS} at")
-
-
 def about_unlike_rows(contenders: Sequence[Contender]) -> list[str]:
     for look in LOOKS:
         if len({each.rows[look] for each in contenders if look in each.rows and each.stage < 1}) > 1:

@@ -73,7 +73,10 @@ class ParentEnded:
 
 @dataclass(frozen=True)
 class RoundPlanned:
-    """The runs in `going_on` train up to `share` of their steps. With no such run, the sweep's rounds are over."""
+    """The runs in `going_on` train up to `share` of their steps. With no such run, the sweep's rounds are over.
+
+    With a share of 0 they are only built, to learn how many steps they have.
+    """
 
     sweep: str
     share: float
@@ -82,6 +85,7 @@ class RoundPlanned:
     """By run number, the reason."""
     models_wanted: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    budget_warning: str | None = None
 
 
 @dataclass(frozen=True)

@@ -238,9 +238,13 @@ class Fleet:
         """How many configurations a sampler should add now. A sweep with rounds draws when a round needs that."""
         if sweep.stopped or sweep.has_rounds or not self._has_room(sweep.id):
             return 0
-        if sweep.concurrent * sweep.runs_per_trial <= len(self.oversized[sweep.id]) == len(self.runs[sweep.id]):
-            return 0  # No host can hold any run that the search has drawn, so more draws would only wait too.
+        if self.holds_no_draw_of(sweep):
+            return 0
         return min(sweep.trials_left, max(1, sweep.concurrent - len(self._in_progress[sweep.id])))
+
+    def holds_no_draw_of(self, sweep: Sweep) -> bool:
+        """Whether no host can hold any run that the search has drawn, so that more draws would only wait too."""
+        return sweep.concurrent * sweep.runs_per_trial <= len(self.oversized[sweep.id]) == len(self.runs[sweep.id])
 
     def sweep_state(self, sweep_id: str) -> SweepState:
         sweep = self.sweeps[sweep_id]

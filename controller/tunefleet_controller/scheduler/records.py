@@ -85,6 +85,8 @@ class Sweep:
     """With rounds, on how many eval rows each look scores the runs. Empty if the looks use all rows."""
 
     rounds_are_over: bool = False
+    budget_warning: str | None = None
+    """Why the budget is too small, for as long as it is."""
     slowdown: float = 1
     """With a deadline: how many times as long the latest chunk's steps took as the fastest of the same run."""
     stopped: bool = False

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tunefleet_common.protocol.messages import FailureCause, Logged, Look, Platform, RunKey, Saved, Values
+from tunefleet_common.protocol.messages import FailureCause, Logged, Look, PartialScore, Platform, RunKey, Saved, Values
 from tunefleet_common.protocol.ranking import badness
 from tunefleet_common.protocol.views import StoppedBy
 from tunefleet_common.spec.config import Start
@@ -89,12 +89,6 @@ class Failures:
 
 
 @dataclass(frozen=True, slots=True)
-class PartialScore:
-    rows: int
-    score: float | None
-
-
-@dataclass(frozen=True, slots=True)
 class Pace:
     """Where the seconds of a run's latest chunk went."""
 
@@ -123,7 +117,7 @@ class RunProgress:
     metrics: Values = field(default_factory=dict)
     """The latest value of each metric."""
     partial: PartialScore | None = None
-    """The objective at the latest look, unless the run has been evaluated on all rows since."""
+    """The objective at the latest look, unless the run has been evaluated on all rows at a later step."""
     evaluated_step: int | None = None
     predictions: str | None = None
     """Where the store has each row's result of the evaluation at `evaluated_step`."""
@@ -171,8 +165,10 @@ class Pruning:
     """With `racing`, by step."""
     granted: float = 0
     """With rounds, the share of its steps up to which the run may train."""
+    is_length_wanted: bool = False
+    """A budget of steps must know how many steps the run has, before it grants any."""
     was_set_aside: bool = False
-    """Set once a round has pruned the run, which a later round can undo."""
+    """Set when a round prunes the run, and until the run goes on."""
     is_unlisted: bool = False
     """The sweep's spec no longer lists the run, so no round brings it back."""
 
@@ -269,6 +265,11 @@ class Run:
         return self.state == "pruned" and self.pruning.was_set_aside
 
     @property
+    def is_being_measured(self) -> bool:
+        is_wanted = self.pruning.is_length_wanted and not self.pruning.is_exempt
+        return is_wanted and self.progress.total_steps is None
+
+    @property
     def is_in_rounds(self) -> bool:
         """In a sweep with rounds: whether they decide how far the run goes."""
         may_return = self.is_set_aside and not self.pruning.is_unlisted
@@ -304,7 +305,9 @@ class Run:
     @property
     def is_evaluation_outdated(self) -> bool:
         """Whether the latest evaluation is not of the run's model, or is older than the run's partial score."""
-        return bool(self.progress.partial or (self.model and self.is_evaluated_elsewhere))
+        if self.progress.partial and self.progress.partial.step != self.progress.evaluated_step:
+            return True
+        return bool(self.model and self.is_evaluated_elsewhere)
 
     @property
     def needs_model(self) -> bool:

@@ -25,6 +25,7 @@ def commit_state(run: Run, state: Saved, now: float, checkpoint_due: bool) -> li
         means=run.progress.means,
         evaluated_step=run.progress.evaluated_step,
         predictions=run.progress.predictions,
+        partial=run.progress.partial,
     )
     state = state.model_copy(update={"logged": logged})
     if checkpoint_due:
@@ -86,7 +87,7 @@ def rewind(sweep: Sweep, run: Run) -> None:
     run.progress.metrics = dict.fromkeys(run.progress.metrics) | logged.metrics
     run.progress.means = dict(logged.means)
     run.progress.evaluated_step, run.progress.predictions = logged.evaluated_step, logged.predictions
-    run.progress.reported_step = run.step
+    run.progress.reported_step, run.progress.partial = run.step, logged.partial
 
 
 def warn_of_loss(sweep: Sweep, run: Run) -> bool:

@@ -150,16 +150,18 @@ def _resume(fleet: Fleet, sweep: Sweep, order: Resume) -> None:
     """Resuming a whole sweep revives its stopped and failed runs. Pruned or unlisted runs must be named by id."""
     numbers = order.runs
     left_alone = ("spec", "user") if isinstance(order, UndoStop) else ("spec",)
+    stays_stopped = numbers is not None and bool(
+        sweep.trials_left
+        or any(run.stopped_by == "sweep" and run.key.run not in numbers for run in _chosen(fleet, sweep, None))
+    )
     for run in _chosen(fleet, sweep, numbers):
         wanted = run.state in ("stopped", "failed") and run.stopped_by not in left_alone
         if wanted or (numbers is not None and run.state in ("stopped", "pruned")):
             # A run resumed alone cannot wait for its stopped cohort, and must not set the cohort's pruning threshold.
-            run.pruning.is_exempt |= numbers is not None and run.stopped_by == "sweep"
+            is_alone = run.stopped_by == "sweep" and (stays_stopped or not sweep.has_rounds)
+            run.pruning.is_exempt |= numbers is not None and (is_alone or run.pruning.was_set_aside)
             _revive(fleet, run)
-    if numbers is None or not (
-        sweep.trials_left or any(run.stopped_by == "sweep" for run in _chosen(fleet, sweep, None))
-    ):
-        sweep.stopped = False
+    sweep.stopped &= stays_stopped
 
 
 def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
@@ -199,9 +201,16 @@ def _adopt_rounds(fleet: Fleet, sweep: Sweep, new: Sweep, has_new_trials: bool) 
         sweep.partial_rows = {} if has_begun else new.partial_rows
     elif sweep.has_rounds and not new.has_rounds:
         sweep.partial_rows = {}
-        for run in runs:
-            run.pruning.rung_scores, run.pruning.granted = {}, 0
+        for run in runs:  # A run has no full score at the rungs that it was sent past, so halving lets it pass those.
+            run.pruning.cleared_rung = max([run.pruning.granted, *run.pruning.rung_scores])
+            run.pruning.rung_scores, run.pruning.granted, run.pruning.is_length_wanted = {}, 0, False
             fleet.touch(run)
     elif has_new_trials and any(run.pruning.granted > LOOKS[0] for run in runs):
         sweep.cohort += 1  # The new runs bring quotas of their own, since the earlier runs have taken the places.
-    sweep.budget, sweep.deadline, sweep.rounds_are_over = new.budget, new.deadline, False
+    if new.budget and not new.budget.is_written_as(sweep.budget):  # The round under way may not fit any more.
+        for run in [run for run in runs if run.active]:
+            run.pruning.granted = max(run.pruning.rung_scores, default=0)
+            fleet.touch(run)
+    if (new.budget, new.deadline) != (sweep.budget, sweep.deadline):
+        sweep.budget, sweep.deadline, sweep.budget_warning = new.budget, new.deadline, None
+    sweep.rounds_are_over = False

@@ -54,6 +54,7 @@ class _Outcome:
     scores: Values
     partial_score: float | None = None
     partial_rows: int | None = None
+    """`score` holds a partial score here, so these two stay unset."""
 
     @classmethod
     def of(cls, sweep: Sweep, run: Run) -> "_Outcome":
@@ -206,8 +207,9 @@ class RunCreator:
         values = seeds.without_seed(values) if sweep.seeds else values
         standing = ranking.standing_of([_Outcome.of(sweep, run) for run in runs], sweep.objective[sweep.metric])
         outcome: Any = "void"
-        if any(run.active for run in runs):
-            outcome = "open"
+        if active := [run for run in runs if run.active]:
+            waits_at_a_look = sweep.has_rounds and all(run.pruning.is_held and run.step for run in active)
+            outcome = "pruned" if waits_at_a_look else "open"
         elif standing.state in ("completed", "pruned", "diverged"):
             outcome = standing.state
         return search.Trial(values, outcome, list(map(standing.mean_in, sweep.objective)), standing.progress)

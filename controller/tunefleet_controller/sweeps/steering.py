@@ -205,7 +205,7 @@ class SteeringRequests:
                 problem = "is on a host that does not answer" if run.saves.snapshot else "was lost with its host"
                 raise InputError(f"The state of run {key.run} {problem}. Clone it 'fresh'.")
         # The parent's evaluation may be of other rows than the clone's.
-        logged = stored.logged.model_copy(update={"evaluated_step": None, "predictions": None})
+        logged = stored.logged.model_copy(update={"evaluated_step": None, "predictions": None, "partial": None})
         heir.origin = stored.model_copy(update={"location": layout.checkpoint(heir.key, "origin"), "logged": logged})
         self._controller.store.copy(stored.location, heir.origin.location)
         return stored

@@ -90,6 +90,7 @@ const atStep = (sweep, step) => (sweep.trains ? `at step ${step}` : `after ${num
 /** Such a run has one score and no steps. With `trainer: none`, a baseline counts its prompts as any run does. */
 const isScoredAtOnce = (sweep, run) => run.is_baseline && sweep.trains;
 
+const hasOnlyPartialScore = (run) => run.partial_rows != null && run.score == null;
 const stateOf = (run) => (run.is_set_aside ? "set aside" : run.state);
 
 const isEvaluated = (metric) => metric.startsWith("eval_");
@@ -97,7 +98,7 @@ const isEvaluated = (metric) => metric.startsWith("eval_");
 /** The step at which the run's `eval_` values were measured, or null if they are those of the step that it is at. */
 const earlierEvaluation = (run) => {
   const step = run.selected_step ?? run.evaluated_step;
-  return step === run.step || run.partial_rows ? null : step;
+  return step === run.step || hasOnlyPartialScore(run) ? null : step;
 };
 
 /** Transformers logs a loss that is not finite as 0, which would make a diverged run look the best of all. */

@@ -58,7 +58,7 @@ const threeDigits = (value) => (value == null ? "–" : plain(Number(value.toPre
 
 /** Null for a run whose latest score is on all of the eval rows. */
 function partialScore(run) {
-  if (!run.partial_rows) return null;
+  if (!hasOnlyPartialScore(run)) return null;
   const title = `A partial score, on only ${run.partial_rows} of the eval rows`;
   return element("span", { class: "muted", title }, `~${number(run.partial_score)} (${run.partial_rows} rows)`);
 }

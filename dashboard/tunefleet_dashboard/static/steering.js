@@ -63,7 +63,7 @@ const scoring = (sweep, run) => ({
   verb: "Score",
   hint: "Writes the model of a run that was set aside, and evaluates it on all rows.",
   isHidden: !sweep.has_rounds,
-  isPossible: run.is_set_aside && run.step > 0 && !run.saving && (!run.model || run.partial_rows != null),
+  isPossible: run.is_set_aside && run.step > 0 && !run.saving && (!run.model || hasOnlyPartialScore(run)),
   act: order(sweep, "score", { runs: [run.id] }),
 });
 

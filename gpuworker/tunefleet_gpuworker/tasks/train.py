@@ -132,7 +132,7 @@ class Chunk:
             training.record(task.baseline or {})
         if training.is_new:  # The build has taken a while, and may have turned up warnings.
             self._report(training)
-            if self._lease.should_stop():
+            if task.only_length or self._lease.should_stop():
                 return ChunkDone(lease=task.lease)
         meter = self._meter = ThroughputMeter(training, self._worker, self._files)
         checkpoint_due = self._train(training, meter, end, rungs)
@@ -153,7 +153,7 @@ class Chunk:
         cadence, clock = self._task.cadence, Clock(training, self._task.chunks)
         evaluate = evaluations_of(training, cadence)
         while True:
-            if training.global_step + 1 == end < training.total_steps:
+            if training.global_step + 1 == end < training.total_steps and end not in rungs:
                 self._notice.before_last_step(training)
             training.step()
             clock.note_step()

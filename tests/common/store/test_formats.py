@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from support import ROOT, functions, hub
 from support.fleets import Fleet, free_port, wait_until
 from support.plain import read_weights
-from support.stored import OWN_CLASS, SHARDED, SPECS, hub_variables
+from support.stored import IN_ROUNDS, OWN_CLASS, SHARDED, SPECS, hub_variables
 from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import formats, layout
@@ -66,6 +66,11 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
                 run = fleet.sweep(client.sweep(SHARDED["name"]).wait(timeout=300).name)["runs"][0]
                 assert [chunk["from_step"] for chunk in run["chunks"]].count(0) == 1
                 torch.testing.assert_close(read_weights(run["model"]), read_weights(again["model"]), rtol=0, atol=1e-5)
+            if IN_ROUNDS["name"] in stored:
+                (sweep := client.sweep(IN_ROUNDS["name"])).resume()
+                runs = fleet.sweep(sweep.wait(timeout=300).name)["runs"]
+                assert [run["state"] for run in runs] == ["pruned", "pruned", "completed"]
+                assert sweep.runs[1].export(tmp_path / "set aside").is_dir()
             if OWN_CLASS["name"] in stored:
                 sweep = client.sweep(OWN_CLASS["name"])
                 sweep.runs[1].clone({"args.run_name": "from its start"}, start="fresh")

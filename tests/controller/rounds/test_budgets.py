@@ -23,7 +23,7 @@ def seconds(count):
 def test_a_budget_of_steps_is_kept_and_mostly_used_and_a_run_completes(steps):
     replay = within(Budget(steps=steps), workers=3).go()
     assert 0.8 * steps <= replay.steps_trained <= steps
-    assert replay.completed() and replay.sweep.warnings == []
+    assert replay.completed() and replay.sweep.budget_warning is None
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -33,7 +33,7 @@ def test_a_budget_of_time_is_kept_and_a_run_completes_whatever_the_speeds_and_th
     workers, seeds = chance.choice([(1, []), (2, []), (8, []), (4, [1, 2])])
     replay = within(seconds(budget), workers=workers, seeds=seeds, step_seconds=speeds.__getitem__, jitter=0.2).go()
     assert 0.5 * budget < replay.now <= 1.05 * budget
-    assert replay.completed() and replay.sweep.warnings == []
+    assert replay.completed() and replay.sweep.budget_warning is None
 
 
 @pytest.mark.parametrize("budget", [Budget(steps=8 * 64), seconds(1000)])
@@ -89,23 +89,47 @@ def test_once_the_time_is_up_the_furthest_run_gets_its_model_and_more_time_compl
     assert (replay.go().steps_trained, replay.completed()) == (steps, [])
     (furthest,) = replay.models_written
     assert replay.runs[furthest].step == max(run.step for run in replay.runs.values())
-    assert replay.sweep.warnings[0].startswith("The budget's time ran out before any run had completed.")
+    assert replay.sweep.budget_warning.startswith("The budget's time ran out before any run had completed.")
     replay.apply(e.Resubmitted(NAME, replay.settings(dataclasses.replace(replay.sweep)), [], set()))
     assert replay.go().completed()
 
 
 def test_a_time_in_which_no_run_fits_is_told_after_the_first_steps_and_goes_to_one_run():
     replay = within(seconds(40))
-    replay.go(until=lambda: replay.sweep.warnings)
+    replay.go(until=lambda: replay.sweep.budget_warning)
     assert replay.now == 2
-    assert "completing one takes about 0:01:02, and 0:00:38 is left" in replay.sweep.warnings[0]
+    assert "completing one takes about 0:01:02, and 0:00:38 is left" in replay.sweep.budget_warning
     assert replay.go().now <= 42
     assert [run.step for run in replay.runs.values() if run.step] == [40]
     assert len(replay.models_written) == 1
 
 
-def test_steps_in_which_no_run_fits_are_told_after_one_first_look():
+def test_steps_in_which_no_run_fits_are_told_before_any_is_taken_and_until_there_are_more():
     replay = within(Budget(steps=40), workers=4).go()
-    assert replay.steps_trained == 2
-    (warning,) = replay.sweep.warnings
-    assert warning.startswith("Not even one run fits the budget: completing one takes 62 more steps, and 38 are left.")
+    assert replay.steps_trained == 0
+    assert replay.sweep.budget_warning.startswith(
+        "Not even one run fits the budget: completing one takes 64 more steps"
+    )
+    replay.resubmit(NAME, budget=Budget(steps=100))
+    assert replay.go().completed() and replay.sweep.budget_warning is None
+
+
+@pytest.mark.parametrize("lengths", [[100, 1600], [1600, 100]])
+def test_a_budget_of_steps_is_kept_when_the_runs_differ_in_length(lengths):
+    replay = within(Budget(steps=500), steps=lengths * 16, workers=2).go()
+    assert len(replay.rounds[0].going_on) == 2
+    assert 400 < replay.steps_trained <= 500 and replay.completed()
+
+
+def test_the_steps_that_a_diverged_leader_did_not_take_go_to_the_next():
+    (best,) = within(Budget(steps=200)).go().completed()
+    replay = within(Budget(steps=200))
+    replay.diverges_at[best] = 33
+    assert replay.go().completed() and replay.steps_trained <= 200
+
+
+def test_a_smaller_budget_cuts_the_round_that_is_under_way():
+    replay = within(Budget(steps=768), 12)
+    replay.go(until=lambda: replay.steps_trained > 420)
+    replay.resubmit(NAME, budget=Budget(steps=552))
+    assert replay.go().completed() and replay.steps_trained <= 552

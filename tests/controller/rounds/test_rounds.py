@@ -205,6 +205,43 @@ def test_a_run_that_the_spec_no_longer_lists_does_not_come_back_until_it_is_list
     assert len(replay.go().completed()) == 4
 
 
+def test_a_spec_that_drops_the_winner_completes_another():
+    replay = auto(8).go()
+    (best,) = replay.completed()
+    replay.resubmit(NAME, unlisted=[best + 1])
+    assert len(replay.go().completed()) == 2
+
+
+def test_resuming_the_last_run_by_its_id_after_a_stop_of_the_sweep_trains_nothing_more():
+    replay = auto(16)
+    replay.go(until=lambda: replay.rounds and replay.rounds[-1].share == 1)
+    replay.apply(e.Stop(NAME))
+    replay.apply(e.Resume(NAME, replay.rounds[-1].going_on))
+    assert replay.go().steps_trained == auto(16).go().steps_trained
+
+
+def test_a_run_that_was_set_aside_and_then_stopped_is_resumed_to_its_end():
+    replay = auto(16).go()
+    replay.apply(e.Stop(NAME, [1]))
+    replay.apply(e.Resume(NAME, [1]))
+    assert 0 in replay.go().completed()
+
+
+def test_halving_that_takes_over_judges_no_run_by_a_score_that_it_lacks():
+    replay = Replay(rates(8), 64, lambda index, *_: -index, prune=Auto())
+    replay.go(until=lambda: replay.rounds and replay.rounds[-1].share == 1 / 4)
+    replay.resubmit(NAME, prune=Halving())
+    assert 7 in replay.go().completed()
+
+
+def test_a_run_that_loses_its_state_loses_its_partial_score():
+    replay = auto(2)
+    replay.go(until=lambda: replay.runs[1].step)
+    assert replay.runs[1].progress.partial
+    replay.apply(m.SnapshotLost(run=replay.runs[1].key, id=replay.runs[1].saves.snapshot.id))
+    assert replay.runs[1].progress.partial is None
+
+
 def test_a_sweep_that_is_under_way_can_take_up_rounds_and_then_judges_on_all_rows():
     replay = Replay(rates(16), 64, by_rate(16))
     replay.go(until=lambda: replay.steps_trained > 40)

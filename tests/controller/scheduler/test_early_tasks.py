@@ -2,8 +2,10 @@
 
 import pytest
 
+from support.replays import config
 from support.simulation import Simulation
 from tunefleet_common.protocol import messages as m
+from tunefleet_controller.dispatcher import _may_report_early
 from tunefleet_controller.scheduler import events as e
 
 
@@ -53,3 +55,10 @@ def test_a_crash_in_the_last_step_is_not_held_against_the_next_run():
     simulation.replace_child("a0")
     assert (run.saves.must_write_alone, run.failures.retries) == (True, 1)
     assert simulation.fleet.runs["sweep"][2].failures.retries == 0
+
+
+@pytest.mark.parametrize(("select", "is_allowed"), [("last", True), ("best", False)])
+def test_a_run_whose_next_task_needs_its_last_score_is_not_announced_early(select, is_allowed):
+    simulation = Simulation().join("a0").submit("sweep", [8], select=select)
+    task = simulation.tasks["a0"]
+    assert _may_report_early(simulation.fleet, simulation.fleet.run(task.run), config(), task) == is_allowed

@@ -3,14 +3,18 @@
 import itertools
 import math
 import statistics
+from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import cases
 from support.fleets import wait_until
+from support.played import PlayedSweep
 from tunefleet import choice, loguniform, randint, uniform
+from tunefleet_common.protocol import messages as m
 from tunefleet_common.spec.policies import Search
+from tunefleet_controller.scheduler.events import RoundPlanned
 from tunefleet_controller.sweeps.search import Trial, locate, propose
 
 MINIMIZE = {"loss": "min"}
@@ -49,6 +53,21 @@ def test_tpe_learns_from_pruned_and_diverged_runs():
         [value for seed in range(5) for value in search(method, seed, 40, outcome)[20:]] for method in ("tpe", "random")
     )
     assert statistics.median(tpe) < statistics.median(random) / 2
+
+
+def test_under_auto_a_search_learns_from_the_runs_that_wait_at_a_look(api, model):
+    search = {"method": "tpe", "trials": 9, "concurrent": 2}
+    sweep = PlayedSweep(api, model, search=search, prune="auto", args={"learning_rate": loguniform(1e-5, 1)})
+    api.controller.apply([RoundPlanned(sweep.id, 1 / 32, going_on=[1, 2], set_aside={})])
+    sweep.log(1, loss={4: 2.5})
+    state = m.Saved(id="state", step=4, host="h", location="state", bytes=1, checksum="")
+    sweep.report(1, m.ChunkDone, state=state, means={"loss": 2.5})
+    with (
+        mock.patch("tunefleet_controller.sweeps.search.propose", wraps=propose) as spy,
+        api.controller.reading() as fleet,
+    ):
+        api.run_creator.draw(fleet.sweeps[sweep.id], api.controller.definitions.sweeps[sweep.id], 1)
+    assert [(trial.outcome, trial.scores) for trial in spy.call_args.args[3]] == [("pruned", [2.5]), ("open", [None])]
 
 
 @settings(max_examples=10)
