@@ -82,7 +82,7 @@ class Sweep:
             | ({"is_baseline": run.is_baseline} if has_baselines else {})
             | run.params
             | run.scores
-            | ({"partial_score": run.partial_score, "partial_rows": run.partial_rows} if sweep.has_rounds else {})
+            | (run.model_dump(include={"is_set_aside", "partial_score", "partial_rows"}) if sweep.has_rounds else {})
             | frame_columns(run)
             | ({"pareto": run.pareto} if len(sweep.objective) > 1 else {})
             | {name: value for name, value in run.metrics.items() if name not in run.scores}

@@ -265,6 +265,7 @@ class Views:
             scores=scores,
             partial_score=partial.score if partial else None,
             partial_rows=partial.rows if partial else None,
+            partial_step=partial.step if partial else None,
             is_set_aside=run.is_set_aside,
             baseline=sweep.baselines.get(run.start, {}).get(sweep.metric),
             curve=[loss for _, loss in sorted(run.progress.curve.items())],

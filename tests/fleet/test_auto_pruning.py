@@ -42,7 +42,8 @@ def test_the_winner_equals_plain_trl_and_the_others_are_scored_only_when_asked(f
     first = runs[0]
     assert (first["is_set_aside"], first["model"], first["score"], first["metrics"]["eval_loss"]) == (True, *[None] * 3)
     assert (first["partial_rows"], runs[2]["partial_rows"], view["leader"]) == (32, None, 6)
-    assert "2 runs were set aside with a score (~) on only a part of the eval rows" in view["notices"][0]
+    assert "2 runs were set aside with a score (~) on only some of the eval rows" in view["notices"][0]
+    assert "Run 6 ranks first: it is ahead of run 5 as it stands at step 4 of 8, by" in view["finding"]
     assert f"~{first['partial_score']:.4f} (32 rows)" in fleet.cli("status", sweep.name).stdout
 
     exported = sweep.runs[1].export(tmp_path / "first")

@@ -44,9 +44,10 @@ def number(value: float | None) -> str:
 
 def score(run: RunView) -> str:
     """The first objective. A score on only a part of the eval rows is marked."""
-    return (
-        f"~{number(run.partial_score)} ({run.partial_rows} rows)" if run.has_only_partial_score else number(run.score)
-    )
+    if not run.has_only_partial_score:
+        return number(run.score)
+    is_earlier = run.partial_step != run.step and run.state not in ("waiting", "running")
+    return f"~{number(run.partial_score)} ({run.partial_rows} rows{f', step {run.partial_step}' * is_earlier})"
 
 
 def scores(run: RunView) -> list[str]:

@@ -63,6 +63,11 @@ def confirm(connection: Connection, name: str, top: int, seeds: int) -> SweepVie
     sweep = connection.controller(devices).confirm(before.reference, top, seeds)
     if sweep.owner != connection.settings.user:
         notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+    completed = {run.configuration or run.id for run in before.runs if run.state == "completed" and not run.is_baseline}
+    if len(completed) < top and any(run.is_set_aside for run in before.runs):
+        notify(
+            f"warning: only {len(completed)} of the top {top} completed. To confirm others, resume them by id first."
+        )
     known = {run.id for run in before.runs}
     if new := [run for run in sweep.runs if run.id not in known]:
         leaders = [str(number) for number in dict.fromkeys(run.parent for run in new)]

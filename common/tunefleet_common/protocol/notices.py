@@ -60,9 +60,17 @@ def about_earlier_step(run: "RunView", metric: str, direction: str) -> Iterator[
         )
 
 
-def about_partial_scores(runs: int) -> str:
-    who = f"{runs:,} runs were" if runs > 1 else "1 run was"
-    return (
-        f"{who} set aside with a score (~) on only a part of the eval rows, which does not show that the best run "
-        "would have won. Export such a run to score it on all rows, or resume it by its id to train it to its end."
-    )
+def about_set_aside_runs(runs: "list[RunView]") -> Iterator[str]:
+    """For a sweep that has ended."""
+    if count := sum(run.is_set_aside and run.has_only_partial_score for run in runs):
+        yield (
+            f"{_runs_were(count)} set aside with a score (~) on only some of the eval rows, and might have ended "
+            "better than the best. Those that got further rank first. Export one to score it on all rows, or resume "
+            "it by its id to train it to its end."
+        )
+    if count := sum(run.is_set_aside and not run.step for run in runs):
+        yield f"{_runs_were(count)} never tried, because the budget had no room."
+
+
+def _runs_were(count: int) -> str:
+    return f"{count:,} runs were" if count > 1 else "1 run was"

@@ -72,6 +72,7 @@ class RunView(BaseModel):
     partial_score: float | None = None
     """With `prune: auto`, the objective on only `partial_rows` eval rows, unless `score` is from a later step."""
     partial_rows: int | None = None
+    partial_step: int | None = None
     is_set_aside: bool = False
     """Whether `prune: auto` has pruned the run. It may come back, and it gets its model only when asked for."""
     pareto: bool = False
@@ -253,6 +254,8 @@ class SweepView(BaseModel):
 
         With seeds, this is the best seed of the configuration with the best mean.
         """
+        if self.best is None and self.has_rounds:
+            return None
         able = [run for run in self.runs if run.may_win and (run.step or run.id == self.best)]
         if self.best is not None and not self.trains:
             best = self.run(self.best)
@@ -285,8 +288,7 @@ class SweepView(BaseModel):
         if best.configuration:
             standings = self.standings()
             found += notices.about_seeds(next(each for each in standings if each.id == best.configuration), standings)
-        if unscored := sum(run.is_set_aside and run.has_only_partial_score for run in self.runs):
-            found += [] if self.active else [notices.about_partial_scores(unscored)]
+        found += () if self.active else notices.about_set_aside_runs(self.runs)
         found += notices.about_baselines(best, self.runs, self.metric, self.objective[self.metric])
         return [*found, *notices.about_earlier_step(best, self.metric, self.objective[self.metric])]
 
@@ -322,6 +324,8 @@ class SweepView(BaseModel):
             for run in standing.runs:
                 run.configuration, run.mean, run.spread, run.seeds = shared
         able = [standing for standing in standings if standing.runs[0].may_win]
+        if self.active and any(run.has_only_partial_score and run.state != "pruned" for run in self.runs):
+            able = [each for each in able if each.state == "completed"]  # The others only happen to have a full score.
         self.best = able[0].runs[0].id if able else None
         if len(self.objective) > 1:
             rivals = [standing for standing in able if standing.state == "completed"] or able

@@ -12,6 +12,7 @@ from tunefleet_common.spec.config import RunConfig, Strict
 from tunefleet_common.spec.policies import Auto, Prune
 
 _MOST_HOURS = 24 * 366
+_HOW_TO_WRITE = 'give one of hours, until and steps, as in {hours: 8}, {until: "09:00"} or {steps: 5000}'
 
 
 class Budget(Strict):
@@ -20,6 +21,13 @@ class Budget(Strict):
     steps: PositiveInt | None = None
     ends_at: Annotated[AwareDatetime, Field(strict=False)] | None = None
     """The moment that `until` stands for. The client fills it in, since the controller may be in another time zone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_mapping(cls, budget: object) -> object:
+        if not isinstance(budget, dict | Budget):
+            raise ValueError(_HOW_TO_WRITE)
+        return budget
 
     @field_validator("until", mode="before")
     @classmethod
@@ -31,7 +39,7 @@ class Budget(Strict):
     @model_validator(mode="after")
     def _one_limit(self) -> Self:
         if [self.hours, self.until, self.steps].count(None) != 2:
-            raise ValueError('give one of hours, until and steps, as in {hours: 8}, {until: "09:00"} or {steps: 5000}')
+            raise ValueError(_HOW_TO_WRITE)
         if self.ends_at and not self.until:
             raise ValueError('ends_at is filled in for until. Write the end as {until: "09:00"}')
         return self

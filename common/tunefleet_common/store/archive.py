@@ -11,6 +11,7 @@ from tunefleet_common.statistics.wording import NO_ROWS_KEPT
 from tunefleet_common.store import Store, layout
 from tunefleet_common.store.definitions import StoredDefinitions
 
+_NEVER_TRIED = "It has taken no step. Resume it by its id to train it"
 _HOW_TO_ASK = "`tunefleet export`, or the dashboard's Score button, has a worker write and score its model"
 
 
@@ -95,6 +96,8 @@ def latest_predictions(store: Store, current_view: Callable[[], SweepView], run_
             return predictions
     if run.gets_model_on_request:
         reason = f"it was set aside. {_HOW_TO_ASK}"
+    elif run.is_set_aside and not run.step:
+        reason = f"it was set aside. {_NEVER_TRIED}"
     elif run.predictions:
         reason = f"{store.url_of(run.predictions)} is gone. Put that file back"
     elif run.evaluated_step:
@@ -130,6 +133,8 @@ def model_files(store: Store, sweep: SweepView, run_id: int, step: int | None) -
             fix = "A worker has yet to write it; if the fleet is down, `tunefleet up` resumes training."
         elif run.gets_model_on_request:
             fix = f"It was set aside. {_HOW_TO_ASK}."
+        elif run.is_set_aside and not run.step:
+            fix = f"{_NEVER_TRIED}."
         elif run.models:
             fix = f"It has models at the steps {', '.join(map(str, sorted(run.models)))}; name one with --step."
         else:

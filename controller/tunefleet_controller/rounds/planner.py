@@ -153,7 +153,7 @@ def _round(situation: Situation, moves: Round, warning: str | None) -> RoundPlan
     waiting = [each for each in situation.contenders if each not in chosen and any(s.is_active for s in each.seeds)]
     held = _kept_waiting(situation, waiting, share, room=sweep.concurrent - len(moves)) if moves else set()
     set_aside = [each for each in waiting if each not in held]
-    why = reasons.for_setting_aside(sweep, situation.contenders, set_aside)
+    why = reasons.for_setting_aside(sweep, situation.contenders, set_aside, is_last=not moves)
     return RoundPlanned(
         sweep.id,
         share,

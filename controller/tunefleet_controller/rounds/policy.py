@@ -65,8 +65,9 @@ def _quotas(contenders: Sequence[Contender], ranked: Sequence[Contender], limit:
     if limit is None or limit.fits(_plan(ranked, most)):
         return most
     growing = (_SCALE_STEP**power / 256 for power in itertools.count())
+    fewest = 1 + sum(each.stage == 1 for each in ranked)  # Steps are of use only if another configuration completes.
     choices = [
-        {stage: min(quota, most[stage]) for stage, quota in scaled_quotas(scale, count).items()}
+        {stage: min(max(quota, fewest), most[stage]) for stage, quota in scaled_quotas(scale, count).items()}
         for scale in itertools.takewhile(lambda scale: scale < count, growing)
     ]
     too_large = bisect.bisect_left(choices, True, key=lambda quotas: not limit.fits(_plan(ranked, quotas)))

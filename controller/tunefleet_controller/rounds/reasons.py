@@ -37,13 +37,13 @@ def about_unlike_rows(contenders: Sequence[Contender]) -> list[str]:
 
 
 def for_setting_aside(
-    sweep: Sweep, contenders: Sequence[Contender], losers: Sequence[Contender]
+    sweep: Sweep, contenders: Sequence[Contender], losers: Sequence[Contender], is_last: bool
 ) -> dict[Contender, str]:
     costs = {look: sorted(each.costs[look] for each in contenders if look in each.costs) for look in LOOKS}
-    return {each: _reason(sweep, each, costs.get(each.stage, [])) for each in losers}
+    return {each: _reason(sweep, each, costs.get(each.stage, []), is_last) for each in losers}
 
 
-def _reason(sweep: Sweep, loser: Contender, costs: list[float]) -> str:
+def _reason(sweep: Sweep, loser: Contender, costs: list[float], is_last: bool) -> str:
     if loser.has_diverged:
         return "another seed of its configuration has diverged"
     if not costs:
@@ -51,7 +51,7 @@ def _reason(sweep: Sweep, loser: Contender, costs: list[float]) -> str:
     look, rows = loser.stage, loser.rows[loser.stage]
     whose = f"the mean {sweep.metric} of its seeds" if len(loser.seeds) > 1 else f"its {sweep.metric}"
     place = bisect.bisect_left(costs, loser.costs[look]) + 1
-    why = "the budget had no room to complete it" if sweep.budget else "other runs were more likely to win"
+    why = "the budget had no room to complete it" if sweep.budget and is_last else "other runs were more likely to win"
     return (
         f"at {look:.1%} of its steps {whose}{f' on {rows} eval rows' if rows else ''} was {shown(loser.scores[look])}, "
         f"in place {place} of {len(costs)}, and {why}"

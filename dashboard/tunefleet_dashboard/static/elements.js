@@ -97,8 +97,8 @@ const isEvaluated = (metric) => metric.startsWith("eval_");
 
 /** The step at which the run's `eval_` values were measured, or null if they are those of the step that it is at. */
 const earlierEvaluation = (run) => {
-  const step = run.selected_step ?? run.evaluated_step;
-  return step === run.step || hasOnlyPartialScore(run) ? null : step;
+  const step = run.selected_step ?? (hasOnlyPartialScore(run) ? run.partial_step : run.evaluated_step);
+  return step === run.step ? null : step;
 };
 
 /** Transformers logs a loss that is not finite as 0, which would make a diverged run look the best of all. */

@@ -26,6 +26,7 @@ def in_zone(monkeypatch):
 @pytest.mark.parametrize(
     ("more", "problem"),
     [
+        ({"budget": 8}, "give one of hours, until and steps"),
         ({"budget": {}}, "give one of hours, until and steps"),
         ({"budget": {"hours": 1, "steps": 5}}, "give one of hours, until and steps"),
         ({"budget": {"hours": 0}}, "budget.hours"),

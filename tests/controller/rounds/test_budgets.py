@@ -133,3 +133,9 @@ def test_a_smaller_budget_cuts_the_round_that_is_under_way():
     replay.go(until=lambda: replay.steps_trained > 420)
     replay.resubmit(NAME, budget=Budget(steps=552))
     assert replay.go().completed() and replay.steps_trained <= 552
+
+
+def test_a_larger_budget_with_room_for_just_one_more_run_completes_one_more():
+    replay = within(Budget(steps=40), 12, steps=32).go()
+    replay.resubmit(NAME, budget=Budget(steps=100))
+    assert len(replay.go().completed()) > 1 and replay.steps_trained <= 100

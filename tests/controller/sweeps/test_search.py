@@ -15,6 +15,7 @@ from tunefleet import choice, loguniform, randint, uniform
 from tunefleet_common.protocol import messages as m
 from tunefleet_common.spec.policies import Search
 from tunefleet_controller.scheduler.events import RoundPlanned
+from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.sweeps.search import Trial, locate, propose
 
 MINIMIZE = {"loss": "min"}
@@ -66,7 +67,9 @@ def test_under_auto_a_search_learns_from_the_runs_that_wait_at_a_look(api, model
         mock.patch("tunefleet_controller.sweeps.search.propose", wraps=propose) as spy,
         api.controller.reading() as fleet,
     ):
-        api.run_creator.draw(fleet.sweeps[sweep.id], api.controller.definitions.sweeps[sweep.id], 1)
+        RunCreator(api.controller, api.redis, api.home).draw(
+            fleet.sweeps[sweep.id], api.controller.definitions.sweeps[sweep.id], 1
+        )
     assert [(trial.outcome, trial.scores) for trial in spy.call_args.args[3]] == [("pruned", [2.5]), ("open", [None])]
 
 
