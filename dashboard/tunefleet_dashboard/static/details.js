@@ -133,7 +133,9 @@ async function updateDetails(sweep) {
     run.parent && cloneOf(run),
     run.starts_from && `from run ${run.starts_from.run} of ${run.starts_from.sweep}`,
   ];
-  fill($("run-title"), [run.id, run.state], () => element("h1", {}, `Run ${run.id}`, stateMark(run.state, stateOf(run))));
+  fill($("run-title"), [run.id, run.state], () =>
+    element("h1", {}, `Run ${run.id}`, stateMark(run.state, stateOf(run))),
+  );
   const workers = run.workers.join(", ") || run.worker;
   fill($("run-label"), [notes, workers], () => [...notes, workers && `on ${workers}`].filter(Boolean).join(" · "));
   showActions($("run-actions"), [...runActions(sweep, run), scoring(sweep, run), deletion(sweep, run)]);

@@ -32,9 +32,7 @@ function timeFigure(sweep) {
 function figuresOf(sweep) {
   const sum = (value) => sweep.runs.reduce((total, run) => total + value(run), 0);
   const [done, total] = [sum((run) => run.step), sum((run) => run.total_steps ?? run.step)];
-  const counts = Object.entries(Object.groupBy(sweep.runs, stateOf)).map(
-    ([state, runs]) => `${runs.length} ${state}`,
-  );
+  const counts = Object.entries(Object.groupBy(sweep.runs, stateOf)).map(([state, runs]) => `${runs.length} ${state}`);
   if (sweep.trials_left) counts.push(`${sweep.trials_left} to be drawn`);
   const saved = sweep.steps_saved ? `, ${number(sweep.steps_saved)} saved by ending runs early` : "";
   return [
