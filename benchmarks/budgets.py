@@ -11,8 +11,8 @@ _TASK = "e2e-lora"
 def main() -> None:
     parser = setting.parser(__doc__, tasks.PYTHIA)
     parser.add_argument("data", type=Path, help="devset.csv of the E2E NLG challenge")
-    parser.add_argument("--seconds", type=float, nargs="+", default=[45, 90, 180])
-    parser.add_argument("--steps", type=int, default=96)
+    parser.add_argument("--seconds", type=float, nargs="+", default=[75, 120, 200])
+    parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--workers", type=int, default=1)
     options, task = parser.parse_args(), tasks.TASKS[_TASK]
     spec = setting.spec(options, "e2e", None, max_steps=options.steps, per_device_train_batch_size=task.batch)

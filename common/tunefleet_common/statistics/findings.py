@@ -49,7 +49,7 @@ def _against_rivals(sweep: SweepView, metric: str, closest_first: dict[int, Diff
     if tied:
         gap = lead(_lead_over(sweep, difference), difference.margin, metric, f"run {rival}" if len(tied) > 1 else None)
         return f"{best} ranks first, but the data cannot tell it from {_named(sweep, *tied)}: {gap}."
-    if sweep.trains and (other := sweep.run(rival)).state != "completed":
+    if sweep.trains and (other := sweep.run(rival)).state != "completed" and other.step != other.total_steps:
         stands = f"{_named(sweep, rival)} as it stands at step {other.step} of {other.total_steps}"
         return f"{best} ranks first: it is ahead of {stands}, by {amount}."
     return f"{best} wins: it beats the next best, {_named(sweep, rival)}, by {amount}."

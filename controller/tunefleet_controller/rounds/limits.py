@@ -93,7 +93,7 @@ class TimeLimit:
         timed = timed or [(1, Pace(0, 0))]
         self._total = statistics.median_high(total for total, _ in timed)
         self._run_seconds = statistics.median(total * pace.step for total, pace in timed)
-        self._start_seconds = statistics.median_low(pace.start for _, pace in timed)
+        self._start_seconds = statistics.median_low([pace.start for _, pace in timed if pace.start is not None] or [0])
         self._end_seconds = statistics.median_low(pace.end for _, pace in timed)
 
     @property
@@ -113,13 +113,19 @@ class TimeLimit:
         work = sum(seconds * devices for seconds, devices in times)
         return max(longest, work / self.clock.workers)
 
-    def _seconds(self, seed: Seed, move: Move) -> float:
+    def step_seconds(self, moves: Round) -> float:
+        """The time for only the steps, if the runs took turns."""
+        return sum(self._seconds(seed, move, only_steps=True) for move in moves for seed in move.contender.seeds)
+
+    def _seconds(self, seed: Seed, move: Move, only_steps: bool = False) -> float:
         total = seed.total_steps or self._total
         # A run that has lost its state trains its earlier steps again, in the first round that it is in.
         first = seed.step if move.start <= seed.stage else max(seed.step, rung_step(move.start, total))
         if first >= (last := rung_step(move.end, total)) or seed.stage >= move.end:
             return 0
         step = seed.pace.step if seed.pace else self._run_seconds / total
+        if only_steps:
+            return (last - first) * step
         done_before, done_after = (chunking.chunks_done(each, total, self.clock.chunks) for each in (first, last))
         overheads = self._start_seconds + max(1, done_after - done_before) * self._end_seconds
         return (last - first) * step + overheads + (self.clock.evaluation_seconds if move.end == 1 else 0)

@@ -100,7 +100,7 @@ def _against_the_clock(situation: Situation, limit: TimeLimit) -> RoundPlanned |
     # No run fits with a margin, so all the time that is left goes to the run that is nearest to its end.
     nearest = min(unfinished, key=lambda move: (not move.contender.stage, limit.seconds([move])))
     needed = limit.seconds([nearest])
-    if needed <= seconds_left + grace and limit.is_timed:
+    if limit.is_timed and _may_complete([nearest], limit, grace):
         return _carrying_out(situation, [nearest])
     if seconds_left <= limit.ending_seconds:
         return _ending_early(situation, reasons.OUT_OF_TIME)
@@ -113,9 +113,14 @@ def _may_go_on(situation: Situation, limit: TimeLimit, grace: float) -> bool:
     if not limit.is_timed:
         return seconds_left > 0
     if all(move.end == 1 for move in moves):
-        return limit.seconds(moves) <= seconds_left + grace
+        return _may_complete(moves, limit, grace)
     afterwards = min(limit.seconds([Move(move.contender, move.end, 1)]) for move in moves)
     return limit.seconds(moves) + _MARGIN_FOR_THE_LAST * afterwards <= seconds_left
+
+
+def _may_complete(moves: Round, limit: TimeLimit, grace: float) -> bool:
+    """A run that is stopped needs its evaluation too, so stopping it saves only the time of its steps."""
+    return limit.seconds(moves) <= limit.clock.seconds_left + grace or limit.step_seconds(moves) <= grace
 
 
 def _ways_to_the_end(contenders: list[Contender]) -> list[Move]:

@@ -79,7 +79,9 @@ def note_pace(sweep: Sweep, run: Run, span: ChunkSpan, lease_seconds: float) -> 
     fastest = min(step, run.progress.pace.fastest_step) if run.progress.pace else step
     if run.progress.pace and fastest:
         sweep.slowdown = step / fastest
-    run.progress.pace = Pace(step, fastest, max(0, lease_seconds - seconds), max(0, seconds - span.step_seconds))
+    # The task that makes the evaluation at step 0 has also loaded the model and prepared the data.
+    start = None if span.from_step == 0 and run.progress.evaluation_seconds else max(0, lease_seconds - seconds)
+    run.progress.pace = Pace(step, fastest, start, max(0, seconds - span.step_seconds))
 
 
 def _is_finished(sweep: Sweep, run: Run, report: ChunkDone) -> bool:
@@ -106,6 +108,7 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) ->
     if _is_finished(sweep, run, report) and lifecycle.allows(run.state, "completed"):
         run.state, run.stopped_by, run.reason = "completed", None, None
         run.failures.error, run.failures.is_bad_input = None, False
+        sweep.budget_warning = sweep.budget_warning if run.pruning.is_exempt else None
     if report.state:
         pruning.note_rungs(sweep, run)
     return commands

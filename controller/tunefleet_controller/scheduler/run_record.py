@@ -96,8 +96,8 @@ class Pace:
     """For each step."""
     fastest_step: float
     """The same for the fastest of the run's chunks."""
-    start: float = 0
-    """Until the first step, as for building the run."""
+    start: float | None = None
+    """Until the first step, as for building the run. None if that time held work that is done only once."""
     end: float = 0
     """For all else, such as evaluations and the snapshot."""
 

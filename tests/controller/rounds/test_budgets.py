@@ -6,6 +6,7 @@ import random
 import pytest
 
 from support.replays import NAME, Replay, by_rate, rates
+from tunefleet_common.protocol import messages as m
 from tunefleet_common.spec.budgets import Budget
 from tunefleet_common.spec.policies import Auto
 from tunefleet_controller.scheduler import events as e
@@ -139,3 +140,20 @@ def test_a_larger_budget_with_room_for_just_one_more_run_completes_one_more():
     replay = within(Budget(steps=40), 12, steps=32).go()
     replay.resubmit(NAME, budget=Budget(steps=100))
     assert len(replay.go().completed()) > 1 and replay.steps_trained <= 100
+
+
+def test_the_time_for_loading_the_model_is_not_expected_of_every_task():
+    replay = within(seconds(400))
+    replay.plan()
+    lease = replay.tasks["a0"].lease
+    replay.now += 100
+    replay.apply(m.Progress(lease=lease, step=0, total_steps=64, evaluation_seconds=10))
+    assert replay.go().counts()[0] > 16 and replay.now <= 400
+
+
+def test_a_run_is_not_cut_off_in_its_last_evaluation():
+    replay = within(seconds(100), 1)
+    replay.go(until=lambda: replay.runs[1].step == 56)
+    replay.apply(m.Progress(lease=replay.tasks["a0"].lease, step=63, total_steps=64, evaluation_seconds=30))
+    replay.now = 90
+    assert not replay.plan()
