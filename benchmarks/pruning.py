@@ -11,22 +11,18 @@ from support.fleets import write_spec
 _TASK = "e2e-lora"
 
 
-def draw(path: Path, curves: dict[int, list[tuple]], winner: int, ours: float, plain: float) -> None:
+def draw(path: Path, curves: dict[int, list[tuple]], winner: int) -> None:
     import pandas
     from matplotlib import pyplot
 
-    figure, (top, bottom) = pyplot.subplots(2, figsize=(9, 4.6), height_ratios=(4, 1), layout="constrained")
+    figure, axis = pyplot.subplots(figsize=(9, 3.4), layout="constrained")
     for run, curve in curves.items():
         losses = pandas.Series([loss for _, loss in curve]).ewm(span=16).mean()
         style = {"color": "black", "zorder": 3} if run == winner else {"color": pyplot.cm.tab20(run % 20)}
-        top.plot([at / 60 for at, _ in curve], losses, lw=1.2, **style)
-    top.set_title(f"{len(curves)} configurations on one worker, with prune: auto. The winner is black.", loc="left")
-    top.set(xlabel="minutes", ylabel="training loss, smoothed", xlim=(0, None), ylim=(None, 5))
-    bars = bottom.barh(["plain TRL, in turn", "tunefleet"], [plain / 60, ours / 60], color=["silver", "tab:blue"])
-    bottom.bar_label(bars, fmt="%.0f min", padding=4)
-    bottom.set(xlabel="minutes until the best model is known and written", xlim=(0, 1.1 * plain / 60))
-    for axis in (top, bottom):
-        axis.spines[["top", "right"]].set_visible(False)
+        axis.plot([at / 60 for at, _ in curve], losses, lw=1.2, **style)
+    axis.set_title(f"{len(curves)} configurations on one worker, with prune: auto. The winner is black.", loc="left")
+    axis.set(xlabel="minutes", ylabel="training loss, smoothed", xlim=(0, None), ylim=(None, 5))
+    axis.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 
@@ -61,7 +57,10 @@ def main() -> None:
         "for evaluations": sum(chunk.eval_seconds for chunk in chunks),
     }
     parts["for all else"] = ours - sum(parts.values())
-    print(f"  {', '.join(f'{seconds:.0f} s {what}' for what, seconds in parts.items())}", flush=True)
+    print(f"  {', '.join(f'{seconds:.0f} s {what}' for what, seconds in parts.items())}")
+    step_seconds = sum(chunk.step_seconds for chunk in chunks) / sum(run["step"] for run in sweep["runs"])
+    all_steps = len(configs) * options.steps * step_seconds
+    print(f"  All runs' steps at that speed: {all_steps:.0f} s, or {all_steps / ours:.2f} times as long.", flush=True)
 
     groups = by_cost(configs, best["id"] - 1)
     sample = [index for group in groups for index in group[: options.repeats]]
@@ -78,7 +77,7 @@ def main() -> None:
             run: [(row.at - began, row.values["loss"]) for row in each.rows if row.values.get("loss")]
             for run, each in recorded.items()
         }
-        draw(options.plot, curves, best["id"], ours, plain)
+        draw(options.plot, curves, best["id"])
 
 
 if __name__ == "__main__":

@@ -221,6 +221,9 @@ def _with_a_queued_task(fleet, go_on, tamper):
 
     while time.monotonic() < deadline:
         with frozen(fleet.children()[0].parent()):
+            for client in redis.client_list():  # A parent waits for its next task even while its child is busy.
+                if client["cmd"] == "brpop":
+                    redis.client_unblock(client["id"])
             go_on()
             with contextlib.suppress(AssertionError):
                 return tamper(redis, *wait_until(catch, seconds=LEASE_SECONDS, pause=0.01))
