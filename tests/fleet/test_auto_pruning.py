@@ -100,6 +100,13 @@ def test_a_metric_of_generated_text_is_judged_on_the_same_rows_by_all_ranks_and_
     assert [run["history"][1]["partial_64_rows/eval_ids"] for run in runs] == [sum(chosen(range(70), 64))] * 2
 
 
+def test_a_random_search_looks_at_all_its_draws_and_completes_the_best(fleet, spec):
+    spec = with_args(spec, learning_rate=loguniform(1e-5, 1e-2), max_steps=4)
+    view = fleet.train(spec | {"search": {"method": "random", "trials": 3}, "prune": "auto", "chunks": 1})
+    by_rate = sorted(view["runs"], key=lambda run: run["params"]["args.learning_rate"])
+    assert [run["step"] for run in by_rate] == [1, 2, 4]
+
+
 def test_tpe_with_seeds_keeps_to_a_budget_of_steps_and_a_larger_budget_goes_on(fleet, spec):
     spec = with_args(spec, learning_rate=loguniform(1e-4, 1e-2), num_train_epochs=1, per_device_train_batch_size=3)
     spec |= {"search": {"method": "tpe", "trials": 3, "concurrent": 1}, "seeds": [1, 2], "chunks": 1}

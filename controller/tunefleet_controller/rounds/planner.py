@@ -63,7 +63,7 @@ def _clock(fleet: Fleet, sweep: Sweep, now: float) -> Clock | None:
     if sweep.deadline is None:
         return None
     devices = {device_of(worker) for worker in fleet.workers.values() if worker.usable}
-    rivals = sum(bool(fleet.running[id] or fleet.queues[id].places) for id in fleet.admitted if id != sweep.id)
+    rivals = sum(id != sweep.id for id in fleet.competing_sweeps())
     evaluations = (run.progress.evaluation_seconds or 0 for run in fleet.runs[sweep.id].values())
     workers = max(1, len(devices)) / (1 + rivals)
     return Clock(sweep.deadline.ends_at - now, workers, sweep.chunks, max(evaluations, default=0))
@@ -145,11 +145,9 @@ def _carrying_out(situation: Situation, moves: Round, warning: str | None = None
     is_unchanged = moves and {(move.contender, move.end) for move in moves} == {
         (move.contender, move.end) for move in situation.under_way
     }
-    return (
-        None
-        if is_unchanged and warning in (None, situation.sweep.budget_warning)
-        else _round(situation, moves, warning)
-    )
+    if is_unchanged and warning in (None, situation.sweep.budget_warning):
+        return None
+    return _round(situation, moves, warning)
 
 
 def _round(situation: Situation, moves: Round, warning: str | None) -> RoundPlanned:
@@ -173,6 +171,6 @@ def _kept_waiting(situation: Situation, waiting: list[Contender], share: float, 
     """The configurations that wait for this round without being set aside, which spares them a rebuild."""
     interrupted = {move.contender for move in situation.under_way}
     able = [each for each in waiting if each.may_win and each not in interrupted]
-    unseen = {each for each in able if each.stage == 0 and share == LOOKS[0]}
+    before_first_look = {each for each in able if each.stage == 0 and share == LOOKS[0]}
     ahead = sorted((each for each in able if each.stage >= share), key=lambda each: each.costs[share])
-    return unseen | set(ahead[: max(0, room)])
+    return before_first_look | set(ahead[: max(0, room)])

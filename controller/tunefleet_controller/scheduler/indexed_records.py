@@ -120,6 +120,10 @@ class Fleet:
         """Whether no host can hold the run."""
         return self.largest_group is not None and run.devices > self.largest_group
 
+    def competing_sweeps(self) -> list[str]:
+        """The sweeps that have workers, or runs that are ready for one."""
+        return [id for id in self.admitted if self.running[id] or self.queues[id].places]
+
     def devices_in_use(self, sweep: str) -> float:
         return round(sum(self.running[sweep].values()), 6)
 

@@ -31,7 +31,7 @@ def steer(fleet: Fleet, event: Steering) -> None:
     sweep = event.sweep if isinstance(event, Submitted | Restored) else fleet.sweeps[event.sweep]
     if sweep.deleted:
         return
-    if sweep.id not in (rivals := [id for id in fleet.admitted if fleet.running[id] or fleet.queues[id].places]):
+    if sweep.id not in (rivals := fleet.competing_sweeps()):
         # The sweep starts level with the least-served active sweep, so that no sweep is starved of workers.
         sweep.seconds_served = min((fleet.sweeps[other].seconds_served for other in rivals), default=0)
     fleet.touch_sweep(sweep)
