@@ -21,6 +21,7 @@ from tunefleet_common.errors import InputError, NotFoundError
 from tunefleet_common.protocol.messages import Sample, curves_of
 from tunefleet_common.protocol.views import RunView, SweepView, reference_to
 from tunefleet_common.spec.config import Start
+from tunefleet_common.spec.policies import Priority
 
 if TYPE_CHECKING:
     import pandas
@@ -53,6 +54,18 @@ class Sweep:
     @property
     def state(self) -> str:
         return self._view().state
+
+    @property
+    def priority(self) -> str:
+        return self._view().priority
+
+    def set_priority(self, priority: Priority) -> None:
+        """A sweep that gets a higher priority than the others takes their devices at their next step."""
+        steering.set_priority(self._connection, self._reference, priority)
+
+    @property
+    def tags(self) -> list[str]:
+        return self._view().tags
 
     @property
     def runs(self) -> dict[int, "Run"]:
@@ -274,7 +287,14 @@ class Run:
         return comparison
 
     def export(
-        self, to: str | os.PathLike[str], *, merge: bool = False, step: int | Literal["best"] | None = None
+        self,
+        to: str | os.PathLike[str],
+        *,
+        merge: bool = False,
+        step: int | Literal["best"] | None = None,
+        format: Literal["transformers", "ollama"] = "transformers",
+        bundle: bool = False,
+        with_data: bool = False,
     ) -> Path:
         """Downloads the model, with its tokenizer and configuration, into a new or empty folder.
 

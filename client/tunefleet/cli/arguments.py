@@ -269,11 +269,16 @@ def export(
     step: Annotated[
         str | None, typer.Option(metavar="N|best", help="A step at which the run kept a model; see cadence.model.")
     ] = None,
+    format: Annotated[
+        str, typer.Option(metavar="transformers|ollama", help="With ollama: merged, with a Modelfile.")
+    ] = "transformers",
+    bundle: Annotated[bool, typer.Option("--bundle", help="Add a spec and the code, to train it again.")] = False,
+    with_data: Annotated[bool, typer.Option("--with-data", help="With --bundle, add the data too.")] = False,
 ) -> None:
-    """Download a model, with its tokenizer and configuration."""
-    from tunefleet.cli import commands
+    """Download a model, with its tokenizer, configuration and model card."""
+    from tunefleet.cli import exporting
 
-    commands.export(sweep, run, to, merge, step)
+    exporting.export(sweep, run, to, merge=merge, step=step, format=format, bundle=bundle, with_data=with_data)
 
 
 @app.command()

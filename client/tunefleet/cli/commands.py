@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from rich.live import Live
 
@@ -175,14 +175,6 @@ def estimate(spec: Path, overrides: Sequence[str], options: WorkerOptions, json:
 def logs(name: str, run: int | None) -> None:
     sweep = Sweep(_connect(), name)
     print(sweep.logs() if run is None else sweep.runs[run].logs(), end="")
-
-
-def export(name: str, run: int | None, to: Path, merge: bool, step: Any) -> None:
-    sweep = Sweep(connection := _connect(), name)
-    try:
-        print((sweep.best() if run is None else sweep.runs[run]).export(to, merge=merge, step=step))
-    finally:
-        connection.end_own_fleet()
 
 
 def report(name: str, to: Path) -> None:

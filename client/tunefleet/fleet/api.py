@@ -5,16 +5,19 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx2
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from tunefleet.datafiles.spool import Spooled
 from tunefleet.display.transfer_bars import transfer
 from tunefleet_common.errors import Fault, FleetError, InputError, NotFoundError, SpecError, excerpt
 from tunefleet_common.limits import MAX_NAME_LENGTH
+from tunefleet_common.protocol import releases
+from tunefleet_common.protocol.housekeeping import GcReport, GcRequest, ListedSweep, SweepFilter
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import FleetView, RunHistory, RunView, SweepView
 from tunefleet_common.spec.catalog import Catalog
@@ -22,6 +25,11 @@ from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.space import Tree
 
 _RESTART_SECONDS = 60
+_UNKNOWN_ROUTE = ("Not Found", "Method Not Allowed")
+"""FastAPI's own words. Whatever a route refuses has a message of ours."""
+
+T = TypeVar("T")
+_adapter = cache(TypeAdapter)
 
 
 class Unreachable(FleetError):
@@ -50,7 +58,9 @@ class Api:
         self._coming_back = coming_back
         if not url.startswith(("http://", "https://")):
             raise InputError(f"'{url}' is not the controller's URL. Write it as http://HOST:PORT.")
-        self.url = url
+        self.url, self._is_local = url, local
+        self.release: str | None = None
+        """The controller's release, once it has answered."""
         self._http = httpx2.Client(
             base_url=f"{url.rstrip('/')}/api/v1",
             headers={"Authorization": f"Bearer {token}"},
@@ -65,6 +75,7 @@ class Api:
     def _stream(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:
         try:
             with self._http.stream(method, path, **options) as response:
+                self.release = response.headers.get(releases.HEADER, releases.WITHOUT_HEADER)
                 if not response.is_success:
                     response.read()
                     raise self._error(response)
@@ -105,16 +116,45 @@ class Api:
         body = response.json() if is_json else {}
         detail = str(body.get("detail", f"{self.url} answered {response.status_code} {response.reason_phrase}."))
         if "faults" in body:
-            return SpecError(Fault(tuple(fault["path"]), fault["message"], fault["config"]) for fault in body["faults"])
+            faults = [Fault(tuple(fault["path"]), fault["message"], fault["config"]) for fault in body["faults"]]
+            if self.upgrade_advice and any(fault.message.startswith("unknown key") for fault in faults):
+                faults.append(Fault((), self.upgrade_advice))
+            return SpecError(faults)
+        if self.upgrade_advice and body and (detail in _UNKNOWN_ROUTE or response.status_code == 422):
+            return FleetError(f"{self.url} does not know this request. {self.upgrade_advice}")
         if response.status_code == 401:
             return InputError(f"{self.url} refused the token. Set TUNEFLEET_TOKEN to the controller's token.")
         return _ERRORS.get(response.status_code, FleetError)(detail)
 
+    @property
+    def upgrade_advice(self) -> str | None:
+        """Which side to upgrade, if the controller is of another release."""
+        return self.release and releases.advice(self.release, self._is_local)
+
+    def _parse(self, kind: type[T], content: bytes) -> T:
+        try:
+            return _adapter(kind).validate_json(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            is_json = first["type"] != "json_invalid"
+            fix = (is_json and self.upgrade_advice) or "Is that the address of a tunefleet controller?"
+            problem = str(Fault(first["loc"], first["msg"]))
+            raise FleetError(f"Cannot read the answer of {self.url} ({problem}). {fix}") from None
+
+    def listing(self, wanted: SweepFilter) -> list[ListedSweep]:
+        return self._parse(list[ListedSweep], self._call("GET", "/sweeps", params=wanted.model_dump(exclude_none=True)))
+
+    def collect_garbage(self, request: GcRequest) -> GcReport:
+        return self._parse(GcReport, self._post("/gc", request.model_dump()))
+
+    def set_priority(self, name: str, priority: str) -> None:
+        self._post(f"{_path(name)}/priority", {"priority": priority})
+
     def status(self) -> FleetView:
-        return FleetView.model_validate_json(self._call("GET", "/status"))
+        return self._parse(FleetView, self._call("GET", "/status"))
 
     def catalog(self) -> Catalog:
-        return TypeAdapter(Catalog).validate_json(self._call("GET", "/fields"))
+        return self._parse(Catalog, self._call("GET", "/fields"))
 
     def upload(self, contents: Iterable[Spooled]) -> None:
         """Uploads the contents that the fleet does not have yet."""
@@ -133,32 +173,32 @@ class Api:
 
     def submit(self, spec: Tree, user: str, replace: bool = False, estimate: bool = False) -> SweepView:
         body = {"spec": spec, "user": user, "replace": replace, "estimate": estimate}
-        return SweepView.model_validate_json(self._post("/sweeps", body))
+        return self._parse(SweepView, self._post("/sweeps", body))
 
     def order(self, verb: str, name: str, runs: list[int] | None) -> None:
         self._post(f"{_path(name)}/{verb}", {"runs": runs})
 
     def config(self, name: str, run: int) -> RunConfig:
-        return RunConfig.model_validate_json(self._call("GET", f"{_path(name)}/runs/{run}/config"))
+        return self._parse(RunConfig, self._call("GET", f"{_path(name)}/runs/{run}/config"))
 
     def clone(self, name: str, run: int, changes: Tree, start: str) -> RunView:
         body = {"set": changes, "start": start}
-        return RunView.model_validate_json(self._post(f"{_path(name)}/runs/{run}/clone", body))
+        return self._parse(RunView, self._post(f"{_path(name)}/runs/{run}/clone", body))
 
     def evaluate(self, name: str, runs: list[int], data: Tree | list[Tree]) -> SweepView:
-        return SweepView.model_validate_json(self._post(f"{_path(name)}/evaluate", {"runs": runs, "data": data}))
+        return self._parse(SweepView, self._post(f"{_path(name)}/evaluate", {"runs": runs, "data": data}))
 
     def confirm(self, name: str, top: int, seeds: int) -> SweepView:
-        return SweepView.model_validate_json(self._post(f"{_path(name)}/confirm", {"top": top, "seeds": seeds}))
+        return self._parse(SweepView, self._post(f"{_path(name)}/confirm", {"top": top, "seeds": seeds}))
 
     def sweep(self, name: str, history: bool = False) -> SweepView:
-        return SweepView.model_validate_json(self._call("GET", _path(name), params={"history": history}))
+        return self._parse(SweepView, self._call("GET", _path(name), params={"history": history}))
 
     def history(self, sweep: SweepView, run: int) -> RunHistory:
-        return RunHistory.model_validate_json(self._call("GET", f"{_path(sweep.reference)}/runs/{run}/history"))
+        return self._parse(RunHistory, self._call("GET", f"{_path(sweep.reference)}/runs/{run}/history"))
 
     def predictions(self, sweep: SweepView, run: int) -> Predictions:
-        return Predictions.model_validate_json(self._call("GET", f"{_path(sweep.reference)}/runs/{run}/predictions"))
+        return self._parse(Predictions, self._call("GET", f"{_path(sweep.reference)}/runs/{run}/predictions"))
 
     def report(self, name: str) -> bytes:
         return self._call("GET", f"{_path(name)}/report")

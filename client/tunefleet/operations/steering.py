@@ -1,4 +1,4 @@
-"""Stops, resumes, deletes and clones runs. These need the controller, so they start the local fleet if it is down."""
+"""Steers runs and sweeps. That needs the controller, so it starts the local fleet if that is down."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,11 @@ from tunefleet.operations.waiting import POLL_SECONDS
 from tunefleet.submit.config_objects import args_fields, lora_fields
 from tunefleet.submit.spec_file import SpecSource
 from tunefleet.submit.staging import stage
-from tunefleet_common.errors import InputError, suggest
+from tunefleet_common.errors import InputError, excerpt, suggest
 from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.spec.cloning import clone_values
 from tunefleet_common.spec.config import MAX_DEVICES_PER_RUN, RunConfig, Start
+from tunefleet_common.spec.policies import PRIORITIES
 from tunefleet_common.spec.space import Tree
 from tunefleet_common.spec.trainer_classes import long_key
 
@@ -34,6 +35,19 @@ def order(
         run.worker and run.saving for run in api.sweep(sweep.reference).runs if numbers is None or run.id in numbers
     ):
         time.sleep(POLL_SECONDS / 5)
+
+
+def set_priority(connection: Connection, name: str, priority: str) -> None:
+    require_priority(priority)
+    sweep = connection.reader().sweep(name)
+    connection.controller(group_size(sweep)).set_priority(sweep.reference, priority)
+    if sweep.owner != connection.settings.user:
+        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+
+
+def require_priority(priority: str) -> None:
+    if priority not in PRIORITIES:
+        raise InputError(f"{excerpt(priority)} is no priority. Give low, normal or high.")
 
 
 def clone(connection: Connection, name: str, run: int, changes: Mapping[str, Any], start: str) -> RunView:

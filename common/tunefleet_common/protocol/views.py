@@ -12,12 +12,14 @@ from tunefleet_common.protocol.messages import ChunkSpan, Platform, Row, Sample,
 from tunefleet_common.protocol.ranking import Standing
 from tunefleet_common.protocol.ranking import badness as badness
 from tunefleet_common.spec.config import Start
+from tunefleet_common.spec.policies import Priority
 
 RunState = Literal["waiting", "running", "stopped", "pruned", "diverged", "completed", "failed"]
 StoppedBy = Literal["user", "sweep", "spec", "parent"]
 """`user` means that a user stopped this particular run, and `sweep` that the whole sweep was stopped."""
 SweepState = Literal["waiting", "running", "stopped", "finished"]
 
+FREED = "`tunefleet gc` has freed its checkpoint and models. Clone it 'fresh' to train its configuration again."
 
 _BY_ID = "."
 """The prefix of a reference by id. No sweep's name begins with a dot."""
@@ -125,6 +127,8 @@ class RunView(BaseModel):
     """All of the run's models, by step."""
     saving: bool
     """Whether a worker has yet to write or score the model at the step where the run stopped."""
+    is_freed: bool = False
+    """Whether `tunefleet gc` has removed the run's checkpoint and models."""
     history: list[Values] | None = None
     chunks: list[ChunkSpan] | None = None
     samples: list[Sample] | None = None
@@ -153,7 +157,7 @@ class RunView(BaseModel):
     def gets_model_on_request(self) -> bool:
         """Whether the run was set aside, and nobody has asked for its model and its score on all rows yet."""
         lacks_one = self.model is None or (self.has_only_partial_score and self.evaluated_step != self.step)
-        return self.is_set_aside and self.step > 0 and lacks_one and not (self.saving or self.error)
+        return self.is_set_aside and self.step > 0 and lacks_one and not (self.saving or self.error or self.is_freed)
 
     @property
     def may_win(self) -> bool:
@@ -175,11 +179,28 @@ def _plain(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+class Rival(BaseModel):
+    """A sweep that has the devices for which another waits."""
+
+    name: str
+    owner: str
+    priority: Priority
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.owner}, {self.priority} priority)"
+
+
 class SweepView(BaseModel):
     id: str
     name: str
     state: SweepState
     owner: str
+    priority: Priority = "normal"
+    tags: list[str] = []
+    submitted_at: float | None = None
+    """In Unix time. None for a sweep from before format 4."""
+    device_seconds: float = 0
+    """The time for which its runs have had devices, summed over the devices. A slot counts as its part of one."""
     objective: dict[str, Literal["min", "max"]]
     trains: bool = True
     """False with `trainer: none`."""
@@ -189,6 +210,7 @@ class SweepView(BaseModel):
     """Why the sweep cannot continue for now. The sweep resumes by itself once the cause has passed."""
     waits_for: list[str] = []
     """The parent sweeps that must end before some of this sweep's runs can start."""
+    waits_behind: list[Rival] = []
     compared_metric: str | None = None
     """The metric on which ties are judged. For a loss this is the loss per token."""
     finding: str | None = None
@@ -385,6 +407,14 @@ class SweepBrief(BaseModel):
     id: str = ""
     name: str
     state: SweepState
+    owner: str | None = None
+    """None from a controller of release 0.1."""
+    priority: Priority = "normal"
+    waits_behind: list[Rival] = []
+
+    @classmethod
+    def of(cls, sweep: SweepView) -> "SweepBrief":
+        return cls(id=sweep.id, name=sweep.name, state=sweep.state, owner=sweep.owner, priority=sweep.priority)
 
 
 class FleetView(BaseModel):

@@ -9,6 +9,8 @@ from tunefleet_common.spec.config import Strict
 
 Direction = Literal["min", "max"]
 TrackerName = Literal["mlflow", "tensorboard", "wandb"]
+Priority = Literal["low", "normal", "high"]
+PRIORITIES: tuple[Priority, ...] = ("low", "normal", "high")
 Select = Literal["last", "best"]
 Share = Annotated[float, Field(gt=0, lt=1)]
 

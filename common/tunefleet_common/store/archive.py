@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.predictions import Predictions
-from tunefleet_common.protocol.views import FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
+from tunefleet_common.protocol.views import FREED, FleetView, RunHistory, SweepBrief, SweepView, unknown_sweep
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.statistics.wording import NO_ROWS_KEPT
 from tunefleet_common.store import Store, layout
@@ -28,18 +28,19 @@ class Archive:
     def write_history(self, run: RunKey, history: RunHistory) -> None:
         self.store.write(layout.history(run), history.model_dump_json().encode())
 
-    def _sweeps(self) -> dict[str, SweepView]:
+    def sweeps(self) -> dict[str, SweepView]:
+        """By name."""
         self.store.check_format()
         summaries = map(self.store.find, map(layout.summary, self.store.names(layout.SWEEPS)))
         sweeps = map(SweepView.model_validate_json, filter(None, summaries))
         return {sweep.name: sweep for sweep in sweeps}
 
     def status(self) -> FleetView:
-        sweeps = [SweepBrief(id=sweep.id, name=name, state=sweep.state) for name, sweep in self._sweeps().items()]
+        sweeps = [SweepBrief.of(sweep) for sweep in self.sweeps().values()]
         return FleetView(workers=[], sweeps=sweeps)
 
     def sweep(self, name: str, history: bool = False) -> SweepView:
-        sweeps = self._sweeps()
+        sweeps = self.sweeps()
         sweep = sweeps.get(name) or next((each for each in sweeps.values() if each.reference == name), None)
         if sweep is None:
             raise unknown_sweep(name, sweeps)
@@ -129,7 +130,9 @@ def model_files(store: Store, sweep: SweepView, run_id: int, step: int | None) -
         raise NotFoundError(f"Run {run.id} of '{sweep.name}' only evaluates a model that it was given, and has none.")
     if (url := run.model if step is None else run.models.get(step)) is None:
         problem = f"is {run.state}, so it has no model" if step is None else f"has no model at step {step}"
-        if run.saving:
+        if run.is_freed:
+            problem, fix = "has no model any more", FREED
+        elif run.saving:
             fix = "A worker has yet to write it; if the fleet is down, `tunefleet up` resumes training."
         elif run.gets_model_on_request:
             fix = f"It was set aside. {_HOW_TO_ASK}."
