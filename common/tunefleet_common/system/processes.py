@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.system.installation import require_whole_package
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def python_module(module: str, *arguments: str) -> list[str]:
 
 def worker_program(name: str, *arguments: str) -> list[str]:
     """The command that runs a module of the worker package, which alone may import the training stack."""
+    require_whole_package("This command")
     return python_module("tunefleet_gpuworker.process.fast_imports", name, *arguments)
 
 
