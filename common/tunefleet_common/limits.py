@@ -9,6 +9,7 @@ MAX_NESTING = 50
 """Applies to a spec and to a row. Arrow, which holds the rows on the workers, stops at 64."""
 MAX_NUMBER = 1 << 64
 MAX_NAME_LENGTH = 100
+MAX_TAGS = 50
 MAX_USER_LENGTH = 256
 MAX_CHANGES = 1000
 MAX_FAULTS = 100

@@ -22,9 +22,11 @@ from tunefleet_controller.persistence.redis_records import RedisRecords
 from tunefleet_controller.sweeps.archiving import Archiver
 from tunefleet_controller.sweeps.chains import Inheritance
 from tunefleet_controller.sweeps.cleanup import StoreCleaner
+from tunefleet_controller.sweeps.garbage import GarbageCollector
 from tunefleet_controller.sweeps.resampling import Resampler
 from tunefleet_controller.sweeps.round_planning import RoundPlanning
 from tunefleet_controller.sweeps.run_creation import RunCreator
+from tunefleet_controller.sweeps.webhooks import Webhooks
 from tunefleet_controller.trackers import TRACKERS
 from tunefleet_controller.trackers.feed import Feed
 from tunefleet_controller.views import Views
@@ -55,30 +57,35 @@ def main() -> None:
     )
     views = Views(controller)
     run_creator = RunCreator(controller, redis, settings.cache_dir)
-    app = create_app(controller, views, run_creator, settings.api_token())
+    archiver = Archiver(controller, views, StoreCleaner(controller, run_creator))
+    collector = GarbageCollector(controller, views, run_creator, archiver, redis, settings.cache_dir)
+    app = create_app(controller, views, run_creator, collector, settings.api_token())
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
     threading.Thread(target=server.run, args=[[_listen(host, port)]], daemon=True).start()
     token = "TUNEFLEET_TOKEN" if settings.token else settings.home / "token"
     log.info("The dashboard and the API are at http://%s:%d, and their token is in %s", host, port, token)
 
     trackers = {name: make(settings.home) for name, make in TRACKERS.items()}
-    followers = views.followers = [
+    followers = [
         Follower("the searches", lambda sweep, _: run_creator.add_trials(sweep), controller, pause_seconds=0.05),
         Follower("the rounds", RoundPlanning(controller, run_creator), controller, pause_seconds=0.05),
         Follower("the chained sweeps", Inheritance(controller, views, run_creator.lock), controller, pause_seconds=0.2),
         Follower("the intervals", Resampler(controller, views, run_creator), controller, pause_seconds=0.2),
-        Follower("the store", Archiver(controller, views, StoreCleaner(controller, run_creator)), controller),
+        Follower("the store", archiver, controller),
         *(
             Follower(each.title, Feed(name, each, controller, views, redis), controller)
             for name, each in trackers.items()
         ),
     ]
+    webhooks = Webhooks(controller, views)
+    views.followers = [*followers, webhooks]
     # With the default interval, the loop would wait 5 ms for the GIL after each call to Redis while a thread is busy.
     sys.setswitchinterval(0.0005)
     gc.freeze()
     threading.Thread(target=controller.store_ownership.keep, args=[stop], daemon=True).start()
     controller.run(stop)
     server.should_exit = True
+    webhooks.close()
     for follower in followers:
         follower.close(_FLUSH_SECONDS)
     controller.store_ownership.leave()

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Protocol
 
 from tunefleet_common.protocol.messages import RunKey, Values
 from tunefleet_common.protocol.views import (
     FleetView,
     ParentRun,
+    Rival,
     RunView,
     SweepBrief,
     SweepView,
@@ -17,13 +19,17 @@ from tunefleet_common.protocol.views import (
 from tunefleet_common.spec import space
 from tunefleet_common.spec.config import params_of
 from tunefleet_common.spec.trainers import info_of
-from tunefleet_controller.follower import Follower
 from tunefleet_controller.loop import Controller
-from tunefleet_controller.scheduler import placement
+from tunefleet_controller.scheduler import placement, priorities
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Changes, Pause, Sweep, Worker
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.ties import Ties
+
+
+class HasProblems(Protocol):
+    problems: dict[str, str]
+    """By a sweep's id, a warning for its users."""
 
 
 def _named(fleet: Fleet, name: str) -> Sweep:
@@ -39,7 +45,7 @@ def _pauses(fleet: Fleet, sweep: Sweep) -> list[str | None]:
     return [sweep.pauses.get(host, Pause()).reason for host in sorted(hosts)]
 
 
-def _hindrances(fleet: Fleet, sweep: Sweep) -> tuple[str | None, list[str]]:
+def hindrances(fleet: Fleet, sweep: Sweep) -> tuple[str | None, list[str]]:
     """Returns why an active sweep cannot continue at all, or None, and a list of what slows the sweep down."""
     pauses = _pauses(fleet, sweep)
     aside = [f"{each.info.name} is set aside. {each.set_aside}" for each in fleet.workers.values() if each.set_aside]
@@ -56,6 +62,23 @@ def _hindrances(fleet: Fleet, sweep: Sweep) -> tuple[str | None, list[str]]:
     if others or fleet.trials_wanted(sweep):
         return None, [*slowed_by, too_large]
     return too_large, slowed_by
+
+
+def _waits_behind(fleet: Fleet, sweep: Sweep) -> list[Rival]:
+    return [
+        Rival(name=each.name, owner=each.owner, priority=each.priority) for each in priorities.ahead_of(fleet, sweep)
+    ]
+
+
+def _brief(fleet: Fleet, sweep: Sweep) -> SweepBrief:
+    return SweepBrief(
+        id=sweep.id,
+        name=sweep.name,
+        state=fleet.sweep_state(sweep.id),
+        owner=sweep.owner,
+        priority=sweep.priority,
+        waits_behind=_waits_behind(fleet, sweep) if sweep.id in fleet.admitted else [],
+    )
 
 
 def _too_large(runs: list[Run], largest: int | None) -> str:
@@ -116,7 +139,7 @@ class Views:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self.ties = Ties(controller)
-        self.followers: list[Follower] = []
+        self.followers: list[HasProblems] = []
         self._params: dict[str, list[space.Tree]] = {}
         self._baselines: dict[str, int] = {}
         self._runs: defaultdict[str, dict[int, RunView]] = defaultdict(dict)
@@ -130,16 +153,18 @@ class Views:
                 for worker in sorted(fleet.workers.values(), key=lambda worker: worker.info.name)
             ]
             sweeps = [
-                SweepBrief(id=id, name=sweep.name, state=fleet.sweep_state(id))
-                for id, sweep in fleet.sweeps.items()
+                _brief(fleet, sweep)
+                for sweep in fleet.sweeps.values()
                 if not sweep.deleted and sweep.purpose != "resample"
             ]
         return FleetView(workers=workers, sweeps=sorted(sweeps, key=lambda sweep: sweep.name))
 
     def named(self, name: str, history: bool = False) -> SweepView:
         with self._controller.reading() as fleet:
-            sweep_id = _named(fleet, name).id
-        view = self.sweep(sweep_id)
+            sweep = _named(fleet, name)
+            waits_behind = _waits_behind(fleet, sweep)
+        view = self.sweep(sweep.id)
+        view.waits_behind = waits_behind  # Not in `sweep`, whose view the store keeps.
         view.warnings += filter(None, (follower.problems.get(view.id) for follower in self.followers))
         for run in view.runs if history else []:
             run.add(self._controller.redis_records.histories.whole(RunKey(view.id, run.id)))
@@ -195,13 +220,17 @@ class Views:
                 for run in fleet.in_shm.values()
                 if run.saves.checkpoint_wanted and run.key.sweep == sweep_id
             }
-            paused, slowed_by = _hindrances(fleet, sweep) if state in ("waiting", "running") else (None, [])
+            paused, slowed_by = hindrances(fleet, sweep) if state in ("waiting", "running") else (None, [])
             problems.update(slowed_by)
             view = SweepView(
                 id=sweep.id,
                 name=sweep.name,
                 state=state,
                 owner=sweep.owner,
+                priority=sweep.priority,
+                tags=sweep.tags,
+                submitted_at=sweep.submitted_at,
+                device_seconds=sweep.device_seconds,
                 objective=sweep.objective,
                 trains=info_of(self._controller.definitions.sweeps[sweep_id].trainer).trains,
                 trials_left=sweep.trials_left * sweep.runs_per_trial,
@@ -243,7 +272,6 @@ class Views:
         scores = {metric: run.ranked_score(metric) for metric in sweep.objective}
         partial = None if run.selected else run.progress.partial
         metrics, predictions = _shown_results(run)
-        models = run.saves.model_locations | ({run.best.step: run.best.location} if run.best else {})
         return RunView(
             id=run.key.run,
             state=run.state,
@@ -282,6 +310,7 @@ class Views:
             error=run.failures.error,
             bad_input=run.failures.is_bad_input,
             model=run.model and self._controller.store.url_of(run.model),
-            models={step: self._controller.store.url_of(location) for step, location in models.items()},
+            models={step: self._controller.store.url_of(location) for step, location in run.models_by_step.items()},
             saving=not run.active and run.has_work,
+            is_freed=run.is_freed,
         )

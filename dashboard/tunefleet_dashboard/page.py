@@ -12,7 +12,7 @@ from pydantic_core import to_json
 _FOLDER = Path(__file__).with_name("static")
 _SCRIPTS = (
     "elements", "sources", "plot", "charts", "timeline", "filter", "ties", "ranking", "finding", "evaluations",
-    "scatter", "mattered", "answers", "details", "dialog", "clone", "steering", "sweep", "app",
+    "scatter", "mattered", "answers", "details", "dialog", "clone", "steering", "sweep", "listing", "app",
 )  # fmt: skip
 
 

@@ -23,6 +23,9 @@ from tunefleet_common.store import FolderStore, layout
 from tunefleet_controller.api.app import create_app
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.redis_records import RedisRecords
+from tunefleet_controller.sweeps.archiving import Archiver
+from tunefleet_controller.sweeps.cleanup import StoreCleaner
+from tunefleet_controller.sweeps.garbage import GarbageCollector
 from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.views import Views
 
@@ -69,7 +72,9 @@ def running_controller(folder, fields, lease_seconds=30):
         store, stop = FolderStore(folder / "store"), threading.Event()
         controller = Controller(RedisRecords(redis), broker.celery_app(redis_url), store, lease_seconds)
         views, run_creator = Views(controller), RunCreator(controller, redis, folder / "cache")
-        app = create_app(controller, views, run_creator, TOKEN)
+        archiver = Archiver(controller, views, StoreCleaner(controller, run_creator))
+        collector = GarbageCollector(controller, views, run_creator, archiver, redis, folder / "cache")
+        app = create_app(controller, views, run_creator, collector, TOKEN)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

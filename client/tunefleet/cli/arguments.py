@@ -48,9 +48,22 @@ Slots = Annotated[
     int | None, typer.Option(metavar="N", help="Start N workers on each device, so that small runs share it.")
 ]
 Replace = Annotated[bool, typer.Option("--replace", help="Start afresh, and keep a sweep of this name as NAME.1.")]
+Priority = Annotated[
+    str | None, typer.Option(metavar="low|normal|high", help="In place of the spec's. A higher one goes first.")
+]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 RunIds = Annotated[list[int] | None, RunArgument(metavar="RUN", help="The runs' ids. By default, the whole sweep.")]
 Json = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each sweep.")]
 History = Annotated[bool, typer.Option("--history", help="With --json, add each run's history, chunks and samples.")]
+
+
+def _with_priority(overrides: list[str] | None, priority: str | None) -> list[str]:
+    if priority is None:
+        return overrides or []
+    from tunefleet.operations.steering import require_priority
+
+    require_priority(priority)
+    return [*(overrides or []), f"priority={priority}"]
 
 
 def _print_version(wanted: bool) -> None:
@@ -78,6 +91,7 @@ def run(
     json: Json = False,
     history: History = False,
     replace: Replace = False,
+    priority: Priority = None,
 ) -> None:
     """Train a sweep and print its ranking.
 
@@ -87,15 +101,15 @@ def run(
     from tunefleet.fleet.worker_options import WorkerOptions
 
     options = WorkerOptions(workers, gpus, slots)
-    raise typer.Exit(commands.run(specs, overrides or [], options, json, history, replace))
+    raise typer.Exit(commands.run(specs, _with_priority(overrides, priority), options, json, history, replace))
 
 
 @app.command()
-def submit(specs: Specs, overrides: Overrides = None, replace: Replace = False) -> None:
+def submit(specs: Specs, overrides: Overrides = None, replace: Replace = False, priority: Priority = None) -> None:
     """Submit a sweep and return."""
     from tunefleet.cli import commands
 
-    commands.submit(specs, overrides or [], replace)
+    commands.submit(specs, _with_priority(overrides, priority), replace)
 
 
 @app.command()
@@ -152,6 +166,19 @@ def status(
 
 
 @app.command()
+def ls(
+    since: Annotated[str | None, typer.Option(metavar="7d|DATE", help="Only sweeps submitted since then.")] = None,
+    owner: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's sweeps.")] = None,
+    tags: Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="Only sweeps with this tag.")] = None,
+    json: Json = False,
+) -> None:
+    """List the sweeps, with owner, date, best score, device hours and size."""
+    from tunefleet.cli import housekeeping
+
+    housekeeping.ls(since, owner, tags or [], json)
+
+
+@app.command()
 def wait(sweep: SweepName, json: Json = False, history: History = False) -> None:
     """Follow a sweep to its end and print its ranking."""
     from tunefleet.cli import commands
@@ -187,13 +214,41 @@ def resume(sweep: SweepName, runs: RunIds = None) -> None:
 
 
 @app.command()
-def delete(
-    sweep: SweepName, runs: RunIds = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False
-) -> None:
+def delete(sweep: SweepName, runs: RunIds = None, yes: Yes = False) -> None:
     """Delete runs, or a sweep, with their models."""
     from tunefleet.cli import commands
 
     commands.order("delete", sweep, runs, confirmed=yes)
+
+
+@app.command()
+def gc(
+    sweeps: Annotated[list[str] | None, typer.Argument(metavar="SWEEP", help="By default, all of your own.")] = None,
+    keep_top: Annotated[
+        int | None,
+        typer.Option(
+            metavar="K", min=1, help="Keep the K best configurations. By default 3, and any tied with the best."
+        ),
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="7d|DATE", help="Only sweeps that have not trained since then.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be freed.")] = False,
+    yes: Yes = False,
+    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Free the checkpoints and models of runs that lost, and unused caches. Scores and curves stay."""
+    from tunefleet.cli import housekeeping
+
+    housekeeping.gc(sweeps or [], keep_top, older_than, dry_run, yes, json)
+
+
+@app.command()
+def priority(sweep: SweepName, priority: Annotated[str, typer.Argument(metavar="low|normal|high")]) -> None:
+    """Change a sweep's priority. A higher one takes over at the next step."""
+    from tunefleet.cli import commands
+
+    commands.priority(sweep, priority)
 
 
 @app.command()

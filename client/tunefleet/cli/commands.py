@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Literal, get_args
 from rich.live import Live
 
 from tunefleet.cli import result_tables
-from tunefleet.display import tables
+from tunefleet.display import tables, terminal
 from tunefleet.display.terminal import notify
 from tunefleet.fleet import local_control
 from tunefleet.fleet.api import Api
@@ -128,7 +127,7 @@ def status(name: str | None, json: bool, history: bool, watch: bool) -> None:
         notify("The local fleet is down. This is what its store holds.")
     if name is not None:
         (sweep,) = follow(connection, [name]) if watch else [connection.reader().sweep(name)]
-        connection.warn(sweep)
+        connection.warn(sweep, any_wait=True)
         _print_sweep(connection, sweep, json, history)
     elif watch:
         _watch_fleet(connection, json)
@@ -187,7 +186,7 @@ def order(verb: Literal["stop", "resume", "delete"], name: str, runs: list[int] 
     named = [sweep.run(number) for number in dict.fromkeys(runs or ())]
     if not confirmed:
         whose = "" if sweep.owner == connection.settings.user else f"The sweep {name} belongs to {sweep.owner}. "
-        _confirm(f"{whose}Delete {_subject(name, named)}, with all models, checkpoints and logs?")
+        terminal.confirm(f"{whose}Delete {_subject(name, named)}, with all models, checkpoints and logs?")
     try:
         steering.order(connection, verb, sweep.reference, runs or None)
     finally:
@@ -196,7 +195,8 @@ def order(verb: Literal["stop", "resume", "delete"], name: str, runs: list[int] 
     moved = [run for run in named if run.state in states or run.is_set_aside]
     for run in [run for run in named if run not in moved]:
         notify(f"Run {run.id} of {name} is {run.state}, so there is nothing to {verb}.")
-    present = {sweep.state, *(run.state for run in sweep.runs)} - {"pruned"}  # A pruned run resumes only by its id.
+    present = {sweep.state, *(run.state for run in sweep.runs if not run.is_freed)}
+    present -= {"pruned"}  # A pruned run resumes only by its id.
     if not named and present.isdisjoint(states):
         notify(f"The sweep {name} is {sweep.state}, so there is nothing to {verb}.")
     elif moved or not named:
@@ -208,10 +208,13 @@ def _subject(name: str, runs: list[RunView]) -> str:
     return f"run{'s' * (len(runs) > 1)} {ids} of {name}" if runs else f"the sweep {name}"
 
 
-def _confirm(question: str) -> None:
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise InputError("Nothing was deleted. Answer y, or give --yes.")
+def priority(name: str, priority: str) -> None:
+    connection = _connect()
+    try:
+        steering.set_priority(connection, name, priority)
+    finally:
+        connection.end_own_fleet()
+    notify(f"The sweep {name} has {priority} priority.")
 
 
 def clone(name: str, run: int, overrides: Sequence[str], start: str) -> None:

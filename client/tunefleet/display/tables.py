@@ -246,6 +246,8 @@ def print_ranking(sweep: SweepView) -> None:
             print(f"Run {run.id} {'diverged' if run.state == 'diverged' else f'was {state_of(run)}'}: {run.reason}.")
     for parent, runs in _grouped(sweep, _parent):
         print(f"{runs} started from {parent}.")
+    for _, runs in _grouped(sweep, lambda run: "freed" if run.is_freed else None):
+        print(f"{runs}: `tunefleet gc` has freed the checkpoints and models.")
     if saved := savings(sweep):
         print(saved)
     for error, runs in _grouped(sweep, lambda run: run.error):
@@ -264,9 +266,11 @@ def device_of(worker: WorkerView) -> str:
 
 
 def fleet_tables(fleet: FleetView) -> RenderableType:
-    workers, sweeps = plain_table("worker", "device", "pid", "training"), plain_table("sweep", "state")
+    workers = plain_table("worker", "device", "pid", "training")
+    sweeps = plain_table("sweep", "state", "owner", "priority", "waits behind")
     for worker in fleet.workers:
         workers.add_row(Text(worker.name), Text(device_of(worker)), str(worker.pid or "-"), Text(worker.activity))
     for sweep in fleet.sweeps:
-        sweeps.add_row(Text(sweep.name), sweep.state)
+        rivals = ", ".join(rival.name for rival in sweep.waits_behind)
+        sweeps.add_row(Text(sweep.name), sweep.state, Text(sweep.owner or "-"), sweep.priority, Text(rivals))
     return Group(workers if fleet.workers else "No workers.", "", sweeps if fleet.sweeps else "No sweeps.")

@@ -29,7 +29,7 @@ _UNKNOWN_ROUTE = ("Not Found", "Method Not Allowed")
 """FastAPI's own words. Whatever a route refuses has a message of ours."""
 
 T = TypeVar("T")
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Unreachable(FleetError):

@@ -11,9 +11,10 @@ from tunefleet.fleet.api import Api
 from tunefleet.fleet.local_record import FleetRecord, running_fleet
 from tunefleet.fleet.worker_options import WorkerOptions
 from tunefleet_common.errors import InputError
-from tunefleet_common.protocol import login_tickets
+from tunefleet_common.protocol import login_tickets, releases
 from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.spec.catalog import Catalog, load_catalog
+from tunefleet_common.spec.policies import PRIORITIES
 from tunefleet_common.store import store_of
 from tunefleet_common.store.archive import Archive
 from tunefleet_common.system.settings import Settings
@@ -63,16 +64,27 @@ class Connection:
 
     def catalog(self) -> Catalog:
         """Returns the catalog of TRL's and PEFT's fields. For a remote fleet, the fleet's own libraries count."""
-        return self._api_at(self.settings.url).catalog() if self.settings.url else load_catalog(self.settings.cache_dir)
+        if not self.settings.url:
+            return load_catalog(self.settings.cache_dir)
+        catalog = (api := self._api_at(self.settings.url)).catalog()
+        if api.release and releases.is_newer(api.release, than=releases.own()):  # A spec is checked here first.
+            notify(f"warning: this client may refuse keys that the controller knows. {api.upgrade_advice}")
+        return catalog
 
     def dashboard(self, sweep: str) -> str:
         """Returns a dashboard link that logs in and shows `sweep`, which this connection must have submitted."""
         assert self._api is not None
         return f"{login_tickets.login_link(self._api.url, self.settings.api_token())}&{urlencode({'sweep': sweep})}"
 
-    def warn(self, sweep: SweepView) -> None:
-        """Prints the sweep's warnings that this client has not printed yet."""
+    def warn(self, sweep: SweepView, any_wait: bool = False) -> None:
+        """Prints the sweep's warnings that this client has not printed yet.
+
+        Sweeps of one priority take turns all the time, so such a wait is printed only with `any_wait`.
+        """
         waits = [f"{sweep.name} waits for {parent} to end." for parent in sweep.waits_for]
+        for rival in sweep.waits_behind:
+            if any_wait or PRIORITIES.index(rival.priority) > PRIORITIES.index(sweep.priority):
+                waits.append(f"{sweep.name} waits behind {rival}.")
         for line in [*(f"warning: {warning}" for warning in sweep.warnings), *waits]:
             if (sweep.id, line) not in self._warned:
                 self._warned.add((sweep.id, line))

@@ -14,7 +14,7 @@ from tunefleet.operations.room_for_groups import require_room
 from tunefleet.operations.steering import stage_changes
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.messages import Values
-from tunefleet_common.protocol.views import RunView, SweepView
+from tunefleet_common.protocol.views import FREED, RunView, SweepView
 from tunefleet_common.spec.config import Mixture, RunConfig
 from tunefleet_common.statistics.missing_rows import PACKED, packs_eval_rows, why_no_rows
 
@@ -148,8 +148,15 @@ def _save_predictions(
 
 
 def _chosen(sweep: SweepView, runs: Sequence[int] | None) -> list[int]:
-    if numbers := [sweep.run(each).id for each in runs or ()] or [r.id for r in sweep.runs if r.state == "completed"]:
-        return list(dict.fromkeys(numbers))
+    if runs:
+        for run in [run for run in map(sweep.run, runs) if run.is_freed]:
+            raise InputError(f"Run {run.id} cannot be evaluated: {FREED}")
+        return list(dict.fromkeys(sweep.run(each).id for each in runs))
+    completed = [run for run in sweep.runs if run.state == "completed"]
+    if freed := sum(run.is_freed for run in completed):
+        notify(f"warning: `tunefleet gc` has freed the models of {freed} of the completed runs, which are left out.")
+    if numbers := [run.id for run in completed if not run.is_freed]:
+        return numbers
     raise InputError(f"No run of '{sweep.name}' has completed. Wait for one, or name stopped runs by their ids.")
 
 

@@ -18,7 +18,7 @@ from tunefleet_common.data.mixing import require_mixable, shape_for, worded_for_
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
 from tunefleet_common.limits import MAX_MIXTURE_ENTRIES
-from tunefleet_common.spec import mixtures, space
+from tunefleet_common.spec import mixtures, space, team_settings
 from tunefleet_common.spec.budgets import next_time_of_day
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import RunConfig, Upload, digest
@@ -94,7 +94,8 @@ class _Stager:
         self._raise_faults()
         spec = space.rewrite_all(spec, SOURCE_KEYS, partial(_with_hash, hashes))
         notes = [note for source in self._sources.values() for note in source.notes]
-        named = {"name": f"sweep-{digest(by_content(spec))[:8]}"} | spec
+        trained = {key: spec[key] for key in spec if key not in team_settings.KEYS}
+        named = {"name": f"sweep-{digest(by_content(trained))[:8]}"} | spec
         if (budget := plan.settings.budget) and budget.until:
             ends_at = next_time_of_day(budget.until, after=time.time())
             named["budget"] = spec["budget"] | {"ends_at": ends_at.isoformat()}

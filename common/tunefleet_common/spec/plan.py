@@ -41,10 +41,11 @@ from tunefleet_common.spec.config import (
 from tunefleet_common.spec.conflicts import conflicts
 from tunefleet_common.spec.ignored_settings import ineffective_settings
 from tunefleet_common.spec.pasted_settings import translate
-from tunefleet_common.spec.policies import Cadence, Direction, Prune, Search, Select, TrackerName
+from tunefleet_common.spec.policies import Cadence, Direction, Priority, Prune, Search, Select, TrackerName
 from tunefleet_common.spec.run_count import SpaceMeasurer, SpaceSize
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.team_settings import Tags, VariableName
 from tunefleet_common.spec.trainers import DEFAULT_TRAINER, NO_TRAINER, TRAINERS, TrainerName
 from tunefleet_common.spec.validation_errors import validate
 
@@ -85,6 +86,10 @@ class SweepSettings(Strict):
     fail_fast: bool = False
     cadence: Cadence = Cadence()
     trackers: list[TrackerName] = Field(default=["mlflow"])
+    priority: Priority | None = None
+    """None leaves an existing sweep's priority as it is."""
+    tags: Tags = Field(default=[])
+    notify: VariableName | None = None
 
     @field_validator("name")
     @classmethod

@@ -44,6 +44,8 @@ def _as_fault(model: type[BaseModel], error: ErrorDetails, also_known: list[str]
         return Fault(path, f"unknown key. {_hint(path, set(map(str, known)))}")
     if error["type"] == "missing":
         return Fault(path, "this is required. Add it to the spec.")
+    if path == ("notify",):  # What was written may be the secret address itself.
+        return Fault(path, f"{error['msg'].removeprefix('Value error, ')}.")
     if space.is_choice(value) or space.range_kind(value):
         return Fault(path, "this holds for the whole sweep, so it cannot be a choice or a range. Give one value.")
     if error["type"] == "model_type" and error["ctx"]["class_name"] == "Function":

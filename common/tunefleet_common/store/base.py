@@ -1,9 +1,9 @@
 """The interface that every store implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 from tunefleet_common.errors import FleetError
@@ -13,6 +13,10 @@ from tunefleet_common.store import formats, layout
 
 class StoreError(FleetError, OSError):
     """The store does not answer, or refuses this machine. This error does not mean that a file is missing."""
+
+
+def is_within(location: str, places: Collection[str]) -> bool:
+    return bool(places) and (location in places or any(str(each) in places for each in PurePosixPath(location).parents))
 
 
 class Store(ABC):
@@ -67,6 +71,10 @@ class Store(ABC):
         with self.reading(location) as file:
             while block := file.read(1 << 20):
                 yield block
+
+    def size(self, location: str, without: Collection[str] = ()) -> int:
+        """The bytes that a folder takes, or would take without the files and folders at these locations."""
+        return sum(size for name, size in self.files(location).items() if not is_within(f"{location}/{name}", without))
 
     @abstractmethod
     def read(self, location: str, start: int = 0) -> bytes: ...

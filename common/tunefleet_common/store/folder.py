@@ -1,13 +1,15 @@
 """A store in a folder, which several hosts may have mounted."""
 
+import os
 import shutil
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.store import layout
-from tunefleet_common.store.base import Store
+from tunefleet_common.store.base import Store, is_within
 from tunefleet_common.system.capacity import require_room
 from tunefleet_common.system.files import link_or_copy, remove, replacing
 
@@ -44,6 +46,17 @@ class FolderStore(Store):
         return {
             str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()
         }
+
+    def size(self, location: str, without: Collection[str] = ()) -> int:
+        """Counts a file once, however many links it has."""
+        sizes = {}
+        for folder, _, names in os.walk(self._root / location):
+            place = Path(folder).relative_to(self._root).as_posix()
+            for name in [name for name in names if not is_within(f"{place}/{name}", without)]:
+                with suppress(FileNotFoundError):  # The fleet has just replaced it.
+                    found = Path(folder, name).stat()
+                    sizes[found.st_ino] = found.st_size
+        return sum(sizes.values())
 
     def writing(self, location: str) -> AbstractContextManager[Path]:
         return replacing(self._root / location)

@@ -7,8 +7,8 @@ from typing import Any
 
 from tunefleet_common.errors import InputError
 
-RECORDS = 3
-STORE = 3
+RECORDS = 4
+STORE = 4
 SNAPSHOT = 3
 """Format 2 groups the fields of a run's record.
 
@@ -18,6 +18,9 @@ Format 2 also adds a second lease, pins of contents and kernels, and more of the
 Format 3 adds runs on several devices, whose states have parts. It also adds four trainers, users' classes with their
 state, mixtures, functions' parameters, each eval row's result, seeds, a run's best step, rounds and budgets. Its
 new fields have defaults, so it needs no migration.
+
+Format 4 of the records and the store adds priorities, tags, webhooks, and runs whose files `tunefleet gc` has freed. It
+needs no migration either.
 """
 
 RECORDS_KEY = "tunefleet:format"

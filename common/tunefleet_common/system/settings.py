@@ -109,9 +109,10 @@ class Settings(BaseSettings):
 
 
 def library_variables() -> dict[str, str]:
-    """The other libraries' variables that tunefleet honours. The environment wins over `.env`."""
+    """The other libraries' variables that tunefleet honours, and the webhooks. The environment wins over `.env`."""
     values = dotenv_values(".env") | dict(os.environ)
-    return {name: value for name, value in values.items() if name.startswith(_LIBRARY_VARIABLES) and value is not None}
+    honoured = [name for name in values if name.startswith(_LIBRARY_VARIABLES) or "WEBHOOK" in name.upper()]
+    return {name: value for name in honoured if (value := values[name]) is not None}
 
 
 def load_settings() -> Settings:

@@ -4,7 +4,6 @@ Whoever can submit can run code on the workers, so every API route but the healt
 """
 
 from functools import partial
-from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Response
@@ -12,17 +11,21 @@ from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field, PositiveInt
 
+from tunefleet_common.protocol import releases
 from tunefleet_common.protocol.messages import Purpose
 from tunefleet_common.protocol.views import RunView, SweepView, reference_to
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import HubData, Mixture, RunConfig, Start, Upload
+from tunefleet_common.spec.policies import Priority
 from tunefleet_controller.api.analysis_routes import analysis_routes
 from tunefleet_controller.api.error_responses import RESPONSES, answer_errors
-from tunefleet_controller.api.middleware import PREFIX, TokenAndSizeCheck
+from tunefleet_controller.api.housekeeping_routes import housekeeping_routes
+from tunefleet_controller.api.middleware import PREFIX, ReleaseHeader, TokenAndSizeCheck
 from tunefleet_controller.api.result_routes import result_routes
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler.events import Delete, Resume, Score, Stop, UndoStop
 from tunefleet_controller.sweeps.confirming import Confirmations
+from tunefleet_controller.sweeps.garbage import GarbageCollector
 from tunefleet_controller.sweeps.idempotency import Receipt, Receipts, RequestReceipt
 from tunefleet_controller.sweeps.run_creation import RunCreator
 from tunefleet_controller.sweeps.steering import OrderKind, SteeringRequests
@@ -51,6 +54,10 @@ class Resumption(Selection):
     """For the whole sweep: do not resume the runs that were stopped individually."""
 
 
+class PriorityRequest(BaseModel):
+    priority: Priority
+
+
 class CloneRequest(BaseModel):
     set: dict[str, Any] = {}
     start: Start = "fresh"
@@ -68,10 +75,13 @@ class ConfirmRequest(BaseModel):
     """How many seeds each of them is to have in all."""
 
 
-def create_app(controller: Controller, views: Views, run_creator: RunCreator, token: str) -> FastAPI:
+def create_app(
+    controller: Controller, views: Views, run_creator: RunCreator, collector: GarbageCollector, token: str
+) -> FastAPI:
     # The generated documentation pages load scripts from the internet, and would need no token.
-    app = FastAPI(title="tunefleet", version=version("tunefleet"), openapi_url=None)
+    app = FastAPI(title="tunefleet", version=releases.own(), openapi_url=None)
     app.add_middleware(TokenAndSizeCheck, token=token)
+    app.add_middleware(ReleaseHeader)
     answer_errors(app)
     described_token = Depends(HTTPBearer())  # Only for the OpenAPI schema. TokenAndSizeCheck checks the token.
 
@@ -103,6 +113,7 @@ def create_app(controller: Controller, views: Views, run_creator: RunCreator, to
         basics,
         result_routes(controller, views),
         analysis_routes(controller, views),
+        housekeeping_routes(controller, views, collector),
         _steering_routes(
             views,
             Submissions(controller, run_creator),
@@ -148,6 +159,10 @@ def _steering_routes(
     @router.post("/sweeps/{name}/score", status_code=204)
     def score(name: str, receipt: RequestReceipt, selection: Selection | None = None) -> None:
         order(Score, name, selection, receipt)
+
+    @router.post("/sweeps/{name}/priority", status_code=204)
+    def priority(name: str, request: PriorityRequest, receipt: RequestReceipt) -> None:
+        receipts.once(receipt, partial(steering.prioritize, name, request.priority, receipt))
 
     @router.post("/sweeps/{name}/evaluate", response_model=SweepView)
     def evaluate(name: str, request: EvaluationRequest, receipt: RequestReceipt) -> Response:

@@ -50,7 +50,7 @@ def _failed(_: Request, error: Exception) -> Response:
         return refusal(404 if isinstance(error, NotFoundError) else 400, str(error))
     if is_disk_full(error):
         log.warning("Refused a request, because a disk is full: %s", error)
-        fix = "Free some space, as with `tunefleet delete`, and try again."
+        fix = "Free some space, as with `tunefleet gc` or `tunefleet delete`, and try again."
         return refusal(507, f"The fleet's disk is full ({error}). {fix}")
     if not isinstance(error, TunefleetError | RedisError):
         raise error

@@ -1,4 +1,4 @@
-"""Checks the token and the body's size before FastAPI parses a request.
+"""Checks the token and the body's size before FastAPI parses a request, and names the release in each response.
 
 A route's own checks would come too late, because FastAPI reads and parses the whole body first.
 """
@@ -7,11 +7,11 @@ import secrets
 
 from fastapi import HTTPException
 from fastapi.security.utils import get_authorization_scheme_param
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunefleet_common.limits import MAX_REQUEST_BYTES, MAX_SPEC_BYTES
-from tunefleet_common.protocol import login_tickets
+from tunefleet_common.protocol import login_tickets, releases
 from tunefleet_controller.api.error_responses import refusal
 
 PREFIX = "/api/v1"
@@ -50,6 +50,19 @@ class TokenAndSizeCheck:
         return scheme.lower() == "bearer" and (
             has_ticket or secrets.compare_digest(given.encode(), self._token.encode())
         )
+
+
+class ReleaseHeader:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._release = app, releases.own()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def with_header(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).append(releases.HEADER, self._release)
+            await send(message)
+
+        await self._app(scope, receive, with_header)
 
 
 def _limited(receive: Receive, announced: int) -> Receive:

@@ -167,6 +167,7 @@ class RedisRecords:
     def _write_records(self, pipe: Any, fleet: Fleet, changes: Changes) -> None:
         for sweep in changes.sweeps:
             pipe.hset(_SWEEPS, sweep, SWEEP.dump_json(fleet.sweeps[sweep]))
+            (pipe.sadd if fleet.sweeps[sweep].is_data_released else pipe.srem)(broker.RELEASED_DATA, sweep)
             if fleet.sweeps[sweep].deleted:
                 pipe.srem(broker.KEPT_SWEEPS, sweep).delete(broker.data_key(sweep))
         for key in changes.runs:

@@ -11,6 +11,7 @@ from tunefleet_controller.rounds.limits import Clock, Move, Round, StepLimit, Ti
 from tunefleet_controller.rounds.policy import next_round, unseen
 from tunefleet_controller.scheduler.events import RoundPlanned
 from tunefleet_controller.scheduler.indexed_records import Fleet
+from tunefleet_controller.scheduler.priorities import expected_share
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.topology import device_of
 
@@ -63,9 +64,8 @@ def _clock(fleet: Fleet, sweep: Sweep, now: float) -> Clock | None:
     if sweep.deadline is None:
         return None
     devices = {device_of(worker) for worker in fleet.workers.values() if worker.usable}
-    rivals = sum(id != sweep.id for id in fleet.competing_sweeps())
     evaluations = (run.progress.evaluation_seconds or 0 for run in fleet.runs[sweep.id].values())
-    workers = max(1, len(devices)) / (1 + rivals)
+    workers = max(1, len(devices)) * expected_share(fleet, sweep)
     return Clock(sweep.deadline.ends_at - now, workers, sweep.chunks, max(evaluations, default=0))
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from tunefleet_common.protocol.messages import ChunkSpan, Member, Report, Row, RunKey, Saved, Values
-from tunefleet_controller.scheduler.records import Sweep
+from tunefleet_common.spec.policies import Priority
+from tunefleet_controller.scheduler.records import News, Sweep
 from tunefleet_controller.scheduler.run_record import Run
 
 
@@ -59,6 +60,29 @@ class Grouped:
 class Renamed:
     sweep: str
     name: str
+
+
+@dataclass(frozen=True)
+class Prioritized:
+    sweep: str
+    priority: Priority
+
+
+@dataclass(frozen=True)
+class Collected:
+    """`tunefleet gc` frees the checkpoints and models of `runs`, and perhaps the sweep's tokenized data."""
+
+    sweep: str
+    runs: list[int]
+    releases_data: bool
+
+
+@dataclass(frozen=True)
+class Notified:
+    """The sweep's webhook has been told, or has refused the message for good."""
+
+    sweep: str
+    news: News
 
 
 @dataclass(frozen=True)
@@ -134,8 +158,9 @@ class Recovered:
 
 
 Order = Stop | Resume | Delete | Score
-Steering = Submitted | Restored | Resubmitted | RunsAdded | Grouped | Renamed | ParentEnded | RoundPlanned | Order
-Event = Report | Steering | CheckpointNow | Tick | Recovered
+Change = Renamed | Prioritized | Collected
+Steering = Submitted | Restored | Resubmitted | RunsAdded | Grouped | ParentEnded | RoundPlanned | Change | Order
+Event = Report | Steering | CheckpointNow | Notified | Tick | Recovered
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.views import SweepState
+from tunefleet_common.spec.policies import Priority
 from tunefleet_controller.scheduler.records import Changes, Sweep, Worker
 from tunefleet_controller.scheduler.run_queue import RunQueue
 from tunefleet_controller.scheduler.run_record import Run
@@ -32,6 +33,8 @@ class Fleet:
         """The most devices that any host can give one run. None until the hosts' workers have had time to report."""
         self.reservations: dict[RunKey, Pool] = {}
         """The runs that have left their queue and wait for devices, oldest first. A restart makes them anew."""
+        self.credits: dict[Priority, float] = {}
+        """The seconds of a device that each lower priority is owed. A restart begins anew with none."""
         self.queues: defaultdict[str, RunQueue] = defaultdict(RunQueue)
         self.running: defaultdict[str, dict[int, float]] = defaultdict(dict)
         """For each sweep, how many devices each run has or has reserved."""

@@ -35,6 +35,9 @@ def on_report(context: Context, report: LeaseReport) -> None:
             worker.missed_a_task = False
             fleet.touch_worker(worker)
         case Progress():
+            if lease.turn_against and lease.stepped_at is None and report.step > run.progress.reported_step:
+                lease.stepped_at = now
+                fleet.touch_worker(worker)
             if sweep.pauses or report.warnings or report.platform or any(row.step == 0 for row in report.rows):
                 fleet.touch_sweep(sweep)
             context.commands += reports.on_progress(sweep, run, report, worker.info.host, lease.only_model)

@@ -1,7 +1,7 @@
 """Grants, interrupts and ends leases. Each rank of a group has a lease, and these begin and end together."""
 
 from tunefleet_common.protocol.messages import FailureCause, Member
-from tunefleet_controller.scheduler import device_sharing, failures, holdings, steering
+from tunefleet_controller.scheduler import device_sharing, failures, holdings, priorities, steering
 from tunefleet_controller.scheduler.context import Context
 from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Release
 from tunefleet_controller.scheduler.indexed_records import Fleet
@@ -47,7 +47,7 @@ def _new_lease(context: Context, run: Run, worker: Worker) -> Lease:
     fleet = context.fleet
     fleet.leases_issued += 1
     lease = Lease(f"{fleet.id}-{fleet.leases_issued}", run.key, context.now, context.now)
-    lease.only_model = not run.active
+    lease.only_model, lease.turn_against = not run.active, priorities.highest_passed(fleet, run)
     lease.unsaved_state = run.saves.writing.state_id if run.saves.writing else None
     siblings = fleet.topology.siblings(worker)
     if siblings and not device_sharing.must_run_alone(fleet, run, worker):
@@ -95,7 +95,9 @@ def interrupt(context: Context, run: Run, if_past: int = -1) -> None:
 def free_device(context: Context, worker: Worker, lease: Lease) -> None:
     fleet = context.fleet
     worker.lease = None
-    fleet.sweeps[lease.run.sweep].seconds_served += (context.now - lease.granted_at) * lease.device_share
+    sweep, seconds = fleet.sweeps[lease.run.sweep], (context.now - lease.granted_at) * lease.device_share
+    sweep.seconds_served += seconds
+    sweep.device_seconds += max(0, seconds)  # The clock starts anew at a reboot.
     fleet.touch_worker(worker)
     fleet.changes.sweeps.add(lease.run.sweep)
 

@@ -17,6 +17,8 @@ from tunefleet_controller.scheduler import (
     leases,
     moves,
     placement,
+    preemption,
+    priorities,
     pruning,
     reservations,
     saves,
@@ -24,7 +26,7 @@ from tunefleet_controller.scheduler import (
     workers,
 )
 from tunefleet_controller.scheduler.context import Context
-from tunefleet_controller.scheduler.events import CheckpointNow, Command, Event, Recovered, Steering, Tick
+from tunefleet_controller.scheduler.events import CheckpointNow, Command, Event, Notified, Recovered, Steering, Tick
 from tunefleet_controller.scheduler.hosts import Hosts
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.run_record import Run
@@ -39,11 +41,13 @@ class Scheduler:
     def apply(self, event: Event, now: float) -> list[Command]:
         """Changes the fleet's records, and returns the commands to carry out once the records are stored."""
         context = self._context
+        priorities.note_time(self.fleet, 0 if isinstance(event, Recovered) else now - context.now)
         context.now, context.commands = now, []
         self._handle(event)
         self._follow_up()
         while self._place_next():
             self._follow_up()
+        preemption.make_room(context)
         if self.fleet.reservations or self.fleet.vacating:
             workers.ask_to_vacate(context, reservations.slots_to_vacate(self.fleet))
         return context.commands
@@ -73,6 +77,11 @@ class Scheduler:
                 run.saves.checkpoint_due_at = run.progress.reported_step if run.leased else run.step
                 leases.interrupt(context, run, if_past=run.step)
                 self.fleet.touch(run)
+            case Notified():
+                sweep = self.fleet.sweeps[event.sweep]
+                if self.fleet.is_active(sweep.id) == (event.news == "paused"):  # It may have gone on meanwhile.
+                    sweep.notified = event.news
+                    self.fleet.touch_sweep(sweep)
             case Tick():
                 self._on_tick()
             case Recovered():

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_controller.scheduler import options, reservations
+from tunefleet_common.spec.policies import Priority
+from tunefleet_controller.scheduler import options, priorities, reservations
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.options import Option
 from tunefleet_controller.scheduler.records import Worker
@@ -28,7 +29,8 @@ class Reserve(NamedTuple):
 def next_placement(fleet: Fleet) -> Start | Reserve | None:
     """What to do with the free workers next, or None if nothing can be done with them.
 
-    Runs that have ended and need their model come first, then runs with a reservation, then the sweeps' queues.
+    Runs that have ended and need their model come first. Then each priority has its runs with a reservation, and then
+    its sweeps' queues.
     """
     if not fleet.free:
         return None
@@ -37,23 +39,38 @@ def next_placement(fleet: Fleet) -> Start | Reserve | None:
     for run in unwritten:
         if start := _start_at_once(fleet, run, fleet.free):
             return start
-    free = dict(fleet.free)
-    for run, devices in reservations.held_devices(fleet):
-        if start := _start_at_once(fleet, run, free):
-            return start
-        for worker in reservations.all_slots(fleet, devices):
-            free.pop(worker.info.id, None)
-    for run in unwritten:
-        if run.key not in fleet.reservations and (waits := options.of_run(fleet, run, free.values())):
-            return Reserve(run, _best(waits).pool, [])
-    return _from_queues(fleet, list(free.values()))
+    free, held = dict(fleet.free), list(reservations.held_devices(fleet))
+    order, waiting = priorities.in_order(fleet), by_share(fleet)
+    for place, priority in enumerate(order):
+        for run, devices in [each for each in held if priorities.place_of(fleet, each[0], order) == place]:
+            if start := _start_at_once(fleet, run, free):
+                return start
+            for worker in reservations.all_slots(fleet, devices):
+                free.pop(worker.info.id, None)
+        for run in unwritten if place == 0 else ():
+            if run.key not in fleet.reservations and (waits := options.of_run(fleet, run, free.values())):
+                return Reserve(run, _best(waits).pool, [])
+        sweeps = [sweep for sweep in waiting if fleet.sweeps[sweep].priority == priority]
+        waiting = waiting[len(sweeps) :]
+        if placement := _from_queues(fleet, sweeps, list(free.values()), has_followers=bool(waiting)):
+            return placement
+        free = {id: worker for id, worker in free.items() if not _is_saving_for(fleet, worker, priority)}
+    return None
+
+
+def _is_saving_for(fleet: Fleet, worker: Worker, priority: Priority) -> bool:
+    """Whether the worker writes the snapshot of a run of this priority, which may want to go on once that is done."""
+    run = worker.saving and fleet.run(worker.saving.run)
+    return bool(run and run.active and fleet.sweeps[run.key.sweep].priority == priority)
 
 
 def by_share(fleet: Fleet) -> list[str]:
-    """The sweeps with queued runs, in fair-share order: fewest devices first, then least time served."""
+    """The sweeps with queued runs: by priority, then fewest devices first, then least time served."""
     waiting = [sweep for sweep in fleet.admitted if fleet.queues[sweep].places]
     if len(waiting) > 1:
+        order = priorities.in_order(fleet)
         waiting.sort(key=lambda sweep: (fleet.devices_in_use(sweep), fleet.sweeps[sweep].seconds_served, sweep))
+        waiting.sort(key=lambda sweep: order.index(fleet.sweeps[sweep].priority))
     return waiting
 
 
@@ -66,14 +83,15 @@ def _start_at_once(fleet: Fleet, run: Run, free: dict[str, Worker]) -> Start | N
     return Start(run, _best(ready).workers, []) if ready else None
 
 
-def _from_queues(fleet: Fleet, free: list[Worker]) -> Start | Reserve | None:
+def _from_queues(fleet: Fleet, sweeps: list[str], free: list[Worker], has_followers: bool) -> Start | Reserve | None:
     """Takes the best run that no task blocks, unless that would take a host's workers from a run that is ahead of it.
 
     A blocked run gets a reservation only then. While no other run wants the workers, it stays in its queue.
+    `sweeps` are of one priority, and `has_followers` says whether another priority would get the workers next.
     """
     blocked: list[Option] = []
     last_resort: Reserve | None = None
-    for sweep in by_share(fleet) if free else ():
+    for sweep in sweeps if free else ():
         choices = options.in_queue(fleet, sweep, free, moving=False)
         unblocked = [option for option in choices if not option.is_blocked]
         best = _best(unblocked) if unblocked else None
@@ -93,8 +111,11 @@ def _from_queues(fleet: Fleet, free: list[Worker]) -> Start | Reserve | None:
         if best.cost.must_wait:  # Idle slots must vacate first.
             return Reserve(best.run, best.pool, passed_over)
         return Start(best.run, best.workers, passed_over)
+    if blocked and has_followers:
+        return Reserve(blocked[0].run, blocked[0].pool, [])
     awaited_hosts = {option.pool.host for option in blocked}
-    return last_resort or _stay_after_all(fleet, [each for each in free if each.info.host not in awaited_hosts])
+    unawaited = [each for each in free if each.info.host not in awaited_hosts]
+    return last_resort or _stay_after_all(fleet, sweeps, unawaited)
 
 
 def _blocked_ahead(choices: list[Option], best: Option | None) -> list[Option]:
@@ -127,9 +148,9 @@ def _is_owed_a_turn(fleet: Fleet, run: Run, rival: str) -> bool:
     return seconds_behind >= run.devices * sweep.chunk_seconds(run) or options.is_overdue(fleet, run)
 
 
-def _stay_after_all(fleet: Fleet, free: list[Worker]) -> Start | None:
+def _stay_after_all(fleet: Fleet, sweeps: list[str], free: list[Worker]) -> Start | None:
     """Starts a run that is marked as moving on its own host, which has nothing else to do."""
-    for sweep in by_share(fleet) if free else ():
+    for sweep in sweeps if free else ():
         if ready := [each for each in options.in_queue(fleet, sweep, free, moving=True) if not each.cost.must_wait]:
             best = _best(ready)
             return Start(best.run, best.workers, [])

@@ -1,6 +1,7 @@
 """The scheduler's records of sweeps, workers and leases. Each record is stored as it is."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tunefleet_common.protocol.messages import (
     Holdings,
@@ -20,12 +21,16 @@ from tunefleet_common.spec.policies import (
     Direction,
     Halving,
     Plateau,
+    Priority,
     Prune,
     Select,
     TrackerName,
     rung_step,
 )
 from tunefleet_controller.scheduler.run_record import Run
+
+News = Literal["finished", "failed", "stopped", "paused"]
+"""What a sweep's webhook is told."""
 
 
 @dataclass
@@ -83,7 +88,21 @@ class Sweep:
     deadline: Deadline | None = None
     partial_rows: dict[float, int] = field(default_factory=dict)
     """With rounds, on how many eval rows each look scores the runs. Empty if the looks use all rows."""
+    priority: Priority = "normal"
+    tags: list[str] = field(default_factory=list)
+    notify: str | None = None
+    """The name of the controller's variable that holds the webhook's address."""
+    submitted_at: float | None = None
+    """In seconds since the epoch, as is `trained_at`. Both are None for a sweep from before format 4."""
 
+    trained_at: float | None = None
+    """When the sweep's latest chunk ended."""
+    device_seconds: float = 0
+    """The time for which the sweep's runs have had devices, summed over the devices."""
+    notified: News | None = None
+    """What the webhook was last told, unless the sweep has gone on since."""
+    is_data_released: bool = False
+    """Set by `tunefleet gc`, so that the hosts free the sweep's tokenized data. Any change to the sweep clears it."""
     rounds_are_over: bool = False
     budget_warning: str | None = None
     """Why the budget is too small, for as long as it is."""
@@ -97,7 +116,7 @@ class Sweep:
     baselines: dict[str, Values] = field(default_factory=dict)
     """The evaluation at step 0, by the runs' `start`."""
     seconds_served: float = 0
-    """The time for which the sweep's runs have had devices, summed over the devices."""
+    """For fair share: like `device_seconds`, but a sweep that joins others starts level with them."""
     peak_memory: dict[str, int] = field(default_factory=dict)
     """By base model, the largest peak of the runs on one device. A run that has not been measured borrows it."""
     cohort: int = 0
@@ -183,6 +202,10 @@ class Lease:
     """The part of its device that the lease counts as, for fair share."""
     had_company: bool = False
     """Whether another slot of the device has had a task, or has kept memory, during this lease."""
+    turn_against: Priority | None = None
+    """For a turn, which is granted while runs of higher priorities wait: the highest of those priorities."""
+    stepped_at: float | None = None
+    """For a turn, when its first step was reported."""
 
     @property
     def rank(self) -> int | None:

@@ -100,6 +100,7 @@ def on_done(sweep: Sweep, run: Run, report: ChunkDone, host: str, now: float) ->
     commands = saves.commit_state(run, report.state, now, report.checkpoint_due) if report.state else []
     if report.span:
         commands.append(RecordSpan(run.key, report.span))
+        sweep.trained_at, sweep.notified = report.span.last_step_at, None
     if report.means and not is_stale and not sweep.metric.startswith("eval_"):
         pruning.note_score(sweep, run, run.step, run.score(sweep.metric))
     if report.model:

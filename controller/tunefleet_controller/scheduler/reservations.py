@@ -8,7 +8,7 @@ An older reservation chooses its devices before a younger one, so two reservatio
 from collections import defaultdict
 from collections.abc import Container, Iterator
 
-from tunefleet_controller.scheduler import device_sharing, eligibility
+from tunefleet_controller.scheduler import device_sharing, eligibility, priorities
 from tunefleet_controller.scheduler.holdings import intact_group, live_runs
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Worker
@@ -32,12 +32,13 @@ def drop_impossible(fleet: Fleet) -> None:
 
 
 def held_devices(fleet: Fleet) -> Iterator[tuple[Run, list[Device]]]:
-    """Each run that has a reservation, oldest first, with the devices that it holds for now."""
+    """Each run that has a reservation, by priority and then oldest first, with the devices that it holds for now."""
     taken: set[tuple[str, str]] = set()
-    for key, pool in fleet.reservations.items():
-        devices = closest_devices(fleet, fleet.run(key), pool, but=taken)
+    order = priorities.in_order(fleet)
+    for run in sorted(map(fleet.run, fleet.reservations), key=lambda run: priorities.place_of(fleet, run, order)):
+        devices = closest_devices(fleet, run, fleet.reservations[run.key], but=taken)
         taken.update(device_of(slots[0]) for slots in devices)
-        yield fleet.run(key), devices
+        yield run, devices
 
 
 def closest_devices(fleet: Fleet, run: Run, pool: Pool, but: Container[tuple[str, str]] = ()) -> list[Device]:

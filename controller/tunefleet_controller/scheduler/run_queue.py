@@ -76,6 +76,9 @@ class RunQueue:
     def tails(self) -> Iterator[tuple[Needs, Place]]:
         return ((needs, line[-1]) for needs, line in self._lines.items())
 
+    def counts(self) -> Iterator[tuple[Needs, int]]:
+        return ((needs, len(line)) for needs, line in self._lines.items())
+
     def numbers_with(self, needs: Needs) -> list[int]:
         return [number for _, number in self._lines[needs]]
 

@@ -50,6 +50,8 @@ class Saves:
     """A step whose model could not be written or evaluated, and is not tried again."""
     is_model_wanted: bool = False
     """Someone has asked for the model of this run since it was set aside."""
+    freed_at_step: int | None = None
+    """Set once `tunefleet gc` has freed the run's files. The record still names the models that its scores are of."""
 
 
 @dataclass(slots=True)
@@ -238,7 +240,11 @@ class Run:
         """
         if self.state == "completed" or not self.trains:
             return self.progress.reported_step
-        return self.saved.step if self.saved else 0
+        return self.saved.step if self.saved else self.saves.freed_at_step or 0
+
+    @property
+    def is_freed(self) -> bool:
+        return self.saves.freed_at_step is not None
 
     @property
     def latest_step(self) -> int:
@@ -272,7 +278,7 @@ class Run:
     @property
     def is_in_rounds(self) -> bool:
         """In a sweep with rounds: whether they decide how far the run goes."""
-        may_return = self.is_set_aside and not self.pruning.is_unlisted
+        may_return = self.is_set_aside and not (self.pruning.is_unlisted or self.is_freed)
         return (self.active or may_return) and not self.pruning.is_exempt
 
     @property
@@ -293,6 +299,15 @@ class Run:
 
     @property
     def model(self) -> str | None:
+        return None if self.is_freed else self._scored_model
+
+    @property
+    def models_by_step(self) -> dict[int, str]:
+        best = {self.best.step: self.best.location} if self.best else {}
+        return {} if self.is_freed else self.saves.model_locations | best
+
+    @property
+    def _scored_model(self) -> str | None:
         if self.active or self.state == "diverged":
             return None
         return self.selected.location if self.selected else self.saves.model_locations.get(self.step)
@@ -307,14 +322,14 @@ class Run:
         """Whether the latest evaluation is not of the run's model, or is older than the run's partial score."""
         if self.progress.partial and self.progress.partial.step != self.progress.evaluated_step:
             return True
-        return bool(self.model and self.is_evaluated_elsewhere)
+        return bool(self._scored_model and self.is_evaluated_elsewhere)
 
     @property
     def needs_model(self) -> bool:
         """Stopped and pruned runs export too, so a worker writes and scores the model at which they stand."""
         if self.state not in ("stopped", "pruned") or self.step in (0, self.saves.unwritable_step) or not self.trains:
             return False
-        if self.is_set_aside and not self.saves.is_model_wanted:
+        if self.is_freed or (self.is_set_aside and not self.saves.is_model_wanted):
             return False
         return self.step not in self.saves.model_locations or self.is_evaluated_elsewhere
 
@@ -332,12 +347,17 @@ class Run:
     def locations(self) -> set[str]:
         """The run's own files in the store that are still in use."""
         logged = [each.logged for each in (self.saves.snapshot, self.saves.checkpoint) if each]
-        return {
-            *self.saves.model_locations.values(),
-            *(self.best.locations if self.best else ()),
-            *filter(None, [self.progress.predictions, *(each.predictions for each in logged)]),
-            *(each.location for each in (self.saves.checkpoint, self.origin) if each),
-        }
+        logged += [self.best.logged] if self.best else []
+        predictions = [self.progress.predictions, *(each.predictions for each in logged)]
+        return {*self.weight_locations, *filter(None, predictions)}
+
+    @property
+    def weight_locations(self) -> set[str]:
+        """The run's checkpoints and models in the store."""
+        if self.is_freed:
+            return set()
+        holders = (self.saves.checkpoint, self.origin, self.best)
+        return {*self.saves.model_locations.values(), *(each.location for each in holders if each)}
 
     def score(self, metric: str) -> float | None:
         """The run's value of `metric`. For a training metric, this is the mean over the last chunk."""

@@ -54,7 +54,8 @@ def _commit_checkpoint(run: Run, checkpoint: Saved, now: float) -> list[Command]
     if run.saves.checkpoint and run.saves.checkpoint.id == checkpoint.id:
         return []
     current = run.saves.snapshot is not None and run.saves.snapshot.id == checkpoint.id
-    if current or (run.saves.checkpoint.step if run.saves.checkpoint else 0) < checkpoint.step < run.step:
+    is_progress = (run.saves.checkpoint.step if run.saves.checkpoint else 0) < checkpoint.step < run.step
+    if current or (is_progress and not run.is_freed):
         return _replace_checkpoint(run, checkpoint, now)
     return [RemoveFromStore(run.key, checkpoint.location)]
 
@@ -119,6 +120,12 @@ def drop_outdated(run: Run) -> list[Command]:
     if run.saves.snapshot is None and run.saves.checkpoint and run.saves.checkpoint.step < run.step:
         return fall_back(run)
     return []
+
+
+def free(run: Run) -> None:
+    """Gives up an ended run's states and models, and keeps its results. `StoreCleaner` removes the files."""
+    run.saves.freed_at_step = run.step
+    run.saves.snapshot = run.saves.checkpoint = run.origin = None
 
 
 def purge(run: Run) -> list[Command]:

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.views import StoppedBy
 from tunefleet_common.spec.looks import LOOKS
-from tunefleet_controller.scheduler import pruning, rounds
+from tunefleet_common.spec.policies import Priority
+from tunefleet_controller.scheduler import pruning, rounds, saves
 from tunefleet_controller.scheduler.events import (
+    Collected,
     Delete,
     Grouped,
     ParentEnded,
+    Prioritized,
     Renamed,
     Restored,
     Resubmitted,
@@ -31,9 +34,9 @@ def steer(fleet: Fleet, event: Steering) -> None:
     sweep = event.sweep if isinstance(event, Submitted | Restored) else fleet.sweeps[event.sweep]
     if sweep.deleted:
         return
-    if sweep.id not in (rivals := fleet.competing_sweeps()):
-        # The sweep starts level with the least-served active sweep, so that no sweep is starved of workers.
-        sweep.seconds_served = min((fleet.sweeps[other].seconds_served for other in rivals), default=0)
+    if sweep.id not in fleet.competing_sweeps():
+        _start_level(fleet, sweep)
+    sweep.is_data_released &= isinstance(event, Restored)
     fleet.touch_sweep(sweep)
     match event:
         case Submitted():
@@ -54,6 +57,13 @@ def steer(fleet: Fleet, event: Steering) -> None:
             _group(fleet, sweep, event.configurations)
         case Renamed():
             sweep.name = event.name
+        case Prioritized():
+            _prioritize(fleet, sweep, event.priority)
+        case Collected():
+            sweep.is_data_released = event.releases_data
+            for run in _chosen(fleet, sweep, event.runs):
+                saves.free(run)
+                fleet.touch(run)
         case ParentEnded():
             _end_wait(fleet, sweep, event)
         case RoundPlanned():
@@ -74,6 +84,20 @@ def steer(fleet: Fleet, event: Steering) -> None:
             for run in _chosen(fleet, sweep, event.runs):
                 run.state = "deleted"
                 fleet.touch(run)
+    if sweep.id in fleet.admitted and sweep.notified != "paused":
+        sweep.notified = None
+
+
+def _start_level(fleet: Fleet, sweep: Sweep) -> None:
+    """The sweep starts level with the least-served sweep of its priority, so that no sweep is starved of workers."""
+    others = [fleet.sweeps[id] for id in fleet.competing_sweeps() if id != sweep.id]
+    sweep.seconds_served = min((each.seconds_served for each in others if each.priority == sweep.priority), default=0)
+
+
+def _prioritize(fleet: Fleet, sweep: Sweep, priority: Priority) -> None:
+    if priority != sweep.priority:
+        sweep.priority = priority
+        _start_level(fleet, sweep)
 
 
 def _chosen(fleet: Fleet, sweep: Sweep, numbers: Iterable[int] | None) -> list[Run]:
@@ -154,7 +178,7 @@ def _resume(fleet: Fleet, sweep: Sweep, order: Resume) -> None:
         sweep.trials_left
         or any(run.stopped_by == "sweep" and run.key.run not in numbers for run in _chosen(fleet, sweep, None))
     )
-    for run in _chosen(fleet, sweep, numbers):
+    for run in [run for run in _chosen(fleet, sweep, numbers) if not run.is_freed]:
         wanted = run.state in ("stopped", "failed") and run.stopped_by not in left_alone
         if wanted or (numbers is not None and run.state in ("stopped", "pruned")):
             # A run resumed alone cannot wait for its stopped cohort, and must not set the cohort's pruning threshold.
@@ -169,7 +193,8 @@ def _resubmit(fleet: Fleet, sweep: Sweep, event: Resubmitted) -> None:
     _adopt_rounds(fleet, sweep, new, has_new_trials=bool(event.runs) or new.trials_left > sweep.trials_left)
     sweep.concurrent, sweep.trials_left, sweep.prune = new.concurrent, new.trials_left, new.prune
     sweep.cadence, sweep.fail_fast, sweep.trackers, sweep.stopped = new.cadence, new.fail_fast, new.trackers, False
-    sweep.seeds = new.seeds
+    sweep.seeds, sweep.tags, sweep.notify = new.seeds, new.tags, new.notify
+    _prioritize(fleet, sweep, new.priority)
     sweep.warn(new.warnings)
     if any(key.startswith(f"{sweep.cohort}/") for key in sweep.bars):
         sweep.cohort += 1  # The last cohort has been judged without the new runs.
@@ -211,6 +236,8 @@ def _adopt_rounds(fleet: Fleet, sweep: Sweep, new: Sweep, has_new_trials: bool) 
         for run in [run for run in runs if run.active]:
             run.pruning.granted = max(run.pruning.rung_scores, default=0)
             fleet.touch(run)
+    if new.has_rounds and any(run.is_set_aside and run.is_freed for run in runs):
+        sweep.warn(["The runs that `tunefleet gc` has freed take no part in further rounds."])
     if (new.budget, new.deadline) != (sweep.budget, sweep.deadline):
         sweep.budget, sweep.deadline, sweep.budget_warning = new.budget, new.deadline, None
     sweep.rounds_are_over = False

@@ -63,15 +63,15 @@ class Archiver:
                 is_over = self._cleaner.clean_sweep(sweep_id)
             if is_over:
                 self(served, [])
-        elif (view := self._copy(sweep_id, changed)) and not view.active and view.intervals_pending:
+        elif (view := self.copy(sweep_id, changed)) and not view.active and view.intervals_pending:
             # The wait is outside the lock. If it fails, the follower calls again.
             self._views.ties.verdict(view, _TIES_SECONDS)
-            self._copy(sweep_id, [])
+            self.copy(sweep_id, [])
         elif view and (problem := self._views.ties.problem(sweep_id)):
             raise OSError(problem)
 
-    def _copy(self, sweep_id: str, changed: Iterable[int]) -> SweepView | None:
-        """Returns the summary that was written, or None for a deleted sweep."""
+    def copy(self, sweep_id: str, changed: Iterable[int]) -> SweepView | None:
+        """Brings the store up to date. Returns the summary that was written, or None for a deleted sweep."""
         with self._controller.archiving:
             self._controller.store_ownership.require()
             if self._cleaner.clean_sweep(sweep_id):

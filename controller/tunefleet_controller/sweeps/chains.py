@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tunefleet_common.errors import Fault, SpecError, suggest
 from tunefleet_common.protocol.messages import RunKey
+from tunefleet_common.protocol.ranking import Standing
 from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.spec.config import NAMED_MODELS, ModelSpec, RewardModel, RunConfig
 from tunefleet_common.spec.trainers import info_of
@@ -89,9 +90,14 @@ def _model_in(location: str, files: Iterable[str], dtype: str, parent: RunConfig
     return ModelSpec.model_validate(place | {"dtype": dtype, "kwargs": kwargs})
 
 
+def _before_any_freed(parent: SweepView) -> Iterator[Standing[RunView]]:
+    """The ranking down to the first model that `tunefleet gc` has freed, whose rank no other model may take."""
+    return itertools.takewhile(lambda standing: not standing.runs[0].is_freed, parent.standings())
+
+
 def _best_models(parent: SweepView) -> list[RunView]:
     """For each configuration that has a model to give, best first, its best seed that has one."""
-    able = ([run for run in standing.runs if run.model and run.may_win] for standing in parent.standings())
+    able = ([run for run in standing.runs if run.model and run.may_win] for standing in _before_any_freed(parent))
     return [seeds[0] for seeds in able if seeds]
 
 
@@ -99,7 +105,7 @@ def _unwritten(parent: SweepView, ranks: int) -> list[int]:
     """The runs that were set aside and have no model, among the first `ranks` configurations that could give one."""
     able = (
         [run for run in standing.runs if (run.model and run.may_win) or run.gets_model_on_request]
-        for standing in parent.standings()
+        for standing in _before_any_freed(parent)
     )
     firsts = itertools.islice(filter(None, able), ranks)
     return [run.id for seeds in firsts if all(run.gets_model_on_request for run in seeds) for run in seeds]
@@ -171,7 +177,7 @@ class Inheritance:
             if definition.parents[name].id != parent_id:  # The parent was replaced during the copy.
                 return
             definition.parents[name].ranks |= inherited
-            if (problems := _problems(definition, configs, name, len(best), bool(parent and parent.runs))) or inherited:
+            if (problems := _problems(definition, configs, name, len(best), parent)) or inherited:
                 ended = ParentEnded(child, problems, bool(best), warnings)
                 self._controller.apply([ended], Definitions({child: definition}))
 
@@ -184,12 +190,14 @@ class Inheritance:
 
 
 def _problems(
-    definition: SweepDefinition, configs: dict[int, RunConfig], name: str, models: int, exists: bool
+    definition: SweepDefinition, configs: dict[int, RunConfig], name: str, models: int, parent: SweepView | None
 ) -> dict[int, str | None]:
     """By run number: None if the run has all its models, or else why this parent leaves the run without a model."""
-    if models:
+    if parent and any(run.is_freed for run in parent.runs):
+        problem = f"`tunefleet gc` has left the sweep '{name}' only its best {models} model{'s' * (models != 1)}"
+    elif models:
         problem = f"the sweep '{name}' ended with only {models} model{'s' * (models > 1)}"
-    elif exists:
+    elif parent and parent.runs:
         problem = f"The sweep '{name}' ended with no model to start from. Its status says why. Resume that sweep first."
     else:
         problem = f"The sweep '{name}' was deleted before it gave a model to start from. Submit both again."

@@ -22,7 +22,7 @@ def remove_sweep(store: Store, sweep_id: str) -> None:
 
 
 class StoreCleaner:
-    """Runs on the archiver's thread. On another thread, the archiver could rewrite files that were just removed."""
+    """Runs under the lock `archiving`. Without it, the archiver could rewrite files that were just removed."""
 
     def __init__(self, controller: Controller, run_creator: RunCreator) -> None:
         self._controller, self._run_creator, self._store = controller, run_creator, controller.store

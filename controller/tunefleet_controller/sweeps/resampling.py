@@ -80,6 +80,7 @@ class Resampler:
             run.parent, run.model_to_score = number, locations[number]
             runs.append(run)
         sweep = Sweep(id, _PREFIX + view.id, view.owner, 1, {RESAMPLES_DONE: "max"}, trackers=[], purpose="resample")
+        sweep.priority = view.priority
         with self._run_creator.lock:  # The cleaner goes through all definitions under this lock.
             self._controller.apply([Submitted(sweep, runs)], added)
 

@@ -4,16 +4,26 @@ import time
 
 from tunefleet_common.errors import FleetError, InputError, NotFoundError
 from tunefleet_common.protocol.messages import Row, RunKey, Saved
-from tunefleet_common.protocol.views import RunHistory, RunView
+from tunefleet_common.protocol.views import FREED, RunHistory, RunView
 from tunefleet_common.spec import space
 from tunefleet_common.spec.cloning import most_steps, pasted_warnings
 from tunefleet_common.spec.config import HubData, Mixture, RunConfig, Start, Upload, digest
 from tunefleet_common.spec.objectives import default_objective
 from tunefleet_common.spec.plan import run_warnings
+from tunefleet_common.spec.policies import Priority
 from tunefleet_common.store import layout
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
-from tunefleet_controller.scheduler.events import CheckpointNow, Delete, Order, Resume, RunsAdded, Score, Submitted
+from tunefleet_controller.scheduler.events import (
+    CheckpointNow,
+    Delete,
+    Order,
+    Prioritized,
+    Resume,
+    RunsAdded,
+    Score,
+    Submitted,
+)
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.cleanup import remove_sweep
@@ -43,6 +53,12 @@ def _on_other_rows(config: RunConfig, data: Upload | HubData | Mixture) -> space
     takes_examples = config.baseline and config.baseline.few_shot
     stand_in = {} if takes_examples else {"train": data.model_dump(), "limit": 16}
     return {"data": {"eval": data.model_dump(), "eval_limit": None} | stand_in}
+
+
+def _require_state(run: Run) -> Run:
+    if _require_kept(run).is_freed:
+        raise InputError(f"Run {run.key.run} has no state any more: {FREED}")
+    return run
 
 
 def _start_of(scored: RunConfig) -> Start:
@@ -85,6 +101,8 @@ class SteeringRequests:
                     raise InputError(
                         f"Run {run.id} diverged, and would again. Clone it, as with a lower learning rate."
                     )
+                if issubclass(kind, Resume | Score) and run.is_freed:
+                    raise InputError(f"Run {run.id} has no state any more: {FREED}")
             self._controller.apply([kind(sweep.id, numbers)], Definitions(receipts=receipt.of("done")))
         # Remove the files now, so that the space is free on return. `StoreCleaner` removes any late writes.
         store = self._controller.store
@@ -92,6 +110,11 @@ class SteeringRequests:
             remove_sweep(store, sweep.id)
         for number in numbers or () if kind is Delete else ():
             store.remove(layout.run(RunKey(sweep.id, number)))
+
+    def prioritize(self, name: str, priority: Priority, receipt: Receipt) -> None:
+        with self._controller.reading():
+            event = Prioritized(self._views.named(name).id, priority)
+            self._controller.apply([event], Definitions(receipts=receipt.of("done")))
 
     def config(self, name: str, number: int) -> RunConfig:
         return self._controller.definitions.runs[self._views.key(name, number)].config
@@ -128,6 +151,8 @@ class SteeringRequests:
         The caller deletes that sweep, which hands its scores to the runs' own sweep.
         """
         view, definitions = self._views.named(name), self._controller.definitions
+        for run in [run for run in map(view.run, numbers) if run.is_freed]:
+            raise InputError(f"Run {run.id} cannot be evaluated: {FREED}")
         if unasked := [run.id for run in map(view.run, numbers) if run.gets_model_on_request]:
             self._controller.apply([Score(view.id, unasked)])
             view = self._views.named(view.reference)
@@ -148,6 +173,8 @@ class SteeringRequests:
                 each.parent, each.begins, each.model_to_score = key.run, _start_of(config), model
             _group_seeds(runs, [view.run(key.run) for key in keys])
             sweep = Sweep(id, id, view.owner, 1, objective, trackers=[], purpose="evaluate")
+            sweep.priority = "high" if view.priority == "high" else "normal"  # Someone is waiting for the scores.
+            sweep.submitted_at = time.time()
             added.receipts = receipt.of(id)
             self._controller.apply([Submitted(sweep, runs)], added)
         return id
@@ -173,7 +200,7 @@ class SteeringRequests:
         """Waits until the store has a checkpoint of the parent at its current step or later."""
         config = self._controller.definitions.runs[key].config
         with self._controller.reading() as fleet:
-            parent = _require_kept(fleet.run(key))
+            parent = _require_state(fleet.run(key))
             step = parent.progress.reported_step if parent.leased else parent.step
             if step == 0:
                 raise InputError(f"Run {key.run} has no trained weights to start from. Clone it 'fresh', or wait.")
@@ -187,7 +214,7 @@ class SteeringRequests:
         deadline = time.monotonic() + _WAIT_SECONDS
         while time.monotonic() < deadline:
             with self._controller.reading() as fleet:
-                parent = _require_kept(fleet.run(key))
+                parent = _require_state(fleet.run(key))
                 stored = parent.stored
                 if (stored and stored.step >= step) or (
                     (parent.checkpointed or parent.saves.is_stranded) and not parent.leased
@@ -198,7 +225,7 @@ class SteeringRequests:
 
     def _give_origin(self, heir: Run, key: RunKey) -> Saved:
         with self._controller.reading() as fleet:
-            run = _require_kept(fleet.run(key))
+            run = _require_state(fleet.run(key))
             stored = run.stored
             has_ended = run.state == "completed" or (run.saves.is_stranded and not run.active)
             if stored is None or (has_ended and stored.step < run.step):

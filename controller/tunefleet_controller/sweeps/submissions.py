@@ -28,7 +28,7 @@ from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import Delete, Event, Renamed, Resubmitted, Stop, Submitted
 from tunefleet_controller.scheduler.records import Deadline, Sweep
 from tunefleet_controller.scheduler.run_record import Run
-from tunefleet_controller.sweeps import search
+from tunefleet_controller.sweeps import search, webhooks
 from tunefleet_controller.sweeps.chains import adopted, find_parent
 from tunefleet_controller.sweeps.configurations import Present, identity, present_baselines, present_configurations
 from tunefleet_controller.sweeps.idempotency import Receipt
@@ -65,6 +65,7 @@ class Submissions:
         if spec.get("trackers") is None:
             plan = _with_installed_trackers(plan)
         trackers.require_installed(plan.settings.trackers)
+        webhooks.require_address(plan.settings.notify)
         with self._run_creator.lock:
             with self._controller.reading() as fleet:
                 old = fleet.named(plan.settings.name)
@@ -120,7 +121,7 @@ class Submissions:
     def _sweep(self, sweep_id: str, plan: Plan, user: str, trials_done: int = 0) -> Sweep:
         settings = plan.settings
         with self._controller.reading() as fleet:
-            workers = max(1, len(fleet.workers))
+            workers, old = max(1, len(fleet.workers)), fleet.sweeps.get(sweep_id)
         default = max(_FEWEST_CONCURRENT, DEFAULT_CONCURRENT // settings.runs_per_configuration)
         if settings.search.method == "tpe":
             default = 2 * workers
@@ -140,6 +141,10 @@ class Submissions:
             seeds=settings.seeds,
             select=settings.select,
             budget=settings.budget,
+            priority=settings.priority or (old.priority if old else "normal"),
+            tags=settings.tags,
+            notify=settings.notify,
+            submitted_at=time.time(),
         )
         if sweep.has_rounds and _can_judge_on_some_rows(plan):
             sweep.partial_rows = looks.rows_at_looks(sweep.metric)

@@ -15,9 +15,11 @@ const deviceOf = (worker) => (worker.slots > 1 ? `${worker.device}, 1 of ${worke
 function updateNavigation(status, open) {
   const link = (sweep) => {
     const attributes = { href: place.link(sweep), "data-key": sweep.id, "aria-current": sweep === open && "page" };
-    return element("a", attributes, sweep.name, element("small", {}, stateMark(sweep.state)));
+    return element("a", attributes, sweep.name, element("small", {}, stateMark(sweep.state), priorityTag(sweep)));
   };
-  fill($("sweeps"), [status.sweeps, open], () => status.sweeps.map(link));
+  const shown = status.sweeps.map((sweep) => [sweep.id, sweep.name, sweep.state, sweep.priority]);
+  fill($("sweeps"), [shown, open?.id], () => status.sweeps.map(link));
+  $("list-link").ariaCurrent = isListingOpen() ? "page" : null;
   const workers = status.workers
     .toSorted((one, other) => compareWorkers(one.name, other.name))
     .map((each) => [each.name, deviceOf(each), activityOf(each)]);
@@ -36,6 +38,7 @@ function updateNavigation(status, open) {
 /** The sweep that the address names. Its id counts before its name, which a new sweep may have taken. */
 function chosenSweep(sweeps) {
   if (!source.live) return sweeps[0];
+  if (isListingOpen()) return undefined;
   if (place.get("id")) return sweeps.find((sweep) => sweep.id === place.get("id"));
   if (place.get("sweep")) return sweeps.find((sweep) => sweep.name === place.get("sweep"));
   return sweeps.find(isActive) ?? sweeps[0];
@@ -62,10 +65,11 @@ async function update() {
   answeredAt = new Date();
   $("login").hidden = true;
   $("lost").hidden = true;
-  $("empty").hidden = Boolean(sweep);
+  $("empty").hidden = Boolean(sweep) || isListingOpen();
   if (!sweep) fill($("empty"), [location.hash, namesake?.id], () => whyNoSweep(namesake));
   updateNavigation(status, sweep);
   await updateSweep(sweep && (await source.sweep(sweep)));
+  await updateListing(status);
 }
 
 async function useTicket() {
@@ -94,7 +98,7 @@ async function useToken(event) {
 function onFailure(error) {
   if (error.status === 404) return; // What has just been deleted is gone from the next answer.
   if (error.status === 401) {
-    for (const id of ["sweep", "details", "empty", "lost"]) $(id).hidden = true;
+    for (const id of ["sweep", "listing", "details", "empty", "lost"]) $(id).hidden = true;
     $("login").hidden = false;
     $("token").focus();
     return;

@@ -139,9 +139,10 @@ async function updateDetails(sweep) {
   const workers = run.workers.join(", ") || run.worker;
   fill($("run-label"), [notes, workers], () => [...notes, workers && `on ${workers}`].filter(Boolean).join(" · "));
   showActions($("run-actions"), [...runActions(sweep, run), scoring(sweep, run), deletion(sweep, run)]);
-  fill($("run-notices"), [run.error, run.reason, run.state], () => [
+  fill($("run-notices"), [run.error, run.reason, run.state, run.is_freed], () => [
     run.error && notice(run.error, "error"),
     run.reason && notice(`${stateOf(run)}: ${run.reason}`),
+    run.is_freed && notice("Its checkpoint and models have been freed by tunefleet gc."),
   ]);
   const isComparable = source.hasAnswers(run) && runsWithAnswers(sweep).length > 1;
   fill($("run-results"), [sweep.id, sweep.name, run.id, Boolean(run.model), isComparable], () => [

@@ -40,6 +40,8 @@ function fill(node, data, children) {
 const stateMark = (state, text = state) => element("span", { class: `state ${state}` }, text);
 const notice = (text, kind = "") => element("div", { class: `notice ${kind}` }, text);
 const isActive = (each) => each.state === "waiting" || each.state === "running";
+const priorityTag = (sweep) =>
+  isActive(sweep) && sweep.priority !== "normal" && element("span", { class: "tag" }, `${sweep.priority} priority`);
 
 function number(value) {
   if (value == null) return "–";
@@ -56,8 +58,11 @@ function duration(seconds) {
   return `${minutes ? `${minutes} min ` : ""}${Math.round(seconds) % 60} s`;
 }
 
-const bytes = (size) =>
-  size == null ? "–" : size < 2 ** 30 ? `${Math.round(size / 2 ** 20)} MiB` : `${(size / 2 ** 30).toFixed(1)} GiB`;
+function bytes(size) {
+  if (size == null) return "–";
+  if (size >= 2 ** 30) return `${(size / 2 ** 30).toFixed(1)} GiB`;
+  return size >= 2 ** 20 ? `${Math.round(size / 2 ** 20)} MiB` : `${Math.round(size / 2 ** 10)} KiB`;
+}
 
 /** A value of a spec, as short as it can be read. */
 function plain(value) {

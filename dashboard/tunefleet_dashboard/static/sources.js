@@ -35,6 +35,7 @@ class Controller {
   /** A dot and an id mean the same sweep even after another has taken its name. */
   of = (sweep, rest = "", options = {}) => this.call(`/sweeps/.${encodeURIComponent(sweep.id)}${rest}`, options);
   status = () => this.call("/status");
+  listing = () => this.call("/sweeps", { seconds: 300 });
   fields = () => this.call("/fields");
   sweep = (sweep) => this.of(sweep);
   chunks = (sweep) => this.of(sweep, "/chunks");

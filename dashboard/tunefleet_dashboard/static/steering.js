@@ -53,7 +53,7 @@ const runActions = (sweep, run) => [
   { verb: "Stop", isPossible: isActive(run), act: order(sweep, "stop", { runs: [run.id] }) },
   {
     verb: "Resume",
-    isPossible: ["stopped", "pruned", "failed"].includes(run.state),
+    isPossible: ["stopped", "pruned", "failed"].includes(run.state) && !run.is_freed,
     act: order(sweep, "resume", { runs: [run.id] }),
   },
   { verb: "Clone", act: (requestKey) => askForClone(sweep, run, requestKey) },
@@ -63,7 +63,8 @@ const scoring = (sweep, run) => ({
   verb: "Score",
   hint: "Writes the model of a run that was set aside, and evaluates it on all rows.",
   isHidden: !sweep.has_rounds,
-  isPossible: run.is_set_aside && run.step > 0 && !run.saving && (!run.model || hasOnlyPartialScore(run)),
+  isPossible:
+    run.is_set_aside && run.step > 0 && !(run.saving || run.is_freed) && (!run.model || hasOnlyPartialScore(run)),
   act: order(sweep, "score", { runs: [run.id] }),
 });
 
@@ -82,3 +83,13 @@ const sweepActions = (sweep) => [
   },
   deletion(sweep),
 ];
+
+/** Follows the sweep only when that changes, so that an update does not undo a choice that is on its way. */
+function showPriority(sweep) {
+  if (changed($("priority"), [sweep.id, sweep.priority])) $("priority").value = sweep.priority;
+}
+
+$("priority").addEventListener("change", async (event) => {
+  await perform({ verb: "Change the priority", act: order(openSweep, "priority", { priority: event.target.value }) });
+  drawnFrom.delete($("priority"));
+});

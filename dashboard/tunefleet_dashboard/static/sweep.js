@@ -1,5 +1,7 @@
 // The open sweep: its heading and figures, and the parts below them.
 
+const PRIORITIES = ["low", "normal", "high"];
+
 let openSweep;
 
 function bestFigure(sweep) {
@@ -49,16 +51,24 @@ function updateOverview(sweep) {
     ([metric, way]) => `${way === "min" ? "lowest" : "highest"} ${metric}`,
   );
   const asOf = source.live ? "" : `, as of ${new Date(source.data.written_at).toLocaleString()}`;
-  fill($("title"), [sweep.id, sweep.name, state], () => [
+  const tags = sweep.tags.map((tag) => element("span", { class: "tag" }, tag));
+  fill($("title"), [sweep.id, sweep.name, state, sweep.tags], () => [
     element("h1", {}, sweep.name, stateMark(state)),
     element(
       "div",
       { class: "muted" },
       `Submitted by ${sweep.owner}, and ranked by the ${aims.join(" and the ")}${asOf}`,
+      tags,
     ),
   ]);
   showActions($("sweep-actions"), sweepActions(sweep));
+  showPriority(sweep);
   const waits = sweep.waits_for.map((name) => `It waits for ${name} to end.`);
+  // Sweeps of one priority take turns all the time, and a notice that came and went would move the page.
+  const above = sweep.waits_behind.filter(
+    (each) => PRIORITIES.indexOf(each.priority) > PRIORITIES.indexOf(sweep.priority),
+  );
+  waits.push(...above.map((each) => `It waits behind ${each.name} (${each.owner}, ${each.priority} priority).`));
   const notices = [sweep.paused, ...waits, ...sweep.notices, ...sweep.warnings].filter(Boolean);
   fill($("notices"), notices, () => notices.map((text) => notice(text)));
   const figures = figuresOf(sweep);

@@ -1,16 +1,15 @@
 """Cleans up a host's files: copies snapshots to the store as checkpoints, and removes the files that nothing needs."""
 
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from redis import Redis
 
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import Checkpointed, CheckpointFailed, Saved, SnapshotEntry, SnapshotLost
-from tunefleet_common.store import formats, layout, store_of
-from tunefleet_common.system.files import checksum, remove, remove_abandoned
+from tunefleet_common.store import data_cache, formats, layout, store_of
+from tunefleet_common.system.files import checksum, remove
 from tunefleet_common.system.settings import Settings
 from tunefleet_gpuworker.host.shared_memory import Membership, free
 
@@ -28,7 +27,7 @@ class Janitor:
 
     def __init__(self, redis: Redis, membership: Membership, settings: Settings) -> None:
         self._redis, self._membership, self._folder = redis, membership, membership.folder
-        self._store, self._data_cache = store_of(settings), settings.cache_dir / "data"
+        self._store, self._cache_dir = store_of(settings), settings.cache_dir
         self._copied: set[str] = set()
         self._committed: set[Path] = set()
         self._retry_at = 0.0
@@ -90,16 +89,10 @@ class Janitor:
                     remove(folder)
 
     def _remove_unneeded_data(self) -> None:
-        """Frees the tokenized data of deleted sweeps."""
-        kept = self._redis.smembers(broker.KEPT_SWEEPS)
+        """Frees the tokenized data of the sweeps that have been deleted, or that `tunefleet gc` has gone through."""
+        kept = data_cache.sweeps_that_need_data(self._redis)
         if self._kept_sweeps is None or self._kept_sweeps - kept:
-            remove_abandoned(self._data_cache)
-            for folder in self._data_cache.glob("[!.]*/"):
-                # A sweep that is submitted from now on waits for the lock, and then makes the folder anew.
-                with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
-                    keys = list(map(broker.data_key, self._redis.smembers(broker.KEPT_SWEEPS)))
-                    if not keys or folder.name.partition("-")[0] not in self._redis.sunion(keys):
-                        remove(folder.rename(folder.with_suffix(".unneeded")) if not folder.suffix else folder)
+            data_cache.remove_unneeded(self._redis, self._cache_dir)
         self._kept_sweeps = kept
 
     def _is_mine(self, entry: SnapshotEntry) -> bool:

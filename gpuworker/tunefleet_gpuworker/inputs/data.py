@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError
 from tunefleet_common.spec.config import DataSpec, Mixture, RunConfig, digest
-from tunefleet_common.store import Store
+from tunefleet_common.store import Store, data_cache
 from tunefleet_common.system.files import remove, replacing
 from tunefleet_gpuworker.inputs.arrow_tables import TableWriter
 from tunefleet_gpuworker.inputs.eval_split import held_out_test, place_of
@@ -73,7 +73,7 @@ class _Notes(BaseModel):
 def load_data(config: RunConfig, store: Store, cache_dir: Path, code: UserCode, repairs_chats: bool = True) -> Data:
     """`repairs_chats` is False for a run that an earlier release began, which must go on with the rows that it had."""
     shape = replace(Shape.of(config), repairs_chats=repairs_chats)
-    folder = cache_dir / "data" / f"{config.data_key}-{_LAYOUT}{'' if repairs_chats else '-unrepaired'}"
+    folder = cache_dir / data_cache.FOLDER / f"{config.data_key}-{_LAYOUT}{'' if repairs_chats else '-unrepaired'}"
     with progress_signal.locked(lock := folder.with_suffix(".lock")):
         if not (folder / "train.arrow").exists():
             remove(folder)  # A run of a deleted sweep may have written into it after the janitor removed the rows.

@@ -1,0 +1,105 @@
+"""Implements `tunefleet ls` and `tunefleet gc`."""
+
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from tunefleet.display.tables import console, fixed, number, plain_table
+from tunefleet.display.terminal import confirm, notify
+from tunefleet.fleet.connection import Connection
+from tunefleet.operations import housekeeping
+from tunefleet_common.protocol.housekeeping import GcReport, ListedSweep
+from tunefleet_common.system.capacity import shown
+from tunefleet_common.system.settings import load_settings
+
+_MOST_IDS = 8
+
+
+def ls(since: str | None, owner: str | None, tags: Sequence[str], json: bool) -> None:
+    sweeps = housekeeping.listing(Connection(load_settings()), since, owner, tags)
+    if json:
+        for sweep in sweeps:
+            print(sweep.model_dump_json())
+    elif sweeps:
+        _print_listing(sweeps)
+    else:
+        notify("No sweep matches." if since or owner or tags else "No sweeps.")
+
+
+def _print_listing(sweeps: list[ListedSweep]) -> None:
+    has_tags = any(sweep.tags for sweep in sweeps)
+    table = plain_table(
+        Column("sweep", overflow="fold"),
+        Column("owner", overflow="fold"),
+        fixed("submitted", right=False),
+        Column("state"),
+        fixed("runs"),
+        Column("best", overflow="fold"),
+        Column("device hours", justify="right"),
+        fixed("size"),
+        *[Column("tags", overflow="fold")] * has_tags,
+    )
+    for sweep in sweeps:
+        is_marked = sweep.priority != "normal" and sweep.state != "finished"
+        cells = [
+            sweep.name,
+            sweep.owner,
+            f"{datetime.fromtimestamp(sweep.submitted_at):%Y-%m-%d %H:%M}" if sweep.submitted_at else "-",
+            f"{sweep.state} ({sweep.priority})" if is_marked else sweep.state,
+            str(sweep.runs),
+            "-" if sweep.best_score is None else f"{number(sweep.best_score)} {sweep.metric}",
+            f"{sweep.device_hours:,.{2 if sweep.device_hours >= 0.1 else 4}f}",
+            shown(sweep.bytes),
+            *[", ".join(sweep.tags)] * has_tags,
+        ]
+        table.add_row(*map(Text, cells))
+    console().print(table)
+
+
+def gc(
+    names: Sequence[str], keep_top: int | None, older_than: str | None, dry_run: bool, yes: bool, json: bool
+) -> None:
+    connection = Connection(load_settings())
+    collect = partial(housekeeping.collect_garbage, connection, keep_top=keep_top, older_than=older_than)
+    chosen = names or None
+    try:
+        if not (dry_run or yes) and sys.stdin.isatty():
+            plan = collect(chosen, dry_run=True)
+            if any(sweep.freed_runs for sweep in plan.sweeps):
+                console(stderr=True).print(_table(plan))
+                confirm(f"Free {shown(plan.bytes)}? These runs' checkpoints and models cannot be brought back.")
+            chosen = [sweep.name for sweep in plan.sweeps if not sweep.skipped] or chosen
+        report = collect(chosen, dry_run=dry_run)
+    finally:
+        connection.end_own_fleet()
+    for sweep in [each for each in report.sweeps if each.owner != connection.settings.user]:
+        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+    if json:
+        print(report.model_dump_json())
+        return
+    if report.sweeps:
+        console().print(_table(report))
+    else:
+        notify(f"{connection.settings.user} has no sweeps. Name other users' sweeps to free theirs.")
+    cache = f", of which {shown(report.cache_bytes)} is tokenized data" if report.cache_bytes else ""
+    print(f"{'Would free' if dry_run else 'Freed'} {shown(report.bytes)}{cache}.")
+
+
+def _ids(runs: list[int]) -> str:
+    if len(runs) > _MOST_IDS:
+        return f"{len(runs):,} runs"
+    return ", ".join(map(str, runs)) or "none"
+
+
+def _table(report: GcReport) -> Table:
+    table = plain_table(
+        Column("sweep", overflow="fold"), fixed("size"), "runs to free" if report.dry_run else "freed runs", "kept runs"
+    )
+    for sweep in report.sweeps:
+        kept = f"all, because {sweep.skipped}" if sweep.skipped else _ids(sweep.kept_runs)
+        table.add_row(Text(sweep.name), shown(sweep.bytes), _ids(sweep.freed_runs), Text(kept))
+    return table

@@ -1,0 +1,105 @@
+// The list of all sweeps, with what `tunefleet ls` shows.
+
+const LISTING_LINK = "#list=all";
+/** Adding up the sizes reads the store, so the list is asked for again only this often, or when a sweep changes. */
+const LISTING_MILLISECONDS = 15_000;
+const listing = { sweeps: [], askedAt: -Infinity, askedFor: null, sortedBy: "Submitted", isDescending: true };
+
+const isListingOpen = () => source.live && place.get("list") !== null;
+
+const dateOf = (seconds) =>
+  seconds == null ? "–" : new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+const LISTING_COLUMNS = {
+  Sweep: { key: (sweep) => sweep.name, cell: (sweep) => element("a", { href: place.link(sweep) }, sweep.name) },
+  Owner: { key: (sweep) => sweep.owner },
+  Submitted: { key: (sweep) => sweep.submitted_at ?? 0, cell: (sweep) => dateOf(sweep.submitted_at) },
+  State: { key: (sweep) => sweep.state, cell: (sweep) => [stateMark(sweep.state), priorityTag(sweep)] },
+  Runs: { key: (sweep) => sweep.runs, cell: (sweep) => number(sweep.runs), isNumber: true },
+  Best: {
+    key: (sweep) => sweep.best_score ?? Number.MAX_VALUE,
+    cell: (sweep) => [number(sweep.best_score), element("small", {}, ` ${sweep.metric}`)],
+  },
+  "Device hours": {
+    key: (sweep) => sweep.device_hours,
+    cell: (sweep) => sweep.device_hours.toFixed(sweep.device_hours < 0.1 ? 4 : 2),
+    isNumber: true,
+  },
+  Size: { key: (sweep) => sweep.bytes, cell: (sweep) => bytes(sweep.bytes), isNumber: true },
+  Tags: { key: (sweep) => sweep.tags.join(", ") },
+};
+
+/** Offers "any" and the values, and keeps what is chosen even if no sweep has it any more. */
+function offer(select, values) {
+  const chosen = select.value;
+  const options = [...new Set([...values, chosen])].filter(Boolean).sort(compareValues);
+  fill(select, options, () => [
+    element("option", { value: "" }, "any"),
+    ...options.map((value) => element("option", { value }, value)),
+  ]);
+  select.value = chosen;
+}
+
+function wantedSweeps() {
+  const [days, owner, tag] = ["list-since", "list-owner", "list-tag"].map((id) => $(id).value);
+  const isRecent = (sweep) => sweep.submitted_at >= Date.now() / 1000 - days * 86_400;
+  const { key } = LISTING_COLUMNS[listing.sortedBy];
+  return listing.sweeps
+    .filter((sweep) => (!days || isRecent(sweep)) && (!owner || sweep.owner === owner))
+    .filter((sweep) => !tag || sweep.tags.includes(tag))
+    .toSorted((one, other) => compareValues(key(one), key(other)) * (listing.isDescending ? -1 : 1));
+}
+
+function listingHeading([name, { isNumber }]) {
+  const isSorted = listing.sortedBy === name;
+  const onclick = () => {
+    listing.isDescending = isSorted ? !listing.isDescending : Boolean(isNumber) || name === "Submitted";
+    listing.sortedBy = name;
+    drawListing();
+  };
+  const order = listing.isDescending ? "descending" : "ascending";
+  const button = element("button", { onclick, "data-key": name }, name);
+  return element("th", { class: isNumber && "number", "aria-sort": isSorted && order }, button);
+}
+
+function drawListing() {
+  const sweeps = wantedSweeps();
+  const total = (name) => sweeps.reduce((sum, sweep) => sum + sweep[name], 0);
+  const costs = `${total("device_hours").toFixed(2)} device hours, ${bytes(total("bytes"))}`;
+  $("list-total").textContent = `${sweeps.length} of ${listing.sweeps.length}, with ${costs}`;
+  const columns = Object.entries(LISTING_COLUMNS);
+  const cells = (sweep) =>
+    columns.map(([, { key, cell = key, isNumber }]) => element("td", { class: isNumber && "number" }, cell(sweep)));
+  fill($("list-table"), [sweeps, listing.sortedBy, listing.isDescending], () => [
+    element("thead", {}, element("tr", {}, columns.map(listingHeading))),
+    element(
+      "tbody",
+      {},
+      sweeps.map((sweep) => element("tr", {}, cells(sweep))),
+    ),
+  ]);
+}
+
+async function updateListing(status) {
+  $("listing").hidden = !isListingOpen();
+  if (!isListingOpen()) {
+    listing.askedFor = null;
+    return;
+  }
+  const present = JSON.stringify(status.sweeps.map((each) => [each.id, each.name, isActive(each), each.priority]));
+  if (present !== listing.askedFor || performance.now() - listing.askedAt > LISTING_MILLISECONDS) {
+    Object.assign(listing, { sweeps: await source.listing(), askedAt: performance.now(), askedFor: present });
+  }
+  offer(
+    $("list-owner"),
+    listing.sweeps.map((sweep) => sweep.owner),
+  );
+  offer(
+    $("list-tag"),
+    listing.sweeps.flatMap((sweep) => sweep.tags),
+  );
+  drawListing();
+}
+
+$("list-link").href = LISTING_LINK;
+for (const id of ["list-since", "list-owner", "list-tag"]) $(id).addEventListener("change", drawListing);
