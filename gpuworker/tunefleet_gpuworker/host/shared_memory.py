@@ -19,6 +19,7 @@ from tunefleet_common.spec.config import digest
 from tunefleet_common.system import capacity
 from tunefleet_common.system.files import write_atomically
 from tunefleet_common.system.settings import Settings
+from tunefleet_gpuworker.host import slurm_job
 
 _WARN_AT = 0.8
 _ADVICE = "Raise TUNEFLEET_SHM_BUDGET or the size of the shared memory, or lower search.concurrent."
@@ -123,13 +124,27 @@ class HostFolder:
         return warnings
 
 
+def _remove_if_abandoned(folder: Path) -> None:
+    """Frees the memory of a Slurm job that was killed. A running job holds a lock on its folder."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            if os.fstat(descriptor).st_uid == os.getuid() and (folder / "id").exists():  # Else it is not yet locked.
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+        finally:
+            os.close(descriptor)
+
+
 class Membership:
     """A supervisor's shared lock on its host's folder. The last supervisor to leave removes the folder."""
 
     def __init__(self, settings: Settings) -> None:
         # The folder is named after the store, which has one fleet at a time and outlives Redis. So the next fleet finds
         # the folder and cleans it up.
-        self.folder = HostFolder(settings.shm_dir / f"tunefleet-{digest(settings.store_url)[:8]}", settings.shm_budget)
+        name = f"tunefleet-{digest(settings.store_url)[:8]}"
+        # Each Slurm job is a host of its own: it has its own limit on memory, and may see only its own GPUs, from 0.
+        self.folder = HostFolder(settings.shm_dir / (name + slurm_job.suffix()), settings.shm_budget)
         self._locks: dict[str, Any] = {}
         self._name, self.home = "", settings.home
         try:
@@ -137,6 +152,8 @@ class Membership:
             self.host = self._identify(settings.home)
         except OSError as error:
             raise InputError(f"Cannot use {settings.shm_dir}: {error.strerror}. Change TUNEFLEET_SHM_DIR.") from None
+        for folder in settings.shm_dir.glob(f"{name}-job*"):
+            _remove_if_abandoned(folder)
 
     def _hold(self) -> int:
         self.folder.make()
@@ -147,9 +164,12 @@ class Membership:
     def _identify(self, home: Path) -> str:
         """Returns the host's id. The home keeps a copy, so after a reboot the controller awaits no vanished host."""
         path = self.folder.root / "id"
-        remembered = home / "hosts" / digest(socket.gethostname(), str(self.folder.root))
+        place = digest(socket.gethostname(), str(self.folder.root))
+        remembered = home / "hosts" / place
         with FileLock(self.folder.root / "id.lock"):
-            if not path.exists():
+            if slurm_job.suffix():  # The node and the job tell the host, so no file piles up in the home for each job.
+                write_atomically(path, place[:8].encode())
+            elif not path.exists():
                 if not remembered.exists():
                     write_atomically(remembered, secrets.token_hex(4).encode())
                 write_atomically(path, remembered.read_bytes())

@@ -22,6 +22,8 @@ from tunefleet_common.store import RemoteStore, formats, store_of
 from tunefleet_common.system.devices import Device, choose_devices, find_gpus
 from tunefleet_common.system.processes import Child, python_module, supervise, termination_event
 from tunefleet_common.system.settings import Settings, load_settings
+from tunefleet_gpuworker.host import slurm_job
+from tunefleet_gpuworker.host.idle_limit import BusyMark, IdleLimit, idle_seconds
 from tunefleet_gpuworker.host.janitor import Janitor
 from tunefleet_gpuworker.host.log_uploads import LogUploader
 from tunefleet_gpuworker.host.shared_memory import Membership
@@ -41,7 +43,7 @@ _OWN_NETWORK = secrets.token_hex(4)
 
 def _host_name(redis: Redis, host: str) -> str:
     """The machine's hostname, with part of the host's id appended if another host has had that name."""
-    name = socket.gethostname()
+    name = socket.gethostname() + slurm_job.suffix()
     redis.hsetnx(broker.HOST_NAMES, name, host)
     return name if redis.hget(broker.HOST_NAMES, name) == host else f"{name}-{host[:4]}"
 
@@ -55,6 +57,15 @@ def _network(home: Path) -> str:
         return digest(Path("/proc/self/ns/net").stat().st_ino, str(home))
     except OSError:
         return _OWN_NETWORK
+
+
+def _devices(workers: int | None, gpus: str | None, slots: int) -> list[Device]:
+    found = find_gpus()
+    devices = choose_devices(found, os.environ, workers, gpus, slots)
+    if not (limit := slurm_job.thread_limit(os.environ, len(devices) * slots)):
+        return devices
+    chosen = ",".join(device.pin for device in devices if device.pin) or None
+    return choose_devices(found, os.environ | limit, len(devices), chosen, slots)
 
 
 def _claim(device: Device, membership: Membership) -> str:
@@ -166,7 +177,7 @@ def main() -> None:
     parser.add_argument("--gpus")
     parser.add_argument("--slots", type=int, default=1)
     options, settings, stopping = parser.parse_args(), load_settings(), termination_event()
-    devices = choose_devices(find_gpus(), os.environ, options.workers, options.gpus, options.slots)
+    devices, longest_idle = _devices(options.workers, options.gpus, options.slots), idle_seconds()
     if not devices[0].pin:
         log.warning("No GPU is visible, so the workers train on the CPU, which suits only small models")
     redis, store = broker.connect(settings.require_redis_url()), store_of(settings)
@@ -198,7 +209,8 @@ def main() -> None:
     if isinstance(store, RemoteStore):
         _keep_doing("log uploads", partial(LogUploader(redis, store).wait_and_deliver, stopping), stopping)
     threading.Thread(target=check.watch, args=[stopping], daemon=True).start()
-    supervise(children, until=stopping)
+    marks = [BusyMark(membership.folder.root, worker.session) for worker in workers]
+    supervise(children, until=stopping, chore=IdleLimit(longest_idle, marks, stopping).look)
     try:
         _leave(settings, membership, workers, children, janitor)
     except (RedisError, OSError) as error:

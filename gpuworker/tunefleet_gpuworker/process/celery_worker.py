@@ -4,6 +4,7 @@ import faulthandler
 import multiprocessing
 import multiprocessing.process
 import os
+import signal
 import sys
 import threading
 import warnings
@@ -18,6 +19,8 @@ from celery.exceptions import SecurityWarning
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import ChunkTask, WorkerInfo
 from tunefleet_common.system.settings import Settings, load_settings
+from tunefleet_gpuworker.host import slurm_job
+from tunefleet_gpuworker.host.idle_limit import BusyMark, idle_seconds
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.process import fast_imports
 from tunefleet_gpuworker.process.heartbeat import HeartbeatSender
@@ -42,6 +45,15 @@ def _allow_children() -> None:
     os.setpgid(0, 0)  # A process group, so that the loaders can be killed together if this process is lost.
 
 
+def _outlive_sigterm(**_: object) -> None:
+    """Slurm may send SIGTERM to all of a job's processes. The supervisor needs its workers alive to checkpoint.
+
+    Celery sets its own handlers late, so call this after it has. Unlike SIG_IGN, a handler does not pass to programs.
+    """
+    if slurm_job.suffix():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+
+
 def _preload() -> Callable[[], None]:
     """Imports what a child can inherit, so that a new child starts at once. Returns what the child must call first.
 
@@ -60,10 +72,13 @@ def _preload() -> Callable[[], None]:
 
 def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int) -> None:
     app = broker.celery_app(settings.require_redis_url())
-    heartbeats = HeartbeatSender(settings, worker)
+    heartbeats = HeartbeatSender(settings, worker, BusyMark(shm_root, worker.session) if idle_seconds() else None)
     heartbeats.start()
     restore_threads = _preload()
     executor: Executor
+    signals.worker_ready.connect(_outlive_sigterm)
+    if slurm_job.suffix():  # A pool of processes in users' code is ended with SIGTERM.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     @signals.worker_process_init.connect(weak=False)
     def load_training_stack(**_: object) -> None:
@@ -89,6 +104,7 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
 
     @app.task(name=broker.CHUNK_TASK, throws=(ChunkError,))
     def chunk(text: str) -> None:
+        _outlive_sigterm()
         task = ChunkTask.model_validate_json(text)
         heartbeats.watch(task)
         if failure := executor.execute(task, on_end=heartbeats.end_oldest_watch):

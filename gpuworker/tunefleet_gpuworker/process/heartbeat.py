@@ -14,13 +14,15 @@ from tunefleet_common.protocol.messages import ChunkFailed, ChunkTask, Heartbeat
 from tunefleet_common.store import store_of
 from tunefleet_common.system.processes import is_running, kill_group
 from tunefleet_common.system.settings import Settings
+from tunefleet_gpuworker.host.idle_limit import BusyMark
 from tunefleet_gpuworker.process.watchdog import Watchdog
 
 _LOOK_SECONDS = 0.2
 
 
 class HeartbeatSender:
-    def __init__(self, settings: Settings, worker: WorkerInfo) -> None:
+    def __init__(self, settings: Settings, worker: WorkerInfo, busy_mark: BusyMark | None = None) -> None:
+        self._busy_mark = busy_mark
         self._redis = broker.connect(settings.require_redis_url())
         self._settings, self._worker, self._store = settings, worker, store_of(settings)
         self._parents_end, self._childs_end = multiprocessing.Pipe()
@@ -91,6 +93,7 @@ class HeartbeatSender:
         return True
 
     def _watch(self) -> None:
+        had_task = bool(self._leases)
         while self._parents_end.poll():
             match self._parents_end.recv():
                 case str(problem):
@@ -102,10 +105,13 @@ class HeartbeatSender:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         self._child = psutil.Process(pid)
                 case (lease, log) if self._child:
+                    had_task = True
                     self._leases.append(lease)
                     self._watchdog = Watchdog(self._child, log, self._settings.stall_seconds)
                 case _:
                     self._leases = self._leases[1:]
+        if had_task and self._busy_mark:
+            self._busy_mark.set()
         if self._leases and self._watchdog and self._watchdog.is_stalled():
             self._send(ChunkFailed(lease=self._leases[-1], cause="stall", message=self._watchdog.kill()))
             self._clean_up_child()
