@@ -3,6 +3,8 @@
 A difference is uncertain for two reasons: the eval prompts are a sample, and so are the seeds. The bootstrap gives the
 first variance, and the spread between seeds the second. The interval is Student's, with Satterthwaite's degrees of
 freedom, because the bootstrap's own percentiles are too narrow for few prompts.
+
+SciPy is imported only where ties need it, because the light client calls `difference` and has no SciPy.
 """
 
 import math
@@ -11,10 +13,10 @@ from dataclasses import dataclass
 
 import numpy
 from numpy.typing import NDArray
-from scipy import special
 
 from tunefleet_common.statistics.formulas import Numbers
 from tunefleet_common.statistics.resampling import Estimate
+from tunefleet_common.statistics.student import t_quantile
 
 _TAIL = 0.025
 """The chance that a 95% interval misses on one given side."""
@@ -97,6 +99,8 @@ class _SeedSpread:
     """
 
     def __init__(self, configurations: Sequence[_Configuration]) -> None:
+        from scipy import special
+
         spreads = {each: each.spread for each in configurations if each.spread}
         as_medians = [each.value * each.freedom / special.chdtri(each.freedom, 0.5) for each in spreads.values()]
         typical = numpy.median(as_medians) if spreads else 0
@@ -117,13 +121,14 @@ class _SeedSpread:
         return _Variance(max(value, 0) * (first.share_of_spread + second.share_of_spread), freedom)
 
 
-def _variance_between(first: _Configuration, second: _Configuration, spread: _SeedSpread) -> _Variance | None:
+def _between_prompts(first: _Configuration, second: _Configuration) -> _Variance | None:
+    """What the choice of prompts adds to the variance of the difference of two means."""
     prompts = min(first.prompts, second.prompts)
     if (variance := _over_prompts(first.deviations - second.deviations, prompts)) is None:
         return None
     # A few prompts may all differ alike by chance. Allow for one more prompt, on which the two do not differ.
     least = ((first.score - second.score) / prompts) ** 2
-    return _Variance(max(variance.value, least), variance.freedom) + spread.between(first, second)
+    return _Variance(max(variance.value, least), variance.freedom)
 
 
 def _margins(values: Numbers, errors: Numbers, freedoms: Numbers) -> Numbers:
@@ -132,6 +137,8 @@ def _margins(values: Numbers, errors: Numbers, freedoms: Numbers) -> Numbers:
     Each configuration that is still tied could have been the lucky one, and so takes a share of the tail. One that has
     clearly lost takes none.
     """
+    from scipy import special
+
     rivals = len(values)
     while True:
         margins = -special.stdtrit(freedoms, _TAIL / max(rivals, 1)) * errors
@@ -149,7 +156,9 @@ def differences_to(best: Seeds, others: Sequence[Seeds], baselines: Sequence[Est
     leader, rivals = _Configuration(best), [_Configuration(each) for each in others]
     rivals += [_Configuration([each], is_trained=False) for each in baselines]
     spread = _SeedSpread([leader, *rivals])
-    known = {each: variance for each in rivals if (variance := _variance_between(each, leader, spread))}
+    known = {
+        each: variance + spread.between(each, leader) for each in rivals if (variance := _between_prompts(each, leader))
+    }
     margins = _margins(
         numpy.array([each.score - leader.score for each in known]),
         numpy.sqrt([variance.value for variance in known.values()]),
@@ -161,4 +170,6 @@ def differences_to(best: Seeds, others: Sequence[Seeds], baselines: Sequence[Est
 
 def difference(first: Estimate, second: Estimate) -> Difference:
     """`first` minus `second`, for two runs that were not chosen by their scores."""
-    return differences_to([second], [[first]])[0]
+    variance = _between_prompts(_Configuration([first]), _Configuration([second]))
+    margin = t_quantile(variance.freedom, 1 - _TAIL) * math.sqrt(variance.value) if variance else None
+    return Difference(float(first.score - second.score), margin)

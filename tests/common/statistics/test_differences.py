@@ -10,6 +10,7 @@ from tunefleet_common.protocol.predictions import Resampled
 from tunefleet_common.statistics.differences import difference, differences_to
 from tunefleet_common.statistics.pairs import PairedRows
 from tunefleet_common.statistics.resampling import Prompts
+from tunefleet_common.statistics.student import t_quantile
 
 TASKS = {
     "few rows": Task(prompts=12),
@@ -126,3 +127,15 @@ def test_an_erratic_configuration_widens_only_its_own_interval():
 def test_a_configuration_with_one_seed_borrows_the_spread_of_the_others():
     (found,) = differences_to(seeds(1.0, 1.2, 1.4), [seeds(1.5)])
     assert found.margin == pytest.approx(stats.t.isf(0.025, 2) * 0.2 * (1 / 3 + 1) ** 0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("chance", [0.5, 0.975, 0.999])
+def test_the_quantile_of_t_is_scipys(chance):
+    for freedom in numpy.geomspace(0.5, 1e5, 30):
+        assert t_quantile(freedom, chance) == pytest.approx(stats.t.ppf(chance, freedom), rel=1e-6, abs=1e-12)
+
+
+def test_two_runs_get_the_interval_that_a_ranking_of_two_gives_them():
+    first, second = estimate(noise(1, rows=7) + 1), estimate(noise(2, rows=7))
+    (ranked,) = differences_to([second], [[first]])
+    assert difference(first, second).interval == pytest.approx(ranked.interval, rel=1e-9)
