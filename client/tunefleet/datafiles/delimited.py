@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -47,7 +46,7 @@ class _Dialect:
                     raise _BrokenQuote(str(error), line)
                 yield text
 
-        csv.field_size_limit(sys.maxsize)
+        csv.field_size_limit(2**31 - 1)  # The most that Windows takes.
         quoting: Any = csv.QUOTE_NONE if self.stray_quote else csv.QUOTE_MINIMAL
         reader = csv.reader(
             measured(), delimiter=self.separator, skipinitialspace=self.spaced, quoting=quoting, strict=strict

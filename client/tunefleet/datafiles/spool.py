@@ -49,10 +49,9 @@ class Spooled:
     _start: int
 
     def __iter__(self) -> Iterator[bytes]:
-        done = 0
-        while block := os.pread(self._file.fileno(), min(_BLOCK_BYTES, self.size - done), self._start + done):
-            done += len(block)
-            yield block
+        for done in range(0, self.size, _BLOCK_BYTES):
+            self._file.seek(self._start + done)  # Another upload may have been read or added since the last block.
+            yield self._file.read(min(_BLOCK_BYTES, self.size - done))
 
     def copy_to(self, store: Store) -> None:
         with _needing_room(), store.writing(layout.upload(self.sha256)) as path, path.open("wb") as file:
@@ -66,8 +65,8 @@ class Spool:
         self._file = tempfile.TemporaryFile(prefix="tunefleet-")  # noqa: SIM115
 
     def add(self, blocks: Iterable[bytes]) -> Spooled:
-        checksum, start, size = hashlib.sha256(), self._file.tell(), 0
         with _needing_room():
+            checksum, start, size = hashlib.sha256(), self._file.seek(0, os.SEEK_END), 0
             for block in blocks:
                 require_uploadable(size := size + len(block))
                 checksum.update(block)

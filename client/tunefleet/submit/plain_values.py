@@ -2,6 +2,7 @@
 
 import enum
 import os
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,10 @@ def _absolute(name: Any, folder: Path) -> Any:
     if not isinstance(name, str | os.PathLike) or not name:
         return name
     path = resolve(folder, name)
-    is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or os.path.exists(path)  # noqa: PTH110
+    written = name if isinstance(name, str) else Path(name).as_posix()
+    if written.startswith("/"):  # It is the workers' path, to which Windows would add a drive and backslashes.
+        return posixpath.normpath(written)
+    is_path = not isinstance(name, str) or name.startswith((".", "~")) or os.path.exists(path)  # noqa: PTH110
     return os.path.abspath(path) if is_path else name  # noqa: PTH100 - Workers may resolve a symlink differently.
 
 

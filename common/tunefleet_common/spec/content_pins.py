@@ -54,7 +54,7 @@ class FolderPins:
         """A checksum of the folder's model files, or None if there are none. A README or a log does not count."""
         patterns = _TOKENIZER_FILES if only_tokenizer else (*_TOKENIZER_FILES, *_MODEL_FILES)
         files = {
-            str(Path(subfolder, path.name)): path
+            Path(subfolder, path.name).as_posix(): path
             for subfolder in ("", *subfolders)
             if not subfolder or (folder / subfolder).is_dir()
             for path in (folder / subfolder).iterdir()

@@ -1,6 +1,5 @@
 """Writes local files atomically, and cleans up the partial files of writers that died."""
 
-import fcntl
 import math
 import os
 import secrets
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 import xxhash
+from filelock import lock_descriptor
 
 _BLOCK_BYTES = 1 << 18
 
@@ -23,6 +23,8 @@ def remove(path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
+    if not hasattr(os, "O_DIRECTORY"):  # Windows cannot sync this way, and no fleet keeps its checkpoints there.
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -34,8 +36,8 @@ def _claim(folder: Path) -> IO[bytes]:
     """Creates a lock file, which tells other processes that the partial file of that name has a live writer."""
     while True:
         lock = (folder / f".partial-{secrets.token_hex(4)}.lock").open("xb")
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if os.fstat(lock.fileno()).st_nlink:  # Before the flock, the file may have been removed as abandoned.
+        lock_descriptor(lock.fileno())
+        if os.fstat(lock.fileno()).st_nlink:  # Before it was locked, the file may have been removed as abandoned.
             return lock
         lock.close()
 
@@ -43,10 +45,11 @@ def _claim(folder: Path) -> IO[bytes]:
 def remove_abandoned(folder: Path) -> None:
     """Removes the partial files of writers that have died."""
     for path in folder.glob(".partial-*.lock"):
-        with suppress(BlockingIOError, FileNotFoundError), path.open("r+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            remove(path.with_suffix(""))
-            path.unlink()
+        # Windows removes no open file, so there the empty lock file stays.
+        with suppress(FileNotFoundError, PermissionError), path.open("r+b") as lock:
+            if lock_descriptor(lock.fileno(), blocking=False):
+                remove(path.with_suffix(""))
+                path.unlink()
 
 
 @contextmanager
@@ -60,6 +63,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
             yield partial
         finally:
             remove(partial)
+            lock.close()  # Windows removes no open file.
             remove(Path(lock.name))
 
 

@@ -63,7 +63,7 @@ def with_imports(files: Iterable[Path], root: Path, only_package: str | None = N
 
 def is_installed(root: Path) -> bool:
     """Whether the folder holds Python's own modules or installed packages, and not a user's project."""
-    return str(root) in [*sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages()]
+    return root in map(Path, [*sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages()])
 
 
 def sources_of(module: str) -> dict[str, Path]:
