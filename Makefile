@@ -11,7 +11,7 @@ endif
 
 COMPOSE = docker compose -f deploy/compose.yaml
 
-.PHONY: setup demo test-programs test test-all test-image test-docker test-ollama test-slurm lint up down
+.PHONY: setup demo test-programs test test-all test-image test-docker test-install test-ollama test-slurm lint up down
 
 setup: .venv/installed
 	@scripts/install-program redis-server redis-server redis-server
@@ -44,6 +44,9 @@ test-image: test-programs
 
 test-docker: test-image
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m docker tests/docker
+
+test-install: setup
+	$(BIN)/pytest -m install --durations 10 tests/project
 
 test-ollama: setup
 	@scripts/install-program ollama 'ollama=*=cpu*'

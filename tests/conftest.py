@@ -26,8 +26,9 @@ from hypothesis import settings  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
-from support import cases, nvml, s3, tiny  # noqa: E402
+from support import ROOT, cases, nvml, s3, tiny  # noqa: E402
 from support.fleets import Fleet  # noqa: E402
+from support.installs import Environment  # noqa: E402
 from support.plain import plain_trl  # noqa: E402
 from support.programs import chromium  # noqa: E402
 from tunefleet_common.spec.catalog import load_catalog  # noqa: E402
@@ -146,6 +147,14 @@ def new_fleet(tmp_path_factory, fields):
     yield make
     for fleet in fleets:
         fleet.close()
+
+
+@pytest.fixture(scope="session")
+def light_client(tmp_path_factory):
+    """A new environment outside the checkout, with only the light client and its dependencies."""
+    environment = Environment(tmp_path_factory.mktemp("light client"))
+    environment.uv("install", ROOT / "client")
+    return environment
 
 
 @pytest.fixture(scope="session")

@@ -98,10 +98,18 @@ def tracked_runs(project, name):
     return runs
 
 
-def test_a_client_outside_runs_a_sweep_and_all_three_pages_show_it(project, client, spec, expected, page, tmp_path):
+def test_the_light_client_runs_a_sweep_and_exports_its_best_model_and_all_three_pages_show_it(
+    project, light_client, spec, expected, page, tmp_path
+):
+    client = project.client(**light_client.fleet_options)
     spec |= {"name": "outside"}
     two = two_runs(spec) | {"args": spec["args"] | {"seed": {"choice": SEEDS}}}
-    assert json.loads(client.cli("run", write_spec(tmp_path, two), "--json").stdout)["state"] == "finished"
+    sweep = json.loads(client.cli("run", write_spec(tmp_path, two), "--json", "--history", cwd=tmp_path).stdout)
+    assert sweep["state"] == "finished"
+    client.cli("export", "outside", "--to", "best", cwd=tmp_path)
+    best = min(sweep["runs"], key=lambda run: run["metrics"]["eval_loss"])
+    plain = expected(spec | {"args": spec["args"] | {"seed": SEEDS[best["id"] - 1]}})
+    assert_same(tmp_path / "best", best["history"], plain)
     assert assert_exact(client, spec, expected, tmp_path) == [CHUNK_STARTS] * 2
     assert not client.home.exists()
     token = client.env["TUNEFLEET_TOKEN"]

@@ -22,10 +22,10 @@ ASK_IF_STOPPING = ["redis-cli", "-s", "/run/redis/redis.sock", "eval", STOP_WAS_
 """A command for the service redis. It prints 1 once the only running task has been told to stop at its next step."""
 
 
-def laptop(folder, port, token):
+def laptop(folder, port, token, **options):
     """A client with an empty home and no programs, such as Redis."""
     variables = {"TUNEFLEET_URL": f"http://127.0.0.1:{port}", "TUNEFLEET_TOKEN": token, "NO_PROXY": "127.0.0.1"}
-    return Fleet(folder / "laptop", None, shm=folder / "no shm", PATH="/nowhere", **variables)
+    return Fleet(folder / "laptop", None, shm=folder / "no shm", PATH="/nowhere", **variables | options)
 
 
 def configuration(*files, **variables):

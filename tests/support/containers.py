@@ -63,10 +63,10 @@ class Containers:
         subprocess.run([program("docker"), "exec", self.container(service), "python", "-c", kill_the_child_of_init])
         wait_until(lambda: int(self.inspect(service, ".RestartCount")) > restarts, pause=0.5)
 
-    def client(self):
+    def client(self, **options):
         """A client outside the containers, with the token that the manual's command prints."""
         token = self.compose("exec", "-T", "controller", "cat", "/data/home/token")
-        return laptop(self.folder, self.ports["API_PORT"], token)
+        return laptop(self.folder, self.ports["API_PORT"], token, **options)
 
     def print_logs(self):
         print(self.compose("logs", "--no-color", "--timestamps", "--tail", "40"))

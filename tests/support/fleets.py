@@ -46,8 +46,8 @@ def free_port():
 class Fleet:
     """A home. Its fleet starts with the first command that needs one."""
 
-    def __init__(self, home, fields, workers=1, shm=None, gpus=None, **variables):
-        self.home, self.workers, self.gpus = Path(home), workers, gpus
+    def __init__(self, home, fields, workers=1, shm=None, gpus=None, program=TUNEFLEET, **variables):
+        self.home, self.workers, self.gpus, self.program = Path(home), workers, gpus, str(program)
         self.shm = shm or Path(tempfile.mkdtemp(prefix="tunefleet-test-", dir="/dev/shm"))
         if fields:  # Reading them anew takes seconds.
             shutil.copytree(fields, self.home / "cache" / "fields")
@@ -115,7 +115,7 @@ class Fleet:
             wait_until(lambda: len(self.status()["workers"]) == self.workers)
 
     def cli(self, *arguments, expect=0, cwd=None, seconds=600):
-        command = [TUNEFLEET, *map(str, arguments)]
+        command = [self.program, *map(str, arguments)]
         result = subprocess.run(command, env=self.env, cwd=cwd, capture_output=True, text=True, timeout=seconds)
         assert result.returncode == expect, f"{command}\n{result.stdout}\n{result.stderr}"
         assert "Traceback" not in result.stderr
@@ -125,7 +125,7 @@ class Fleet:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         # A shell starts background jobs with Ctrl-C ignored, and the tests may be one.
         pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        return subprocess.Popen([TUNEFLEET, *map(str, arguments)], **{"env": self.env} | pipes | options)
+        return subprocess.Popen([self.program, *map(str, arguments)], **{"env": self.env} | pipes | options)
 
     def processes(self):
         """Every process that has this home, other than the tests' own."""

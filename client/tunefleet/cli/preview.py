@@ -16,7 +16,6 @@ from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.submission import explaining, stage_all
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError, TunefleetError, suggest
-from tunefleet_common.protocol.hub_lookup import look_up
 from tunefleet_common.protocol.messages import CheckReport
 from tunefleet_common.protocol.views import label
 from tunefleet_common.spec.batches import splits_batches, train_batch
@@ -26,6 +25,7 @@ from tunefleet_common.spec.plan import Plan, make_plan
 from tunefleet_common.spec.trainers import NO_TRAINER, TRAINERS
 from tunefleet_common.store import FolderStore, Store
 from tunefleet_common.store.pinning import pin_all
+from tunefleet_common.system.installation import require_whole_package
 from tunefleet_common.system.processes import worker_program
 from tunefleet_common.system.settings import load_settings
 
@@ -56,6 +56,9 @@ def _as_options(mapping: re.Match[str]) -> str:
 
 
 def check(specs: Sequence[Path], overrides: Sequence[str]) -> None:
+    require_whole_package("`tunefleet check`", "`tunefleet estimate` tries a spec on the fleet.")
+    from tunefleet_common.protocol.hub_lookup import look_up  # The light client lacks its libraries.
+
     settings, sources = load_settings(), [load_spec(spec, overrides) for spec in specs]
     catalog, starts = load_catalog(settings.cache_dir), dict[str, ModelSpec]()
     os.environ.update(settings.environment())  # HF_TOKEN and HF_HOME may be in `.env`.

@@ -3,23 +3,34 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from tunefleet.doctor import compilers, gpus, libraries, services, storage
+from tunefleet.doctor import compilers, controller, gpus, libraries, storage
 from tunefleet.doctor.finding import Finding, problem
 from tunefleet_common.errors import TunefleetError
+from tunefleet_common.system.installation import is_whole_package
 from tunefleet_common.system.settings import Settings, load_settings
 
 Check = Callable[[Settings], Iterator[Finding]]
 
-CHECKS: dict[str, Check] = {
-    "Libraries": libraries.check,
-    "GPUs": gpus.check,
-    "Compiler": compilers.check_torch_compile,
-    "Shared memory": storage.check_shared_memory,
-    "Disk": storage.check_disks,
-    "Store": storage.check_store,
-    "Redis": services.check_redis,
-    "Controller": services.check_controller,
-}
+
+def _checks() -> dict[str, Check]:
+    if not is_whole_package():
+        return {
+            "Package": libraries.check_light_client,
+            "Libraries": libraries.check,
+            "Controller": controller.check_controller,
+        }
+    from tunefleet.doctor import redis_server  # The light client lacks its libraries.
+
+    return {
+        "Libraries": libraries.check,
+        "GPUs": gpus.check,
+        "Compiler": compilers.check_torch_compile,
+        "Shared memory": storage.check_shared_memory,
+        "Disk": storage.check_disks,
+        "Store": storage.check_store,
+        "Redis": redis_server.check_redis,
+        "Controller": controller.check_controller,
+    }
 
 
 def _findings(check: Check, settings: Settings) -> Iterator[Finding]:
@@ -35,7 +46,7 @@ def _findings(check: Check, settings: Settings) -> Iterator[Finding]:
 def examine() -> int:
     """Returns the exit status: 1 if there is a problem, and 0 if there are at most warnings."""
     settings, levels = load_settings(), Counter[str]()
-    for subject, check in CHECKS.items():
+    for subject, check in _checks().items():
         for finding in _findings(check, settings):
             levels[finding.level] += 1
             print(f"{finding.level:<8} {subject:<14} {finding.text}", flush=True)

@@ -6,7 +6,12 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from tunefleet.doctor.finding import Finding, ok, problem
+from tunefleet_common.spec.config import PYTHON
 from tunefleet_common.system.settings import Settings
+
+
+def check_light_client(_: Settings) -> Iterator[Finding]:
+    yield ok(f"This is the light client, on Python {PYTHON}. It trains nothing, so no GPU, Redis or store is checked.")
 
 
 def check(_: Settings) -> Iterator[Finding]:

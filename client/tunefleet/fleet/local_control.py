@@ -20,6 +20,7 @@ from tunefleet_common.errors import FleetError
 from tunefleet_common.protocol.views import WorkerView
 from tunefleet_common.store import store_of
 from tunefleet_common.system.devices import Device
+from tunefleet_common.system.installation import require_local_fleet
 from tunefleet_common.system.processes import python_module, wait_for_end
 from tunefleet_common.system.settings import Settings
 
@@ -53,6 +54,7 @@ def start(settings: Settings, options: WorkerOptions, pages: bool, group_size: i
     Returns the fleet's record, and whether this call started the fleet. `pages` adds MLflow's UI and Flower.
     `group_size` is the most devices that one run will need.
     """
+    require_local_fleet()
     store_of(settings).check_format()
     (settings.home / "logs").mkdir(parents=True, exist_ok=True)
     with FileLock(settings.home / "start.lock"):

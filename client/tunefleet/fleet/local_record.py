@@ -1,12 +1,12 @@
 """The record and the lock file through which clients find the local fleet's daemon."""
 
-import fcntl
 import os
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from tunefleet_common.spec.config import digest
+from tunefleet_common.system.installation import require_local_fleet
 
 
 class FleetRecord(BaseModel):
@@ -34,6 +34,9 @@ def socket_folder(home: Path) -> Path:
 
 
 def daemon_lives(home: Path) -> bool:
+    require_local_fleet()
+    import fcntl  # The light client imports this module, and Windows has no fcntl.
+
     try:
         with lock_path(home).open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -46,6 +49,7 @@ def daemon_lives(home: Path) -> bool:
 
 def running_fleet(home: Path) -> FleetRecord | None:
     """Returns the fleet's record, or None if the daemon is down, starting or stopping."""
+    require_local_fleet()
     try:
         record = FleetRecord.model_validate_json(record_path(home).read_bytes())
     except FileNotFoundError:

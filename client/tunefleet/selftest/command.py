@@ -16,6 +16,7 @@ from tunefleet.selftest.sandbox import Sandbox, temporary_sandbox
 from tunefleet_common.errors import FleetError
 from tunefleet_common.protocol.selftest import PlainFolder
 from tunefleet_common.system.devices import Device, choose_devices, fault_of, hides_all_gpus, visible_gpus
+from tunefleet_common.system.installation import require_whole_package
 from tunefleet_common.system.nvidia_driver import read_driver
 from tunefleet_common.system.processes import termination_event
 from tunefleet_common.system.settings import library_variables
@@ -25,6 +26,7 @@ _DETAIL_LENGTH = 600
 
 def run_selftest(workers: int | None, gpus: str | None, json: bool) -> int:
     """Returns the exit status. With `json`, the lines of text go to stderr."""
+    require_whole_package("`tunefleet selftest`")
     try:
         report = _test(workers, gpus, sys.stderr if json else sys.stdout)
     except KeyboardInterrupt:

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import deserialize
-
 from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 
 _TIMINGS = ("runtime", "per_second", "step_time", "preparation_time")
@@ -26,6 +24,8 @@ def weight_difference(folder: Path, plain_folder: Path) -> str | None:
 
 def _read_tensors(folder: Path) -> dict[str, Any]:
     """Each tensor's dtype, shape and bytes."""
+    from safetensors import deserialize  # The light client lacks it, and must get as far as refusing the selftest.
+
     files = folder.glob("*.safetensors")
     contents = [deserialize(file.read_bytes()) for file in files]  # type: ignore[no-untyped-call]
     return {name: tensor for content in contents for name, tensor in content}

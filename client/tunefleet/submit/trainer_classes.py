@@ -14,6 +14,7 @@ from tunefleet_common.protocol.trainer_classes import ClassQuestion, ClassReport
 from tunefleet_common.spec import space
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.trainer_classes import CLASS_FIELDS
+from tunefleet_common.system.installation import require_whole_package
 from tunefleet_common.system.processes import worker_program
 
 _STABLE_CONFIGS = ("trl.trainer.", "transformers.")
@@ -27,6 +28,10 @@ def with_base_trainer(spec: space.Tree, folder: Path, catalog: Catalog) -> tuple
     """
     if spec.get("trainer") is not None or not (classes := _packed(spec, "trainer_class", folder)):
         return spec, catalog
+    require_whole_package(
+        "Finding the base of a trainer class",
+        "Name the base, as in trainer: {class: file.py:MyTrainer, base: sft}, and only the workers import the class.",
+    )
     if is_dataclass(args := spec.get("args")) and not type(args).__module__.startswith(_STABLE_CONFIGS):
         spec = {"config_class": type(args)} | spec
     report = _ask(ClassQuestion(trainers=classes, configs=_packed(spec, "config_class", folder)))

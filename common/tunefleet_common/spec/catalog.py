@@ -14,6 +14,7 @@ from tunefleet_common.errors import Fault, FleetError, shortened, suggest
 from tunefleet_common.spec import optimizers
 from tunefleet_common.spec.unknown_keys import explain_field
 from tunefleet_common.system.files import write_atomically
+from tunefleet_common.system.installation import require_local_fleet
 from tunefleet_common.system.processes import worker_program
 
 PACKAGED = Path(__file__).with_name("catalogs")
@@ -96,6 +97,7 @@ def read_fields() -> bytes:
 
 def load_catalog(cache_dir: Path) -> Catalog:
     """Loads the packaged catalog of the tested versions. For other versions, a catalog is built once and cached."""
+    require_local_fleet()  # A remote fleet sends its own catalog.
     if not (path := PACKAGED / catalog_name()).exists():
         with FileLock((path := cache_dir / "fields" / path.name).with_suffix(".lock")):
             if not path.exists():

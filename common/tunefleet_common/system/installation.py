@@ -1,12 +1,12 @@
 """Tells the whole package from the light client, which has no controller, no worker and no training libraries."""
 
-import importlib.util
+from importlib.util import find_spec
 
 from tunefleet_common.errors import InputError
 
 
 def is_whole_package() -> bool:
-    return importlib.util.find_spec("tunefleet_gpuworker") is not None
+    return find_spec("tunefleet_gpuworker") is not None
 
 
 def require_whole_package(what: str, instead: str = "") -> None:
@@ -20,3 +20,8 @@ def require_whole_package(what: str, instead: str = "") -> None:
         "the root of tunefleet's repository.",
     ]
     raise InputError(" ".join(filter(None, sentences)))
+
+
+def require_local_fleet() -> None:
+    """Refuses to start, find or read a fleet on this machine in the light client."""
+    require_whole_package("A local fleet", "For a fleet on another machine, set TUNEFLEET_URL and TUNEFLEET_TOKEN.")

@@ -25,12 +25,12 @@ _RESTART_SECONDS = 2
 
 def python_module(module: str, *arguments: str) -> list[str]:
     """The command that runs `module` here. `-P` keeps files in the current folder from shadowing imports."""
+    require_whole_package("This command")
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def worker_program(name: str, *arguments: str) -> list[str]:
     """The command that runs a module of the worker package, which alone may import the training stack."""
-    require_whole_package("This command")
     return python_module("tunefleet_gpuworker.process.fast_imports", name, *arguments)
 
 

@@ -1,46 +1,25 @@
-"""Checks that Redis and the controller answer, and that Redis persists its data. No password is ever shown."""
+"""Checks that Redis answers, and persists its data."""
 
 import contextlib
 import re
 import subprocess
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 import psutil
-from pydantic import ValidationError
 from redis import RedisError, ResponseError
 
 from tunefleet.doctor.finding import Finding, ok, problem, warning
-from tunefleet.fleet.api import Api
+from tunefleet.doctor.urls import address_of, malformed
 from tunefleet.fleet.local_control import redis_server
 from tunefleet.fleet.local_record import running_fleet
-from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import formats
 from tunefleet_common.system.settings import Settings
 
 _OLDEST_REDIS = (6, 2)
 """The first version with XTRIM MINID."""
-_ANSWER_SECONDS = 20
 _WANTED = "appendonly yes, appendfsync always and maxmemory-policy noeviction"
-
-
-def _address(url: str) -> str | None:
-    """Returns the URL without its login and query, or None if it is malformed: any part might then be a password."""
-    try:
-        parts = urlsplit(url)
-        _ = parts.port  # Raises unless the port is a number.
-    except ValueError:
-        return None
-    if not parts.scheme or "://" not in url or "@" in parts.path + parts.query + parts.fragment:
-        return None
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
-def _malformed(variable: str, example: str) -> Finding:
-    fix = f"Write it as {example}, and percent-encode any / ? # or @ in a password."
-    return problem(f"{variable} is not a URL that can be used.", fix)
 
 
 def check_redis(settings: Settings) -> Iterator[Finding]:
@@ -82,8 +61,8 @@ def _version(version: str, what: str) -> Finding:
 
 
 def _running(url: str) -> Iterator[Finding]:
-    if (address := _address(url)) is None:
-        yield _malformed("TUNEFLEET_REDIS_URL", "redis://:PASSWORD@HOST:6379/0 or unix://PATH")
+    if (address := address_of(url)) is None:
+        yield malformed("TUNEFLEET_REDIS_URL", "redis://:PASSWORD@HOST:6379/0 or unix://PATH")
         return
     try:
         with broker.connect(url) as redis:
@@ -133,36 +112,3 @@ def _durability(redis: Any) -> Iterator[Finding]:
         )
     if values == ["yes", "always", "noeviction"]:
         yield ok(f"It has {_WANTED}.")
-
-
-def check_controller(settings: Settings) -> Iterator[Finding]:
-    record = None if settings.url else running_fleet(settings.home)
-    if not (url := settings.url or (record and record.url)):
-        yield ok("TUNEFLEET_URL is not set and no local fleet is up, so `tunefleet run` would start one.")
-    elif (address := _address(url)) is None or not url.startswith(("http://", "https://")):
-        yield _malformed("TUNEFLEET_URL", "http://HOST:PORT")
-    elif not (token := _token(settings)):
-        yield problem(f"There is no token for {address}.", "Set TUNEFLEET_TOKEN to the controller's token.")
-    else:
-        with contextlib.closing(Api(url, token, local=bool(record), timeout=_ANSWER_SECONDS)) as api:
-            yield _status(api, address, f"See {settings.home / 'logs'}." if record else "Check TUNEFLEET_URL.")
-
-
-def _token(settings: Settings) -> str | None:
-    """Returns the API token, or None. Unlike `Settings.api_token`, this function never creates a token."""
-    if settings.token:
-        return settings.token.get_secret_value()
-    path = settings.home / "token"
-    return path.read_text().strip() if path.exists() else None
-
-
-def _status(api: Api, address: str, fix: str) -> Finding:
-    try:
-        count = len(api.status().workers)
-    except (InputError, FleetError) as error:
-        return problem(str(error).replace(api.url, address), fix)
-    except ValidationError:
-        return problem(f"What answers at {address} is not a controller of this release.", fix)
-    if not count:
-        return warning(f"{address} takes the token, but has no workers.", "Start `tunefleet worker` on a host.")
-    return ok(f"{address} takes the token, and has {count} worker{'s' * (count > 1)}.")
