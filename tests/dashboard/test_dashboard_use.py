@@ -388,3 +388,38 @@ def test_a_groups_chunk_is_on_each_members_lane_and_a_devices_slots_stay_togethe
     for lane, tip in enumerate((f"as rank 1 of 2, with {names[0]}", f"Run 2 on {names[2]}", "as rank 0 of 2")):
         page.mouse.move(*page.evaluate(PIXEL_AT.replace("charts[1]", "{ plot: timeline }"), [0.5, lane]))
         expect(page.locator("#timeline .tip")).to_contain_text(tip)
+
+
+def test_the_list_of_all_sweeps_is_filtered_and_sorted_and_leads_to_a_sweep(play, page):
+    first = play(name="<b>first", tags=["pilot", "<i>"])
+    second = play(name="second", tags=["pilot"], priority="low")
+    first.log(1, eval_loss={10: 1.25})
+    second.open_in(page)
+    page.get_by_role("link", name="All sweeps").click()
+    rows = page.locator("#list-table tbody tr")
+    expect(rows).to_have_text(
+        [re.compile("^secondowner.*low priority"), re.compile("1.2500 eval_loss.*KiB.*pilot, <i>")]
+    )
+    expect(page.locator("#sweep")).to_be_hidden()
+    button(page, "Sweep").click()
+    expect(rows.first).to_contain_text(first.name)
+    page.locator("#list-tag").focus()
+    page.keyboard.press("ArrowDown")
+    expect(rows).to_have_count(1)
+    expect(page.locator("#list-total")).to_contain_text("1 of 2, with")
+    rows.get_by_role("link").click()
+    expect(page.locator("#title")).to_contain_text("pilot<i>")
+    expect(page.locator("#listing")).to_be_hidden()
+
+
+def test_the_priority_is_changed_with_the_keys_and_a_sweep_says_what_it_waits_behind(play, api, page):
+    first, second = play(name="first"), play(name="second")
+    first.log(1, loss={1: 1.0})
+    second.open_in(page)
+    page.get_by_label("Priority").focus()
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("#notices")).to_contain_text("It waits behind first (owner, normal priority).")
+    expect(page.get_by_label("Priority")).to_have_value("low")
+    api.http.post("/sweeps/second/priority", json={"priority": "high"}).raise_for_status()
+    expect(page.get_by_label("Priority")).to_have_value("high")
+    expect(page.locator("#notices")).to_be_empty()

@@ -86,6 +86,7 @@ def test_a_sweep_outlives_its_client(fleet, spec, expected, tmp_path):
 def test_random_faults_change_no_run(fleet, model, expected):
     fleet.start_tracker()
     quick = [fault for fault, weight in faults.FAULTS.items() if weight > 2]
-    outcome = chaos.run(fleet, model, expected, random.Random(1).sample(quick, len(quick)), seed=1)
-    assert outcome.runs >= 6
+    drawn = random.Random(1).sample(quick, len(quick))
+    outcome = chaos.run(fleet, chaos.three_trainers(model), expected, drawn, seed=1)
+    assert outcome.runs == 2 * outcome.runs_freed >= 6
     assert outcome.steps_repeated > 0

@@ -143,7 +143,7 @@ def test_the_script_and_the_spec_of_the_migration_page_train_the_same_adapter(fl
     assert theirs and all(ours[name].equal(theirs[name]) for name in theirs)
 
 
-@pytest.mark.parametrize("page", ["docs/spec.md", "docs/search.md", "docs/functions.md"])
+@pytest.mark.parametrize("page", ["docs/spec.md", "docs/search.md", "docs/functions.md", "docs/team.md"])
 def test_a_part_of_a_spec_fits_into_a_whole_one(page, folder, catalog):
     whole = {"trainer": "sft", "model": "some/model", "data": {"train": "pairs.jsonl", "eval": 0.1}}
     whole["data"]["columns"] = {"completion": "chosen"}

@@ -82,15 +82,16 @@ class FaultyFleet(Fleet):
                 assert points == wanted or metric == "eval_runtime"
 
     def assert_tidy(self, sweep):
-        """Each run has its model and at most its last checkpoint, and each service runs once."""
+        """Each run has its model and at most its last checkpoint, unless it is freed. Each service runs once."""
 
         def extra_files():
             folder = self.home / "store" / "sweeps" / sweep["id"]
-            last = {f"{run['id']}/step{run['step']}" for run in sweep["runs"]}
+            kept = [run for run in sweep["runs"] if not run["is_freed"]]
+            last = {f"{run['id']}/step{run['step']}" for run in kept}
             checkpoints = found(folder, "runs/*/checkpoints/*")
             extra = [path for path in checkpoints if f"{path.parts[-3]}/{path.stem.rpartition('-')[2]}" not in last]
-            extra += checkpoints[len(sweep["runs"]) :]
-            extra += set(found(folder, "runs/*/models/*")) - {Path(run["model"]) for run in sweep["runs"]}
+            extra += checkpoints[len(kept) :]
+            extra += set(found(folder, "runs/*/models/*")) - {Path(run["model"]) for run in kept}
             return [*extra, *self.snapshots(), *found(folder, "**/.partial*")]
 
         with contextlib.suppress(AssertionError):

@@ -48,6 +48,14 @@ IN_ROUNDS = SPECS["sft"] | {
 }
 """In the homes from format 3 on: runs that have been set aside with partial scores, and one that goes on."""
 
+COLLECTED = SPECS["finished"] | {
+    "name": "collected",
+    "args": _ARGS | {"max_steps": 2, "learning_rate": {"choice": [5e-3, 1e-5]}},
+    "priority": "low",
+    "tags": ["kept"],
+}
+"""In the homes from format 4 on: `gc` has freed its second run."""
+
 
 def hub_variables(url, folder):
     return {"HF_ENDPOINT": url, "HF_HOME": str(folder / "hf"), "HF_TOKEN": hub.TOKEN, "NO_PROXY": "127.0.0.1"}

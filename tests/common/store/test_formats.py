@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import ROOT, functions, hub
+from support import ALL_CASES, ROOT, functions, hub
 from support.fleets import Fleet, free_port, wait_until
 from support.plain import read_weights
-from support.stored import IN_ROUNDS, OWN_CLASS, SHARDED, SPECS, hub_variables
+from support.stored import COLLECTED, IN_ROUNDS, OWN_CLASS, SHARDED, SPECS, hub_variables
 from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import formats, layout
@@ -41,13 +41,20 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
     with tarfile.open(archive) as tar:
         tar.extractall(tmp_path, filter="data")
     stored = json.loads((tmp_path / "views.json").read_text().replace("HOME", str(tmp_path / "home")))
-    has_group = SHARDED["name"] in stored
+    # Format 4 has the same snapshots as format 3, whose home shows that these sweeps go on.
+    left_out = [] if ALL_CASES or archive.name != "format-4.tar.gz" else [SHARDED, IN_ROUNDS, OWN_CLASS]
+    going_on = stored.keys() - {spec["name"] for spec in left_out}
+    has_group = SHARDED["name"] in going_on
     with hub.serving({"team/tiny": tmp_path / "model"}) as url:
         fleet = Fleet(tmp_path / "home", fields, 1 + has_group, TUNEFLEET_USER="owner", **hub_variables(url, tmp_path))
         with contextlib.closing(fleet):
             assert all(holds(fleet.sweep(name), view) for name, view in stored.items())
+            listed = fleet.client().ls(since="2026-01-01").set_index("name")
+            assert listed.index.sort_values().tolist() == sorted(stored)
+            assert (listed.device_hours > 0).all() and (listed.bytes > 0).all()
             client = fleet.start().client()
-            assert holds(fleet.sweep("finished"), stored["finished"])
+            for name in stored.keys() & {"finished", COLLECTED["name"]}:
+                assert holds(fleet.sweep(name), stored[name])
             assert (fleet.home / "store" / layout.FORMAT).read_text() == f"{formats.STORE}\n"
             client.sweep("dpo").resume()
             assert len(fleet.submit(SPECS["finished"]).runs) == 2
@@ -61,17 +68,19 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
                 plain = expected(SPECS[name] | rewards | {"model": str(tmp_path / "model")})
                 # The first steps were taken on whatever processor stored the home, so the last bits may differ.
                 torch.testing.assert_close(read_weights(run["model"]), plain.weights, rtol=0, atol=1e-5)
+            (collected,) = client.gc("finished", keep_top=1, older_than="1s").sweeps
+            assert len(collected.freed_runs) == len(collected.kept_runs) == 1
             if has_group:
                 again = fleet.train(SHARDED | {"name": "from its start"})["runs"][0]
                 run = fleet.sweep(client.sweep(SHARDED["name"]).wait(timeout=300).name)["runs"][0]
                 assert [chunk["from_step"] for chunk in run["chunks"]].count(0) == 1
                 torch.testing.assert_close(read_weights(run["model"]), read_weights(again["model"]), rtol=0, atol=1e-5)
-            if IN_ROUNDS["name"] in stored:
+            if IN_ROUNDS["name"] in going_on:
                 (sweep := client.sweep(IN_ROUNDS["name"])).resume()
                 runs = fleet.sweep(sweep.wait(timeout=300).name)["runs"]
                 assert [run["state"] for run in runs] == ["pruned", "pruned", "completed"]
                 assert sweep.runs[1].export(tmp_path / "set aside").is_dir()
-            if OWN_CLASS["name"] in stored:
+            if OWN_CLASS["name"] in going_on:
                 sweep = client.sweep(OWN_CLASS["name"])
                 sweep.runs[1].clone({"args.run_name": "from its start"}, start="fresh")
                 run, again = fleet.sweep(sweep.wait(timeout=300).name)["runs"]
