@@ -43,6 +43,7 @@ def main() -> None:
 
     print(f"{len(drawn)} faults, with leases of {LEASE_SECONDS} s. All {outcome.runs} runs equal plain TRL.")
     print(f"They needed {outcome.steps:,} steps, and {outcome.steps_repeated:,} more were repeated.")
+    print(f"{outcome.runs_given_up} runs reached their limit of failures in a row, and were resumed.")
     print(f"gc freed {outcome.runs_freed} runs. The runs of each kind: {dict(outcome.runs_by_kind)}\n")
     print("| Fault | Times | Median s | Longest s |\n|---|--:|--:|--:|")
     for fault in filter(outcome.recoveries.get, FAULTS):

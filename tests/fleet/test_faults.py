@@ -89,4 +89,4 @@ def test_random_faults_change_no_run(fleet, model, expected):
     drawn = random.Random(1).sample(quick, len(quick))
     outcome = chaos.run(fleet, chaos.three_trainers(model), expected, drawn, seed=1)
     assert outcome.runs == 2 * outcome.runs_freed >= 6
-    assert outcome.steps_repeated > 0
+    assert (outcome.steps_repeated > 0, outcome.runs_given_up) == (True, 0)

@@ -77,6 +77,8 @@ class Outcome:
     """For each kind of fault, the seconds until both workers had taken a step again."""
     runs_by_kind: Counter = field(default_factory=Counter)
     runs_freed: int = 0
+    runs_given_up: int = 0
+    """How often faults hit one run so many times in a row that it failed, as it should, and had to be resumed."""
     steps: int = 0
     """Of the runs that note their steps, as are `steps_repeated`."""
     steps_repeated: int = 0
@@ -167,6 +169,10 @@ class _Chaos:
     def _check(self, sweep):
         """The runs that a round has set aside are first trained to their end, so that they can be compared too."""
         name, spec = sweep["name"], self._kinds[self._kind_of[sweep["name"]]]
+        if given_up := [run for run in sweep["runs"] if (run["error"] or "").startswith("Gave up after")]:
+            self.outcome.runs_given_up += len(given_up)
+            self._fleet.client().sweep(name).resume()
+            return
         if _has_rounds(spec) and name not in self._resumed:
             assert {run["state"] for run in sweep["runs"]} == {"completed", "pruned"}, sweep
             assert sum(run["step"] for run in sweep["runs"]) <= spec.get("budget", {}).get("steps", 1000), sweep
