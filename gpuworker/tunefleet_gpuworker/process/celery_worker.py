@@ -19,7 +19,6 @@ from celery.exceptions import SecurityWarning
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import ChunkTask, WorkerInfo
 from tunefleet_common.system.settings import Settings, load_settings
-from tunefleet_gpuworker.host import slurm_job
 from tunefleet_gpuworker.host.idle_limit import BusyMark, idle_seconds
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.process import fast_imports
@@ -45,13 +44,18 @@ def _allow_children() -> None:
     os.setpgid(0, 0)  # A process group, so that the loaders can be killed together if this process is lost.
 
 
-def _outlive_sigterm(**_: object) -> None:
-    """Slurm may send SIGTERM to all of a job's processes. The supervisor needs its workers alive to checkpoint.
+def _on_sigterm(*_: object) -> None:
+    """Slurm and systemd may send SIGTERM to all of a host's processes. Only the supervisor should act on it.
 
-    Celery sets its own handlers late, so call this after it has. Unlike SIG_IGN, a handler does not pass to programs.
+    The signal has also killed any data loaders, whose error would fail the run for good. A lost process is retried.
     """
-    if slurm_job.suffix():
-        signal.signal(signal.SIGTERM, lambda *_: None)
+    if multiprocessing.process._children:  # type: ignore[attr-defined]
+        os._exit(1)
+
+
+def _outlive_sigterm(**_: object) -> None:
+    """Call this after Celery has set its own handlers, which would raise SystemExit in the middle of a step."""
+    signal.signal(signal.SIGTERM, _on_sigterm)
 
 
 def _preload() -> Callable[[], None]:
@@ -77,8 +81,8 @@ def main(settings: Settings, worker: WorkerInfo, shm_root: Path, neighbours: int
     restore_threads = _preload()
     executor: Executor
     signals.worker_ready.connect(_outlive_sigterm)
-    if slurm_job.suffix():  # A pool of processes in users' code is ended with SIGTERM.
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    # A pool of processes in users' code is ended with SIGTERM, so no forked process may keep that handler.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     @signals.worker_process_init.connect(weak=False)
     def load_training_stack(**_: object) -> None:
