@@ -64,16 +64,15 @@ def gc(
     names: Sequence[str], keep_top: int | None, older_than: str | None, dry_run: bool, yes: bool, json: bool
 ) -> None:
     connection = Connection(load_settings())
-    collect = partial(housekeeping.collect_garbage, connection, keep_top=keep_top, older_than=older_than)
-    chosen = names or None
+    collect = partial(housekeeping.collect_garbage, connection, names or None, keep_top, older_than)
+    plan = None
     try:
         if not (dry_run or yes) and sys.stdin.isatty():
-            plan = collect(chosen, dry_run=True)
+            plan = collect(dry_run=True)
             if any(sweep.freed_runs for sweep in plan.sweeps):
                 console(stderr=True).print(_table(plan))
                 confirm(f"Free {shown(plan.bytes)}? These runs' checkpoints and models cannot be brought back.")
-            chosen = [sweep.name for sweep in plan.sweeps if not sweep.skipped] or chosen
-        report = collect(chosen, dry_run=dry_run)
+        report = collect(dry_run=dry_run, confirmed=plan)
     finally:
         connection.end_own_fleet()
     for sweep in [each for each in report.sweeps if each.owner != connection.settings.user]:

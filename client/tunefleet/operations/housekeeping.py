@@ -43,9 +43,17 @@ def listing(connection: Connection, since: Moment | None, owner: str | None, tag
 
 
 def collect_garbage(
-    connection: Connection, names: Sequence[str] | None, keep_top: int | None, older_than: Moment | None, dry_run: bool
+    connection: Connection,
+    names: Sequence[str] | None,
+    keep_top: int | None,
+    older_than: Moment | None,
+    dry_run: bool,
+    confirmed: GcReport | None = None,
 ) -> GcReport:
-    """Goes through the sweeps in `names`, or with None through the user's own. It needs the controller."""
+    """Goes through the sweeps in `names`, or with None through the user's own. It needs the controller.
+
+    `confirmed` is the report of a dry run that the user has seen. No run is then freed that it does not list.
+    """
     if keep_top is not None and (type(keep_top) is not int or keep_top < 1):
         raise InputError(f"keep_top must be a whole number of 1 or more, and is {keep_top!r}.")
     age = 0 if older_than is None else time.time() - timestamp_of(older_than, "older_than")
@@ -56,4 +64,6 @@ def collect_garbage(
     request = GcRequest(
         user=connection.settings.user, sweeps=references, keep_top=keep_top, older_than=max(0, age), dry_run=dry_run
     )
+    if confirmed:
+        request.confirmed = {sweep.name: sweep.freed_runs for sweep in confirmed.sweeps}
     return connection.controller().collect_garbage(request)

@@ -46,6 +46,8 @@ class GcRequest(BaseModel):
     older_than: Seconds = 0
     """Only the sweeps that have not trained for this many seconds."""
     dry_run: bool = False
+    confirmed: dict[str, list[int]] | None = None
+    """By a sweep's name, the runs that a user has agreed to free. If given, no other run is freed."""
 
 
 class CollectedSweep(BaseModel):

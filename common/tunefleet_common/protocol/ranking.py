@@ -38,6 +38,8 @@ class Ranked(Protocol):
     @property
     def is_baseline(self) -> bool: ...
     @property
+    def is_freed(self) -> bool: ...
+    @property
     def step(self) -> int: ...
     @property
     def total_steps(self) -> int | None: ...
@@ -59,7 +61,7 @@ class Standing(Generic[R]):
     """A configuration's place in the ranking."""
 
     runs: list[R]
-    """Its runs, with the best seed first."""
+    """Its runs, with the best seed first. A seed that `tunefleet gc` has freed comes after those with a model."""
     counted: list[R]
     """The seeds that the means are of."""
     has_diverged: bool
@@ -102,7 +104,7 @@ def standing_of(seeds: list[R], direction: str) -> Standing[R]:
     def kind(run: R) -> int:
         return _COUNTED_FIRST.get(run.state, 2)
 
-    runs = sorted(seeds, key=lambda run: (kind(run), badness(run.score, direction), run.id))
+    runs = sorted(seeds, key=lambda run: (kind(run), run.is_freed, badness(run.score, direction), run.id))
     counted = [run for run in runs if kind(run) == kind(runs[0])]
     if runs[0].state not in ("completed", "pruned"):  # Such a seed may lack a score only because it has not begun.
         counted = [run for run in counted if run.step and run.score is not None] or counted

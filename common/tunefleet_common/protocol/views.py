@@ -307,6 +307,8 @@ class SweepView(BaseModel):
                 f"The best run's model is worse than the one that it started from: run {best.id} has {self.metric} "
                 f"{best.score:.5g}, and had {best.baseline:.5g} at step 0."
             )
+        if best.is_freed:
+            found.append(f"Run {best.id} has become the best, but cannot be exported: {FREED}")
         if best.configuration:
             standings = self.standings()
             found += notices.about_seeds(next(each for each in standings if each.id == best.configuration), standings)

@@ -1,6 +1,7 @@
 """Grants, interrupts and ends leases. Each rank of a group has a lease, and these begin and end together."""
 
 from tunefleet_common.protocol.messages import FailureCause, Member
+from tunefleet_common.spec.policies import Priority
 from tunefleet_controller.scheduler import device_sharing, failures, holdings, priorities, steering
 from tunefleet_controller.scheduler.context import Context
 from tunefleet_controller.scheduler.events import Dispatch, Interrupt, Release
@@ -20,7 +21,8 @@ def ranks(fleet: Fleet, worker: Worker, lease: Lease) -> list[tuple[Worker, Leas
 def grant(context: Context, run: Run, workers: list[Worker]) -> None:
     """Leases the run to the workers, which are in the order of their ranks, and sends each its task."""
     fleet, first = context.fleet, workers[0]
-    leases = [_new_lease(context, run, worker) for worker in workers]
+    turn_against = priorities.highest_passed(fleet, fleet.sweeps[run.key.sweep].priority)
+    leases = [_new_lease(context, run, worker, turn_against) for worker in workers]
     if len(workers) > 1:
         group = [
             Member(worker=worker.info.id, name=worker.info.name, lease=lease.id)
@@ -43,11 +45,11 @@ def grant(context: Context, run: Run, workers: list[Worker]) -> None:
         dispatch(context, worker, lease)
 
 
-def _new_lease(context: Context, run: Run, worker: Worker) -> Lease:
+def _new_lease(context: Context, run: Run, worker: Worker, turn_against: Priority | None) -> Lease:
     fleet = context.fleet
     fleet.leases_issued += 1
     lease = Lease(f"{fleet.id}-{fleet.leases_issued}", run.key, context.now, context.now)
-    lease.only_model, lease.turn_against = not run.active, priorities.highest_passed(fleet, run)
+    lease.only_model, lease.turn_against = not run.active, turn_against
     lease.unsaved_state = run.saves.writing.state_id if run.saves.writing else None
     siblings = fleet.topology.siblings(worker)
     if siblings and not device_sharing.must_run_alone(fleet, run, worker):

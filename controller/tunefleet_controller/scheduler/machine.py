@@ -45,9 +45,8 @@ class Scheduler:
         context.now, context.commands = now, []
         self._handle(event)
         self._follow_up()
-        while self._place_next():
+        while self._place_next() or preemption.make_room(context):
             self._follow_up()
-        preemption.make_room(context)
         if self.fleet.reservations or self.fleet.vacating:
             workers.ask_to_vacate(context, reservations.slots_to_vacate(self.fleet))
         return context.commands

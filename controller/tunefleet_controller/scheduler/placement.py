@@ -9,7 +9,7 @@ from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.options import Option
 from tunefleet_controller.scheduler.records import Worker
 from tunefleet_controller.scheduler.run_record import Run
-from tunefleet_controller.scheduler.topology import Pool
+from tunefleet_controller.scheduler.topology import Pool, device_of
 
 
 class Start(NamedTuple):
@@ -52,7 +52,7 @@ def next_placement(fleet: Fleet) -> Start | Reserve | None:
                 return Reserve(run, _best(waits).pool, [])
         sweeps = [sweep for sweep in waiting if fleet.sweeps[sweep].priority == priority]
         waiting = waiting[len(sweeps) :]
-        if placement := _from_queues(fleet, sweeps, list(free.values()), has_followers=bool(waiting)):
+        if placement := _from_queues(fleet, sweeps, list(free.values()), followers=waiting):
             return placement
         free = {id: worker for id, worker in free.items() if not _is_saving_for(fleet, worker, priority)}
     return None
@@ -83,11 +83,11 @@ def _start_at_once(fleet: Fleet, run: Run, free: dict[str, Worker]) -> Start | N
     return Start(run, _best(ready).workers, []) if ready else None
 
 
-def _from_queues(fleet: Fleet, sweeps: list[str], free: list[Worker], has_followers: bool) -> Start | Reserve | None:
+def _from_queues(fleet: Fleet, sweeps: list[str], free: list[Worker], followers: list[str]) -> Start | Reserve | None:
     """Takes the best run that no task blocks, unless that would take a host's workers from a run that is ahead of it.
 
     A blocked run gets a reservation only then. While no other run wants the workers, it stays in its queue.
-    `sweeps` are of one priority, and `has_followers` says whether another priority would get the workers next.
+    `sweeps` are of one priority, and `followers` are the sweeps of other priorities that would get the workers next.
     """
     blocked: list[Option] = []
     last_resort: Reserve | None = None
@@ -111,11 +111,26 @@ def _from_queues(fleet: Fleet, sweeps: list[str], free: list[Worker], has_follow
         if best.cost.must_wait:  # Idle slots must vacate first.
             return Reserve(best.run, best.pool, passed_over)
         return Start(best.run, best.workers, passed_over)
-    if blocked and has_followers:
-        return Reserve(blocked[0].run, blocked[0].pool, [])
+    for option in blocked if followers else ():
+        if _holds_off(fleet, option, followers):
+            return Reserve(option.run, option.pool, [])
     awaited_hosts = {option.pool.host for option in blocked}
     unawaited = [each for each in free if each.info.host not in awaited_hosts]
     return last_resort or _stay_after_all(fleet, sweeps, unawaited)
+
+
+def _holds_off(fleet: Fleet, option: Option, followers: list[str]) -> bool:
+    """Whether a blocked run must keep the idle workers from the sweeps of other priorities.
+
+    A group need not while it waits for tasks that it cannot end anyway. It takes the lower priorities' devices later.
+    """
+    priority = fleet.sweeps[option.run.key.sweep].priority
+    if option.run.devices == 1 or any(priorities.is_above(fleet.sweeps[id].priority, priority) for id in followers):
+        return True
+    workers = fleet.topology.pools[option.pool]
+    busy = [(device_of(each), fleet.sweeps[each.lease.run.sweep].priority) for each in workers if each.lease]
+    out_of_reach = {device for device, other in busy if not priorities.is_above(priority, other)}
+    return len(set(map(device_of, workers)) - out_of_reach) >= option.run.devices
 
 
 def _blocked_ahead(choices: list[Option], best: Option | None) -> list[Option]:

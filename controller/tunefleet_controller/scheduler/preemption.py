@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.spec.policies import PRIORITIES
 from tunefleet_controller.scheduler import eligibility, leases, priorities
 from tunefleet_controller.scheduler.context import Context
@@ -12,41 +14,63 @@ from tunefleet_controller.scheduler.run_queue import Needs
 from tunefleet_controller.scheduler.topology import Pool, device_of
 
 DeviceId = tuple[str, str]
+Devices = dict[DeviceId, list[Lease]]
+"""Each device with the tasks that would have to end there."""
 
 
-def make_room(context: Context) -> None:
-    """Interrupts the tasks on as many devices as the waiting runs can use. Call when nothing more can be placed."""
-    fleet = context.fleet
-    if len(priorities.present(fleet)) < 2:
-        return
-    claimed: set[DeviceId] = set()
-    for sweep in sorted(priorities.waiting_sweeps(fleet), key=lambda each: -PRIORITIES.index(each.priority)):
-        for needs, runs in _waiting_runs(fleet, sweep):
-            devices = {id: tasks for id, tasks in _takeable(context, sweep, needs).items() if id not in claimed}
-            for _ in range(min(len(devices), runs * needs.devices)):
-                cheapest = min(devices, key=lambda id: _cost(fleet, devices[id]))
-                claimed.add(cheapest)
-                for lease in devices.pop(cheapest):
-                    leases.interrupt(context, fleet.run(lease.run))
+class _Waiting(NamedTuple):
+    sweep: Sweep
+    needs: Needs
+    runs: int
+    """How many of the sweep's runs have these needs."""
+    reserving: RunKey | None
+    """The run, if it has a reservation."""
 
 
-def _waiting_runs(fleet: Fleet, sweep: Sweep) -> Iterator[tuple[Needs, int]]:
-    """What the sweep's waiting runs need, each with the number of those runs."""
-    yield from ((Needs.of_next_task(fleet.run(key)), 1) for key in fleet.reservations if key.sweep == sweep.id)
-    yield from fleet.queues[sweep.id].counts()
+def make_room(context: Context) -> bool:
+    """Interrupts the tasks on as many devices as the waiting runs can use. Call when nothing more can be placed.
 
-
-def _takeable(context: Context, sweep: Sweep, needs: Needs) -> dict[DeviceId, list[Lease]]:
-    """The devices that suit the run, each with the tasks there that the sweep may end.
-
-    A group also counts the idle devices, since it has to gather only the rest.
+    Returns True if it has moved a reservation to another pool, which may let other runs start.
     """
-    devices, gathers = defaultdict[DeviceId, list[Lease]](list), needs.devices > 1
-    for worker in context.fleet.workers.values():
-        may_end = worker.lease is not None and _may_end(context, sweep, worker.lease)
-        if (may_end or (gathers and worker.free)) and _suits(context.fleet, sweep, worker, needs):
-            devices[device_of(worker)] += filter(None, [worker.lease])
-    return devices
+    fleet, has_moved = context.fleet, False
+    claimed: set[DeviceId] = set()
+    for sweep, needs, runs, reserving in _waiting_runs(fleet):
+        pools = _takeable(context, sweep, needs, but=claimed)
+        reserved = fleet.reservations[reserving] if reserving else None
+        for _ in range(runs):
+            if (pool := _best_pool(fleet, pools, needs.devices, reserved)) is None:
+                break
+            if reserving and pool != reserved:
+                fleet.reservations[reserving], has_moved = pool, True
+            for id in _cheapest(fleet, pools[pool], needs.devices):
+                claimed.add(id)
+                for lease in pools[pool].pop(id):
+                    leases.interrupt(context, fleet.run(lease.run))
+    return has_moved
+
+
+def _waiting_runs(fleet: Fleet) -> Iterator[_Waiting]:
+    """In the order in which they will get devices. The lowest priority can end nothing, and is left out."""
+    for priority in priorities.present(fleet)[:-1]:
+        for key in [key for key in fleet.reservations if fleet.sweeps[key.sweep].priority == priority]:
+            yield _Waiting(fleet.sweeps[key.sweep], Needs.of_next_task(fleet.run(key)), 1, key)
+        for sweep in [each for each in priorities.waiting_sweeps(fleet) if each.priority == priority]:
+            yield from (_Waiting(sweep, needs, runs, None) for needs, runs in fleet.queues[sweep.id].counts())
+
+
+def _takeable(context: Context, sweep: Sweep, needs: Needs, but: set[DeviceId]) -> dict[Pool, Devices]:
+    """By pool, the devices that the run could have after the next step.
+
+    A run on one device may need only a slot. A group needs whole devices, and counts the idle ones too.
+    """
+    fleet, pools = context.fleet, defaultdict[Pool, Devices](dict)
+    for worker in fleet.workers.values():
+        tasks = [each.lease for each in (worker, *fleet.topology.siblings(worker)) if each.lease]
+        ending = [lease for lease in tasks if _may_end(context, sweep, lease)]
+        is_takeable = ending == tasks if needs.devices > 1 else worker.lease in ending
+        if is_takeable and device_of(worker) not in but and _suits(fleet, sweep, worker, needs):
+            pools[Pool.of(worker)][device_of(worker)] = ending
+    return pools
 
 
 def _suits(fleet: Fleet, sweep: Sweep, worker: Worker, needs: Needs) -> bool:
@@ -69,6 +93,21 @@ def _may_end(context: Context, sweep: Sweep, lease: Lease) -> bool:
         return True
     has_had_its_time = lease.stepped_at is not None and context.now - lease.stepped_at >= priorities.TURN_SECONDS
     return has_had_its_time and context.fleet.credits.get(owner.priority, 0) <= 0
+
+
+def _best_pool(fleet: Fleet, pools: dict[Pool, Devices], count: int, reserved: Pool | None) -> Pool | None:
+    """Among the pools that have `count` devices to take: the reserved one, or else that which costs least."""
+
+    def cost(pool: Pool) -> tuple[bool, list[tuple[int, int]]]:
+        costs = [_cost(fleet, pools[pool][id]) for id in _cheapest(fleet, pools[pool], count)]
+        return pool != reserved, costs[::-1]
+
+    return min((pool for pool, devices in pools.items() if len(devices) >= count), key=cost, default=None)
+
+
+def _cheapest(fleet: Fleet, devices: Devices, count: int) -> list[DeviceId]:
+    """Among equals, the devices of one task come together, so that no more groups are broken than need be."""
+    return sorted(devices, key=lambda id: (_cost(fleet, devices[id]), [lease.run for lease in devices[id]]))[:count]
 
 
 def _cost(fleet: Fleet, tasks: list[Lease]) -> tuple[int, int]:

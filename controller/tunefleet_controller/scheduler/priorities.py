@@ -1,11 +1,10 @@
 """Shares the devices among the priorities. The highest goes first, and each other gets a ninth of the time above it.
 
-A lower priority earns *credit*, in seconds of a device, while the priority above it trains, and spends it by training.
+A lower priority earns *credit*, in seconds of a device, at its share of all training, and spends it by training.
 With enough credit it gets a *turn*: a task that goes before the runs of higher priorities, and that they cannot end at
 once. `preemption.py` ends the other tasks of lower priorities.
 """
 
-import itertools
 from collections import defaultdict
 
 from tunefleet_common.spec.policies import PRIORITIES, Priority
@@ -19,6 +18,8 @@ TURN_SECONDS = 60
 _CREDIT_FOR_A_TURN = 5
 _MOST_DEBT = 600
 """A priority also spends credit on devices that nobody else wanted. That must not cost it its turns for long."""
+_MOST_CREDIT = 4 * 3600
+"""Nor may a priority whose runs could not start for a long time then keep the higher ones waiting as long."""
 
 
 def is_above(priority: Priority, other: Priority) -> bool:
@@ -30,9 +31,24 @@ def present(fleet: Fleet) -> list[Priority]:
     return sorted({fleet.sweeps[id].priority for id in fleet.admitted}, key=PRIORITIES.index, reverse=True)
 
 
-def _competing(fleet: Fleet) -> list[Priority]:
-    competing = {fleet.sweeps[id].priority for id in fleet.competing_sweeps()}
-    return sorted(competing, key=PRIORITIES.index, reverse=True)
+def _competing(fleet: Fleet) -> list[Sweep]:
+    """The sweeps that have workers or could take one. A paused sweep, or one that no host can hold, has no claim."""
+    hosts = {worker.info.host for worker in fleet.workers.values() if worker.usable}
+
+    def has_a_claim(sweep: Sweep) -> bool:
+        fits = any(
+            needs.devices <= (fleet.largest_group or needs.devices) for needs, _ in fleet.queues[sweep.id].heads()
+        )
+        return bool(fleet.running[sweep.id]) or (fits and not all(map(sweep.is_paused_on, hosts)))
+
+    return list(filter(has_a_claim, (fleet.sweeps[id] for id in fleet.admitted)))
+
+
+def _shares(sweeps: list[Sweep]) -> dict[Priority, float]:
+    """The share of the device time that each of these sweeps' priorities is to get."""
+    priorities = sorted({sweep.priority for sweep in sweeps}, key=PRIORITIES.index, reverse=True)
+    weights = {priority: SHARE_OF_THE_ONE_ABOVE**place for place, priority in enumerate(priorities)}
+    return {priority: weight / sum(weights.values()) for priority, weight in weights.items()}
 
 
 def _devices_in_use(fleet: Fleet) -> defaultdict[Priority, float]:
@@ -49,9 +65,9 @@ def note_time(fleet: Fleet, seconds: float) -> None:
     if not fleet.credits:
         return
     devices = _devices_in_use(fleet)
-    for above, priority in itertools.pairwise(_competing(fleet)):
-        earned = seconds * (devices[above] * SHARE_OF_THE_ONE_ABOVE - devices[priority])
-        fleet.credits[priority] = max(-_MOST_DEBT, fleet.credits[priority] + earned)
+    for priority, share in list(_shares(_competing(fleet)).items())[1:]:
+        earned = seconds * (share * sum(devices.values()) - devices[priority])
+        fleet.credits[priority] = min(max(-_MOST_DEBT, fleet.credits[priority] + earned), _MOST_CREDIT)
 
 
 def in_order(fleet: Fleet) -> list[Priority]:
@@ -78,19 +94,17 @@ def waiting_sweeps(fleet: Fleet) -> list[Sweep]:
     return [fleet.sweeps[id] for id in fleet.admitted if fleet.queues[id].places or id in reserving]
 
 
-def highest_passed(fleet: Fleet, run: Run) -> Priority | None:
-    """The highest priority above the run's that has a run waiting."""
-    above = [each.priority for each in waiting_sweeps(fleet)]
-    above = [priority for priority in above if is_above(priority, fleet.sweeps[run.key.sweep].priority)]
-    return max(above, key=PRIORITIES.index, default=None)
+def highest_passed(fleet: Fleet, priority: Priority) -> Priority | None:
+    """If the priority is owed a turn, the highest of those that it goes before."""
+    order = in_order(fleet)
+    passed = [each for each in order[order.index(priority) :] if is_above(each, priority)] if priority in order else []
+    return max(passed, key=PRIORITIES.index, default=None)
 
 
 def expected_share(fleet: Fleet, sweep: Sweep) -> float:
     """The share of the fleet's time that the sweep gets for as long as the sweeps that compete now go on."""
-    rivals = [fleet.sweeps[id].priority for id in fleet.competing_sweeps() if id != sweep.id]
-    priorities = sorted({sweep.priority, *rivals}, key=PRIORITIES.index, reverse=True)
-    weights = {priority: SHARE_OF_THE_ONE_ABOVE**place for place, priority in enumerate(priorities)}
-    return weights[sweep.priority] / sum(weights.values()) / (1 + rivals.count(sweep.priority))
+    sweeps = [sweep, *(each for each in _competing(fleet) if each.id != sweep.id)]
+    return _shares(sweeps)[sweep.priority] / sum(each.priority == sweep.priority for each in sweeps)
 
 
 def ahead_of(fleet: Fleet, sweep: Sweep) -> list[Sweep]:

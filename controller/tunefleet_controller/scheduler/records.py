@@ -203,7 +203,7 @@ class Lease:
     had_company: bool = False
     """Whether another slot of the device has had a task, or has kept memory, during this lease."""
     turn_against: Priority | None = None
-    """For a turn, which is granted while runs of higher priorities wait: the highest of those priorities."""
+    """For a turn that a lower priority was owed: the highest priority that it went before."""
     stepped_at: float | None = None
     """For a turn, when its first step was reported."""
 

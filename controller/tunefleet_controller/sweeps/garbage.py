@@ -13,6 +13,7 @@ from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.events import Collected
 from tunefleet_controller.scheduler.indexed_records import Fleet
+from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
 from tunefleet_controller.sweeps.archiving import Archiver
 from tunefleet_controller.sweeps.run_creation import RunCreator
@@ -23,8 +24,11 @@ _TIES_SECONDS = 60
 
 
 def winners(sweep: SweepView, keep_top: int | None) -> set[int]:
-    """The runs of the best configurations. By default also of those that lead, are tied, or are on the Pareto front."""
-    standings = [each for each in sweep.standings() if not each.runs[0].is_baseline]
+    """The runs of the best configurations that still have files.
+
+    By default also of those that lead, are tied, or are on the Pareto front.
+    """
+    standings = [each for each in sweep.standings() if not (each.runs[0].is_baseline or each.runs[0].is_freed)]
     kept = standings[: keep_top or KEPT_BY_DEFAULT]
     kept += [each for each in standings if any(run.id == sweep.best for run in each.runs)]
     if keep_top is None:
@@ -34,9 +38,10 @@ def winners(sweep: SweepView, keep_top: int | None) -> set[int]:
     return {run.id for standing in kept for run in standing.runs}
 
 
-def _is_unfinished(run: Run) -> bool:
+def _is_unfinished(sweep: Sweep, run: Run) -> bool:
     """Whether the run has neither won nor lost. Stopping a run by its id says that it has lost."""
-    return run.active or run.state == "failed" or (run.state == "stopped" and run.stopped_by != "user")
+    may_come_back = sweep.has_more_to_come and run.is_in_rounds
+    return may_come_back or run.state == "failed" or (run.state == "stopped" and run.stopped_by != "user")
 
 
 def _has_files(run: Run) -> bool:
@@ -108,11 +113,14 @@ class GarbageCollector:
                 if outcome.skipped:
                     return outcome, False
                 runs = [run for _, run in sorted(fleet.runs[view.id].items()) if _has_files(run)]
-                lost = [run for run in runs if run.key.run not in kept and not _is_unfinished(run)]
+                unfinished = {n for n, run in fleet.runs[view.id].items() if _is_unfinished(fleet.sweeps[view.id], run)}
+                lost = [run for run in runs if run.key.run not in kept and run.key.run not in unfinished]
+                if request.confirmed is not None:
+                    lost = [run for run in lost if run.key.run in request.confirmed.get(view.name, ())]
                 locations = {location for run in lost for location in run.weight_locations}
                 outcome.freed_runs = [run.key.run for run in lost]
                 outcome.kept_runs = sorted({run.key.run for run in runs} - set(outcome.freed_runs))
-                releases_data = not any(map(_is_unfinished, fleet.runs[view.id].values()))
+                releases_data = not unfinished
                 if not request.dry_run:
                     self._controller.apply([Collected(view.id, outcome.freed_runs, releases_data)])
             # The archiver waits for its lock, so the files are still there.

@@ -55,6 +55,8 @@ class _Outcome:
     partial_score: float | None = None
     partial_rows: int | None = None
     """`score` holds a partial score here, so these two stay unset."""
+    is_freed: bool = False
+    """A search learns from a run whether or not it still has its files."""
 
     @classmethod
     def of(cls, sweep: Sweep, run: Run) -> "_Outcome":

@@ -79,6 +79,7 @@ class _Delivery:
     news: News
     due_at: float
     tries: int = 0
+    is_over: bool = False
     thread: threading.Thread | None = None
 
 
@@ -129,6 +130,8 @@ class Webhooks:
                 untold.pop(id, None)
             elif id not in untold or untold[id][1] != delivery.news:
                 del self._deliveries[id]
+                if not delivery.is_over:  # The message is outdated, and so is its warning.
+                    self.problems.pop(id, None)
         for id, (variable, news) in untold.items():
             delay = PAUSE_SECONDS if news == "paused" else 0
             delivery = self._deliveries.setdefault(id, _Delivery(news, due_at=time.monotonic() + delay))
@@ -150,6 +153,7 @@ class Webhooks:
                 self.problems[sweep_id] = warning
             if is_final:
                 self._controller.apply([Notified(sweep_id, delivery.news)])
+                delivery.is_over = True
         delivery.due_at = time.monotonic() + min(2**delivery.tries, _LONGEST_WAIT_SECONDS)
         delivery.tries += 1
 
@@ -160,7 +164,7 @@ def _post(variable: str, text: str) -> tuple[str | None, bool]:
         return problem, False
     try:
         response = httpx2.post(os.environ[variable].strip(), json={"text": text}, timeout=_TIMEOUT_SECONDS)
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+    except Exception as error:  # noqa: BLE001 - Certificates and proxies raise errors of many kinds.
         return f"it cannot be reached ({type(error).__name__})", False
     if response.is_success:
         return None, True

@@ -137,6 +137,32 @@ def test_a_lower_priority_gets_a_tenth_of_the_time_however_many_sweeps_it_has(
     assert sim.steps_of("one") and sim.steps_of("two")
 
 
+def test_an_urgent_group_goes_to_the_host_that_it_can_have_whole():
+    sim = Clocked().join_host("a", 2).submit("first", [ENDLESS], priority="high").join_host("b", 2)
+    sim.submit("long", [ENDLESS] * 3).run_for(2).submit("urgent", [20], chunks=1, devices=[2], priority="high")
+    assert {id for id, worker in sim.fleet.workers.items() if worker.lease.interrupted} == {"b0", "b1"}
+    assert sim.run_for(1).training() == {"first": 1, "long": 1, "urgent": 2}
+
+
+def test_a_device_that_urgent_groups_leave_over_trains_a_lower_priority_until_a_group_needs_it():
+    sim = (
+        Clocked().join_host("a", 4).submit("urgent", [ENDLESS] * 2, chunks=ENDLESS // 10, devices=[3], priority="high")
+    )
+    assert sim.submit("long", [ENDLESS] * 2).run_for(50).device_ticks == {"urgent": 150, "long": 50}
+    sim.submit("whole", [5], chunks=1, devices=[4], priority="high").run_for(40)
+    assert sim.fleet.sweep_state("whole") == "finished"
+
+
+@pytest.mark.parametrize("paused", ["normal", "high"])
+def test_a_paused_sweep_takes_nobodys_share_and_delays_no_takeover(paused):
+    sim = Clocked(tick=5).join("a0").submit("paused", [8], priority=paused)
+    sim.fail("a0", "disk")
+    sim.fleet.sweeps["paused"].pauses["a"].until = float("inf")
+    sim.submit("low", [ENDLESS], priority="low").run_for(2)
+    assert sim.submit("urgent", [ENDLESS], chunks=ENDLESS // 2, priority="high").run_for(1).training() == {"urgent": 1}
+    assert sim.run_for(400).device_ticks["low"] == pytest.approx(40, abs=12)
+
+
 def test_all_three_priorities_move():
     sim = Clocked(tick=20).join("a0")
     for priority in PRIORITIES:
@@ -149,7 +175,7 @@ def test_all_three_priorities_move():
 
 def test_a_turn_that_was_owed_by_one_priority_does_not_hold_up_a_higher_one():
     sim = Clocked().join("a0").submit("normal", [ENDLESS], chunks=ENDLESS // 5).submit("low", [ENDLESS], priority="low")
-    assert sim.run_for(55).training() == {"low": 1}
+    assert sim.run_for(56).training() == {"low": 1}
     assert sim.submit("urgent", [20], priority="high").run_for(1).training() == {"urgent": 1}
 
 

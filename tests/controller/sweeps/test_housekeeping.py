@@ -2,16 +2,18 @@
 
 import time
 from datetime import date, timedelta
+from types import SimpleNamespace
 
 import pytest
 
 from support.made_up_views import made_up_run, made_up_sweep
 from support.servers import TOKEN, submit_rows
 from tunefleet import Client, InputError, NotFoundError, choice
+from tunefleet.cli import housekeeping
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol import messages as m
 from tunefleet_common.store import data_cache, layout
-from tunefleet_controller.scheduler.events import Stop
+from tunefleet_controller.scheduler.events import RoundPlanned, Stop
 from tunefleet_controller.sweeps.garbage import winners
 
 CHECKPOINT, MODEL = 3000, 1000
@@ -137,6 +139,51 @@ def test_gc_leaves_sweeps_that_train_are_new_are_awaited_or_are_another_users(ap
     monkeypatch.setenv("TUNEFLEET_USER", "guest")
     assert Client(api.url, TOKEN).gc(keep_top=1).sweeps == []
     assert Client(api.url, TOKEN).gc("new").sweeps[0].freed_runs == [4, 5]
+
+
+def test_a_freed_configuration_that_wins_later_is_exported_by_a_seed_that_has_a_model(api, client, submit):
+    sweep = submit(runs=3)
+    finish_all(api)
+    client.gc(keep_top=1)
+    sweep.runs[1].delete()
+    assert "Run 2 has become the best, but cannot be exported" in sweep._view().notices[0]
+    api.http.post("/sweeps/sweep/confirm", json={"top": 2, "seeds": 2}).raise_for_status()
+    finish_all(api)
+    assert (sweep.best().id, sweep.best().parent, sweep._view().run(4).mean) == (4, 2, 3)
+    assert client.gc(keep_top=1).sweeps[0].kept_runs == [4]
+
+
+def test_gc_keeps_the_runs_that_a_stopped_sweeps_rounds_may_bring_back(api, client, submit):
+    sweep = submit(runs=3, prune="auto")
+    api.controller.apply([RoundPlanned(sweep._id, 0.5, [1, 2, 3], {})])
+    finish_all(api, step=2)
+    api.controller.apply([RoundPlanned(sweep._id, 1, [1], {2: "it lags", 3: "it lags"})])
+    finish_all(api)
+    sweep.stop()
+    assert client.gc(keep_top=1).sweeps[0].kept_runs == [1, 2, 3]
+    sweep.resume()
+    api.controller.apply([RoundPlanned(sweep._id, 1, [], {})])
+    assert client.gc(keep_top=1).sweeps[0].kept_runs == [1]
+
+
+def test_in_a_terminal_gc_asks_and_frees_no_more_than_it_has_shown(api, client, submit, monkeypatch):
+    sweep = submit(runs=2)
+    finish_all(api)
+
+    def answer():
+        sweep.runs[1].clone({"args.seed": 2})
+        finish_all(api)
+        return answers.pop(0)
+
+    answers = ["n", "y"]
+    monkeypatch.setenv("TUNEFLEET_URL", api.url)
+    monkeypatch.setenv("TUNEFLEET_TOKEN", TOKEN)
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, readline=answer))
+    with pytest.raises(InputError, match="Nothing was deleted"):
+        housekeeping.gc([], 1, None, dry_run=False, yes=False, json=False)
+    assert with_files(api, sweep) == [1, 2, 3]
+    housekeeping.gc([], 1, None, dry_run=False, yes=False, json=False)
+    assert with_files(api, sweep) == [1, 4]
 
 
 def test_tokenized_data_stays_for_as_long_as_any_sweep_may_need_it(api, client, submit):

@@ -1,6 +1,7 @@
 """A sweep's webhook hears once that the sweep has ended, failed or paused."""
 
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -95,6 +96,15 @@ def test_a_webhook_that_is_down_is_tried_again_and_delays_nothing(api, model, ho
     assert len(hook.texts) == 3
     assert notifier.problems == {}
     assert "answered 503" in caplog.text and SECRET not in caplog.text
+
+
+def test_a_warning_goes_with_the_message_that_it_was_about(api, model, hook, notifier, monkeypatch):
+    monkeypatch.setattr(webhooks.httpx2, "post", mock.Mock(side_effect=FileNotFoundError("no certificates")))
+    sweep = PlayedSweep(api, model, **SPEC)
+    train(api)
+    assert "cannot be reached (FileNotFoundError)" in wait_until(lambda: notifier.problems.get(sweep.id))
+    PlayedSweep(api, model, **SPEC | {"notify": None})
+    wait_until(lambda: not notifier.problems)
 
 
 def test_a_webhook_that_refuses_is_not_tried_again_and_the_sweep_says_so(api, model, hook, notifier):
