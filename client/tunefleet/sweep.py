@@ -11,7 +11,7 @@ from tunefleet.display.terminal import notify
 from tunefleet.display.ties import frame_columns
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations import evaluate, steering
-from tunefleet.operations.export import download_model
+from tunefleet.operations.export import ExportOptions, export_model
 from tunefleet.operations.importance import importance_frame
 from tunefleet.operations.late_models import await_models
 from tunefleet.operations.predictions import predictions_frame, read_predictions
@@ -296,9 +296,11 @@ class Run:
         bundle: bool = False,
         with_data: bool = False,
     ) -> Path:
-        """Downloads the model, with its tokenizer and configuration, into a new or empty folder.
+        """Downloads the model, with its tokenizer and a model card, into a new or empty folder.
 
         `merge` folds an adapter into an unquantized copy of its base, on this machine's CPU. `step` chooses among the
-        models that the cadence wrote.
+        models that the cadence wrote. The format "ollama" merges, and adds a Modelfile. `bundle` adds a spec and the
+        code that train the same weights again, and `with_data` adds the rows to those.
         """
-        return download_model(self.sweep._connection, self.sweep._reference, self.id, resolve(Path(), to), merge, step)
+        options = ExportOptions(merge, step, format, bundle, with_data)
+        return export_model(self.sweep._connection, self.sweep._reference, self.id, resolve(Path(), to), options)

@@ -23,6 +23,7 @@ from tunefleet_common.protocol.views import FleetView, RunHistory, RunView, Swee
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.store.run_inputs import RunInputs
 
 _RESTART_SECONDS = 60
 _UNKNOWN_ROUTE = ("Not Found", "Method Not Allowed")
@@ -206,6 +207,13 @@ class Api:
     def log(self, sweep: SweepView, run: int, tail: int | None = None) -> str:
         params = {} if tail is None else {"tail": tail}
         return self._call("GET", f"{_path(sweep.reference)}/runs/{run}/log", params=params).decode()
+
+    def inputs(self, sweep: SweepView, run: int) -> RunInputs:
+        return self._parse(RunInputs, self._call("GET", f"{_path(sweep.reference)}/runs/{run}/inputs"))
+
+    def read_input(self, sweep: SweepView, run: int, location: str) -> Iterator[bytes]:
+        with self._stream("GET", f"{_path(sweep.reference)}/runs/{run}/inputs/{quote(location)}") as response:
+            yield from response.iter_bytes(1 << 20)
 
     def model_files(self, name: str, run: int, step: int | None) -> dict[str, int]:
         return json.loads(self._call("GET", f"{_path(name)}/runs/{run}/model", params=_at(step)))

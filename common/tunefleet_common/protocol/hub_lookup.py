@@ -38,7 +38,7 @@ def _look_in_folder(lookup: Lookup, cache_dir: Path) -> Answer:
     if not os.path.isdir(folder):  # noqa: PTH112 - pathlib raises for a path that is too long or not permitted.
         return Answer(problem=f"the workers see no folder {shortened(lookup.name)}. Give a folder or a Hub name.")
     has_marker, has_adapter = (os.access(folder / name, os.R_OK) for name in (marker, "adapter_config.json"))
-    if lookup.kind == "model" and has_adapter and not has_marker:
+    if lookup.kind == "model" and has_adapter and (not has_marker or (folder / "base").is_dir()):
         return Answer(problem=f"{folder} holds an adapter. Write {{name: ITS BASE, adapter: {folder}}}.")
     if not has_marker:
         return Answer(problem=f"{folder} has no {marker}. Give a folder that save_pretrained wrote.")

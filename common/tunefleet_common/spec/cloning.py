@@ -38,7 +38,7 @@ _TRLS_EPOCHS = 3
 
 
 def _written(config: RunConfig) -> space.Tree:
-    return config.model_dump(mode="json", exclude_defaults=True, exclude={"trainer"})
+    return config.model_dump(mode="json", exclude_defaults=True, exclude={"trainer", "reproduces"})
 
 
 def clone_values(parent: RunConfig, changes: space.Tree) -> space.Tree:

@@ -31,6 +31,7 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 MAX_DEVICES_PER_RUN = 64
 """A run's devices are on one host, and few hosts have more than 16 GPUs."""
+MAX_THREADS = 1024
 
 _FOR_A_DIGEST = "for a digest"
 
@@ -288,6 +289,14 @@ class DataSpec(Strict):
         ]
 
     @property
+    def uploads(self) -> dict[str, list[Upload]]:
+        """The sources that a client has sent, by "train" and "eval"."""
+        return {
+            split: [entry.file for entry in self.entries_of(source) if isinstance(entry.file, Upload)]
+            for split, source in self.sources.items()
+        }
+
+    @property
     def is_shaped_by_client(self) -> bool:
         """Whether the client has seen all the rows as the trainer gets them. It reads no Hub data and runs no code."""
         entries = [entry for source in self.sources.values() for entry in self.entries_of(source)]
@@ -322,6 +331,31 @@ class Baseline(Strict):
         return f"{self.few_shot}-shot" if self.few_shot else "untuned"
 
 
+class RecordedPins(Strict):
+    """The worker's `Pins`, as a model's `tunefleet.json` has them. None where an earlier release recorded none."""
+
+    dtype: str
+    bf16: bool | None = None
+    threads: Annotated[int, Field(gt=0, le=MAX_THREADS)] | None = None
+    swaps_layers: bool | None = None
+    kernels: dict[str, str | None] = {}
+    adds_dropped_tokens: bool = False
+    repairs_chats: bool = False
+
+
+class Original(Strict):
+    """The run that a bundle's spec trains again."""
+
+    step: PositiveInt
+    weights: str
+    """The checksum of its weights at `step`."""
+    data: dict[str, list[Sha256]]
+    """The hashes of its uploaded rows, by "train" and "eval"."""
+    pins: RecordedPins
+    environment: dict[str, str] = {}
+    """The versions of its worker's libraries, and the kind of device."""
+
+
 class RunConfig(Strict):
     trainer: TrainerName
     model: ModelSpec
@@ -340,6 +374,8 @@ class RunConfig(Strict):
     devices_per_run: Annotated[int, Field(gt=0, le=MAX_DEVICES_PER_RUN)] = 1
     baseline: Baseline | None = None
     """Set for the runs that a spec's `baselines` makes. They are scored as the other runs are, and never trained."""
+    reproduces: Original | None = None
+    """Written by `export --bundle`. The run takes the original's pins, and refuses other data."""
 
     @property
     def trains(self) -> bool:
@@ -429,7 +465,7 @@ class RunConfig(Strict):
         # An adapter that is initialized in the default way adds exactly zero, whatever its shape.
         neutral = self.lora is not None and self.lora.get("init_lora_weights", True) is True
         lora = {} if neutral and not self.customizes_trainer else self.lora
-        return digest(self.model_copy(update={"args": args, "lora": lora}))
+        return digest(self.model_copy(update={"args": args, "lora": lora, "reproduces": None}))
 
     def with_models(self, change: Callable[[ModelSpec], ModelSpec]) -> "RunConfig":
         """A copy with `change` applied to each of `models`."""
@@ -449,7 +485,9 @@ class RunConfig(Strict):
 
     def flat(self) -> dict[str, Any]:
         """The values that were set, under dotted keys, as a person would write them."""
-        flat = space.flatten({"lora": None} | self.model_dump(mode="json", exclude_defaults=True))
+        flat = space.flatten(
+            {"lora": None} | self.model_dump(mode="json", exclude_defaults=True, exclude={"reproduces"})
+        )
         for split, source in self.data.sources.items():
             flat[f"data.{split}"] = source.name
             if isinstance(source, Mixture):

@@ -1,4 +1,4 @@
-"""Recognizes another tool's configuration file that is given as a spec, and says where its keys go."""
+"""Recognizes a file that is given as a spec but is none: another tool's configuration, or an export's record."""
 
 from tunefleet_common.errors import Fault, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
@@ -17,10 +17,16 @@ _TELLTALE_KEYS = {
 _ALSO_KNOWN = {"adapter": "lora (for qlora, also set model.quantization to nf4)"}
 """Axolotl's key that a spec's `model` has in another sense."""
 _TRAINER_NAMES = {"rm": "reward"}
+_IS_A_RECORD = (
+    "this is an export's tunefleet.json, which records a run but has neither its data nor its code. To train the model "
+    "again, submit the bundle/spec.yaml that `tunefleet export --bundle --with-data` writes."
+)
 
 
 def require_spec(spec: Tree, catalog: FieldNames) -> None:
     """Raises a SpecError with one fault if `spec` is a file for another tool, each of whose keys would be a fault."""
+    if "embeddings" in spec and "model" in spec:
+        raise SpecError([Fault((), _IS_A_RECORD)])
     tool = next((tool for tool, keys in _TELLTALE_KEYS.items() if len(keys & spec.keys()) >= 2), None)
     if tool is None or "model" in spec or "data" in spec:
         return

@@ -10,6 +10,7 @@ from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.statistics.wording import NO_ROWS_KEPT
 from tunefleet_common.store import Store, layout
 from tunefleet_common.store.definitions import StoredDefinitions
+from tunefleet_common.store.run_inputs import RunInputs, inputs_of
 
 _NEVER_TRIED = "It has taken no step. Resume it by its id to train it"
 _HOW_TO_ASK = "`tunefleet export`, or the dashboard's Score button, has a worker write and score its model"
@@ -63,6 +64,13 @@ class Archive:
 
     def predictions(self, sweep: SweepView, run: int) -> Predictions:
         return latest_predictions(self.store, lambda: self.sweep(sweep.reference), run)
+
+    def inputs(self, sweep: SweepView, run: int) -> RunInputs:
+        stored = StoredDefinitions.model_validate_json(self.store.read(layout.definitions(sweep.id)))
+        return inputs_of(self.store, stored.sweep.resolved(stored.runs[run].config))
+
+    def read_input(self, sweep: SweepView, run: int, location: str) -> Iterator[bytes]:
+        return self.store.blocks(location)
 
     def model_files(self, name: str, run: int, step: int | None) -> dict[str, int]:
         return model_files(self.store, self.sweep(name), run, step)[1]

@@ -1,7 +1,7 @@
 """Pins Hub names, folders and modules to their current revisions, so that no run's inputs change unnoticed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
@@ -37,12 +37,28 @@ def pin_all(
     return pinned
 
 
+def _unlike_the_original(config: RunConfig) -> Iterator[Fault]:
+    """A fault for each split whose rows are not those that a bundle's run had."""
+    if config.reproduces is None:
+        return
+    for split, uploads in config.data.uploads.items():
+        given, wanted = [each.upload for each in uploads], config.reproduces.data.get(split, [])
+        if given != wanted:
+            has, had = (", ".join(sha256[:12] for sha256 in hashes) or "none" for hashes in (given, wanted))
+            yield Fault(
+                ("data", split),
+                f"these are not the rows that the bundle's model had: their SHA-256 is {has}, and was {had}. Give the "
+                "original data. To train another model on these rows, remove `reproduces` from the spec.",
+            )
+
+
 class _Pinner:
     def __init__(self, store: Store, ask: Callable[[Lookup], Answer], answers: dict[str, Answer]) -> None:
         self.faults: dict[Fault, None] = {}
         self._has_upload, self._ask, self._answers = functools.cache(store.exists), ask, answers
 
     def pin(self, config: RunConfig) -> RunConfig:
+        self.faults |= dict.fromkeys(_unlike_the_original(config))
         sources = {split: self._source(("data", split), source) for split, source in config.data.sources.items()}
         rewards = [
             RewardModel(model=self._model(("rewards", index), each.model))

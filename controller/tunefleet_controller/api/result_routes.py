@@ -8,12 +8,13 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse, StreamingResponse
 from pydantic_core import to_json
 
-from tunefleet_common.errors import NotFoundError
+from tunefleet_common.errors import NotFoundError, shortened
 from tunefleet_common.protocol import curves
 from tunefleet_common.protocol.messages import RunKey, Sample
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import FleetView, RunChunk, RunHistory, SweepView
 from tunefleet_common.store import archive
+from tunefleet_common.store.run_inputs import RunInputs, inputs_of
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.views import Views
 from tunefleet_dashboard.report import report_page
@@ -89,5 +90,15 @@ def result_routes(controller: Controller, views: Views) -> APIRouter:
             raise NotFoundError(f"The model has no file '{file}'. Its files are: {', '.join(files)}.")
         blocks, size = controller.store.blocks(f"{folder}/{file}"), {"Content-Length": str(files[file])}
         return StreamingResponse(blocks, headers=size, media_type="application/octet-stream")
+
+    @router.get("/sweeps/{name}/runs/{run}/inputs")
+    def inputs(name: str, run: int) -> RunInputs:
+        return inputs_of(controller.store, controller.definitions.resolved(views.key(name, run)))
+
+    @router.get("/sweeps/{name}/runs/{run}/inputs/{location:path}", response_class=StreamingResponse)
+    def input_file(name: str, run: int, location: str) -> StreamingResponse:
+        if location not in inputs(name, run).files:
+            raise NotFoundError(f"Run {run} has no input '{shortened(location)}'.")
+        return StreamingResponse(controller.store.blocks(location), media_type="application/octet-stream")
 
     return router

@@ -17,7 +17,7 @@ from tunefleet_common.system.files import link_or_copy, replacing
 from tunefleet_gpuworker.models.end_of_turn import write_generation_config
 from tunefleet_gpuworker.process import progress_signal, ranks
 from tunefleet_gpuworker.state import shards
-from tunefleet_gpuworker.state.pins import Pins
+from tunefleet_gpuworker.state.pins import Pins, environment
 from tunefleet_gpuworker.state.schedule_free import averaged_weights
 
 
@@ -71,6 +71,7 @@ def write_model(trainer: Trainer, config: RunConfig, pins: Pins, folder: Path) -
     # With trained tokens, the layer's `weight` is computed, which fails under FSDP2.
     resolved["embeddings"] = max(model.get_input_embeddings().parameters(), key=torch.numel).shape[0]
     resolved["pins"] = asdict(pins.with_loaded_kernels())
+    resolved["environment"] = environment()
     (folder / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
     open_up_weights(folder)
 

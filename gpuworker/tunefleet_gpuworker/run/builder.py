@@ -28,7 +28,7 @@ from tunefleet_gpuworker.models import export, lora_names, new_heads
 from tunefleet_gpuworker.models.shared_models import Models
 from tunefleet_gpuworker.process import hub_kernels, patch_watch, progress_signal, ranks
 from tunefleet_gpuworker.process.process_state import ProcessState
-from tunefleet_gpuworker.run import setup_checks
+from tunefleet_gpuworker.run import reproduction, setup_checks
 from tunefleet_gpuworker.run.answering import Answering
 from tunefleet_gpuworker.run.build_cache import BuildCache, CachedBuild
 from tunefleet_gpuworker.run.chat_setup import ChatSetup
@@ -116,6 +116,7 @@ class Builder:
             *data.warnings,
             *models.warnings,
             *setup_checks.before_training(config, data, model, tokenizer),
+            *reproduction.on_other_environment(config),
             *setup_checks.on_lost(callbacks.lost_patches()),
             *(_on_edit(function) for function in config.functions if is_edited(function)),
         ]
@@ -247,6 +248,7 @@ class Builder:
             if not ranks.is_leader():
                 return
             training.trainer.warnings += export.warnings(training.trainer, folder)
+            training.trainer.warnings += reproduction.on_other_weights(config, training, folder)
             if is_nameless and isinstance(training.trainer.model, PeftModel):
                 base = self._store.workspace / layout.base_model(
                     sweep, digest(config.model, recipe.dtype, recipe.merges)

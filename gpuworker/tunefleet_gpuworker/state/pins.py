@@ -1,12 +1,16 @@
 """The settings that a run takes from its first worker and keeps on every other, because they affect the results."""
 
 from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.metadata import version
 
 import torch
 
 from tunefleet_common.protocol.messages import Platform
-from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.config import PYTHON, RunConfig
 from tunefleet_gpuworker.process import hub_kernels, ranks
+
+_LIBRARIES = ("tunefleet", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "bitsandbytes")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Pins:
             adds_dropped_tokens=True,
             repairs_chats=True,
         )
+        if config.reproduces:
+            recorded = config.reproduces.pins.model_dump(exclude_none=True)
+            own = replace(own, **recorded | {"bf16": own.bf16 and recorded.get("bf16", True)})
         return ranks.from_leader(own)
 
     def with_loaded_kernels(self) -> "Pins":
@@ -45,3 +52,11 @@ def platform() -> Platform:
     """The torch version and the device, which cannot be pinned and so are only recorded."""
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     return Platform(torch=str(torch.__version__), device=device)
+
+
+@cache
+def environment() -> dict[str, str]:
+    """All that is recorded with a model about this worker: its libraries' versions, and its kind of device."""
+    here = platform()
+    device = here.device if torch.cuda.is_available() else f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+    return {"device": device, "python": PYTHON, "torch": here.torch} | {name: version(name) for name in _LIBRARIES}

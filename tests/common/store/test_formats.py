@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from support import ALL_CASES, ROOT, functions, hub
+from support.exports import bundle_spec, scores_on_the_card
 from support.fleets import Fleet, free_port, wait_until
 from support.plain import read_weights
 from support.stored import COLLECTED, IN_ROUNDS, OWN_CLASS, SHARDED, SPECS, hub_variables
@@ -52,10 +53,14 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
             listed = fleet.client().ls(since="2026-01-01").set_index("name")
             assert listed.index.sort_values().tolist() == sorted(stored)
             assert (listed.device_hours > 0).all() and (listed.bytes > 0).all()
+            exported = fleet.client().sweep("finished").runs[1].export(tmp_path / "out", bundle=True, with_data=True)
+            assert scores_on_the_card(exported)["eval_loss"][0] == f"{stored['finished']['runs'][0]['score']:.4f}"
             client = fleet.start().client()
             for name in stored.keys() & {"finished", COLLECTED["name"]}:
                 assert holds(fleet.sweep(name), stored[name])
             assert (fleet.home / "store" / layout.FORMAT).read_text() == f"{formats.STORE}\n"
+            again = fleet.train(bundle_spec(exported, name="from its bundle", chunks=1))["runs"][0]
+            torch.testing.assert_close(read_weights(again["model"]), read_weights(exported), rtol=0, atol=1e-5)
             client.sweep("dpo").resume()
             assert len(fleet.submit(SPECS["finished"]).runs) == 2
             for name in SPECS:

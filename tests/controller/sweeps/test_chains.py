@@ -66,9 +66,11 @@ def test_a_chain_from_a_full_fine_tune_exports_all_that_its_models_stand_on(flee
     assert_same(run["model"], run["history"], expected(last | start))
     first.delete()
     second.delete()
-    assert "If you move it" in fleet.cli("export", "third", "--to", exported := tmp_path / "third").stderr
+    fleet.cli("export", "third", "--to", exported := tmp_path / "third")
     on_its_base = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(full), run["model"])
     assert AutoPeftModelForCausalLM.from_pretrained(exported)(TOKENS).logits.equal(on_its_base(TOKENS).logits)
+    moved = exported.rename(tmp_path / "moved")
+    assert AutoModelForCausalLM.from_pretrained(moved)(TOKENS).logits.equal(on_its_base(TOKENS).logits)
 
 
 def test_a_child_says_when_its_parent_has_no_model_and_goes_on_once_it_has(fleet, spec, tmp_path):

@@ -1,0 +1,174 @@
+"""An export's model card, and that its folder loads wherever it is."""
+
+import hashlib
+import json
+import re
+from importlib.metadata import version
+
+import numpy
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification
+from pydantic_core import to_json
+from scipy import stats
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from support import ALL_CASES, cases, tiny
+from support.exports import card_of, load_as_the_card_says, scores_on_the_card
+from support.scoring import plain_evaluation
+from tunefleet import InputError
+from tunefleet.operations.export.markdown import table
+from tunefleet.operations.export.secrets import without_secrets
+from tunefleet_common.statistics.score_intervals import student_quantile
+from tunefleet_common.system import installation
+
+TOKENS = torch.arange(5, 25)[None]
+SECRET = "not-for-others"
+EVAL = tiny.rows(40, seed=1)
+
+
+@pytest.fixture(scope="module")
+def scored(shared_fleet, model):
+    """A sweep with its spec. It has a model at each step, and an evaluation at every second."""
+    spec = {"name": "<b>a | *card*", "trainer": "sft", "chunks": 2, "trackers": [], "cadence": {"model": {"steps": 1}}}
+    spec |= cases.case(data={"eval": EVAL}, max_steps=4)
+    spec |= {"model": model, "trainer_kwargs": {"call": lambda *_, api_key: {}, "kwargs": {"api_key": SECRET}}}
+    return shared_fleet(2).submit(spec).wait(), spec
+
+
+def test_the_card_names_all_that_the_model_comes_from(scored, model, tmp_path):
+    folder = scored[0].best().export(tmp_path, bundle=True)
+    card = ModelCard.load(folder / "README.md")
+    assert card.data.to_dict() == {
+        "library_name": "peft",
+        "pipeline_tag": "text-generation",
+        "tags": ["tunefleet", "trl", "sft"],
+    }
+    page = MarkdownIt("js-default", {"html": True}).render(card.text)
+    assert "<h1>&lt;b&gt;a | *card*, run 1</h1>" in page
+    assert re.search(rf"<td>{re.escape(model)}</td>\s*<td>checksum files-", page)
+    assert hashlib.sha256(b"".join(to_json(row) + b"\n" for row in cases.TRAIN)).hexdigest() in page
+    assert "learning_rate: 0.005" in page
+    assert "trainer_kwargs.kwargs.api_key looked like a secret" in page
+    assert f"| trl | {version('trl')} |" in card.text
+    assert [path.name for path in folder.rglob("*.*") if SECRET.encode() in path.read_bytes()] == []
+
+
+def test_an_interval_is_that_of_the_rows(scored, tmp_path):
+    run = scored[0].best()
+    score, interval = scores_on_the_card(run.export(tmp_path))["eval_loss_per_token"]
+    rows = run.predictions()
+    rows = rows.assign(loss=rows.eval_loss_per_token * rows.tokens).groupby("prompt")[["loss", "tokens"]].sum()
+    mean = rows.loss.sum() / rows.tokens.sum()
+    margin = stats.t.ppf(0.975, len(rows) - 1) * stats.sem(rows.loss - mean * rows.tokens) / rows.tokens.mean()
+    assert float(score) == pytest.approx(mean, abs=1e-4)
+    assert numpy.array(interval.split(" to "), float) == pytest.approx([mean - margin, mean + margin], abs=margin / 10)
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 5, 29, 1000, 10**6])
+def test_the_quantile_is_scipys(freedom):
+    assert student_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-5)
+
+
+def test_the_scores_are_of_the_exported_step_or_absent(scored, tmp_path):
+    sweep, spec = scored
+    second, third = (sweep.best().export(tmp_path / str(step), step=step) for step in (2, 3))
+    assert scores_on_the_card(second)["eval_loss"] == (f"{plain_evaluation(second, spec)['eval_loss']:.4f}", "none")
+    assert "kept only for step 4" in card_of(second)
+    assert (scores_on_the_card(third), "was not evaluated at step 3" in card_of(third)) == ({}, True)
+
+
+def test_the_scores_are_of_the_exported_weights_if_trl_goes_back_to_its_best_model(fleet, spec, tmp_path):
+    args = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 1}
+    spec["args"] |= args | {"max_steps": 3, "save_steps": 1}
+    run = fleet.submit(spec | {"chunks": 1}).wait().best()
+    for step in (None, 3):
+        folder = run.export(tmp_path / str(step), step=step)
+        assert scores_on_the_card(folder)["eval_loss"][0] == f"{plain_evaluation(folder, spec)['eval_loss']:.4f}"
+
+
+def test_the_light_client_writes_a_card_and_refuses_what_needs_torch(scored, tmp_path, monkeypatch):
+    monkeypatch.setattr(installation, "is_whole_package", lambda: False)
+    for options in ({"merge": True}, {"format": "ollama"}):
+        with pytest.raises(InputError, match="needs the whole package"):
+            scored[0].best().export(tmp_path / "refused", **options)
+    assert not (tmp_path / "refused").exists()
+    assert scores_on_the_card(scored[0].best().export(tmp_path, bundle=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"format": "gguf"}, "is not a format"), ({"with_data": True}, "Give --bundle too")]
+)
+def test_bad_options_are_refused(scored, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        scored[0].best().export(tmp_path, **options)
+
+
+def test_submitting_the_record_says_what_to_submit(scored, fleet, tmp_path):
+    with pytest.raises(InputError, match=r"submit the bundle/spec\.yaml that `tunefleet export --bundle"):
+        fleet.submit(scored[0].best().export(tmp_path) / "tunefleet.json")
+
+
+def test_users_text_stays_text():
+    cell = "a|b `c` [d](http://e) <img src=f> **g** _h_ i_j $k$ \\ &amp; \n# l"
+    page = MarkdownIt("js-default", {"html": True}).render(table(["Name"], [[cell]]))
+    assert re.findall("<td>(.*)</td>", page) == [
+        "a|b `c` [d](http://e) &lt;img src=f&gt; **g** _h_ i_j $k$ \\ &amp;amp; # l"
+    ]
+
+
+def test_secrets_go_and_settings_stay():
+    settings = {"pad_token": "<pad>", "token": True, "max_new_tokens": 3, "key": "answer", "url": "https://a.b/c?d=e"}
+    secrets = {"token": SECRET, "judge_api_key": SECRET, "headers": {"Authorization": SECRET}}
+    secrets |= {"proxies": [f"http://me:{SECRET}@proxy"], "note": f"hf_{'a' * 34}"}
+    assert without_secrets(settings) == settings
+    assert not re.search(f"{SECRET}|hf_a", json.dumps(without_secrets(secrets)))
+
+
+def starts(folders):
+    on_an_adapter = {"name": folders["model"], "adapter": folders["adapter"]}
+    return {
+        "on a merged adapter": {"model": on_an_adapter},
+        "quantized": {"model": {"name": folders["model"], "quantization": "nf4"}},
+        "with more tokens": {"model": {"name": folders["model"], "tokenizer": folders["template"]}},
+        "full": {"lora": None},
+        "an adapter that goes on": {"model": on_an_adapter, "lora": None},
+        "quantized, on a merged adapter": {"model": on_an_adapter | {"quantization": "nf4"}},
+    }
+
+
+@pytest.mark.parametrize(
+    "kind", list(starts(dict.fromkeys(("model", "adapter", "template"))))[: None if ALL_CASES else 3]
+)
+def test_a_moved_export_loads_as_the_model_that_was_scored(fleet, spec, folders, tmp_path, kind):
+    spec |= starts(folders)[kind] | {"chunks": 1, "args": cases.ARGS | {"max_steps": 3}}
+    spec["data"]["eval"] = [{"text": "Reverse red cat: cat red<|end|>"}]
+    spec["data"]["train"] = [{"text": row["prompt"] + row["completion"]} for row in cases.TRAIN]
+    run = fleet.submit(spec).wait().best()
+    moved = run.export(tmp_path / "first").rename(tmp_path / "moved")
+    tokens = torch.tensor([tiny.make_tokenizer()(spec["data"]["eval"][0]["text"])["input_ids"]])
+    loaded = [load_as_the_card_says(moved)]
+    if (moved / "base").is_dir():
+        loaded.append(AutoModelForCausalLM.from_pretrained(moved))
+        with pytest.raises(InputError, match="holds an adapter"):
+            fleet.submit(spec | {"name": "not as a base", "model": str(moved)})
+    elif kind not in ("full", "quantized"):
+        loaded.append(AutoPeftModelForCausalLM.from_pretrained(moved))
+    tolerance = 1e-2 if "quantized" in kind else 1e-5  # The worker trains a quantized model's adapter in bfloat16.
+    for model in loaded:
+        assert model(tokens, labels=tokens).loss.item() == pytest.approx(run.metrics["eval_loss"], abs=tolerance)
+
+
+def test_a_reward_model_loads_when_moved_and_is_not_for_ollama(fleet, spec, folders, tmp_path):
+    spec |= {"trainer": "reward", "chunks": 1, "model": {"name": folders["model"], "adapter": folders["adapter"]}}
+    run = (
+        fleet.submit(spec | cases.case(data={"train": tiny.pairs(8), "eval": tiny.pairs(3)}, max_steps=2)).wait().best()
+    )
+    scores = AutoPeftModelForSequenceClassification.from_pretrained(first := run.export(tmp_path / "first"))(TOKENS)
+    moved = first.rename(tmp_path / "moved")
+    for model in (load_as_the_card_says(moved), AutoModelForSequenceClassification.from_pretrained(moved)):
+        assert model(TOKENS).logits.equal(scores.logits)
+    with pytest.raises(InputError, match="gives scores and no text"):
+        run.export(tmp_path / "ollama", format="ollama")
