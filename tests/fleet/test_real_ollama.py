@@ -5,6 +5,7 @@ import subprocess
 
 import httpx2
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from support import tiny
@@ -15,6 +16,8 @@ from tunefleet_gpuworker.models.ollama import prepare
 
 pytestmark = pytest.mark.ollama
 
+ROUNDING = 0.05
+"""In logits. Ollama has the weights and the attention's cache in 16 bits."""
 SYSTEM = {"role": "system", "content": "You take orders in a café."}
 TURN = [{"role": "user", "content": "One tea."}, {"role": "assistant", "content": "Order: 1 x tea. Anything else?"}]
 QUESTIONS = [
@@ -100,9 +103,16 @@ def orders():
             yield tiny.as_chat({"prompt": question, "completion": answer})
 
 
+def lead_of_other_tokens(model, tokenizer, inputs, answer):
+    """The most by which, in Transformers, another token's logit beats that of a token of the answer."""
+    tokens = torch.tensor([*tokenizer(answer)["input_ids"], tokenizer.eos_token_id])
+    logits = model(torch.cat([inputs["input_ids"][0], tokens])[None]).logits[0, -len(tokens) - 1 : -1]
+    return (logits.max(dim=1).values - logits[range(len(tokens)), tokens]).max().item()
+
+
 def test_a_fine_tuned_smollm2_answers_as_in_transformers_and_stops(ollama, new_fleet, tmp_path):
     spec = {"name": "cafe", "trainer": "sft", "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "chunks": 1}
-    args = {"learning_rate": 1e-3, "max_steps": 10, "per_device_train_batch_size": 2, "gradient_checkpointing": False}
+    args = {"learning_rate": 1e-3, "max_steps": 24, "per_device_train_batch_size": 2, "gradient_checkpointing": False}
     spec |= {"data": {"train": list(orders())}, "lora": {"r": 8, "target_modules": "all-linear"}, "args": args}
     fleet = new_fleet()
     fleet.submit(spec | {"trackers": []}).wait()
@@ -110,14 +120,14 @@ def test_a_fine_tuned_smollm2_answers_as_in_transformers_and_stops(ollama, new_f
     fleet.cli("export", "cafe", "--format", "ollama", "--to", tmp_path / "first")
     ollama.create("cafe", folder := (tmp_path / "first").rename(tmp_path / "moved"))
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    ours, theirs = [], []
+    answers = []
     for earlier, question in QUESTIONS:
         chat = [*earlier, {"role": "user", "content": question}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         length, answer = inputs["input_ids"].shape[1], ollama.chat("cafe", chat)
-        text = tokenizer.decode(model.generate(**inputs, max_new_tokens=80)[0, length:], skip_special_tokens=True)
-        theirs.append((text, length, "stop"))
-        ours.append((answer["message"]["content"], answer["prompt_eval_count"], answer["done_reason"]))
-    print(*zip(ours, theirs, strict=True), sep="\n")
-    assert ours == theirs
-    assert ours[0][0].startswith("Order: ")
+        expected = tokenizer.decode(model.generate(**inputs, max_new_tokens=80)[0, length:], skip_special_tokens=True)
+        answers.append(answer["message"]["content"])
+        print(repr(answers[-1]), repr(expected), sep="\n")
+        assert (answer["prompt_eval_count"], answer["done_reason"]) == (length, "stop")
+        assert answers[-1] == expected or lead_of_other_tokens(model, tokenizer, inputs, answers[-1]) < ROUNDING
+    assert answers[0].startswith("Order: ")

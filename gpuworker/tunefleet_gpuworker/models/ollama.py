@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 from tunefleet_gpuworker.models import merge
 from tunefleet_gpuworker.models.end_of_turn import ends_of_turn, listed_stops
 from tunefleet_gpuworker.models.ollama_template import ChatLayout, differences
+from tunefleet_gpuworker.models.ollama_tokenizer import fit_tokenizer
 
 _PLAIN_TEMPLATE = "{{ .Prompt }}"
 
@@ -34,7 +35,7 @@ def prepare(folder: Path) -> list[str]:
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
     _add_keys(folder / "tokenizer_config.json", {"add_bos_token": adds_bos})
     _add_keys(folder / "config.json", _earlier_rope_keys(json.loads((folder / "config.json").read_bytes())))
-    return notes
+    return notes + fit_tokenizer(folder)
 
 
 def _template(tokenizer: PreTrainedTokenizerBase) -> tuple[str, bool, list[str]]:

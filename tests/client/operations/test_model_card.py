@@ -30,11 +30,12 @@ EVAL = tiny.rows(40, seed=1)
 
 
 @pytest.fixture(scope="module")
-def scored(shared_fleet, model):
+def scored(shared_fleet, model, tmp_path_factory):
     """A sweep with its spec. It has a model at each step, and an evaluation at every second."""
     spec = {"name": "<b>a | *card*", "trainer": "sft", "chunks": 2, "trackers": [], "cadence": {"model": {"steps": 1}}}
     spec |= cases.case(data={"eval": EVAL}, max_steps=4)
-    spec |= {"model": model, "trainer_kwargs": {"call": lambda *_, api_key: {}, "kwargs": {"api_key": SECRET}}}
+    (code := tmp_path_factory.mktemp("code") / "judge.py").write_text("def more(*_, api_key): return {}")
+    spec |= {"model": model, "trainer_kwargs": {"call": f"{code}:more", "kwargs": {"api_key": SECRET}}}
     return shared_fleet(2).submit(spec).wait(), spec
 
 

@@ -10,6 +10,7 @@ from support import tiny
 from support.chat_templates import CHATS, tokenizer_with
 from tunefleet_gpuworker.models import ollama
 from tunefleet_gpuworker.models.ollama_template import ChatLayout, differences
+from tunefleet_gpuworker.models.ollama_tokenizer import fit_tokenizer
 
 
 @pytest.mark.parametrize("name", ["tiny", "qwen2_5", "llama3", "phi3", "gemma3"])
@@ -44,7 +45,8 @@ def prepared(folder, tokenizer, **generation):
     GenerationConfig(eos_token_id=tokenizer.eos_token_id, **generation).save_pretrained(folder)
     (folder / "tunefleet.json").write_text('{"model": {}}')
     notes = ollama.prepare(folder)
-    assert AutoTokenizer.from_pretrained(folder)("a")["input_ids"] == tokenizer("a")["input_ids"]
+    text = "What's 12 + 3?\n\n    (é) runs.there \t"
+    assert AutoTokenizer.from_pretrained(folder)(text)["input_ids"] == tokenizer(text)["input_ids"]
     adds_bos = json.loads((folder / "tokenizer_config.json").read_text())["add_bos_token"]
     return (folder / "Modelfile").read_text(), notes, adds_bos
 
@@ -57,8 +59,24 @@ def test_a_prompt_has_as_many_bos_tokens_as_the_chat_template_writes(tmp_path, n
 
 @pytest.mark.parametrize(("name", "note"), [(None, "has no chat template"), ("shouting", "cannot be converted")])
 def test_without_a_usable_template_prompts_go_in_as_they_are(tmp_path, name, note):
-    modelfile, (said,), adds_bos = prepared(tmp_path, tokenizer_with(name, adds_bos=True))
+    modelfile, (said, _), adds_bos = prepared(tmp_path, tokenizer_with(name, adds_bos=True))
     assert ('TEMPLATE """{{ .Prompt }}"""' in modelfile, note in said, adds_bos) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    ("rule", "token", "note"),
+    [
+        ({"type": "ByteLevel"}, "1", "blank and indented lines"),
+        ({"type": "ByteLevel"}, "12", "splits punctuation"),
+        ({"type": "Metaspace"}, "1", "Copy the base's tokenizer.model"),
+    ],
+)
+def test_tokens_that_ollama_splits_otherwise_are_named(tmp_path, rule, token, note):
+    (path := tmp_path / "tokenizer.json").write_text(
+        json.dumps({"pre_tokenizer": rule, "model": {"vocab": {token: 0}}})
+    )
+    (said,) = fit_tokenizer(tmp_path)
+    assert (note in said, "Split" in path.read_text()) == (True, "blank" in note)
 
 
 def test_the_models_own_sampling_replaces_ollamas(tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ class _Bundler:
         for location, path in self._parents.items():
             self._copy_parent(location, self._folder / path)
         run = without_secrets(self._config.model_dump(mode="json", exclude_defaults=True, exclude={"reproduces"}))
-        run = space.rewrite_all(run, SOURCE_KEYS, self._source)
+        for key in SOURCE_KEYS:
+            run = space.rewrite(run, key, partial(self._source, key.split(".")[1]))
         run = space.rewrite_all(run, FUNCTION_KEYS, self._function)
         run = space.rewrite_all(run, MODEL_KEYS, self._model_spec)
         self._notes += [*_on_removed_secrets(run), *self._on_other_causes()]
@@ -95,12 +97,12 @@ class _Bundler:
         if (folder / ADAPTER_CONFIG).exists() and (folder / "base").is_dir():  # It names a place in the store.
             name_base(folder, f"./models/{folder.name}/base")
 
-    def _source(self, source: Any) -> Any:
+    def _source(self, split: str, source: Any) -> Any:
         if not isinstance(source, dict) or "upload" not in source:
             return source
         sha256, name = source["upload"], source["name"]
         if sha256 not in self._data_files:
-            file = name if _ONE_FILE.fullmatch(name) else "rows.jsonl"
+            file = name if _ONE_FILE.fullmatch(name) else f"{split}.jsonl"
             file = f"{file.partition('.')[0]}.jsonl" if self._with_data else file
             is_taken = f"data/{file}".lower() in map(str.lower, self._data_files.values())
             path = self._data_files[sha256] = f"data/{sha256[:8]}-{file}" if is_taken else f"data/{file}"
@@ -135,7 +137,9 @@ class _Bundler:
                 parent = location.removesuffix("/base")
                 spec[key] = self._parents[parent] + location.removeprefix(parent)
             elif spec[key].startswith("/"):
-                self._notes.append(f"The folder {spec[key]} is not in the bundle. Name your copy of it in the spec.")
+                self._notes.append(
+                    f"The folder {spec[key]} is not in the bundle. If your copy is elsewhere, change the spec."
+                )
         return spec
 
     def _on_other_causes(self) -> Iterator[str]:
