@@ -173,3 +173,12 @@ def difference(first: Estimate, second: Estimate) -> Difference:
     variance = _between_prompts(_Configuration([first]), _Configuration([second]))
     margin = t_quantile(variance.freedom, 1 - _TAIL) * math.sqrt(variance.value) if variance else None
     return Difference(float(first.score - second.score), margin)
+
+
+def interval_of(estimate: Estimate) -> tuple[float, float] | None:
+    """The 95% interval of one score, over the prompts. None if there is one prompt, or if all score the same."""
+    variance = _over_prompts(estimate.deviations, estimate.prompts)
+    if variance is None or math.sqrt(variance.value) <= abs(estimate.score) * 1e-9:
+        return None
+    margin = t_quantile(variance.freedom, 1 - _TAIL) * math.sqrt(variance.value)
+    return estimate.score - margin, estimate.score + margin

@@ -21,7 +21,6 @@ from support.scoring import plain_evaluation
 from tunefleet import InputError
 from tunefleet.operations.export.markdown import table
 from tunefleet.operations.export.secrets import without_secrets
-from tunefleet_common.statistics.score_intervals import student_quantile
 from tunefleet_common.system import installation
 
 TOKENS = torch.arange(5, 25)[None]
@@ -66,11 +65,6 @@ def test_an_interval_is_that_of_the_rows(scored, tmp_path):
     margin = stats.t.ppf(0.975, len(rows) - 1) * stats.sem(rows.loss - mean * rows.tokens) / rows.tokens.mean()
     assert float(score) == pytest.approx(mean, abs=1e-4)
     assert numpy.array(interval.split(" to "), float) == pytest.approx([mean - margin, mean + margin], abs=margin / 10)
-
-
-@pytest.mark.parametrize("freedom", [1, 2, 5, 29, 1000, 10**6])
-def test_the_quantile_is_scipys(freedom):
-    assert student_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-5)
 
 
 def test_the_scores_are_of_the_exported_step_or_absent(scored, tmp_path):

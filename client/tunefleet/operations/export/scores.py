@@ -1,5 +1,6 @@
 """The model card's scores. Each is of the exported step, and has its interval or the reason why it has none."""
 
+import re
 from collections.abc import Iterator
 
 from tunefleet.display.tables import number
@@ -11,12 +12,14 @@ from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol.messages import Values
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
+from tunefleet_common.statistics.differences import interval_of
 from tunefleet_common.statistics.resampling import Prompts, estimate_of
-from tunefleet_common.statistics.score_intervals import interval_of
 from tunefleet_common.statistics.wording import FEW_PROMPTS
 from tunefleet_common.store.archive import Archive
 
 _NOT_SCORES = ("_runtime", "_per_second", "num_tokens", "_preparation_time")
+_ON_EXPORTS = re.compile(r"\b(its|the) export\b")
+"""Finds a sweep's warnings that an export is not the model that was scored, as when users' code changes the base."""
 
 
 def scores_section(reader: Api | Archive, model: Exported, options: ExportOptions) -> str:
@@ -112,5 +115,4 @@ def _caveats(model: Exported, options: ExportOptions) -> Iterator[str]:
             f"The {run.seeds} seeds of this configuration are ranked with a mean {model.sweep.metric} of "
             f"{number(run.mean)}, and a standard deviation of {number(run.spread)}."
         )
-    # Such as that the adapter lacks weights which users' code has changed.
-    yield from (f"The sweep has warned: {warning}" for warning in model.sweep.warnings if "export" in warning)
+    yield from (f"The sweep has warned: {warning}" for warning in model.sweep.warnings if _ON_EXPORTS.search(warning))
