@@ -151,6 +151,8 @@ class _Bundler:
             yield f"The chat template {template} is not in the bundle, and is not pinned."
         if len(model.run.platforms) > 1:
             yield "The run has moved between unlike workers, so no single worker trains the same last bits."
+        if any(each.device != "CPU" for each in model.run.platforms) and not config.args.get("full_determinism"):
+            yield "The run was on a GPU without args.full_determinism, so its last bits may differ each time."
         if model.pins.threads is None:
             yield "The release that trained the run did not record its threads, on which a CPU's last bits depend."
 

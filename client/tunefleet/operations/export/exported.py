@@ -48,6 +48,8 @@ class Exported:
     """Whether the run has trained an adapter."""
     has_base: bool
     """Whether the adapter has come with its base."""
+    has_generation_config: bool
+    """False for a reward model, and for an adapter of an early release."""
     is_merged: bool
 
     @property

@@ -50,8 +50,17 @@ def export_model(connection: Connection, name: str, run_id: int, folder: Path, o
         with transfer("Downloading", sum(files.values())) as counted:
             for file in files:
                 write_within(ready, file, counted(reader.read_model_file(name, run_id, asked, file)))
-        checksum = weights_checksum(ready)
-        model = Exported(sweep, run, asked, without_secrets(record), checksum, is_adapter, has_base, merges)
+        model = Exported(
+            sweep,
+            run,
+            step=asked,
+            record=without_secrets(record),
+            checksum=weights_checksum(ready),
+            is_adapter=is_adapter,
+            has_base=has_base,
+            has_generation_config="generation_config.json" in files,
+            is_merged=merges,
+        )
         ready, ollama_notes = _converted(ready, folder, model, options, connection.settings.environment())
         remove_secrets(ready)
         bundle_notes = bundle.write(reader, model, inputs, ready, options.with_data) if inputs else None

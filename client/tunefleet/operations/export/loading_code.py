@@ -29,7 +29,7 @@ def loading_code(model: Exported) -> str:
     if model.is_scorer:
         lines.append("base.config.get_text_config().pad_token_id = tokenizer.pad_token_id")
     lines.append("model = PeftModel.from_pretrained(base, folder)")
-    if not model.is_scorer:
+    if model.has_generation_config:
         imports.append("GenerationConfig")
         lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)  # It has the stop tokens.")
     head = ["from peft import PeftModel", f"from transformers import {', '.join(imports)}"]
