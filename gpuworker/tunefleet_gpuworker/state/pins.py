@@ -40,7 +40,8 @@ class Pins:
         )
         if config.reproduces:
             recorded = config.reproduces.pins.model_dump(exclude_none=True)
-            own = replace(own, **recorded | {"bf16": own.bf16 and recorded.get("bf16", True)})
+            recorded["bf16"] = own.bf16 and recorded.get("bf16", True)  # This device may lack it.
+            own = replace(own, **recorded)
         return ranks.from_leader(own)
 
     def with_loaded_kernels(self) -> "Pins":
