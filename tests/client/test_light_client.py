@@ -13,6 +13,7 @@ import pytest
 from support import ROOT
 from support.cases import EVAL, TRAIN
 from support.engine import output_of
+from support.exports import scores_on_the_card
 from support.fleets import Fleet, write_spec
 from support.plain import assert_same
 from tunefleet.fleet.local_record import running_fleet
@@ -98,7 +99,9 @@ def test_each_command_works_with_a_remote_fleet(laptop, fleet, spec, expected, t
     assert (sweep["name"], sweep["state"]) == (name, "finished")
     reference = f".{sweep['id']}"  # Unlike Windows, this locale cannot pass the name as an argument.
 
-    client.cli("export", reference, 1, "--to", "first")
+    client.cli("export", reference, 1, "--to", "first", "--bundle", "--with-data")
+    assert " to " in scores_on_the_card(tmp_path / "first")["eval_loss_per_token"][1]
+    assert [path.read_text() for path in tmp_path.glob("first/bundle/code/*/shaping.py")] == [FORMAT]
     plain = expected(spec | {"args": spec["args"] | {"seed": 1}})
     assert_same(tmp_path / "first", sweep["runs"][0]["history"], plain)
     assert "needs the whole package" in client.cli("export", reference, "--merge", "--to", "merged", expect=2).stderr

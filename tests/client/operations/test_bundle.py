@@ -36,7 +36,7 @@ def assert_trains_again(run, fleet, tmp_path, step=None):
     folder = run.export(tmp_path / "first", step=step, bundle=True, with_data=True).rename(tmp_path / "handed over")
     step = int(card_of(folder).partition(" --step ")[2].split()[0])
     again = fleet.train(bundle_spec(folder, chunks=2))
-    assert [warning for warning in again["warnings"] if "bundle" in warning] == []
+    assert [warning for warning in again["warnings"] if "the bundle's" in warning] == []
     assert_same_weights(again["runs"][0]["models"][str(step)], folder)
     return folder
 

@@ -21,7 +21,6 @@ from support.scoring import plain_evaluation
 from tunefleet import InputError
 from tunefleet.operations.export.markdown import table
 from tunefleet.operations.export.secrets import without_secrets
-from tunefleet_common.system import installation
 
 TOKENS = torch.arange(5, 25)[None]
 SECRET = "not-for-others"
@@ -82,15 +81,6 @@ def test_the_scores_are_of_the_exported_weights_if_trl_goes_back_to_its_best_mod
     for step in (None, 3):
         folder = run.export(tmp_path / str(step), step=step)
         assert scores_on_the_card(folder)["eval_loss"][0] == f"{plain_evaluation(folder, spec)['eval_loss']:.4f}"
-
-
-def test_the_light_client_writes_a_card_and_refuses_what_needs_torch(scored, tmp_path, monkeypatch):
-    monkeypatch.setattr(installation, "is_whole_package", lambda: False)
-    for options in ({"merge": True}, {"format": "ollama"}):
-        with pytest.raises(InputError, match="needs the whole package"):
-            scored[0].best().export(tmp_path / "refused", **options)
-    assert not (tmp_path / "refused").exists()
-    assert scores_on_the_card(scored[0].best().export(tmp_path, bundle=True))
 
 
 @pytest.mark.parametrize(
