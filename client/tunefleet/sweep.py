@@ -12,7 +12,7 @@ from tunefleet.display.ties import frame_columns
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations import evaluate, steering
 from tunefleet.operations.export import ExportOptions, export_model
-from tunefleet.operations.importance import importance_frame
+from tunefleet.operations.importance import importance_frame, read_importance
 from tunefleet.operations.late_models import await_models
 from tunefleet.operations.predictions import predictions_frame, read_predictions
 from tunefleet.operations.report import write_report
@@ -142,7 +142,7 @@ class Sweep:
 
         The caveats are printed, and kept in the frame's `attrs["notes"]`. Raises InputError if the sweep cannot tell.
         """
-        return importance_frame(self._view())
+        return importance_frame(read_importance(self._connection.reader(), self._reference))
 
     def confirm(self, top: int = 3, seeds: int = 3) -> Self:
         """Adds seeds to the `top` best configurations until each has `seeds`, and waits for the new runs."""

@@ -26,7 +26,7 @@ LIKE_WINDOWS = {
     "LC_ALL": "C",
     "PYTHONCOERCECLOCALE": "0",
     "PYTHONUTF8": "0",
-    "PYTHONIOENCODING": "utf-8",
+    "PYTHONIOENCODING": "cp1252",
 }
 FORMAT = """
 from helpers.wording import unchanged
@@ -49,6 +49,7 @@ with Client() as client:
         "states": list(sweep.results().state),
         "has history": not sweep.history().empty,
         "predictions": len(best.predictions()),
+        "parameters": sorted(sweep.importance().parameter),
         "is the best ahead": best.compare(other).difference <= 0,
         "has weights": (best.export("model") / "adapter_model.safetensors").exists(),
     }
@@ -106,8 +107,10 @@ def test_each_command_works_with_a_remote_fleet(laptop, fleet, spec, expected, t
     assert_same(tmp_path / "first", sweep["runs"][0]["history"], plain)
     assert "needs the whole package" in client.cli("export", reference, "--merge", "--to", "merged", expect=2).stderr
     assert json.loads(client.cli("compare", f"{reference}:1", f"{reference}:2", "--json").stdout)["interval"]
-    client.cli("evaluate", reference, 1, "--data", "eval.jsonl", "--predictions", "rows.parquet")
-    assert len(pandas.read_parquet("rows.parquet")) == len(EVAL)
+    evaluate = ["evaluate", reference, 1, "--data", "eval.jsonl", "--predictions"]
+    assert "`pip install pyarrow`" in client.cli(*evaluate, "rows.parquet", expect=2).stderr
+    client.cli(*evaluate, "rows.csv")
+    assert len(pandas.read_csv("rows.csv")) == len(EVAL)
     client.cli("report", reference, "--to", "report.html")
     assert "<title>" in Path("report.html").read_text()
     assert "loss" in client.cli("logs", reference, 1).stdout
@@ -121,6 +124,8 @@ def test_each_command_works_with_a_remote_fleet(laptop, fleet, spec, expected, t
     assert len(confirmed["runs"]) > 3
     assert name in client.cli("status").stdout
     assert name in [json.loads(line)["name"] for line in client.cli("ls", "--json").stdout.splitlines()]
+    client.cli("priority", reference, "low")
+    assert "Freed " in client.cli("gc", reference, "--keep-top", 1).stdout
     client.cli("delete", reference, "--yes")
     assert name not in [each["name"] for each in fleet.status()["sweeps"]]
 
@@ -134,6 +139,7 @@ def test_the_python_client_works_with_a_remote_fleet(laptop, light_client, fleet
         "states": ["completed"] * 9,
         "has history": True,
         "predictions": len(EVAL),
+        "parameters": ["args.learning_rate", "args.weight_decay"],
         "is the best ahead": True,
         "has weights": True,
     }
@@ -153,12 +159,13 @@ def test_it_reads_each_kind_of_data_file(laptop):
     frame.to_csv("rows.csv", index=False)
     frame.to_csv("rows.tsv", index=False, sep="\t", encoding="utf-16", lineterminator="\r\n")
     frame.to_json("rows.json", orient="records", force_ascii=False)
-    frame.to_parquet("rows.parquet")
+    frame.to_parquet("more.parquet")
     frame.to_excel("rows.xlsx", index=False)
     Path("rows.jsonl.gz").write_bytes(gzip.compress(frame.to_json(orient="records", lines=True).encode()))
     Path("lines.txt").write_text("Łódź\n")
     client = laptop()
-    assert list(map(json.loads, client.cli("data", "rows.*").stdout.splitlines())) == rows * 6
+    assert list(map(json.loads, client.cli("data", "rows.*").stdout.splitlines())) == rows * 5
+    assert "`pip install pyarrow`" in client.cli("data", "more.parquet", expect=2).stderr
     assert json.loads(client.cli("data", "lines.txt").stdout) == {"text": "Łódź"}
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from importlib.metadata import version
 
+import pandas
 import pytest
 
 from support import ROOT
@@ -48,14 +49,26 @@ def test_pip_installs_the_light_client_in_less_than_400_mb(environment, git_url,
     before = environment.size()
     environment.pip("install", ROOT / "client" if source == "folder" else f"{git_url}#subdirectory=client")
     print(f"pip added {(environment.size() - before) / 1e6:.0f} MB to {before / 1e6:.0f} MB.")
-    assert environment.size() - before < 400e6
+    assert environment.size() < 400e6
     assert_is_light(environment)
+
+
+def test_with_its_extra_the_light_client_reads_parquet(environment, tmp_path):
+    environment.uv("install", f"{ROOT / 'client'}[parquet]")
+    pandas.DataFrame([{"text": "red cat"}]).to_parquet(tmp_path / "rows.parquet")
+    assert json.loads(environment.run("-m", "tunefleet", "data", tmp_path / "rows.parquet")) == {"text": "red cat"}
 
 
 @pytest.mark.parametrize("platform", ["x86_64-pc-windows-msvc", "aarch64-apple-darwin"])
 def test_the_light_clients_dependencies_have_wheels_for_laptops(environment, platform):
     pins = environment.uv(
-        "compile", ROOT / "client/pyproject.toml", "--python-platform", platform, "--only-binary", ":all:"
+        "compile",
+        ROOT / "client/pyproject.toml",
+        "--all-extras",
+        "--python-platform",
+        platform,
+        "--only-binary",
+        ":all:",
     )
     assert "\npyarrow==" in pins
 

@@ -33,7 +33,9 @@ def test_the_light_client_has_the_whole_packages_name_version_bounds_and_licence
     assert light["build-system"] == whole["build-system"]
     for key in ("name", "version", "license", "requires-python", "scripts"):
         assert light["project"][key] == whole["project"][key]
-    assert set(light["project"]["dependencies"]) < set(whole["project"]["dependencies"])
+    assert {*light["project"]["dependencies"], *light["project"]["optional-dependencies"]["parquet"]} < set(
+        whole["project"]["dependencies"]
+    )
     assert (ROOT / "client/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
 
 

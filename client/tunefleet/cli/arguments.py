@@ -4,6 +4,7 @@ Each command imports its implementation only when it runs, which keeps `--help` 
 their help text.
 """
 
+import io
 import sys
 from functools import partial
 from pathlib import Path
@@ -405,6 +406,10 @@ def selftest(
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # Windows gives a file or a pipe a code page, which cannot hold every name, curve or answer.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         app(prog_name="tunefleet")
     except TunefleetError as error:

@@ -10,11 +10,13 @@ from tunefleet.datafiles.spool import require_uploadable
 from tunefleet_common.data.arrow_nulls import without_filled_nulls
 from tunefleet_common.errors import InputError
 from tunefleet_common.limits import MAX_NESTING, MAX_ROW_BYTES, VALUE_BYTES
+from tunefleet_common.system.installation import require_parquet
 
 _BATCH_ROWS = 100
 
 
 def read_parquet(path: Path, reading: Reading) -> Located:
+    require_parquet(path)
     import pyarrow.parquet
 
     try:

@@ -23,6 +23,7 @@ from tunefleet_common.protocol.views import FleetView, RunHistory, RunView, Swee
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.statistics.importance import Importance
 from tunefleet_common.store.run_inputs import RunInputs
 
 _RESTART_SECONDS = 60
@@ -200,6 +201,9 @@ class Api:
 
     def predictions(self, sweep: SweepView, run: int) -> Predictions:
         return self._parse(Predictions, self._call("GET", f"{_path(sweep.reference)}/runs/{run}/predictions"))
+
+    def importance(self, name: str) -> Importance:
+        return self._parse(Importance, self._call("GET", f"{_path(name)}/importance"))
 
     def report(self, name: str) -> bytes:
         return self._call("GET", f"{_path(name)}/report")

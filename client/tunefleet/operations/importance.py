@@ -3,20 +3,24 @@
 from typing import TYPE_CHECKING
 
 from tunefleet.display.terminal import notify
+from tunefleet.fleet.api import Api
 from tunefleet_common.errors import InputError
-from tunefleet_common.protocol.views import SweepView
+from tunefleet_common.statistics.importance import Importance, importance_of
+from tunefleet_common.store.archive import Archive
 
 if TYPE_CHECKING:
     import pandas
 
 
-def importance_frame(sweep: SweepView) -> "pandas.DataFrame":
+def read_importance(reader: Api | Archive, name: str) -> Importance:
+    """The controller does the fit, because the light client has neither Optuna nor scikit-learn."""
+    return reader.importance(name) if isinstance(reader, Api) else importance_of(reader.sweep(name))
+
+
+def importance_frame(importance: Importance) -> "pandas.DataFrame":
     """Prints the caveats, and keeps them in the frame's `attrs`."""
     import pandas
 
-    from tunefleet_common.statistics.importance import importance_of
-
-    importance = importance_of(sweep)
     if importance.refusal:
         raise InputError(" ".join([importance.refusal, *importance.notes]))
     for note in importance.notes:

@@ -13,6 +13,7 @@ from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 from tunefleet_common.statistics.missing_rows import why_no_rows
 from tunefleet_common.store.archive import Archive
 from tunefleet_common.system.files import replacing
+from tunefleet_common.system.installation import require_parquet
 
 if TYPE_CHECKING:
     import pandas
@@ -64,6 +65,8 @@ def require_writable(path: Path) -> None:
     name = shortened(str(path))
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"Cannot tell the format of {name}. Give a name that ends in {', '.join(_WRITERS)}.")
+    if path.suffix.lower() == ".parquet":
+        require_parquet(name)
     try:
         if path.exists():  # It may be the very data that is evaluated.
             raise InputError(f"{name} exists. Remove it, or give another file for the predictions.")

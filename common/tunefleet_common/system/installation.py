@@ -25,3 +25,9 @@ def require_whole_package(what: str, instead: str = "") -> None:
 def require_local_fleet() -> None:
     """Refuses to start, find or read a fleet on this machine in the light client."""
     require_whole_package("A local fleet", "For a fleet on another machine, set TUNEFLEET_URL and TUNEFLEET_TOKEN.")
+
+
+def require_parquet(path: object) -> None:
+    """The light client leaves pyarrow to an extra, since that library alone would nearly double its size."""
+    if find_spec("pyarrow") is None:
+        raise InputError(f"{path}: Parquet needs pyarrow, which the light client lacks. Run `pip install pyarrow`.")

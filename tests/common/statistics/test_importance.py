@@ -153,11 +153,11 @@ def test_shares_among_runs_that_are_all_tied_may_be_noise():
 )
 def test_a_sweep_that_cannot_tell_is_refused_with_the_reason(configurations, reason):
     with pytest.raises(InputError, match=reason):
-        importance_frame(sweep_of(configurations, lambda each: each.get("a", 0)))
+        importance_frame(importance_of(sweep_of(configurations, lambda each: each.get("a", 0))))
 
 
 def test_the_frame_has_the_largest_share_first_and_its_caveats_are_printed(capsys):
-    frame = importance_frame(sweep_of(grid(a=range(3), b=range(3)), lambda each: each["b"]))
+    frame = importance_frame(importance_of(sweep_of(grid(a=range(3), b=range(3)), lambda each: each["b"])))
     assert (list(frame.columns), list(frame.parameter)) == (["parameter", "importance"], ["b", "a"])
     assert frame.attrs["notes"] == ["9 configurations are few for 2 parameters, so the shares are rough."]
     assert frame.attrs["notes"][0] in capsys.readouterr().err
