@@ -374,8 +374,11 @@ class RunConfig(Strict):
     devices_per_run: Annotated[int, Field(gt=0, le=MAX_DEVICES_PER_RUN)] = 1
     baseline: Baseline | None = None
     """Set for the runs that a spec's `baselines` makes. They are scored as the other runs are, and never trained."""
-    reproduces: Original | None = None
-    """Written by `export --bundle`. The run takes the original's pins, and refuses other data."""
+    reproduces: Original | None = Field(default=None, exclude_if=lambda original: original is None)
+    """Written by `export --bundle`. The run takes the original's pins, and refuses other data.
+
+    It is left out where it is not set, because a client of release 0.1 refuses a configuration that has the key.
+    """
 
     @property
     def trains(self) -> bool:

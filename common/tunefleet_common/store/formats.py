@@ -19,8 +19,8 @@ Format 3 adds runs on several devices, whose states have parts. It also adds fou
 state, mixtures, functions' parameters, each eval row's result, seeds, a run's best step, rounds and budgets. Its
 new fields have defaults, so it needs no migration.
 
-Format 4 of the records and the store adds priorities, tags, webhooks, and runs whose files `tunefleet gc` has freed. It
-needs no migration either.
+Format 4 of the records and the store adds priorities, tags, webhooks, runs from bundles, and runs whose files
+`tunefleet gc` has freed. It needs no migration either.
 """
 
 RECORDS_KEY = "tunefleet:format"

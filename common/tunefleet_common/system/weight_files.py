@@ -1,4 +1,4 @@
-"""Reads a model's safetensors files without torch. Such a file is a length, a JSON header, and the tensors' bytes."""
+"""Reads and writes safetensors files without torch. Such a file is a length, a JSON header, and the tensors' bytes."""
 
 import json
 from collections.abc import Callable
@@ -16,6 +16,12 @@ def _read_header(file: IO[bytes]) -> dict[str, Any]:
 def tensor_names(path: Path) -> list[str]:
     with path.open("rb") as file:
         return list(_read_header(file))
+
+
+def with_empty_tensor(name: str) -> bytes:
+    """The content of a file whose only tensor has no values."""
+    header = json.dumps({name: {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}}).encode()
+    return len(header).to_bytes(8, "little") + header
 
 
 def weights_checksum(folder: Path, on_progress: Callable[[], None] = lambda: None) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from importlib.metadata import version
+from unittest import mock
 
 import numpy
 import pytest
@@ -13,7 +14,7 @@ from markdown_it import MarkdownIt
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification
 from pydantic_core import to_json
 from scipy import stats
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaForCausalLM
 
 from support import ALL_CASES, cases, tiny
 from support.exports import card_of, load_as_the_card_says, scores_on_the_card
@@ -137,6 +138,9 @@ def test_a_moved_export_loads_as_the_model_that_was_scored(fleet, spec, folders,
     loaded = [load_as_the_card_says(moved)]
     if (moved / "base").is_dir():
         loaded.append(AutoModelForCausalLM.from_pretrained(moved))
+        with mock.patch("transformers.integrations.peft.is_peft_available", lambda: False):
+            report = LlamaForCausalLM.from_pretrained(moved, output_loading_info=True)[1]
+        assert list(report["unexpected_keys"]) == ["without_peft_installed_this_loads_only_the_untuned_base"]
         with pytest.raises(InputError, match="holds an adapter"):
             fleet.submit(spec | {"name": "not as a base", "model": str(moved)})
     elif kind not in ("full", "quantized"):

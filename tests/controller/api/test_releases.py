@@ -5,7 +5,7 @@ import re
 import httpx2
 import pytest
 
-from support.servers import TOKEN
+from support.servers import TOKEN, submit_rows
 from tunefleet import Client, FleetError, InputError
 from tunefleet.fleet.api import Api
 from tunefleet_common.protocol import releases
@@ -66,3 +66,11 @@ def test_an_older_client_says_so_before_it_judges_a_spec(api, monkeypatch, capsy
     with pytest.raises(InputError, match="unknown key"):
         Client(api.url, TOKEN).submit({"a_later_key": 1})
     assert "Upgrade the client." in capsys.readouterr().err
+
+
+def test_a_configuration_has_no_key_that_a_client_of_release_0_1_would_refuse(api, model):
+    submit_rows(api, model, "plain").raise_for_status()
+    assert api.http.get("/sweeps/plain/runs/1/config").json().keys() == {
+        "trainer", "model", "data", "lora", "args", "reference", "teacher", "rewards", "metrics", "trainer_kwargs",
+        "trainer_class", "config_class", "devices_per_run", "baseline",
+    }  # fmt: skip

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.display.terminal import notify
+from tunefleet.operations.export.downloads import write_within
 from tunefleet_common.errors import InputError
 from tunefleet_common.spec.config import ModelSpec
 from tunefleet_common.spec.content_pins import FolderPins, is_content_pin
-from tunefleet_common.system.weight_files import tensor_names
+from tunefleet_common.system.weight_files import tensor_names, with_empty_tensor
 
 ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = "base.safetensors.index.json"
+_NOTICE, _NOTICE_FILE = "without_peft_installed_this_loads_only_the_untuned_base", "notice/peft.safetensors"
 
 
 def check_base(trained_on: dict[str, Any], cache_dir: Path, merge: bool) -> None:
@@ -37,11 +39,13 @@ def embed_base(adapter: Path) -> None:
 
     PEFT can name a base only by an absolute path, or by one that is relative to the working directory. But if an
     adapter's folder has a config.json, Transformers loads the base from that folder, and then the adapter. The config
-    names the index of the weights, so other tools do not mistake the base for the tuned model.
+    names the index of the weights, so other tools do not mistake the base for the tuned model. Without PEFT,
+    Transformers skips the adapter in silence. So the index has an empty tensor, whose name its load report shows.
     """
     base = adapter / "base"
     places = {name: f"base/{file.name}" for file in sorted(base.glob("*.safetensors")) for name in tensor_names(file)}
-    _write(adapter / _INDEX, {"metadata": {}, "weight_map": places})
+    write_within(adapter, _NOTICE_FILE, [with_empty_tensor(_NOTICE)])
+    _write(adapter / _INDEX, {"metadata": {}, "weight_map": places | {_NOTICE: _NOTICE_FILE}})
     _write(adapter / "config.json", json.loads((base / "config.json").read_bytes()) | {"transformers_weights": _INDEX})
     for code in base.glob("*.py"):  # With `trust_remote_code`, the config names these.
         (adapter / code.name).write_bytes(code.read_bytes())
