@@ -12,7 +12,7 @@ from pathlib import Path
 
 from support import hub, tiny
 from support.fleets import Fleet, wait_until
-from support.stored import COLLECTED, IN_ROUNDS, OWN_CLASS, SHARDED, SPECS, hub_variables
+from support.stored import COLLECTED, FROM_A_BUNDLE, IN_ROUNDS, OWN_CLASS, SHARDED, SPECS, hub_variables
 
 FUNCTIONS = """
 import os
@@ -59,6 +59,8 @@ def main(archive):
             with contextlib.closing(fleet.start()):
                 fleet.submit(SPECS["finished"]).wait().runs[1].clone({"args.max_steps": 6}, start="state").sweep.wait()
                 fleet.client().gc(fleet.submit(COLLECTED).wait(), keep_top=1)
+                bundled = fleet.client().sweep(COLLECTED["name"]).best().export("bundled", bundle=True, with_data=True)
+                fleet.cli("run", bundled / "bundle/spec.yaml", "--set", f"name={FROM_A_BUNDLE}")
                 fleet.submit(IN_ROUNDS | {"trainer_kwargs": "functions.py:slow"})
                 wait_until(lambda: fleet.sweep(IN_ROUNDS["name"])["runs"][2]["step"] >= 6)
                 fleet.client().sweep(IN_ROUNDS["name"]).stop()
@@ -69,9 +71,19 @@ def main(archive):
                     fleet.submit(spec | {"trainer_kwargs": "functions.py:slow"})
                 wait_until(lambda: all(fleet.sweep(name)["runs"][0]["step"] >= 2 for name in names))
                 fleet.client().sweep("dpo").stop()
-            views = {name: fleet.sweep(name) for name in [*names, IN_ROUNDS["name"], COLLECTED["name"]]}
+            views = {name: fleet.sweep(name) for name in [*names, IN_ROUNDS["name"], COLLECTED["name"], FROM_A_BUNDLE]}
         states = [view["runs"][0]["state"] for view in views.values()]
-        assert states == ["completed", "waiting", "stopped", "waiting", "waiting", "waiting", "pruned", "completed"]
+        assert states == [
+            "completed",
+            "waiting",
+            "stopped",
+            "waiting",
+            "waiting",
+            "waiting",
+            "pruned",
+            "completed",
+            "completed",
+        ]
         Path("views.json").write_text(json.dumps(views).replace(str(fleet.home), "HOME"))
         with tarfile.open(archive, "w:gz") as tar:
             for name in ("views.json", "model", "home/redis", "home/store"):

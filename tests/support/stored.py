@@ -55,6 +55,8 @@ COLLECTED = SPECS["finished"] | {
     "tags": ["kept"],
 }
 """In the homes from format 4 on: `gc` has freed its second run."""
+FROM_A_BUNDLE = "from a bundle"
+"""In the homes from format 4 on: the name of a sweep that has trained the best run of `COLLECTED` again."""
 
 
 def hub_variables(url, folder):

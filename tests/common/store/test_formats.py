@@ -14,7 +14,7 @@ from support import ALL_CASES, ROOT, functions, hub
 from support.exports import bundle_spec, scores_on_the_card
 from support.fleets import Fleet, free_port, wait_until
 from support.plain import read_weights
-from support.stored import COLLECTED, IN_ROUNDS, OWN_CLASS, SHARDED, SPECS, hub_variables
+from support.stored import COLLECTED, FROM_A_BUNDLE, IN_ROUNDS, OWN_CLASS, SHARDED, SPECS, hub_variables
 from tunefleet.fleet.local_control import redis_server
 from tunefleet_common.protocol import broker
 from tunefleet_common.store import formats, layout
@@ -56,7 +56,7 @@ def test_a_stored_home_opens_whole_and_goes_on(archive, tmp_path, fields, expect
             exported = fleet.client().sweep("finished").runs[1].export(tmp_path / "out", bundle=True, with_data=True)
             assert scores_on_the_card(exported)["eval_loss"][0] == f"{stored['finished']['runs'][0]['score']:.4f}"
             client = fleet.start().client()
-            for name in stored.keys() & {"finished", COLLECTED["name"]}:
+            for name in stored.keys() & {"finished", COLLECTED["name"], FROM_A_BUNDLE}:
                 assert holds(fleet.sweep(name), stored[name])
             assert (fleet.home / "store" / layout.FORMAT).read_text() == f"{formats.STORE}\n"
             again = fleet.train(bundle_spec(exported, name="from its bundle", chunks=1))["runs"][0]
