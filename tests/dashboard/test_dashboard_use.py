@@ -398,7 +398,7 @@ def test_the_list_of_all_sweeps_is_filtered_and_sorted_and_leads_to_a_sweep(play
     page.get_by_role("link", name="All sweeps").click()
     rows = page.locator("#list-table tbody tr")
     expect(rows).to_have_text(
-        [re.compile("^secondowner.*low priority"), re.compile("1.2500 eval_loss.*KiB.*pilot, <i>")]
+        [re.compile("^secondpilotowner.*low priority"), re.compile("^<b>firstpilot<i>owner.*1.2500 eval_loss.*KiB")]
     )
     expect(page.locator("#sweep")).to_be_hidden()
     button(page, "Sweep").click()

@@ -118,6 +118,7 @@ def test_a_fine_tuned_smollm2_answers_as_in_transformers_and_stops(ollama, new_f
     fleet.submit(spec | {"trackers": []}).wait()
     fleet.cli("down")
     fleet.cli("export", "cafe", "--format", "ollama", "--to", tmp_path / "first")
+    assert "plain text" not in (tmp_path / "first/README.md").read_text()
     ollama.create("cafe", folder := (tmp_path / "first").rename(tmp_path / "moved"))
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     answers = []

@@ -2,17 +2,18 @@
 
 import sys
 from collections.abc import Sequence
-from datetime import datetime
 from functools import partial
 
 from rich.table import Column, Table
 from rich.text import Text
 
-from tunefleet.display.tables import console, fixed, number, plain_table
+from tunefleet.display.listing import print_listing
+from tunefleet.display.tables import console, fixed, plain_table
 from tunefleet.display.terminal import confirm, notify
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations import housekeeping
-from tunefleet_common.protocol.housekeeping import GcReport, ListedSweep
+from tunefleet_common.errors import suggest
+from tunefleet_common.protocol.housekeeping import GcReport
 from tunefleet_common.system.capacity import shown
 from tunefleet_common.system.settings import load_settings
 
@@ -20,44 +21,20 @@ _MOST_IDS = 8
 
 
 def ls(since: str | None, owner: str | None, tags: Sequence[str], json: bool) -> None:
-    sweeps = housekeeping.listing(Connection(load_settings()), since, owner, tags)
+    sweeps = housekeeping.listing(connection := Connection(load_settings()), since, owner, tags)
     if json:
         for sweep in sweeps:
             print(sweep.model_dump_json())
     elif sweeps:
-        _print_listing(sweeps)
+        print_listing(sweeps)
+    elif (since or owner or tags) and (others := housekeeping.listing(connection, None, None, ())):
+        hints = ["No sweep matches."]
+        owners, known_tags = {each.owner for each in others}, {tag for each in others for tag in each.tags}
+        hints += [suggest(owner, owners, "owners")] if owner and owner not in owners else []
+        hints += [suggest(tag, known_tags, "tags") for tag in tags if tag not in known_tags][:1]
+        notify(" ".join(hints))
     else:
-        notify("No sweep matches." if since or owner or tags else "No sweeps.")
-
-
-def _print_listing(sweeps: list[ListedSweep]) -> None:
-    has_tags = any(sweep.tags for sweep in sweeps)
-    table = plain_table(
-        Column("sweep", overflow="fold"),
-        Column("owner", overflow="fold"),
-        fixed("submitted", right=False),
-        Column("state"),
-        fixed("runs"),
-        Column("best", overflow="fold"),
-        Column("device hours", justify="right"),
-        fixed("size"),
-        *[Column("tags", overflow="fold")] * has_tags,
-    )
-    for sweep in sweeps:
-        is_marked = sweep.priority != "normal" and sweep.state != "finished"
-        cells = [
-            sweep.name,
-            sweep.owner,
-            f"{datetime.fromtimestamp(sweep.submitted_at):%Y-%m-%d %H:%M}" if sweep.submitted_at else "-",
-            f"{sweep.state} ({sweep.priority})" if is_marked else sweep.state,
-            str(sweep.runs),
-            "-" if sweep.best_score is None else f"{number(sweep.best_score)} {sweep.metric}",
-            f"{sweep.device_hours:,.{2 if sweep.device_hours >= 0.1 else 4}f}",
-            shown(sweep.bytes),
-            *[", ".join(sweep.tags)] * has_tags,
-        ]
-        table.add_row(*map(Text, cells))
-    console().print(table)
+        notify("No sweeps.")
 
 
 def gc(
@@ -84,8 +61,8 @@ def gc(
         console().print(_table(report))
     else:
         notify(f"{connection.settings.user} has no sweeps. Name other users' sweeps to free theirs.")
-    cache = f", of which {shown(report.cache_bytes)} is tokenized data" if report.cache_bytes else ""
-    print(f"{'Would free' if dry_run else 'Freed'} {shown(report.bytes)}{cache}.")
+    cache = f" of checkpoints and models, and {shown(report.cache_bytes)} of tokenized data" * bool(report.cache_bytes)
+    print(f"{'Would free' if dry_run else 'Freed'} {shown(report.bytes - report.cache_bytes)}{cache}.")
 
 
 def _ids(runs: list[int]) -> str:

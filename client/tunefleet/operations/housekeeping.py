@@ -18,7 +18,7 @@ Moment = str | date | timedelta
 """An age such as `7d`, or a date such as `2026-03-01`, in this machine's time zone unless it names another."""
 
 
-def timestamp_of(moment: Moment, option: str) -> float:
+def timestamp_of(moment: Moment) -> float:
     if isinstance(moment, timedelta):
         return time.time() - moment.total_seconds()
     if age := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([smhdw])", str(moment).strip()):
@@ -26,14 +26,14 @@ def timestamp_of(moment: Moment, option: str) -> float:
     with suppress(ValueError, OverflowError, OSError):
         return datetime.fromisoformat(str(moment).strip()).timestamp()
     raise InputError(
-        f"{option} is {excerpt(moment)}. Give an age such as 30m, 12h, 7d or 2w, or a date such as 2026-03-01."
+        f"{excerpt(moment)} is no age or date. Give an age such as 12h, 7d or 2w, or a date such as 2026-03-01."
     )
 
 
 def listing(connection: Connection, since: Moment | None, owner: str | None, tags: Sequence[str]) -> list[ListedSweep]:
     """`tags` may hold several tags with commas between them, since no tag has a comma."""
     wanted = SweepFilter(
-        since=None if since is None else timestamp_of(since, "since"),
+        since=None if since is None else timestamp_of(since),
         owner=owner,
         tag=[tag.strip() for each in tags for tag in each.split(",") if tag.strip()],
     )
@@ -56,9 +56,9 @@ def collect_garbage(
     """
     if keep_top is not None and (type(keep_top) is not int or keep_top < 1):
         raise InputError(f"keep_top must be a whole number of 1 or more, and is {keep_top!r}.")
-    age = 0 if older_than is None else time.time() - timestamp_of(older_than, "older_than")
+    age = 0 if older_than is None else time.time() - timestamp_of(older_than)
     if age < -1:
-        raise InputError(f"older_than is {excerpt(str(older_than))}, which is in the future. Give an age such as 7d.")
+        raise InputError(f"{excerpt(str(older_than))} is in the future. Give an age such as 7d.")
     # A wrong name is refused before a fleet is started for it.
     references = None if names is None else [connection.reader().sweep(name).reference for name in names]
     request = GcRequest(

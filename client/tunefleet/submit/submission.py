@@ -50,6 +50,10 @@ def submit_all(
             connection.warn(sweep)
             count = len(sweep.runs) + sweep.trials_left
             notify(f"Submitted {sweep.name}, with {count} run{'s' * (count != 1)}.")
+            if freed := sum(run.is_freed for run in sweep.runs):
+                notify(
+                    f"warning: `tunefleet gc` has freed {freed} of them, which only a clone or --replace trains again."
+                )
             if each.left_to_template and not waits:
                 notify(f"warning: {on_unchecked_template(each.left_to_template, sweep.name)}")
             yield sweep

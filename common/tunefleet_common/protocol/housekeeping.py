@@ -28,6 +28,7 @@ class ListedSweep(BaseModel):
     submitted_at: float | None
     """In Unix time. For a sweep from before format 4, when its first step began, or None if it took none."""
     runs: int
+    failed_runs: int
     metric: str
     best: int | None
     best_score: float | None

@@ -33,6 +33,9 @@ MAX_DEVICES_PER_RUN = 64
 """A run's devices are on one host, and few hosts have more than 16 GPUs."""
 MAX_THREADS = 1024
 
+REMOVED = "<removed>"
+"""What an export writes in a secret's place."""
+
 _FOR_A_DIGEST = "for a digest"
 
 NAMED_MODELS = ("model", "reference", "teacher")

@@ -102,5 +102,5 @@ class FolderPins:
 def folder_has_changed(folder: str) -> str:
     return (
         f"the weights or the tokenizer in {folder} have changed since the sweep was submitted. Put the earlier files "
-        "back, or submit the spec with --replace to train on the new ones."
+        "back, or submit the spec with --replace to train on the new ones. A bundle needs its original's files."
     )

@@ -42,6 +42,7 @@ def _listed(store: Store, since: float | None, sweep: SweepView) -> ListedSweep 
         **sweep.model_dump(include={"id", "name", "state", "owner", "priority", "tags", "best"}),
         submitted_at=submitted_at,
         runs=len(sweep.runs),
+        failed_runs=sum(run.state == "failed" for run in sweep.runs),
         metric=sweep.metric,
         best_score=sweep.run(sweep.best).ranked_by if sweep.best else None,
         device_hours=device_seconds / 3600,

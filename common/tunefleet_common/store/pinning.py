@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
 from tunefleet_common.protocol.messages import Answer, Lookup
+from tunefleet_common.spec import key_paths
 from tunefleet_common.spec.config import (
     NAMED_MODELS,
+    REMOVED,
     Function,
     HubData,
     Mixture,
@@ -38,9 +40,12 @@ def pin_all(
 
 
 def _unlike_the_original(config: RunConfig) -> Iterator[Fault]:
-    """A fault for each split whose rows are not those that a bundle's run had."""
+    """A fault for each secret that a bundle's spec lacks, and for each split whose rows are not its run's."""
     if config.reproduces is None:
         return
+    for path, value in key_paths.walk(config.model_dump(mode="json", exclude_defaults=True)):
+        if isinstance(value, str) and REMOVED in value:
+            yield Fault(path, f"this looked like a secret, so the export wrote {REMOVED} in its place. Fill it in.")
     for split, uploads in config.data.uploads.items():
         given, wanted = [each.upload for each in uploads], config.reproduces.data.get(split, [])
         if given != wanted:

@@ -10,11 +10,22 @@ const isListingOpen = () => source.live && place.get("list") !== null;
 const dateOf = (seconds) =>
   seconds == null ? "–" : new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
+function listedState(sweep) {
+  if (sweep.state !== "finished" || !sweep.failed_runs) return stateMark(sweep.state);
+  return stateMark("failed", sweep.failed_runs === sweep.runs ? "failed" : `${sweep.failed_runs} failed`);
+}
+
 const LISTING_COLUMNS = {
-  Sweep: { key: (sweep) => sweep.name, cell: (sweep) => element("a", { href: place.link(sweep) }, sweep.name) },
+  Sweep: {
+    key: (sweep) => sweep.name,
+    cell: (sweep) => [
+      element("a", { href: place.link(sweep) }, sweep.name),
+      ...sweep.tags.map((tag) => element("span", { class: "tag" }, tag)),
+    ],
+  },
   Owner: { key: (sweep) => sweep.owner },
   Submitted: { key: (sweep) => sweep.submitted_at ?? 0, cell: (sweep) => dateOf(sweep.submitted_at) },
-  State: { key: (sweep) => sweep.state, cell: (sweep) => [stateMark(sweep.state), priorityTag(sweep)] },
+  State: { key: (sweep) => sweep.state, cell: (sweep) => [listedState(sweep), priorityTag(sweep)] },
   Runs: { key: (sweep) => sweep.runs, cell: (sweep) => number(sweep.runs), isNumber: true },
   Best: {
     key: (sweep) => sweep.best_score ?? Number.MAX_VALUE,
@@ -26,7 +37,6 @@ const LISTING_COLUMNS = {
     isNumber: true,
   },
   Size: { key: (sweep) => sweep.bytes, cell: (sweep) => bytes(sweep.bytes), isNumber: true },
-  Tags: { key: (sweep) => sweep.tags.join(", ") },
 };
 
 /** Offers "any" and the values, and keeps what is chosen even if no sweep has it any more. */

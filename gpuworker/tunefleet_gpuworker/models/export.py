@@ -54,6 +54,13 @@ def _gathered_weights(model: PreTrainedModel, options: dict[str, Any]) -> dict[s
     return {name: gathered.get(id(weight), torch.empty(0)) for name, weight in weights.items()}
 
 
+def _is_plain_text(trainer: Trainer) -> bool:
+    """Whether none of the train rows went through a chat template."""
+    firsts = [part.train[0] for part in trainer.inputs.data.uniform_parts if part.train]
+    texts = [next((row[key] for key in ("messages", "prompt", "chosen", "text") if key in row), None) for row in firsts]
+    return all(isinstance(text, str) for text in texts)
+
+
 def write_model(trainer: Trainer, config: RunConfig, pins: Pins, folder: Path) -> None:
     """Call this on every rank. Only rank 0 writes."""
     model = getattr(trainer.model, "_orig_mod", trainer.model)  # Under FSDP2 it may be a compiled model.
@@ -72,6 +79,7 @@ def write_model(trainer: Trainer, config: RunConfig, pins: Pins, folder: Path) -
     resolved["embeddings"] = max(model.get_input_embeddings().parameters(), key=torch.numel).shape[0]
     resolved["pins"] = asdict(pins.with_loaded_kernels())
     resolved["environment"] = environment()
+    resolved["is_plain_text"] = _is_plain_text(trainer)
     (folder / "tunefleet.json").write_text(json.dumps(resolved, indent=2) + "\n")
     open_up_weights(folder)
 

@@ -29,6 +29,11 @@ def prepare(folder: Path) -> list[str]:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
     generation = GenerationConfig.from_dict(json.loads((folder / "generation_config.json").read_bytes()))
     template, adds_bos, notes = _template(tokenizer)
+    if run.get("is_plain_text") and template != _PLAIN_TEMPLATE:
+        notes.append(
+            "The run was trained on plain text, but Ollama applies the base's chat template. To give the model its "
+            f"prompts as in training, change the Modelfile's TEMPLATE to {_PLAIN_TEMPLATE}."
+        )
     lines = ["FROM .", f'TEMPLATE """{template}"""']
     lines += [f'PARAMETER stop "{stop}"' for stop in _stops(tokenizer, generation)]
     lines += [f"PARAMETER {name} {value}" for name, value in _sampling(generation).items()]

@@ -56,7 +56,7 @@ def test_a_seed_on_a_mixture_with_a_share_and_functions_from_files_and_objects(f
     shutil.rmtree(code)
     folder = assert_trains_again(run, other_fleet, tmp_path)
     assert "masking_collator is a pickle" in card_of(folder)
-    again = other_fleet.cli("export", spec["name"], "--to", tmp_path / "again")
+    again = other_fleet.cli("export", f"{spec['name']}-run2", "--to", tmp_path / "again")
     assert "These are the bundle's weights" in again.stderr
 
 
@@ -67,16 +67,15 @@ def test_the_best_step_of_a_run_on_a_parents_adapter(fleet, other_fleet, spec, t
     run = fleet.submit(spec | child).wait().best()
     parent.delete()
     assert "at step 1 of 4" in card_of(assert_trains_again(run, other_fleet, tmp_path))
-    other_fleet.client().sweep(spec["name"]).best().export(tmp_path / "last")
+    other_fleet.client().sweep(f"{spec['name']}-run1").best().export(tmp_path / "last")
     assert "Those are of step 1: give --step 1." in capsys.readouterr().err
 
 
 def test_without_its_data_a_bundle_takes_only_the_same_rows(fleet, other_fleet, spec, tmp_path, capsys):
     folder = fleet.submit(write_spec(tmp_path, spec)).wait().best().export(tmp_path / "out", bundle=True)
     assert "Put it at bundle/data/train.jsonl" in capsys.readouterr().err
-    assert [path.name for path in (folder / "bundle").iterdir()] == ["spec.yaml"]
-    (data := folder / "bundle" / "data").mkdir()
-    shutil.copy(tmp_path / "eval.jsonl", data)
+    assert sorted(path.name for path in (folder / "bundle").rglob("*")) == ["data", "spec.yaml"]
+    shutil.copy(tmp_path / "eval.jsonl", data := folder / "bundle" / "data")
     (data / "train.jsonl").write_text((tmp_path / "train.jsonl").read_text().replace("red", "blue", 1))
     with pytest.raises(InputError, match=r"data\.train: these are not the rows that the bundle's model had"):
         other_fleet.submit(bundle_spec(folder))
@@ -101,7 +100,8 @@ def test_a_warm_clone_is_refused_before_anything_is_written(fleet, spec, tmp_pat
     with pytest.raises(InputError, match="began from the weights that run 1 had"):
         clone.export(tmp_path / "out", bundle=True)
     assert not (tmp_path / "out").exists()
-    assert "It began from the weights of run 1" in card_of(clone.export(tmp_path / "out"))
+    card = card_of(clone.export(tmp_path / "out"))
+    assert "It began from the weights of run 1" in card and "No spec trains these weights again" in card
 
 
 FURTHER = {
@@ -160,4 +160,4 @@ def test_a_new_home_with_other_threads_from_a_fleet_that_is_down(new_fleet, spec
     run = first.submit(spec | {"lora": None}).wait().best()
     first.cli("down")
     assert_trains_again(run, second := new_fleet(), tmp_path)
-    assert "| threads | 2 |" in card_of(second.client().sweep(spec["name"]).best().export(tmp_path / "again"))
+    assert "| threads | 2 |" in card_of(second.client().sweep(f"{spec['name']}-run1").best().export(tmp_path / "again"))

@@ -38,7 +38,7 @@ def scored(shared_fleet, model, tmp_path_factory):
     return shared_fleet(2).submit(spec).wait(), spec
 
 
-def test_the_card_names_all_that_the_model_comes_from(scored, model, tmp_path):
+def test_the_card_names_all_that_the_model_comes_from(scored, fleet, model, tmp_path):
     folder = scored[0].best().export(tmp_path, bundle=True)
     card = ModelCard.load(folder / "README.md")
     assert card.data.to_dict() == {
@@ -54,6 +54,10 @@ def test_the_card_names_all_that_the_model_comes_from(scored, model, tmp_path):
     assert "trainer_kwargs.kwargs.api_key looked like a secret" in page
     assert f"| trl | {version('trl')} |" in card.text
     assert [path.name for path in folder.rglob("*.*") if SECRET.encode() in path.read_bytes()] == []
+    assert "It was trained and scored on plain text" in page
+    assert scores_on_the_card(folder)["eval_mean_token_accuracy"][1][0] != "-"
+    with pytest.raises(InputError, match=r"trainer_kwargs\.kwargs\.api_key: this looked like a secret"):
+        fleet.submit(scored[0].best().export(tmp_path / "whole", bundle=True, with_data=True) / "bundle/spec.yaml")
 
 
 def test_an_interval_is_that_of_the_rows(scored, tmp_path):
@@ -109,6 +113,10 @@ def test_secrets_go_and_settings_stay():
     settings = {"pad_token": "<pad>", "token": True, "max_new_tokens": 3, "key": "answer", "url": "https://a.b/c?d=e"}
     secrets = {"token": SECRET, "judge_api_key": SECRET, "headers": {"Authorization": SECRET}}
     secrets |= {"proxies": [f"http://me:{SECRET}@proxy"], "note": f"hf_{'a' * 34}"}
+    settings |= {"answer_token": "<answer>", "eos_token": "END", "text_key": "the_answers_column"}
+    secrets |= dict.fromkeys(("GITHUB_TOKEN", "judge_token", "clientSecret", "apiKey", "webhook"), SECRET)
+    secrets |= {"api_keys": [SECRET], "openai_key": f"{SECRET}-123", "judge": f"sk-proj-{SECRET}"}
+    secrets |= {"url": f"https://a.b/?access_token={SECRET}&sig={SECRET}", "dsn": f"postgres://u:p@{SECRET}@db/x"}
     assert without_secrets(settings) == settings
     assert not re.search(f"{SECRET}|hf_a", json.dumps(without_secrets(secrets)))
 

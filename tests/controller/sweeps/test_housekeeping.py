@@ -5,8 +5,10 @@ from datetime import date, timedelta
 from types import SimpleNamespace
 
 import pytest
+from rich.text import Text
 
 from support.made_up_views import made_up_run, made_up_sweep
+from support.played import PlayedSweep
 from support.servers import TOKEN, submit_rows
 from tunefleet import Client, InputError, NotFoundError, choice
 from tunefleet.cli import housekeeping
@@ -227,6 +229,30 @@ def test_ls_gives_each_sweeps_costs_and_filters(api, client, submit):
     assert list(client.ls(tags="pilot", since="1h", owner="owner").name) == ["second", "first"]
     assert list(client.ls(tags=["pilot", "légal <b>"], since=timedelta(days=1)).name) == ["first"]
     assert client.ls(owner="guest").empty and client.ls(since=date.today() + timedelta(days=2)).empty
+
+
+def test_the_table_of_ls_fits_a_narrow_terminal_and_shows_failures(api, model, submit, monkeypatch, capsys):
+    submit("support-tickets-llama", runs=1, tags=["pilot"])
+    finish_all(api)
+    broken = PlayedSweep(api, model)
+    broken.report(1, m.ChunkFailed, cause="exception", message="it broke")
+    for name, value in {
+        "TUNEFLEET_URL": api.url,
+        "TUNEFLEET_TOKEN": TOKEN,
+        "TTY_COMPATIBLE": "1",
+        "COLUMNS": "80",
+    }.items():
+        monkeypatch.setenv(name, value)
+    housekeeping.ls(None, None, [], json=False)
+    heading, *rows = Text.from_ansi(capsys.readouterr().out).plain.splitlines()
+    assert heading.split() == ["sweep", "owner", "submitted", "state", "best", "hours", "size"]
+    assert [(name, state, best) for name, _, _, state, best, *_ in map(str.split, rows)] == [
+        ("played", "failed", "-"),
+        ("support-tickets-llama", "finished", "1.0000"),
+    ]
+    assert max(map(len, rows)) <= 80
+    housekeeping.ls(None, None, ["Pilot"], json=False)
+    assert capsys.readouterr().err == "No sweep matches. Did you mean 'pilot'?\n"
 
 
 def test_a_changed_priority_outlasts_a_spec_that_names_none(submit):

@@ -94,4 +94,5 @@ def test_an_export_for_ollama_is_merged_and_has_the_rope_keys_that_ollama_reads(
         json.loads((tmp_path / "config.json").read_text())["rope_theta"] == model.config.rope_parameters["rope_theta"]
     )
     assert "PARAMETER temperature 0.0" in (tmp_path / "Modelfile").read_text()
-    assert "was scored before it was merged" in (tmp_path / "README.md").read_text()
+    card = (tmp_path / "README.md").read_text()
+    assert "was scored before it was merged" in card and "trained on plain text, but Ollama applies" in card

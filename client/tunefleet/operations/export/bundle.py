@@ -12,11 +12,12 @@ from tunefleet.operations.export.bundled_code import write_code
 from tunefleet.operations.export.downloads import write_within
 from tunefleet.operations.export.exported import Exported
 from tunefleet.operations.export.markdown import as_yaml
-from tunefleet.operations.export.secrets import REMOVED, remove_secrets, without_secrets
+from tunefleet.operations.export.secrets import remove_secrets, without_secrets
 from tunefleet_common.errors import InputError, dotted
+from tunefleet_common.limits import MAX_NAME_LENGTH
 from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.spec import key_paths, space
-from tunefleet_common.spec.config import Bundle, Function, Original, RewardModel
+from tunefleet_common.spec.config import REMOVED, Bundle, Function, Original, RewardModel
 from tunefleet_common.spec.plan import FUNCTION_KEYS, MODEL_KEYS, SOURCE_KEYS
 from tunefleet_common.store import layout
 from tunefleet_common.store.archive import Archive
@@ -73,7 +74,8 @@ class _Bundler:
     def _spec(self, run: space.Tree) -> space.Tree:
         """Pruning, budgets and `select` only decide at which step a run ends or is exported, so they are left out."""
         model = self._model
-        spec: space.Tree = {"name": model.sweep.name} | run
+        ending = f"-run{model.run.id}"  # On the original's own fleet, its name is taken.
+        spec: space.Tree = {"name": model.sweep.name[: MAX_NAME_LENGTH - len(ending)] + ending} | run
         # A reward model's own metrics are named after its sweep or folder.
         objective = {name: way for name, way in model.sweep.objective.items() if not self._parents or "/" not in name}
         if objective:
@@ -109,6 +111,7 @@ class _Bundler:
             if self._with_data:
                 write_within(self._folder, path, self._read(layout.upload(sha256)))
             else:
+                (self._folder / "data").mkdir(parents=True, exist_ok=True)
                 self._notes.append(f"The bundle lacks {name}. Put it at bundle/{path}. Other rows are refused.")
         return self._data_files[sha256]
 

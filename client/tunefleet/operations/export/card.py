@@ -10,7 +10,7 @@ from tunefleet_common.spec.content_pins import is_content_pin
 from tunefleet_common.spec.seeds import DEFAULT_SEED
 from tunefleet_common.store import layout
 
-_NOT_SETTINGS = ("embeddings", "pins", "environment", "reproduces")
+_NOT_SETTINGS = ("embeddings", "pins", "environment", "reproduces", "is_plain_text")
 
 
 def model_card(model: Exported, scores: str, ollama_notes: list[str] | None, bundle_notes: list[str] | None) -> str:
@@ -102,6 +102,10 @@ def _loading(model: Exported) -> str:
         )
     elif model.is_adapter and not model.is_merged and not _is_on_the_hub(model.record["model"].get("name")):
         about = "The base is a folder that is not part of this export. Change its path if you have it elsewhere."
+    if model.record.get("is_plain_text"):
+        about = paragraphs(
+            about, "It was trained and scored on plain text, so give it prompts without a chat template."
+        )
     if "factory" in model.record["model"]:
         about = paragraphs(about, "Only the weights of the factory's model are here, and no hooks that it has added.")
     return paragraphs(code_block("python", loading_code(model)), about)
@@ -122,7 +126,10 @@ def _data(model: Exported) -> str:
             rows.append([split, file["name"], f"SHA-256 {file['upload']}"])
     if isinstance(share := model.record["data"].get("eval"), float):
         rows.append(["eval", f"a share of {share:g} of the train rows, held out", "-"])
-    about = "A SHA-256 is of the rows as JSON Lines, so it does not depend on the file's format."
+    about = (
+        "A SHA-256 is not of the file, but of its rows as tunefleet writes them, so it does not depend on the file's "
+        "format. It is that of the file that `export --bundle --with-data` writes."
+    )
     return paragraphs(table(["Split", "Source", "Identified by"], rows), about)
 
 
@@ -147,6 +154,8 @@ def _versions(model: Exported) -> str:
 
 def _training_again(model: Exported, notes: list[str] | None) -> str:
     checksum = f"The checksum of the trained weights, before any merge, is {model.checksum}."
+    if model.run.start != "fresh":
+        return f"No spec trains these weights again, since the run began from another run's. {checksum}"
     if notes is None:
         return f"`tunefleet export --bundle` adds a spec that trains these weights again. {checksum}"
     commands = f"tunefleet run bundle/spec.yaml --set name=again\ntunefleet export again --step {model.step} --to again"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tunefleet.operations.export.exported import Exported
-from tunefleet.operations.export.secrets import REMOVED
+from tunefleet_common.spec.config import REMOVED
 from tunefleet_common.spec.content_pins import is_content_pin
 
 

@@ -18,6 +18,8 @@ from tunefleet_common.statistics.wording import FEW_PROMPTS
 from tunefleet_common.store.archive import Archive
 
 _NOT_SCORES = ("_runtime", "_per_second", "num_tokens", "_preparation_time")
+_SHARES = re.compile(r"eval_((mean_token_)?accuracy|rewards/accuracies|exact_match|rouge_l|(?P<percent>bleu|chrf))")
+"""The metrics that lie between 0 and 1, or 0 and 100."""
 _ON_EXPORTS = re.compile(r"\b(its|the) export\b")
 """Finds a sweep's warnings that an export is not the model that was scored, as when users' code changes the base."""
 
@@ -80,17 +82,21 @@ def _interval(metric: str, logged: float | None, predictions: Predictions | None
     if (interval := interval_of(estimate)) is None:
         return "none: the prompts show no spread"
     around = "" if number(estimate.score) == number(logged) else f", around the rows' own {number(estimate.score)}"
-    return f"{number(interval[0])} to {number(interval[1])}{around}"
+    low, high = interval
+    if share := _SHARES.fullmatch(metric):
+        low, high = max(low, 0), min(high, 100 if share["percent"] else 1)
+    return f"{number(low)} to {number(high)}{around}"
 
 
 def _on_other_data(model: Exported) -> str | None:
-    rows = [
-        [evaluation.data, name, number(value)]
+    latest = {
+        (evaluation.data_key, name): [evaluation.data, name, number(value)]
         for evaluation in model.sweep.evaluations
         for run in evaluation.runs
         if (run.id, run.step) == (model.run.id, model.step)
         for name, value in _scores_in(run.metrics).items()
-    ]
+    }
+    rows = list(latest.values())
     about = "`tunefleet evaluate` has scored this model too. It keeps no rows' results, so these have no intervals."
     return paragraphs(about, table(["Data", "Metric", "Score"], rows)) if rows else None
 

@@ -6,16 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.operations.export.exported import RECORD
+from tunefleet_common.spec.config import REMOVED
 
-REMOVED = "<removed>"
 _SECRET_KEY = re.compile(
-    r"token|(.*[_-])?((auth|access|api|hub|hf|bearer|session|refresh)[_-]?token|(api|access|secret|private)[_-]?key"
-    r"|secret|password|passwd|credentials?|authorization|auth|cookie)",
+    r".*((api|access|secret|private)[_-]?keys?|secrets?|passwords?|passwd|credentials?|webhook([_-]?url)?)"
+    r"|(.*[_-])?(authorization|auth|cookie)",
     re.IGNORECASE,
 )
-"""Not any key that ends in `token`: `pad_token` and `eos_token` are settings."""
-_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s@]+(?=@)|(?<=[?&]token=)[^&\s]+|(?<=key=)[\w-]{16,}")
-"""A Hub token, or the credentials in a URL."""
+_TOKEN_KEY = re.compile(r"(?!(bos|eos|pad|unk|sep|cls|mask)_token$).*token", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(r"\s*(<.*>|\[.*\])?\s*")
+_RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+/=.-]{16,}")
+"""What a key such as `openai_key` holds, and one such as `answer_key` does not."""
+_SECRET_TEXT = re.compile(
+    r"\b(hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-|AKIA|AIza)[\w-]{16,}"  # The keys of well-known services.
+    r"|(?<=://)[^/\s]+(?=@)"  # The credentials in a URL.
+    r"|(?i:(?<=token=)|(?<=sig=)|(?<=signature=)|(?<=secret=)|(?<=password=))[^&\s]+"
+    r"|(?<=key=)[\w-]{16,}"
+)
 
 
 def without_secrets(value: Any) -> Any:
@@ -27,7 +34,13 @@ def without_secrets(value: Any) -> Any:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str | list | dict) and _SECRET_KEY.fullmatch(key) is not None
+    if _SECRET_KEY.fullmatch(key):
+        return isinstance(value, str | list | dict)
+    if not isinstance(value, str):
+        return False
+    if _TOKEN_KEY.fullmatch(key):
+        return not _SPECIAL_TOKEN.fullmatch(value)
+    return key.lower().endswith("key") and _RANDOM_TEXT.fullmatch(value) is not None
 
 
 def remove_secrets(model: Path) -> None:
