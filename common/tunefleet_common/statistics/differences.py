@@ -4,7 +4,7 @@ A difference is uncertain for two reasons: the eval prompts are a sample, and so
 first variance, and the spread between seeds the second. The interval is Student's, with Satterthwaite's degrees of
 freedom, because the bootstrap's own percentiles are too narrow for few prompts.
 
-SciPy is imported only where ties need it, because the light client calls `difference` and has no SciPy.
+SciPy is imported only for seeds and for several rivals, because the light client calls `difference` and has no SciPy.
 """
 
 import math
@@ -92,6 +92,17 @@ class _Configuration:
             self.spread_from_prompts = sum(each.value for each in luck if each) / (self.seeds - 1)
 
 
+def _erratic_among(spreads: dict[_Configuration, _Variance]) -> dict[_Configuration, _Variance]:
+    from scipy import special
+
+    typical = numpy.median([each.value * each.freedom / special.chdtri(each.freedom, 0.5) for each in spreads.values()])
+    return {
+        configuration: spread
+        for configuration, spread in spreads.items()
+        if spread.value * spread.freedom > typical * special.chdtri(spread.freedom, _ERRATIC)
+    }
+
+
 class _SeedSpread:
     """Two or three seeds say little about their spread, so the configurations share one estimate of it.
 
@@ -99,16 +110,8 @@ class _SeedSpread:
     """
 
     def __init__(self, configurations: Sequence[_Configuration]) -> None:
-        from scipy import special
-
         spreads = {each: each.spread for each in configurations if each.spread}
-        as_medians = [each.value * each.freedom / special.chdtri(each.freedom, 0.5) for each in spreads.values()]
-        typical = numpy.median(as_medians) if spreads else 0
-        self._erratic = {
-            configuration: spread
-            for configuration, spread in spreads.items()
-            if spread.value * spread.freedom > typical * special.chdtri(spread.freedom, _ERRATIC)
-        }
+        self._erratic = _erratic_among(spreads) if spreads else {}
         self._shared = _pooled([spread for each, spread in spreads.items() if each not in self._erratic])
 
     def between(self, first: _Configuration, second: _Configuration) -> _Variance:
@@ -131,17 +134,24 @@ def _between_prompts(first: _Configuration, second: _Configuration) -> _Variance
     return _Variance(max(variance.value, least), variance.freedom)
 
 
+def _quantiles(freedoms: Numbers, rivals: int) -> Numbers:
+    """Student's t for each of `freedoms`, with the tail divided among `rivals`."""
+    if rivals <= 1:
+        return numpy.array([t_quantile(freedom, 1 - _TAIL) for freedom in freedoms])
+    from scipy import special
+
+    return -special.stdtrit(freedoms, _TAIL / rivals)
+
+
 def _margins(values: Numbers, errors: Numbers, freedoms: Numbers) -> Numbers:
     """Widens the intervals for the choice of the best, by Holm's method.
 
     Each configuration that is still tied could have been the lucky one, and so takes a share of the tail. One that has
     clearly lost takes none.
     """
-    from scipy import special
-
     rivals = len(values)
     while True:
-        margins = -special.stdtrit(freedoms, _TAIL / max(rivals, 1)) * errors
+        margins = _quantiles(freedoms, rivals) * errors
         still_tied = int((abs(values) <= margins).sum())
         if still_tied >= rivals:
             return margins
@@ -170,9 +180,7 @@ def differences_to(best: Seeds, others: Sequence[Seeds], baselines: Sequence[Est
 
 def difference(first: Estimate, second: Estimate) -> Difference:
     """`first` minus `second`, for two runs that were not chosen by their scores."""
-    variance = _between_prompts(_Configuration([first]), _Configuration([second]))
-    margin = t_quantile(variance.freedom, 1 - _TAIL) * math.sqrt(variance.value) if variance else None
-    return Difference(float(first.score - second.score), margin)
+    return differences_to([second], [[first]])[0]
 
 
 def interval_of(estimate: Estimate) -> tuple[float, float] | None:

@@ -4,7 +4,7 @@ import math
 
 import numpy
 
-_NODES = 64
+_NODES, _WEIGHTS = numpy.polynomial.legendre.leggauss(64)
 _NEWTON_STEPS = 20
 
 
@@ -14,10 +14,9 @@ def t_quantile(freedom: float, chance: float) -> float:
     With t = sqrt(freedom) * sinh(u), the density of u is smooth and falls from 0 on. So Gauss's rule integrates it
     closely, and Newton's method approaches the answer from below.
     """
-    nodes, weights = numpy.polynomial.legendre.leggauss(_NODES)
     peak = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
     u = 0.0
     for _ in range(_NEWTON_STEPS):
-        below = 0.5 + peak * u / 2 * float(weights @ numpy.cosh((nodes + 1) * u / 2) ** -freedom)
+        below = 0.5 + peak * u / 2 * float(_WEIGHTS @ numpy.cosh((_NODES + 1) * u / 2) ** -freedom)
         u += (chance - below) / (peak * math.cosh(u) ** -freedom)
     return math.sqrt(freedom) * math.sinh(u)

@@ -33,7 +33,8 @@ def test_run_starts_a_fleet_ranks_and_leaves_nothing_but_results(new_fleet, spec
 
     status = json.loads(fleet.cli("status", "--json").stdout)
     sweep = json.loads(fleet.cli("wait", "menu", "--json", "--history").stdout)
-    assert status == {"workers": [], "sweeps": [{"id": sweep["id"], "name": "menu", "state": "finished"}]}
+    brief = {"id": sweep["id"], "name": "menu", "state": "finished", "owner": sweep["owner"]}
+    assert status == {"workers": [], "sweeps": [brief | {"priority": "normal", "waits_behind": []}]}
     assert (sweep["best"], best) == (2, f"Best model (run 2): {sweep['runs'][1]['model']}")
     assert [len(sweep["runs"][0][key]) for key in ("history", "chunks")] == [13, 8]
     assert "history" not in json.loads(fleet.cli("status", "menu", "--json").stdout)["runs"][0]

@@ -62,7 +62,7 @@ def test_every_route_but_the_health_check_needs_the_token(api):
     with httpx2.Client(base_url=api.url, trust_env=False) as http:
         assert http.get("/api/v1/health").status_code == 200
         for method, path in [*routes, ("get", "/api/v1/openapi.json")]:
-            address = path.format_map({"name": "a", "run": 1, "file": "f", "sha256": "0"})
+            address = path.format_map({"name": "a", "run": 1, "file": "f", "location": "l", "sha256": "0"})
             for headers in ({}, {"Authorization": "Bearer wrong"}):
                 assert http.request(method, address, headers=headers).status_code == 401, (method, path)
 
