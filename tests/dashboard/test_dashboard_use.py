@@ -177,7 +177,7 @@ def test_stop_and_clone_are_on_a_laptops_screen_however_wide_the_table_is(play, 
     for part in (row(page, 1).get_by_role("cell").nth(2), button(row(page, 1), "Stop"), button(row(page, 1), "Clone")):
         expect(part).to_be_in_viewport(ratio=0.9)
     tab_to(page, button(row(page, 1), "Stop"))
-    assert page.locator(".scrolls").evaluate("(node) => node.scrollLeft") == 0, "The run's state is out of view."
+    assert page.locator("#sweep .scrolls").evaluate("(node) => node.scrollLeft") == 0, "The run's state is out of view."
 
 
 def test_resume_all_undoes_only_stop_all(play, page):

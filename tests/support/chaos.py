@@ -138,7 +138,7 @@ class _Chaos:
         began = time.time()
         with ThreadPoolExecutor(1) as beside:
             collecting = beside.submit(self.collect, self._fleet.client())
-            wait_until(lambda: self._strikes(fault))
+            wait_until(lambda: self._strikes(fault), seconds=300)
             self._fleet.wait_until_whole()
             since = time.time()
             recovered_at = wait_until(lambda: self.trains_again(since), seconds=300)
@@ -148,11 +148,17 @@ class _Chaos:
         return recovered_at - began
 
     def _strikes(self, fault):
-        """False if the process that the fault was aimed at has ended by itself, as a group's ranks do."""
-        with contextlib.suppress(psutil.NoSuchProcess):
+        """False if the fault has found nothing to hit, and must be tried again."""
+        try:
             fault(self._fleet, lambda: None)
-            return True
-        return False
+        except psutil.NoSuchProcess:  # The process has ended by itself, as a group's ranks do.
+            return False
+        except AssertionError:
+            if any(sweep["state"] != "finished" for sweep in self._fleet.status()["sweeps"]):
+                raise
+            self.keep_busy()  # All sweeps have ended while the fault waited for a task.
+            return False
+        return True
 
     def collect(self, client):
         if names := list(self._to_collect):
