@@ -18,12 +18,12 @@ from tunefleet_common.errors import Fault, FleetError, InputError, NotFoundError
 from tunefleet_common.limits import MAX_NAME_LENGTH
 from tunefleet_common.protocol import releases
 from tunefleet_common.protocol.housekeeping import GcReport, GcRequest, ListedSweep, SweepFilter
+from tunefleet_common.protocol.importance import Importance
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import FleetView, RunHistory, RunView, SweepView
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.space import Tree
-from tunefleet_common.statistics.importance import Importance
 from tunefleet_common.store.run_inputs import RunInputs
 
 _RESTART_SECONDS = 60

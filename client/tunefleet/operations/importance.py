@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tunefleet.display.terminal import notify
 from tunefleet.fleet.api import Api
 from tunefleet_common.errors import InputError
-from tunefleet_common.statistics.importance import Importance, importance_of
+from tunefleet_common.protocol.importance import Importance
 from tunefleet_common.store.archive import Archive
 
 if TYPE_CHECKING:
@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 def read_importance(reader: Api | Archive, name: str) -> Importance:
     """The controller does the fit, because the light client has neither Optuna nor scikit-learn."""
-    return reader.importance(name) if isinstance(reader, Api) else importance_of(reader.sweep(name))
+    if isinstance(reader, Api):
+        return reader.importance(name)
+    from tunefleet_common.statistics.importance import importance_of  # NumPy would slow every command's start.
+
+    return importance_of(reader.sweep(name))
 
 
 def importance_frame(importance: Importance) -> "pandas.DataFrame":

@@ -6,10 +6,8 @@ import statistics
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Literal
 
-from pydantic import BaseModel
-
+from tunefleet_common.protocol.importance import Basis, Importance, Share
 from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.statistics.parameters import Parameter, parameters_of
 
@@ -21,31 +19,11 @@ _LEAST_FIT = 0.3
 """If a forest predicts less than this share of the variance of configurations that it has not seen, a note says so."""
 _TREES, _DEPTH = 32, 8
 
-Basis = Literal["score", "rank"]
 Observations = tuple[tuple[str, float], ...]
 """Each configuration's values as JSON, and its outcome."""
 
 _fitting = threading.Lock()
 """Pages that ask at the same time wait for one fit, and then find it in the cache."""
-
-
-class Share(BaseModel):
-    parameter: str
-    """A dotted key. Keys that only changed together are joined by ` + `."""
-    importance: float
-    """The share of the variance that the parameter explains alone. The rest is interactions and noise."""
-
-
-class Importance(BaseModel):
-    metric: str
-    basis: Basis = "score"
-    """Whether the variance is that of the runs' scores, or of their places in the ranking."""
-    configurations: int = 0
-    shares: list[Share] = []
-    """The largest first."""
-    notes: list[str] = []
-    refusal: str | None = None
-    """Why there are no shares."""
 
 
 def importance_of(sweep: SweepView) -> Importance:

@@ -7,7 +7,8 @@ from functools import partial
 
 from fastapi import APIRouter, Response
 
-from tunefleet_common.statistics.importance import Importance, importance_of
+from tunefleet_common.protocol.importance import Importance
+from tunefleet_common.statistics.importance import importance_of
 from tunefleet_common.store.archive import latest_predictions
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.views import Views
