@@ -46,7 +46,7 @@ test-docker: test-image
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m docker tests/docker
 
 test-install: setup
-	$(BIN)/pytest -m install -rP tests/project/test_install.py
+	$(BIN)/pytest -m install -rP tests/project
 
 test-ollama: setup
 	@scripts/install-program ollama 'ollama=*=cpu*'

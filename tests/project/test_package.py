@@ -59,6 +59,7 @@ def test_git_holds_no_symbolic_link_which_a_checkout_on_windows_would_break():
     assert [entry for entry in entries if entry.startswith("120000")] == []
 
 
+@pytest.mark.install  # In `make test`, the selftest runs from an installed wheel.
 def test_the_wheel_runs_a_sweep_outside_the_checkout(new_fleet, spec, tmp_path):
     target = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target]
