@@ -40,6 +40,10 @@ class StateMissing(StateLost):
     """The store does not show a checkpoint. On a network mount that may be temporary."""
 
 
+class WriteLost(TunefleetError):
+    """Shared memory was wiped while a group wrote its snapshot. The committed states may well be sound."""
+
+
 @dataclass(frozen=True)
 class StateWrite:
     """A state that is being written in the background."""
@@ -127,7 +131,13 @@ class StateFiles:
             location,
             path,
         ):
-            checksums = ranks.gather(file.write_at(path, offset=sum(sizes[: ranks.own()])))
+            try:
+                checksum = file.write_at(path, offset=sum(sizes[: ranks.own()]))
+            except FileNotFoundError:
+                if host is None:
+                    raise
+                raise WriteLost(f"{path} was removed while the snapshot of step {step} was written.") from None
+            checksums = ranks.gather(checksum)
         parts = [Part(bytes=size, checksum=checksum) for size, checksum in zip(sizes, checksums, strict=True)]
         write = StateWrite(state_id, step, threading.Event(), Future())
         write.copied.set()

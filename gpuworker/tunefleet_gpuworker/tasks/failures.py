@@ -19,7 +19,7 @@ from tunefleet_common.system.capacity import disk_room, is_disk_full, memory_lim
 from tunefleet_gpuworker.inputs.user_code import comes_from_users_code, describe
 from tunefleet_gpuworker.process.hub_kernels import KernelUnavailable
 from tunefleet_gpuworker.state import shards
-from tunefleet_gpuworker.state.snapshot_files import StateLost, StateMissing
+from tunefleet_gpuworker.state.snapshot_files import StateLost, StateMissing, WriteLost
 from tunefleet_gpuworker.trainers.base import FleetTrainer
 from tunefleet_gpuworker.trainers.divergence import Diverged
 
@@ -55,7 +55,7 @@ def cause_of(error: BaseException) -> FailureCause:
         return "disk"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(native):
         return "memory"
-    if isinstance(error, torch.distributed.DistError) or _LOST_RANK.search(native):
+    if isinstance(error, torch.distributed.DistError | WriteLost) or _LOST_RANK.search(native):
         return "crash"
     if isinstance(error, torch.AcceleratorError) or _DEVICE_FAULT.search(native):
         return "device"
