@@ -78,7 +78,13 @@ class FaultyFleet(Fleet):
                     (each.step, each.value) for each in mlflow.get_metric_history(tracked.info.run_id, metric)
                 )
                 wanted = [(row["step"], row[metric]) for row in run["history"] if metric in row]
-                assert [step for step, _ in points] == [step for step, _ in wanted]
+                if sweep["has_rounds"] and metric != "loss":
+                    # A run that loses its state and is then resumed by its id evaluates at other steps than before.
+                    assert len(dict(points)) == len(points)
+                    shared = dict(points).keys() & dict(wanted).keys()
+                    points, wanted = ([each for each in curve if each[0] in shared] for curve in (points, wanted))
+                    assert points[-1][0] == run["step"]
+                assert [step for step, _ in points] == [step for step, _ in wanted], (sweep["name"], metric)
                 assert points == wanted or metric == "eval_runtime"
 
     def assert_tidy(self, sweep):
