@@ -12,6 +12,7 @@ from tunefleet.display.tables import console, fixed, plain_table
 from tunefleet.display.terminal import confirm, notify
 from tunefleet.fleet.connection import Connection
 from tunefleet.operations import housekeeping
+from tunefleet.operations.steering import warn_of_other_owner
 from tunefleet_common.errors import suggest
 from tunefleet_common.protocol.housekeeping import GcReport
 from tunefleet_common.system.capacity import shown
@@ -52,8 +53,8 @@ def gc(
         report = collect(dry_run=dry_run, confirmed=plan)
     finally:
         connection.end_own_fleet()
-    for sweep in [each for each in report.sweeps if each.owner != connection.settings.user]:
-        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+    for sweep in report.sweeps:
+        warn_of_other_owner(connection, sweep.name, sweep.owner)
     if json:
         print(report.model_dump_json())
         return

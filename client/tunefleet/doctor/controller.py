@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-from pydantic import ValidationError
-
 from tunefleet.doctor.finding import Finding, ok, problem, warning
 from tunefleet.doctor.urls import address_of, malformed
 from tunefleet.fleet.api import Api
@@ -46,8 +44,6 @@ def _status(api: Api, address: str, fix: str) -> Finding:
         count = len(api.status().workers)
     except (InputError, FleetError) as error:
         return problem(str(error).replace(api.url, address), fix)
-    except ValidationError:
-        return problem(f"What answers at {address} is not a controller of this release.", fix)
     if not count:
         return warning(f"{address} takes the token, but has no workers.", "Start `tunefleet worker` on a host.")
     return ok(f"{address} takes the token, and has {count} worker{'s' * (count > 1)}.")

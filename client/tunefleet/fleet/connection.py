@@ -14,7 +14,7 @@ from tunefleet_common.errors import InputError
 from tunefleet_common.protocol import login_tickets, releases
 from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.spec.catalog import Catalog, load_catalog
-from tunefleet_common.spec.policies import PRIORITIES
+from tunefleet_common.spec.policies import is_above
 from tunefleet_common.store import store_of
 from tunefleet_common.store.archive import Archive
 from tunefleet_common.system.settings import Settings
@@ -83,7 +83,7 @@ class Connection:
         """
         waits = [f"{sweep.name} waits for {parent} to end." for parent in sweep.waits_for]
         for rival in sweep.waits_behind:
-            if any_wait or PRIORITIES.index(rival.priority) > PRIORITIES.index(sweep.priority):
+            if any_wait or is_above(rival.priority, sweep.priority):
                 waits.append(f"{sweep.name} waits behind {rival}.")
         for line in [*(f"warning: {warning}" for warning in sweep.warnings), *waits]:
             if (sweep.id, line) not in self._warned:

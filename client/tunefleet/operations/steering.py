@@ -29,8 +29,7 @@ def order(
     numbers = None if runs is None else [sweep.run(number).id for number in runs]
     api = connection.controller(group_size(sweep))
     api.order(verb, sweep.reference, numbers)
-    if sweep.owner != connection.settings.user:
-        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+    warn_of_other_owner(connection, sweep.name, sweep.owner)
     while verb == "stop" and any(
         run.worker and run.saving for run in api.sweep(sweep.reference).runs if numbers is None or run.id in numbers
     ):
@@ -41,8 +40,12 @@ def set_priority(connection: Connection, name: str, priority: str) -> None:
     require_priority(priority)
     sweep = connection.reader().sweep(name)
     connection.controller(group_size(sweep)).set_priority(sweep.reference, priority)
-    if sweep.owner != connection.settings.user:
-        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+    warn_of_other_owner(connection, sweep.name, sweep.owner)
+
+
+def warn_of_other_owner(connection: Connection, name: str, owner: str) -> None:
+    if owner != connection.settings.user:
+        notify(f"warning: the sweep {name} belongs to {owner}.")
 
 
 def require_priority(priority: str) -> None:
@@ -75,8 +78,7 @@ def confirm(connection: Connection, name: str, top: int, seeds: int) -> SweepVie
     before = connection.reader().sweep(name)
     devices = max((run.devices for run in before.runs if run.state == "completed"), default=1)
     sweep = connection.controller(devices).confirm(before.reference, top, seeds)
-    if sweep.owner != connection.settings.user:
-        notify(f"warning: the sweep {sweep.name} belongs to {sweep.owner}.")
+    warn_of_other_owner(connection, sweep.name, sweep.owner)
     completed = {run.configuration or run.id for run in before.runs if run.state == "completed" and not run.is_baseline}
     if len(completed) < top and any(run.is_set_aside for run in before.runs):
         notify(

@@ -17,6 +17,10 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 DEFAULT_CONCURRENT = 64
 
 
+def is_above(priority: Priority, other: Priority) -> bool:
+    return PRIORITIES.index(priority) > PRIORITIES.index(other)
+
+
 class Search(Strict):
     method: Literal["grid", "random", "tpe"] = "grid"
     trials: PositiveInt | None = None

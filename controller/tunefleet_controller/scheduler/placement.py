@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.spec.policies import Priority
+from tunefleet_common.spec.policies import Priority, is_above
 from tunefleet_controller.scheduler import options, priorities, reservations
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.options import Option
@@ -125,11 +125,11 @@ def _holds_off(fleet: Fleet, option: Option, followers: list[str]) -> bool:
     A group need not while it waits for tasks that it cannot end anyway. It takes the lower priorities' devices later.
     """
     priority = fleet.sweeps[option.run.key.sweep].priority
-    if option.run.devices == 1 or any(priorities.is_above(fleet.sweeps[id].priority, priority) for id in followers):
+    if option.run.devices == 1 or any(is_above(fleet.sweeps[id].priority, priority) for id in followers):
         return True
     workers = fleet.topology.pools[option.pool]
     busy = [(device_of(each), fleet.sweeps[each.lease.run.sweep].priority) for each in workers if each.lease]
-    out_of_reach = {device for device, other in busy if not priorities.is_above(priority, other)}
+    out_of_reach = {device for device, other in busy if not is_above(priority, other)}
     return len(set(map(device_of, workers)) - out_of_reach) >= option.run.devices
 
 

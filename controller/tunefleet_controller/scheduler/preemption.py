@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.spec.policies import PRIORITIES
+from tunefleet_common.spec.policies import PRIORITIES, is_above
 from tunefleet_controller.scheduler import eligibility, leases, priorities
 from tunefleet_controller.scheduler.context import Context
 from tunefleet_controller.scheduler.indexed_records import Fleet
@@ -85,11 +85,11 @@ def _suits(fleet: Fleet, sweep: Sweep, worker: Worker, needs: Needs) -> bool:
 def _may_end(context: Context, sweep: Sweep, lease: Lease) -> bool:
     """Only training can be handed back. A turn ends once it has had its time and has spent its priority's credit."""
     owner = context.fleet.sweeps[lease.run.sweep]
-    if not priorities.is_above(sweep.priority, owner.priority) or owner.purpose != "train":
+    if not is_above(sweep.priority, owner.priority) or owner.purpose != "train":
         return False
     if lease.interrupted or lease.only_model:  # Such a task is about to end anyway.
         return True
-    if lease.turn_against is None or priorities.is_above(sweep.priority, lease.turn_against):
+    if lease.turn_against is None or is_above(sweep.priority, lease.turn_against):
         return True
     has_had_its_time = lease.stepped_at is not None and context.now - lease.stepped_at >= priorities.TURN_SECONDS
     return has_had_its_time and context.fleet.credits.get(owner.priority, 0) <= 0

@@ -7,7 +7,7 @@ once. `preemption.py` ends the other tasks of lower priorities.
 
 from collections import defaultdict
 
-from tunefleet_common.spec.policies import PRIORITIES, Priority
+from tunefleet_common.spec.policies import PRIORITIES, Priority, is_above
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.records import Sweep
 from tunefleet_controller.scheduler.run_record import Run
@@ -20,10 +20,6 @@ _MOST_DEBT = 600
 """A priority also spends credit on devices that nobody else wanted. That must not cost it its turns for long."""
 _MOST_CREDIT = 4 * 3600
 """Nor may a priority whose runs could not start for a long time then keep the higher ones waiting as long."""
-
-
-def is_above(priority: Priority, other: Priority) -> bool:
-    return PRIORITIES.index(priority) > PRIORITIES.index(other)
 
 
 def present(fleet: Fleet) -> list[Priority]:
