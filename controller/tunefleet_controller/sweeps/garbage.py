@@ -1,6 +1,7 @@
 """Carries out `tunefleet gc`: frees the checkpoints and models of the runs that have lost, and unused data."""
 
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from redis import Redis
@@ -64,6 +65,28 @@ def _why_needed(fleet: Fleet, definitions: Definitions, sweep_id: str) -> str | 
     return None
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """Which of a sweep's runs lose their files, and which keep them."""
+
+    freed: list[int]
+    kept: list[int]
+    locations: set[str]
+    """The freed runs' files in the store."""
+    releases_data: bool
+
+
+def _choose(fleet: Fleet, view: SweepView, request: GcRequest, winning: set[int]) -> _Choice:
+    sweep, runs = fleet.sweeps[view.id], fleet.runs[view.id]
+    with_files = {number for number, run in runs.items() if _has_files(run)}
+    unfinished = {number for number, run in runs.items() if _is_unfinished(sweep, run)}
+    freed = with_files - winning - unfinished
+    if request.confirmed is not None:
+        freed &= set(request.confirmed.get(view.name, ()))
+    locations = {location for number in freed for location in runs[number].weight_locations}
+    return _Choice(sorted(freed), sorted(with_files - freed), locations, releases_data=not unfinished)
+
+
 class GarbageCollector:
     def __init__(
         self,
@@ -102,32 +125,32 @@ class GarbageCollector:
         outcome = CollectedSweep(name=view.name, owner=view.owner, skipped=self._why_skipped(view, request))
         if outcome.skipped:
             return outcome, False
-        store, folder = self._controller.store, layout.sweep(view.id)
-        kept = winners(view, request.keep_top)
+        winning = winners(view, request.keep_top)
         # With these locks, no clone or chained sweep can come to need a file between the check and the change.
         with self._controller.archiving, self._intake_lock:
             with self._controller.reading() as fleet:
-                outcome.skipped = _why_needed(fleet, self._controller.definitions, view.id)
-                if not outcome.skipped and _results(self._views.sweep(view.id)) != _results(view):
-                    outcome.skipped = "it has just changed"
+                outcome.skipped = self._why_skipped_after_all(fleet, view)
                 if outcome.skipped:
                     return outcome, False
-                runs = [run for _, run in sorted(fleet.runs[view.id].items()) if _has_files(run)]
-                unfinished = {n for n, run in fleet.runs[view.id].items() if _is_unfinished(fleet.sweeps[view.id], run)}
-                lost = [run for run in runs if run.key.run not in kept and run.key.run not in unfinished]
-                if request.confirmed is not None:
-                    lost = [run for run in lost if run.key.run in request.confirmed.get(view.name, ())]
-                locations = {location for run in lost for location in run.weight_locations}
-                outcome.freed_runs = [run.key.run for run in lost]
-                outcome.kept_runs = sorted({run.key.run for run in runs} - set(outcome.freed_runs))
-                releases_data = not unfinished
+                choice = _choose(fleet, view, request, winning)
                 if not request.dry_run:
-                    self._controller.apply([Collected(view.id, outcome.freed_runs, releases_data)])
-            # The archiver waits for its lock, so the files are still there.
-            outcome.bytes = store.size(folder) - store.size(folder, without=locations) if locations else 0
-        if lost and not request.dry_run:
-            self._archiver.copy(view.id, outcome.freed_runs)
-        return outcome, releases_data
+                    self._controller.apply([Collected(view.id, choice.freed, choice.releases_data)])
+            outcome.bytes = self._size(view.id, choice.locations)  # The archiver, which removes them, awaits its lock.
+        outcome.freed_runs, outcome.kept_runs = choice.freed, choice.kept
+        if choice.freed and not request.dry_run:
+            self._archiver.copy(view.id, choice.freed)
+        return outcome, choice.releases_data
+
+    def _size(self, sweep_id: str, locations: set[str]) -> int:
+        """The bytes that removing the locations frees. A file that a clone has linked stays."""
+        store, folder = self._controller.store, layout.sweep(sweep_id)
+        return store.size(folder) - store.size(folder, without=locations) if locations else 0
+
+    def _why_skipped_after_all(self, fleet: Fleet, view: SweepView) -> str | None:
+        """What has changed since `view` was taken, while its ties were worked out."""
+        if reason := _why_needed(fleet, self._controller.definitions, view.id):
+            return reason
+        return "it has just changed" if _results(self._views.sweep(view.id)) != _results(view) else None
 
     def _why_skipped(self, view: SweepView, request: GcRequest) -> str | None:
         """Also fills in the view's ties."""
