@@ -95,8 +95,13 @@ class Fleet:
         return self._connection.reader().status().model_dump()
 
     def wait_for_workers(self):
-        wait_until(lambda: sum(bool(worker["pid"]) for worker in self.status()["workers"]) == self.workers)
-        return self.status()["workers"]
+        """Each of them has a `pid`, which matters: `psutil.Process(None)` is the caller's own process."""
+
+        def ready():
+            workers = [worker for worker in self.status()["workers"] if worker["pid"]]
+            return len(workers) == self.workers and workers
+
+        return wait_until(ready)
 
     @contextmanager
     def with_another_worker(self):
