@@ -3,13 +3,23 @@
 const LISTING_LINK = "#list=all";
 /** Adding up the sizes reads the store, so the list is asked for again only this often, or when a sweep changes. */
 const LISTING_MILLISECONDS = 15_000;
-const listing = { sweeps: [], askedAt: -Infinity, askedFor: null, sortedBy: "Submitted", isDescending: true };
+/** Each is a key of the address, so that a filtered list can be reloaded or sent to someone. */
+const LISTING_FILTERS = ["since", "owner", "tag"];
+const listing = {
+  sweeps: [],
+  askedAt: -Infinity,
+  askedFor: null,
+  address: null,
+  sortedBy: "Submitted",
+  isDescending: true,
+};
 
 const isListingOpen = () => source.live && place.get("list") !== null;
 
 const dateOf = (seconds) =>
   seconds == null ? "–" : new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
+/** The mark of a sweep's state in a list, where "finished" alone would hide that runs have failed. */
 function listedState(sweep) {
   if (sweep.state !== "finished" || !sweep.failed_runs) return stateMark(sweep.state);
   return stateMark("failed", sweep.failed_runs === sweep.runs ? "failed" : `${sweep.failed_runs} failed`);
@@ -39,9 +49,8 @@ const LISTING_COLUMNS = {
   Size: { key: (sweep) => sweep.bytes, cell: (sweep) => bytes(sweep.bytes), isNumber: true },
 };
 
-/** Offers "any" and the values, and keeps what is chosen even if no sweep has it any more. */
-function offer(select, values) {
-  const chosen = select.value;
+/** Offers "any" and the values, and keeps `chosen` even if no sweep has it. */
+function offer(select, values, chosen) {
   const options = [...new Set([...values, chosen])].filter(Boolean).sort(compareValues);
   fill(select, options, () => [
     element("option", { value: "" }, "any"),
@@ -50,8 +59,22 @@ function offer(select, values) {
   select.value = chosen;
 }
 
+const chosenFilters = () => LISTING_FILTERS.map((filter) => $(`list-${filter}`).value);
+
+/** The filters are read from the address only when that has changed, so that an update never undoes a choice. */
+function updateFilters() {
+  const isNewAddress = listing.address !== location.hash;
+  listing.address = location.hash;
+  const [days, owner, tag] = isNewAddress ? LISTING_FILTERS.map((filter) => place.get(filter) ?? "") : chosenFilters();
+  const owners = listing.sweeps.map((sweep) => sweep.owner);
+  const tags = listing.sweeps.flatMap((sweep) => sweep.tags);
+  $("list-since").value = [...$("list-since").options].some((option) => option.value === days) ? days : "";
+  offer($("list-owner"), owners, owner);
+  offer($("list-tag"), tags, tag);
+}
+
 function wantedSweeps() {
-  const [days, owner, tag] = ["list-since", "list-owner", "list-tag"].map((id) => $(id).value);
+  const [days, owner, tag] = chosenFilters();
   const isRecent = (sweep) => sweep.submitted_at >= Date.now() / 1000 - days * 86_400;
   const { key } = LISTING_COLUMNS[listing.sortedBy];
   return listing.sweeps
@@ -96,20 +119,21 @@ async function updateListing(status) {
     listing.askedFor = null;
     return;
   }
-  const present = JSON.stringify(status.sweeps.map((each) => [each.id, each.name, isActive(each), each.priority]));
+  const present = JSON.stringify(
+    status.sweeps.map((each) => [each.id, each.name, isActive(each), each.priority, each.runs]),
+  );
   if (present !== listing.askedFor || performance.now() - listing.askedAt > LISTING_MILLISECONDS) {
     Object.assign(listing, { sweeps: await source.listing(), askedAt: performance.now(), askedFor: present });
   }
-  offer(
-    $("list-owner"),
-    listing.sweeps.map((sweep) => sweep.owner),
-  );
-  offer(
-    $("list-tag"),
-    listing.sweeps.flatMap((sweep) => sweep.tags),
-  );
+  updateFilters();
   drawListing();
 }
 
 $("list-link").href = LISTING_LINK;
-for (const id of ["list-since", "list-owner", "list-tag"]) $(id).addEventListener("change", drawListing);
+for (const filter of LISTING_FILTERS) {
+  $(`list-${filter}`).addEventListener("change", (event) => {
+    place.set(filter, event.target.value);
+    listing.address = location.hash;
+    drawListing();
+  });
+}

@@ -80,9 +80,11 @@ const place = {
     if (link !== location.hash) history.replaceState(null, "", link);
   },
 
-  forget(key) {
-    const rest = new URLSearchParams(location.hash.slice(1));
-    rest.delete(key);
-    history.replaceState(null, "", `#${rest}`);
+  /** Changes one key of the address, and adds no entry to the browser's history. An empty value removes the key. */
+  set(key, value) {
+    const keys = new URLSearchParams(location.hash.slice(1));
+    if (value) keys.set(key, value);
+    else keys.delete(key);
+    history.replaceState(null, "", `#${keys}`);
   },
 };
