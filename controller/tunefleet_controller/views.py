@@ -77,6 +77,8 @@ def _brief(fleet: Fleet, sweep: Sweep) -> SweepBrief:
         state=fleet.sweep_state(sweep.id),
         owner=sweep.owner,
         priority=sweep.priority,
+        runs=len(fleet.runs[sweep.id]) - len(fleet.deleted[sweep.id]),
+        failed_runs=len(fleet.failed[sweep.id]),
         waits_behind=_waits_behind(fleet, sweep) if sweep.id in fleet.admitted else [],
     )
 

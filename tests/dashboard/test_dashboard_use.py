@@ -407,9 +407,29 @@ def test_the_list_of_all_sweeps_is_filtered_and_sorted_and_leads_to_a_sweep(play
     page.keyboard.press("ArrowDown")
     expect(rows).to_have_count(1)
     expect(page.locator("#list-total")).to_contain_text("1 of 2, with")
+    page.locator("#list-since").focus()
+    page.keyboard.press("ArrowDown")
+    page.reload()
+    expect(page.locator("#list-total")).to_contain_text("1 of 2, with")
+    expect(page.locator("#list-tag")).to_have_value("<i>")
+    expect(page.locator("#list-since")).to_have_value("1")
     rows.get_by_role("link").click()
     expect(page.locator("#title")).to_contain_text("pilot<i>")
     expect(page.locator("#listing")).to_be_hidden()
+    page.get_by_role("link", name="All sweeps").click()
+    expect(rows).to_have_count(2)
+
+
+def test_the_sidebar_and_the_list_say_how_many_runs_of_a_finished_sweep_have_failed(play, api, page):
+    sweep = play(args={"seed": choice(1, 2)})
+    sweep.report(1, m.ChunkFailed, cause="exception", message="It broke.")
+    sweep.report(2, m.ChunkFailed, cause="diverged", message="its loss was not finite at step 3")
+    sweep.open_in(page)
+    page.get_by_role("link", name="All sweeps").click()
+    marks = page.locator("#sweeps .state, #list-table .state")
+    expect(marks).to_have_text(["1 failed", "1 failed"])
+    api.controller.apply([Delete(sweep.id, [2])])
+    expect(marks).to_have_text(["failed", "failed"])
 
 
 def test_the_priority_is_changed_with_the_keys_and_a_sweep_says_what_it_waits_behind(play, api, page):

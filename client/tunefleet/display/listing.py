@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.table import Column
 from rich.text import Text
 
-from tunefleet.display.tables import console, number, plain_table
+from tunefleet.display.tables import console, number, plain_table, state_or_failures
 from tunefleet_common.protocol.housekeeping import ListedSweep
 from tunefleet_common.system.capacity import shown
 
@@ -15,10 +15,8 @@ _GAP = 2
 
 
 def _state(sweep: ListedSweep) -> str:
-    if sweep.state == "finished" and sweep.failed_runs:
-        return "failed" if sweep.failed_runs == sweep.runs else f"{sweep.failed_runs} failed"
     is_marked = sweep.priority != "normal" and sweep.state != "finished"
-    return f"{sweep.state} ({sweep.priority})" if is_marked else sweep.state
+    return f"{sweep.state} ({sweep.priority})" if is_marked else state_or_failures(sweep)
 
 
 def _cells(sweep: ListedSweep, is_brief: bool) -> dict[str, str]:

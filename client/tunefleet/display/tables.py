@@ -13,7 +13,8 @@ from rich.text import Text
 
 from tunefleet.display import ties
 from tunefleet.display.terminal import notify
-from tunefleet_common.protocol.views import FleetView, RunView, SweepView, WorkerView
+from tunefleet_common.protocol.housekeeping import ListedSweep
+from tunefleet_common.protocol.views import FleetView, RunView, SweepBrief, SweepView, WorkerView
 from tunefleet_common.system.capacity import shown
 
 THROUGHPUT = ["tok/s", "TFLOP/s", "memory"]
@@ -265,6 +266,13 @@ def device_of(worker: WorkerView) -> str:
     return worker.device if worker.slots == 1 else f"{worker.device}, 1 of {worker.slots} slots"
 
 
+def state_or_failures(sweep: SweepBrief | ListedSweep) -> str:
+    """A sweep's state for a list, where "finished" alone would hide that runs have failed."""
+    if sweep.state != "finished" or not sweep.failed_runs:
+        return sweep.state
+    return "failed" if sweep.failed_runs == sweep.runs else f"{sweep.failed_runs} failed"
+
+
 def fleet_tables(fleet: FleetView) -> RenderableType:
     workers = plain_table("worker", "device", "pid", "training")
     sweeps = plain_table("sweep", "state", "owner", "priority", "waits behind")
@@ -272,5 +280,6 @@ def fleet_tables(fleet: FleetView) -> RenderableType:
         workers.add_row(Text(worker.name), Text(device_of(worker)), str(worker.pid or "-"), Text(worker.activity))
     for sweep in fleet.sweeps:
         rivals = ", ".join(rival.name for rival in sweep.waits_behind)
-        sweeps.add_row(Text(sweep.name), sweep.state, Text(sweep.owner or "-"), sweep.priority, Text(rivals))
+        state, owner = state_or_failures(sweep), sweep.owner or "-"
+        sweeps.add_row(Text(sweep.name), state, Text(owner), sweep.priority, Text(rivals))
     return Group(workers if fleet.workers else "No workers.", "", sweeps if fleet.sweeps else "No sweeps.")

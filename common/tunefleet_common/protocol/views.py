@@ -412,11 +412,17 @@ class SweepBrief(BaseModel):
     owner: str | None = None
     """None from a controller of release 0.1."""
     priority: Priority = "normal"
+    runs: int = 0
+    failed_runs: int = 0
     waits_behind: list[Rival] = []
 
     @classmethod
     def of(cls, sweep: SweepView) -> "SweepBrief":
-        return cls(id=sweep.id, name=sweep.name, state=sweep.state, owner=sweep.owner, priority=sweep.priority)
+        return cls(
+            **sweep.model_dump(include={"id", "name", "state", "owner", "priority"}),
+            runs=len(sweep.runs),
+            failed_runs=sum(run.state == "failed" for run in sweep.runs),
+        )
 
 
 class FleetView(BaseModel):

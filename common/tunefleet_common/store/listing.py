@@ -6,7 +6,7 @@ from functools import partial
 
 from tunefleet_common.protocol.housekeeping import ListedSweep, SweepFilter
 from tunefleet_common.protocol.messages import ChunkSpan, RunKey
-from tunefleet_common.protocol.views import SweepView
+from tunefleet_common.protocol.views import SweepBrief, SweepView
 from tunefleet_common.store import Store, layout
 from tunefleet_common.store.archive import read_history
 
@@ -39,11 +39,11 @@ def _listed(store: Store, since: float | None, sweep: SweepView) -> ListedSweep 
     if since is not None and (submitted_at is None or submitted_at < since):
         return None
     return ListedSweep(
-        **sweep.model_dump(include={"id", "name", "state", "owner", "priority", "tags", "best"}),
+        **SweepBrief.of(sweep).model_dump(exclude={"waits_behind"}),
+        tags=sweep.tags,
         submitted_at=submitted_at,
-        runs=len(sweep.runs),
-        failed_runs=sum(run.state == "failed" for run in sweep.runs),
         metric=sweep.metric,
+        best=sweep.best,
         best_score=sweep.run(sweep.best).ranked_by if sweep.best else None,
         device_hours=device_seconds / 3600,
         bytes=store.size(layout.sweep(sweep.id)),

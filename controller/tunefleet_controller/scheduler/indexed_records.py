@@ -41,6 +41,8 @@ class Fleet:
         self.oversized: defaultdict[str, dict[int, Run]] = defaultdict(dict)
         """The runs with work left that need more devices than any host has."""
         self.held: defaultdict[str, set[int]] = defaultdict(set)
+        self.failed: defaultdict[str, set[int]] = defaultdict(set)
+        self.deleted: defaultdict[str, set[int]] = defaultdict(set)
         self.runs: dict[str, dict[int, Run]] = {sweep: {} for sweep in self.sweeps}
         self.admitted: dict[str, dict[int, Run]] = {}
         """The runs in progress, for each sweep that has any."""
@@ -147,6 +149,8 @@ class Fleet:
                 runs[run.key] = run
             else:
                 runs.pop(run.key, None)
+        for numbers, state in ((self.failed[sweep], "failed"), (self.deleted[sweep], "deleted")):
+            (numbers.add if run.state == state else numbers.discard)(number)
         self._note_models(run)
         if run.devices > 1:
             self._index_group_run(run)

@@ -15,9 +15,16 @@ const deviceOf = (worker) => (worker.slots > 1 ? `${worker.device}, 1 of ${worke
 function updateNavigation(status, open) {
   const link = (sweep) => {
     const attributes = { href: place.link(sweep), "data-key": sweep.id, "aria-current": sweep === open && "page" };
-    return element("a", attributes, sweep.name, element("small", {}, stateMark(sweep.state), priorityTag(sweep)));
+    return element("a", attributes, sweep.name, element("small", {}, listedState(sweep), priorityTag(sweep)));
   };
-  const shown = status.sweeps.map((sweep) => [sweep.id, sweep.name, sweep.state, sweep.priority]);
+  const shown = status.sweeps.map((sweep) => [
+    sweep.id,
+    sweep.name,
+    sweep.state,
+    sweep.priority,
+    sweep.runs,
+    sweep.failed_runs,
+  ]);
   fill($("sweeps"), [shown, open?.id], () => status.sweeps.map(link));
   $("list-link").ariaCurrent = isListingOpen() ? "page" : null;
   const workers = status.workers
@@ -80,7 +87,7 @@ async function useTicket() {
     if (error.status !== 401) throw error;
     $("login-problem").textContent = "That link has expired, or is of another fleet. `tunefleet up` prints a new one.";
   }
-  place.forget("login");
+  place.set("login", "");
 }
 
 async function useToken(event) {

@@ -34,7 +34,8 @@ def test_run_starts_a_fleet_ranks_and_leaves_nothing_but_results(new_fleet, spec
     status = json.loads(fleet.cli("status", "--json").stdout)
     sweep = json.loads(fleet.cli("wait", "menu", "--json", "--history").stdout)
     brief = {"id": sweep["id"], "name": "menu", "state": "finished", "owner": sweep["owner"]}
-    assert status == {"workers": [], "sweeps": [brief | {"priority": "normal", "waits_behind": []}]}
+    brief |= {"priority": "normal", "runs": 2, "failed_runs": 0, "waits_behind": []}
+    assert status == {"workers": [], "sweeps": [brief]}
     assert (sweep["best"], best) == (2, f"Best model (run 2): {sweep['runs'][1]['model']}")
     assert [len(sweep["runs"][0][key]) for key in ("history", "chunks")] == [13, 8]
     assert "history" not in json.loads(fleet.cli("status", "menu", "--json").stdout)["runs"][0]
@@ -123,6 +124,7 @@ def test_a_run_that_raises_fails_alone(fleet, spec, tmp_path):
     assert (bad["state"], bad["retries"], good["state"]) == ("failed", 0, "completed")
     assert "no_such_proj" in bad["error"]
     assert "tunefleet logs one-bad 1" in result.stderr
+    assert re.search(r"^one-bad +1 failed ", fleet.cli("status").stdout, re.MULTILINE)
     assert "Traceback" in fleet.cli("logs", "one-bad", 1).stdout
     assert "Traceback" not in fleet.cli("logs", "one-bad", 2).stdout
     assert "is failed, so it has no model" in fleet.cli("export", "one-bad", 1, "--to", tmp_path / "o", expect=2).stderr
