@@ -17,7 +17,7 @@ from tunefleet_common.protocol.views import (
     unknown_sweep,
 )
 from tunefleet_common.spec import space
-from tunefleet_common.spec.config import params_of
+from tunefleet_common.spec.params import params_of
 from tunefleet_common.spec.trainers import info_of
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.scheduler import placement, priorities

@@ -16,7 +16,8 @@ from support.plain import read_weights, reset_libraries
 from tunefleet.cli import app
 from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.staging import stage
-from tunefleet_common.spec.config import DataSpec, ModelSpec, RunConfig
+from tunefleet_common.spec.config import ModelSpec, RunConfig
+from tunefleet_common.spec.data_spec import DataSpec
 from tunefleet_common.spec.plan import SweepSettings
 from tunefleet_common.system.settings import Settings
 

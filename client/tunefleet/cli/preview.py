@@ -20,7 +20,8 @@ from tunefleet_common.protocol.messages import CheckReport
 from tunefleet_common.protocol.views import label
 from tunefleet_common.spec.batches import splits_batches, train_batch
 from tunefleet_common.spec.catalog import load_catalog
-from tunefleet_common.spec.config import ModelSpec, RunConfig, params_of
+from tunefleet_common.spec.config import ModelSpec, RunConfig
+from tunefleet_common.spec.params import params_of
 from tunefleet_common.spec.plan import Plan, make_plan
 from tunefleet_common.spec.trainers import NO_TRAINER, TRAINERS
 from tunefleet_common.store import FolderStore, Store

@@ -6,7 +6,7 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from tunefleet.doctor.finding import Finding, ok, problem
-from tunefleet_common.spec.config import PYTHON
+from tunefleet_common.spec.functions import PYTHON
 from tunefleet_common.system.settings import Settings
 
 

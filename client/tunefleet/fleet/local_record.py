@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.system.installation import require_local_fleet
 
 

@@ -13,7 +13,8 @@ from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import RunView, SweepView, badness
 from tunefleet_common.spec.comparability import comparability_warnings
-from tunefleet_common.spec.config import RunConfig, params_of
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.params import params_of
 from tunefleet_common.spec.plan import flat_by_content
 from tunefleet_common.statistics import wording
 from tunefleet_common.statistics.differences import Difference, difference

@@ -21,10 +21,12 @@ from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.timings import Timings
 from tunefleet_common.protocol.views import SweepView
 from tunefleet_common.spec import key_paths, looks, space
-from tunefleet_common.spec.config import RunConfig, digest, params_of
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.params import params_of
 from tunefleet_common.spec.plan import Plan, make_plan
 from tunefleet_common.spec.policies import Auto, Halving, Prune, Racing
 from tunefleet_common.spec.shapes import shape_of
+from tunefleet_common.spec.strict import digest
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from tunefleet.operations.steering import stage_changes
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.messages import Values
 from tunefleet_common.protocol.views import FREED, RunView, SweepView
-from tunefleet_common.spec.config import Mixture, RunConfig
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.data_spec import Mixture
 from tunefleet_common.statistics.missing_rows import PACKED, packs_eval_rows, why_no_rows
 
 _UNFINISHED = "There are no intervals, because they were not worked out in time."

@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 
 
 def fingerprint(value: Any) -> str:

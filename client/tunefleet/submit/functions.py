@@ -21,7 +21,7 @@ from tunefleet.datafiles.paths import is_file, neighbours, resolve
 from tunefleet.submit.fingerprint import fingerprint
 from tunefleet.submit.partials import bound_arguments
 from tunefleet_common.errors import InputError, shortened, suggest
-from tunefleet_common.spec.config import PYTHON, Bundle, Function
+from tunefleet_common.spec.functions import PYTHON, Bundle, Function
 from tunefleet_common.system.source_files import imports_of, is_installed, module_files, parse, with_imports
 
 

@@ -21,7 +21,8 @@ from tunefleet_common.limits import MAX_MIXTURE_ENTRIES
 from tunefleet_common.spec import mixtures, space, team_settings
 from tunefleet_common.spec.budgets import next_time_of_day
 from tunefleet_common.spec.catalog import Catalog
-from tunefleet_common.spec.config import RunConfig, Upload, digest
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.data_spec import Upload
 from tunefleet_common.spec.plan import (
     DATA_KEYS,
     FUNCTION_KEYS,
@@ -33,6 +34,7 @@ from tunefleet_common.spec.plan import (
     parents_of,
 )
 from tunefleet_common.spec.size_limits import require_bounded
+from tunefleet_common.spec.strict import digest
 
 
 @dataclass(frozen=True)

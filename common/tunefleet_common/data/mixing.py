@@ -7,7 +7,7 @@ from dataclasses import replace
 from tunefleet_common.data.conversations import as_text
 from tunefleet_common.data.rows import DataRow, Shape, content_columns
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import MixtureEntry
+from tunefleet_common.spec.data_spec import MixtureEntry
 
 
 def shape_for(entry: MixtureEntry, shape: Shape) -> Shape:

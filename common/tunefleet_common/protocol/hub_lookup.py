@@ -12,8 +12,8 @@ from typing import Any
 from tunefleet_common.errors import FleetError, shortened
 from tunefleet_common.protocol import broker
 from tunefleet_common.protocol.messages import Answer, Lookup
-from tunefleet_common.spec.config import python_mismatch
 from tunefleet_common.spec.content_pins import FolderPins, folder_has_changed, is_content_pin, module_pin
+from tunefleet_common.spec.functions import python_mismatch
 
 _ANSWER_SECONDS = 120
 _READING_SECONDS = 500

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from tunefleet_common.spec.catalog import FieldInfo
-from tunefleet_common.spec.config import Bundle, Function
+from tunefleet_common.spec.functions import Bundle, Function
 
 
 class PackedClass(BaseModel):

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from tunefleet_common.errors import Fault
 from tunefleet_common.limits import MAX_EXAMPLES
 from tunefleet_common.spec import mixtures, space
-from tunefleet_common.spec.config import Baseline, RunConfig, digest
+from tunefleet_common.spec.config import Baseline, RunConfig
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.strict import digest
 
 _FORMS = "untuned, or {few_shot: N} with N from 1 to " + str(MAX_EXAMPLES)
 _TARGETS = ("target_modules", "target_parameters")

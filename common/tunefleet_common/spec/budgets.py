@@ -8,8 +8,9 @@ from typing import Annotated, Self
 from pydantic import AwareDatetime, Field, PositiveInt, field_validator, model_validator
 
 from tunefleet_common.errors import Fault
-from tunefleet_common.spec.config import RunConfig, Strict
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.policies import Auto, Prune
+from tunefleet_common.spec.strict import Strict
 
 _MOST_HOURS = 24 * 366
 _HOW_TO_WRITE = 'give one of hours, until and steps, as in {hours: 8}, {until: "09:00"} or {steps: 5000}'

@@ -1,42 +1,19 @@
 """One run's configuration: a spec with every choice made."""
 
-import hashlib
-import json
-import re
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Discriminator,
-    Field,
-    PositiveInt,
-    RootModel,
-    SerializationInfo,
-    SerializerFunctionWrapHandler,
-    Tag,
-    ValidationInfo,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Discriminator, Field, PositiveInt, Tag, ValidationInfo, field_validator, model_validator
 
-from tunefleet_common.limits import MAX_MIXTURE_ENTRIES, MAX_REPEAT
-from tunefleet_common.spec import mixtures, space
+from tunefleet_common.spec import space
+from tunefleet_common.spec.data_spec import DataSpec, Mixture
+from tunefleet_common.spec.functions import Function
+from tunefleet_common.spec.reproduces import Original
+from tunefleet_common.spec.strict import Name, Strict, digest
 from tunefleet_common.spec.trainers import TrainerInfo, TrainerName, info_of
-
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 MAX_DEVICES_PER_RUN = 64
 """A run's devices are on one host, and few hosts have more than 16 GPUs."""
-MAX_THREADS = 1024
-
-REMOVED = "<removed>"
-"""What an export writes in a secret's place."""
-
-_FOR_A_DIGEST = "for a digest"
 
 NAMED_MODELS = ("model", "reference", "teacher")
 """The keys of a run that each hold one model. Reward models stand in a list."""
@@ -44,8 +21,6 @@ NAMED_MODELS = ("model", "reference", "teacher")
 Start = Literal["fresh", "weights", "state"]
 """What a clone takes over from its parent."""
 BuiltinMetric = Literal["bleu", "chrf", "rouge_l", "exact_match"]
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Name = Annotated[str, Field(min_length=1)]
 
 # Arguments that cannot change what the untrained model scores, so runs that differ only in them share step 0.
 OPTIMIZATION_ARGS = {
@@ -53,72 +28,6 @@ OPTIMIZATION_ARGS = {
     "lr_scheduler_kwargs", "lr_scheduler_type", "max_grad_norm", "max_steps", "num_train_epochs", "optim",
     "optim_args", "per_device_train_batch_size", "warmup_steps", "weight_decay",
 }  # fmt: skip
-
-
-def python_mismatch(version: str) -> str | None:
-    if version == PYTHON:
-        return None
-    return (
-        f"a function was pickled by Python {version}, and the workers run Python {PYTHON}. Submit from Python "
-        f"{PYTHON}, or put the function in a file and name it as file.py:name."
-    )
-
-
-def digest(*parts: Any) -> str:
-    """A short, stable hash of JSON values and models. A field that a later release adds does not change the hash."""
-
-    def dumped(model: BaseModel) -> Any:
-        return model.model_dump(mode="json", exclude_defaults=True, context=_FOR_A_DIGEST)
-
-    text = json.dumps(parts, sort_keys=True, default=dumped)
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
-
-
-class Function(Strict):
-    """A user's function. `call` is `file.py:name`, `package.module:name`, or just the name of a pickled one."""
-
-    call: Name
-    code: Sha256 | None = None
-    """The upload that holds the function's Bundle. None if the workers import the function from a package."""
-    python: str | None = None
-    """The Python version that pickled the function. No other version can load the pickle."""
-    source: str | None = None
-    """A digest of what a pickled function does, or of the source that a package's function had when it was submitted.
-
-    A hash of the pickle's bytes would not do, because those bytes also change with line numbers.
-    """
-    kwargs: dict[str, Any] = {}
-    """Keyword arguments that the function gets at each call."""
-    bound: dict[str, Any] = {}
-    """The arguments that a pickled `functools.partial` holds, for labels. `source` covers them, so no digest does."""
-
-    @model_serializer(mode="wrap")
-    def _serialize(self, serialize: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        values = serialize(self)
-        if info.context == _FOR_A_DIGEST:
-            values.pop("bound", None)
-        return values
-
-    def flat_parameters(self, key: str) -> dict[str, Any]:
-        """The function's parameters, under the dotted keys that set them. `key` is where the function stands."""
-        return {f"{key}.kwargs.{name}": value for name, value in (self.bound | self.kwargs).items()}
-
-    @property
-    def module(self) -> str | None:
-        """The module that the workers import the function from. None for an uploaded function."""
-        return None if self.code else self.call.rpartition(":")[0]
-
-
-class Bundle(Strict):
-    """Users' code on its way to the workers: modules by their relative paths, and perhaps a pickle in Base64."""
-
-    files: dict[str, str]
-    entry: str | None = None
-    pickle: str | None = None
 
 
 class ModelSpec(Strict):
@@ -129,9 +38,9 @@ class ModelSpec(Strict):
     quantization: Literal["nf4", "fp4", "int8"] | None = None
     adapter: Name | None = None
     adapter_revision: str | None = None
-    kwargs: dict[str, Any] = {}
+    kwargs: dict[str, Any] = Field(default={})
     tokenizer: Name | None = None
-    tokenizer_kwargs: dict[str, Any] = {}
+    tokenizer_kwargs: dict[str, Any] = Field(default={})
     sweep: Name | None = None
     top: PositiveInt | None = None
     """`make_plan` turns `top` into a choice of `rank`."""
@@ -172,8 +81,8 @@ class RewardModel(Strict):
 
 class Metrics(Strict):
     function: Function | None = None
-    builtin: list[BuiltinMetric] = []
-    generation: dict[str, Any] = {}
+    builtin: list[BuiltinMetric] = Field(default=[])
+    generation: dict[str, Any] = Field(default={})
     resample: bool = True
     """Whether `function` may be called again and again once the runs have ended, for the intervals."""
 
@@ -188,131 +97,6 @@ class Metrics(Strict):
         if not (self.function or self.builtin):
             raise ValueError(f"give a function, or builtin with some of {', '.join(get_args(BuiltinMetric))}")
         return self
-
-
-class Upload(Strict):
-    """Rows that a client read and sent, as JSON Lines. `name` says where they came from."""
-
-    upload: Sha256
-    name: str
-
-
-class HubData(Strict):
-    hub: Name
-    config: str | None = None
-    split: str = "train"
-    revision: str | None = None
-
-    @property
-    def name(self) -> str:
-        return ":".join(filter(None, [self.hub, self.config, self.split]))
-
-
-def _source_kind(value: Any) -> str | None:
-    if isinstance(value, Upload) or (isinstance(value, dict) and "upload" in value):
-        return "<upload>"
-    if isinstance(value, HubData | dict):
-        return None if space.is_by_position(value) else "<hub>"
-    if isinstance(value, Mixture) or (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
-        return "<mixture>"
-    return "<share>" if isinstance(value, int | float) else None
-
-
-_SOURCES = Discriminator(
-    _source_kind,
-    custom_error_type="source",
-    custom_error_message="Input should be a file, a list of files or {hub: NAME}",
-)
-_Source = Annotated[Upload, Tag("<upload>")] | Annotated[HubData, Tag("<hub>")]
-
-
-class MixtureEntry(Strict):
-    """One source of a mixture. Where `format`, `columns` or `chat` is None, the one under `data` holds."""
-
-    file: Annotated[_Source, _SOURCES]
-    repeat: Annotated[float, Field(ge=0, le=MAX_REPEAT)] = 1.0
-    limit: PositiveInt | None = None
-    format: Function | None = None
-    columns: dict[str, str] | None = None
-    chat: bool | None = None
-
-
-class Mixture(RootModel[list[MixtureEntry]]):
-    model_config = ConfigDict(frozen=True)
-
-    @field_validator("root")
-    @classmethod
-    def _usable(cls, entries: list[MixtureEntry]) -> list[MixtureEntry]:
-        if len(entries) > MAX_MIXTURE_ENTRIES:
-            raise ValueError(mixtures.TOO_MANY_ENTRIES)
-        if not any(entry.repeat for entry in entries):
-            raise ValueError("a mixture needs an entry whose repeat is above 0")
-        return entries
-
-    @property
-    def name(self) -> str:
-        return " + ".join(entry.file.name for entry in self.root)
-
-    def flat(self, key: str) -> dict[str, Any]:
-        """Each entry's settings, under the dotted keys that set them."""
-        flat: dict[str, Any] = {}
-        for position, entry in enumerate(self.root):
-            settings = entry.model_dump(exclude={"file", "format"}, exclude_none=True)
-            flat |= space.flatten(settings, f"{key}.{position}.")
-        return flat
-
-
-_Rows = _Source | Annotated[Mixture, Tag("<mixture>")]
-_Share = Annotated[float, Field(gt=0, lt=1), Tag("<share>")]
-
-
-class DataSpec(Strict):
-    train: Annotated[_Rows, _SOURCES] | None
-    """None only with `trainer: none`."""
-    eval: Annotated[_Rows | _Share, _SOURCES] | None = None
-    format: Function | None = None
-    columns: dict[str, str] = {}
-    chat: bool = False
-    limit: PositiveInt | None = None
-    eval_limit: PositiveInt | None = None
-
-    @property
-    def sources(self) -> dict[str, Upload | HubData | Mixture]:
-        """By "train" and "eval". An eval share is no source."""
-        given = {"train": self.train, "eval": self.eval}
-        return {split: each for split, each in given.items() if isinstance(each, Upload | HubData | Mixture)}
-
-    def entries_of(self, source: Upload | HubData | Mixture) -> list[MixtureEntry]:
-        """The source's entries, with the settings that they leave to `data` filled in. A single source is one entry."""
-        entries = source.root if isinstance(source, Mixture) else [MixtureEntry(file=source)]
-        shared = {"format": self.format, "columns": self.columns, "chat": self.chat}
-        return [
-            entry.model_copy(update={key: value for key, value in shared.items() if getattr(entry, key) is None})
-            for entry in entries
-        ]
-
-    @property
-    def uploads(self) -> dict[str, list[Upload]]:
-        """The sources that a client has sent, by "train" and "eval"."""
-        return {
-            split: [entry.file for entry in self.entries_of(source) if isinstance(entry.file, Upload)]
-            for split, source in self.sources.items()
-        }
-
-    @property
-    def is_shaped_by_client(self) -> bool:
-        """Whether the client has seen all the rows as the trainer gets them. It reads no Hub data and runs no code."""
-        entries = [entry for source in self.sources.values() for entry in self.entries_of(source)]
-        return all(isinstance(entry.file, Upload) and entry.format is None for entry in entries)
-
-    @property
-    def formats(self) -> dict[str, Function]:
-        """Each `format`, by its dotted key."""
-        formats = {"data.format": self.format}
-        for split, source in self.sources.items():
-            if isinstance(source, Mixture):
-                formats |= {f"data.{split}.{position}.format": each.format for position, each in enumerate(source.root)}
-        return {key: function for key, function in formats.items() if function}
 
 
 def _reward_kind(value: Any) -> str:
@@ -334,40 +118,15 @@ class Baseline(Strict):
         return f"{self.few_shot}-shot" if self.few_shot else "untuned"
 
 
-class RecordedPins(Strict):
-    """The worker's `Pins`, as a model's `tunefleet.json` has them. None where an earlier release recorded none."""
-
-    dtype: str
-    bf16: bool | None = None
-    threads: Annotated[int, Field(gt=0, le=MAX_THREADS)] | None = None
-    swaps_layers: bool | None = None
-    kernels: dict[str, str | None] = {}
-    adds_dropped_tokens: bool = False
-    repairs_chats: bool = False
-
-
-class Original(Strict):
-    """The run that a bundle's spec trains again."""
-
-    step: PositiveInt
-    weights: str
-    """The checksum of its weights at `step`."""
-    data: dict[str, list[Sha256]]
-    """The hashes of its uploaded rows, by "train" and "eval"."""
-    pins: RecordedPins
-    environment: dict[str, str] = {}
-    """The versions of its worker's libraries, and the kind of device."""
-
-
 class RunConfig(Strict):
     trainer: TrainerName
     model: ModelSpec
     data: DataSpec
     lora: dict[str, Any] | None = None
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default={})
     reference: ModelSpec | None = None
     teacher: ModelSpec | None = None
-    rewards: list[_Reward] = []
+    rewards: list[_Reward] = Field(default=[])
     metrics: Metrics | None = None
     trainer_kwargs: Function | None = None
     trainer_class: Function | None = None
@@ -513,32 +272,3 @@ class RunConfig(Strict):
 
 RUN_KEYS = [key for key in RunConfig.model_fields if key not in ("trainer", "baseline")]
 """The keys of a spec that may differ from run to run."""
-
-
-def params_of(configs: list[RunConfig]) -> list[space.Tree]:
-    """For each run, the values that set it apart. Baselines are set apart only from each other."""
-    others = iter(_differing([config for config in configs if not config.baseline]))
-    baselines = iter(
-        _differing([config.model_copy(update={"baseline": None}) for config in configs if config.baseline])
-    )
-    return [
-        {"baseline": config.baseline.label} | next(baselines) if config.baseline else next(others) for config in configs
-    ]
-
-
-def _differing(configs: list[RunConfig]) -> list[space.Tree]:
-    """A revision is left out where the model's name differs too."""
-    if not configs:
-        return []
-    names = {f"{key}.revision": key for key in NAMED_MODELS}
-    names |= {"model.adapter_revision": "model.adapter", "model.tokenizer_kwargs.revision": "model.tokenizer"}
-    differing = space.differences([config.flat() | {"devices_per_run": config.devices_per_run} for config in configs])
-    # Where only some of the runs have an entry of a mixture, a `repeat` that is always 1 says nothing.
-    telling = {key for params in differing for key in params if not _is_repeat(key) or params[key] != 1}
-    return [
-        {key: params[key] for key in params if key in telling and names.get(key) not in params} for params in differing
-    ]
-
-
-def _is_repeat(key: str) -> bool:
-    return re.fullmatch(r"data\.(train|eval)\.\d+\.repeat", key) is not None

@@ -8,7 +8,8 @@ from pathlib import Path
 import xxhash
 
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import ModelSpec, digest
+from tunefleet_common.spec.config import ModelSpec
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.system.files import write_atomically
 from tunefleet_common.system.source_files import sources_of
 

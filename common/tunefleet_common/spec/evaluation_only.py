@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from tunefleet_common.errors import Fault
-from tunefleet_common.spec.config import RunConfig, Strict, digest
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.policies import Cadence, Prune, Racing, Select
 from tunefleet_common.spec.seeds import DEFAULT_SEED
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.strict import Strict, digest
 from tunefleet_common.spec.validation_errors import validate
 
 _FOR_TRAINING = ("lora", "reference", "teacher", "rewards", "trainer_kwargs", "trainer_class", "config_class")

@@ -25,26 +25,16 @@ from tunefleet_common.spec import (
 from tunefleet_common.spec.budgets import Budget
 from tunefleet_common.spec.catalog import Catalog, field_faults
 from tunefleet_common.spec.comparability import comparability_warnings, deciding_args
-from tunefleet_common.spec.config import (
-    NAMED_MODELS,
-    RUN_KEYS,
-    Baseline,
-    DataSpec,
-    HubData,
-    Metrics,
-    Mixture,
-    ModelSpec,
-    RunConfig,
-    Strict,
-    digest,
-)
+from tunefleet_common.spec.config import NAMED_MODELS, RUN_KEYS, Baseline, Metrics, ModelSpec, RunConfig
 from tunefleet_common.spec.conflicts import conflicts
+from tunefleet_common.spec.data_spec import DataSpec, HubData, Mixture
 from tunefleet_common.spec.ignored_settings import ineffective_settings
 from tunefleet_common.spec.pasted_settings import translate
 from tunefleet_common.spec.policies import Cadence, Direction, Priority, Prune, Search, Select, TrackerName
 from tunefleet_common.spec.run_count import SpaceMeasurer, SpaceSize
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.strict import Strict, digest
 from tunefleet_common.spec.team_settings import Tags, VariableName
 from tunefleet_common.spec.trainers import DEFAULT_TRAINER, NO_TRAINER, TRAINERS, TrainerName
 from tunefleet_common.spec.validation_errors import validate

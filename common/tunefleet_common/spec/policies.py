@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Tag
 
-from tunefleet_common.spec.config import Strict
+from tunefleet_common.spec.strict import Strict
 
 Direction = Literal["min", "max"]
 TrackerName = Literal["mlflow", "tensorboard", "wandb"]

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 
 from tunefleet_common.errors import dotted, nearest, shortened, suggest
 from tunefleet_common.spec import renamed_settings
-from tunefleet_common.spec.config import DataSpec, ModelSpec, RunConfig
+from tunefleet_common.spec.config import ModelSpec, RunConfig
+from tunefleet_common.spec.data_spec import DataSpec
 from tunefleet_common.spec.removed_keys import explanation, removed_keys
 from tunefleet_common.spec.trainers import DEFAULT_TRAINER, TRAINERS
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.store.base import Store, StoreError
 from tunefleet_common.store.folder import FolderStore
 from tunefleet_common.store.remote import RemoteStore

@@ -6,20 +6,11 @@ from collections.abc import Callable, Iterator
 from tunefleet_common.errors import Fault, KeyPath, SpecError, shortened
 from tunefleet_common.limits import MAX_FAULTS
 from tunefleet_common.protocol.messages import Answer, Lookup
-from tunefleet_common.spec import key_paths
-from tunefleet_common.spec.config import (
-    NAMED_MODELS,
-    REMOVED,
-    Function,
-    HubData,
-    Mixture,
-    MixtureEntry,
-    ModelSpec,
-    RewardModel,
-    RunConfig,
-    Upload,
-)
+from tunefleet_common.spec.config import NAMED_MODELS, ModelSpec, RewardModel, RunConfig
 from tunefleet_common.spec.content_pins import subfolders_of
+from tunefleet_common.spec.data_spec import HubData, Mixture, MixtureEntry, Upload
+from tunefleet_common.spec.functions import Function
+from tunefleet_common.spec.reproduces import REMOVED, removed_secrets
 from tunefleet_common.spec.trainer_classes import CLASS_KEYS
 from tunefleet_common.store import Store, layout
 
@@ -43,9 +34,8 @@ def _unlike_the_original(config: RunConfig) -> Iterator[Fault]:
     """A fault for each secret that a bundle's spec lacks, and for each split whose rows are not its run's."""
     if config.reproduces is None:
         return
-    for path, value in key_paths.walk(config.model_dump(mode="json", exclude_defaults=True)):
-        if isinstance(value, str) and REMOVED in value:
-            yield Fault(path, f"this looked like a secret, so the export wrote {REMOVED} in its place. Fill it in.")
+    for path in removed_secrets(config.model_dump(mode="json", exclude_defaults=True)):
+        yield Fault(path, f"this looked like a secret, so the export wrote {REMOVED} in its place. Fill it in.")
     for split, uploads in config.data.uploads.items():
         given, wanted = [each.upload for each in uploads], config.reproduces.data.get(split, [])
         if given != wanted:

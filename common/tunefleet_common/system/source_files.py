@@ -36,6 +36,11 @@ def _cached_imports(path: Path, root: Path, text_hash: int) -> set[str]:
     return set(imports_of(path, root))
 
 
+def module_name(file: str) -> str:
+    """The name under which a file is imported, from its path within the root."""
+    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
 def module_files(root: Path, module: str) -> list[Path]:
     """The files under `root` that importing `module` runs."""
     files, folder = [], root

@@ -15,7 +15,8 @@ from tunefleet_common.protocol import releases
 from tunefleet_common.protocol.messages import Purpose
 from tunefleet_common.protocol.views import RunView, SweepView, reference_to
 from tunefleet_common.spec.catalog import Catalog
-from tunefleet_common.spec.config import HubData, Mixture, RunConfig, Start, Upload
+from tunefleet_common.spec.config import RunConfig, Start
+from tunefleet_common.spec.data_spec import HubData, Mixture, Upload
 from tunefleet_common.spec.policies import Priority
 from tunefleet_controller.api.analysis_routes import analysis_routes
 from tunefleet_controller.api.error_responses import RESPONSES, answer_errors

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tunefleet_common.spec import chunking
-from tunefleet_common.spec.config import digest
 from tunefleet_common.spec.policies import rung_step
 from tunefleet_common.spec.shapes import shape_of
+from tunefleet_common.spec.strict import digest
 from tunefleet_controller.rounds.contenders import Contender, Seed
 from tunefleet_controller.scheduler.run_record import Pace
 

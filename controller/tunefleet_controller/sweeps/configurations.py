@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tunefleet_common.spec import baselines
-from tunefleet_common.spec.config import RunConfig, digest
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.plan import flat_by_content
 from tunefleet_common.spec.seeds import seed_of, without_seed
 from tunefleet_common.spec.space import Tree
+from tunefleet_common.spec.strict import digest
 from tunefleet_controller.persistence.definitions import Definitions
 from tunefleet_controller.scheduler.indexed_records import Fleet
 from tunefleet_controller.scheduler.run_record import Run

@@ -5,7 +5,7 @@ import time
 from tunefleet_common.protocol.evaluations import EvaluatedRun, EvaluationView
 from tunefleet_common.protocol.messages import RunKey
 from tunefleet_common.protocol.views import RunView
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.statistics.verdicts import Verdict
 from tunefleet_common.store import layout
 from tunefleet_controller.loop import Controller

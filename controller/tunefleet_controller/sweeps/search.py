@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from tunefleet_common.protocol.views import badness
 from tunefleet_common.spec import space
-from tunefleet_common.spec.config import digest
 from tunefleet_common.spec.plan import by_content
 from tunefleet_common.spec.policies import Direction, Search
+from tunefleet_common.spec.strict import digest
 
 _DRAWS = 200
 """How often a draw may repeat an earlier run before the space counts as exhausted."""

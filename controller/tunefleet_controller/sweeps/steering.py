@@ -7,10 +7,12 @@ from tunefleet_common.protocol.messages import Row, RunKey, Saved
 from tunefleet_common.protocol.views import FREED, RunHistory, RunView
 from tunefleet_common.spec import space
 from tunefleet_common.spec.cloning import most_steps, pasted_warnings
-from tunefleet_common.spec.config import HubData, Mixture, RunConfig, Start, Upload, digest
+from tunefleet_common.spec.config import RunConfig, Start
+from tunefleet_common.spec.data_spec import HubData, Mixture, Upload
 from tunefleet_common.spec.objectives import default_objective
 from tunefleet_common.spec.plan import run_warnings
 from tunefleet_common.spec.policies import Priority
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.store import layout
 from tunefleet_controller.loop import Controller
 from tunefleet_controller.persistence.definitions import Definitions

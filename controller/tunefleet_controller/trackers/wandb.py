@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet_common.protocol.messages import Row
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.system.files import remove
 from tunefleet_controller.trackers.base import RunMissing, TrackedRun
 

@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.system import capacity
 from tunefleet_common.system.files import write_atomically
 from tunefleet_common.system.settings import Settings

@@ -17,7 +17,7 @@ from redis import Redis, RedisError
 from tunefleet_common.errors import FleetError, InputError
 from tunefleet_common.protocol import broker, hub_lookup
 from tunefleet_common.protocol.messages import HostAlive, Leaving, Left, WorkerInfo
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.store import RemoteStore, formats, store_of
 from tunefleet_common.system.devices import Device, choose_devices, find_gpus
 from tunefleet_common.system.processes import Child, python_module, supervise, termination_event

@@ -11,7 +11,7 @@ from tunefleet_common.data.chat_traits import Trait, chats_in, content_form
 from tunefleet_common.data.chat_values import calls_in_text, function_of
 from tunefleet_common.data.conversations import Message, parsed_json, text_of_parts
 from tunefleet_common.data.rows import DataRow, Shape, content_columns
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_gpuworker.inputs.arrow_tables import cached_table
 from tunefleet_gpuworker.inputs.chat_template import ChatTemplate, options_in
 from tunefleet_gpuworker.inputs.data import Data

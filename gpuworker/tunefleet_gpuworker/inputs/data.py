@@ -11,7 +11,9 @@ from pydantic import BaseModel
 
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import DataSpec, Mixture, RunConfig, digest
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.data_spec import DataSpec, Mixture
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.store import Store, data_cache
 from tunefleet_common.system.files import remove, replacing
 from tunefleet_gpuworker.inputs.arrow_tables import TableWriter

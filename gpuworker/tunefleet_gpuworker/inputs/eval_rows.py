@@ -8,7 +8,9 @@ from datasets import Dataset
 from tunefleet_common.data.conversations import as_text
 from tunefleet_common.data.rows import DataRow, Shape
 from tunefleet_common.protocol.predictions import Predictions, RowStatistics
-from tunefleet_common.spec.config import DataSpec, HubData, RunConfig, Upload, digest
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.data_spec import DataSpec, HubData, Upload
+from tunefleet_common.spec.strict import digest
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference
 from tunefleet_gpuworker.inputs.row_survey import each_row
 from tunefleet_gpuworker.trainers import compat

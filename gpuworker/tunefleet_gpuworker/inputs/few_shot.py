@@ -9,7 +9,7 @@ from datasets import Dataset
 from tunefleet_common.data.conversations import Messages, as_text
 from tunefleet_common.data.rows import DataRow, Shape
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_gpuworker.inputs.arrow_tables import cached_table
 from tunefleet_gpuworker.inputs.data import Data
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, references_in

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tunefleet_common.errors import InputError, suggest
-from tunefleet_common.spec.config import Function
+from tunefleet_common.spec.functions import Function
 
 _MISSPELLING = 0.8
 """How alike two names must be, from 0 to 1, for one to count as a slip for the other."""

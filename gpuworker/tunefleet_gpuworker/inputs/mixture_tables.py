@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from tunefleet_common.data.mixing import kind_of, repeated_count, require_mixable, thinned
 from tunefleet_common.data.rows import DataRow, Shape
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import DataSpec
+from tunefleet_common.spec.data_spec import DataSpec
 from tunefleet_gpuworker.inputs.arrow_tables import TableWriter
 from tunefleet_gpuworker.inputs.common_form import in_common_form
 from tunefleet_gpuworker.inputs.eval_split import held_out_test, place_of

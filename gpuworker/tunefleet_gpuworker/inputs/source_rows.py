@@ -16,7 +16,7 @@ from tunefleet_common.data.conversations import RowError
 from tunefleet_common.data.mixing import opening_of, shape_for
 from tunefleet_common.data.rows import DataRow, Shape, fold
 from tunefleet_common.errors import InputError
-from tunefleet_common.spec.config import HubData, MixtureEntry, Upload
+from tunefleet_common.spec.data_spec import HubData, MixtureEntry, Upload
 from tunefleet_common.store import Store, layout
 from tunefleet_gpuworker.process import progress_signal
 

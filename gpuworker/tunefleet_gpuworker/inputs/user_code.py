@@ -15,16 +15,14 @@ from typing import Any
 from filelock import FileLock
 
 from tunefleet_common.errors import InputError, TunefleetError
-from tunefleet_common.spec.config import Bundle, Function, RunConfig, python_mismatch
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.content_pins import module_pin
+from tunefleet_common.spec.functions import Bundle, Function, python_mismatch
 from tunefleet_common.store import Store, layout
 from tunefleet_common.system.files import replacing
+from tunefleet_common.system.source_files import module_name
 from tunefleet_gpuworker.inputs.function_kwargs import with_kwargs
 from tunefleet_gpuworker.process import user_modules
-
-
-def _module_name(file: str) -> str:
-    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def describe(error: BaseException) -> str:
@@ -110,12 +108,12 @@ class UserCode:
                         path.write_text(text, encoding="utf-8")
         loaded = user_modules.loaded()
         for file, text in bundle.files.items():
-            parts = _module_name(file).split(".")
+            parts = module_name(file).split(".")
             user_modules.names.update(".".join(parts[:length]) for length in range(1, len(parts) + 1))
             # Another of the run's functions may have brought a different module of the same name.
-            other = getattr(loaded.get(_module_name(file)), "__file__", None)
+            other = getattr(loaded.get(module_name(file)), "__file__", None)
             if other and Path(other).read_text(encoding="utf-8") != text:
-                del sys.modules[_module_name(file)]
+                del sys.modules[module_name(file)]
             # Another function may also have brought the same package, but with only the modules that it needs.
             for length in range(1, len(parts)):
                 if (package := loaded.get(".".join(parts[:length]))) and isinstance(package.__path__, list):
@@ -125,7 +123,7 @@ class UserCode:
 
 
 def _import_entry(root: Path, file: str) -> ModuleType:
-    name = _module_name(file)
+    name = module_name(file)
     if "/" in file or name in user_modules.loaded():
         return importlib.import_module(name)
     if name in sys.modules or "." in name:  # Such as `random.py`, or `rewards.v2.py`.

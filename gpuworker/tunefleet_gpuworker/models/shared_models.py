@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tunefleet_common.spec.config import digest
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.system.files import replacing, write_atomically
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.inputs.user_code import UserCode

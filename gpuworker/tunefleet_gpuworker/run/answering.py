@@ -10,8 +10,9 @@ from transformers import set_seed
 
 from tunefleet_common.protocol.messages import Look
 from tunefleet_common.protocol.predictions import Predictions, RowStatistics
-from tunefleet_common.spec.config import RunConfig, digest
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.evaluation_only import EvaluationArgs
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.statistics.formulas import scores_from
 from tunefleet_common.statistics.racing import GROUPS
 from tunefleet_common.statistics.wording import FEW_PROMPTS

@@ -8,7 +8,8 @@ from typing import Any
 import peft
 from datasets import Dataset
 
-from tunefleet_common.spec.config import RunConfig, digest
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.strict import digest
 from tunefleet_gpuworker.models.shared_weights import ModelTemplate
 from tunefleet_gpuworker.state.pins import Pins
 from tunefleet_gpuworker.trainers import compat

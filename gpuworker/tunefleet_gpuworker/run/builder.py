@@ -15,9 +15,11 @@ from transformers import set_seed
 from tunefleet_common.data.rows import Shape
 from tunefleet_common.errors import FleetError, InputError, suggest
 from tunefleet_common.protocol.messages import RunKey
-from tunefleet_common.spec.config import Function, RunConfig, digest
+from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.content_pins import FolderPins, folder_has_changed, is_content_pin
+from tunefleet_common.spec.functions import Function
 from tunefleet_common.spec.optimizers import optimizer_of
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.store import Store, layout
 from tunefleet_gpuworker.host.shared_memory import HostFolder
 from tunefleet_gpuworker.inputs.data import Data, load_data

@@ -7,7 +7,8 @@ from importlib.metadata import version
 import torch
 
 from tunefleet_common.protocol.messages import Platform
-from tunefleet_common.spec.config import PYTHON, RunConfig
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.functions import PYTHON
 from tunefleet_gpuworker.process import hub_kernels, ranks
 
 _LIBRARIES = ("tunefleet", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "bitsandbytes")

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from tunefleet_common.protocol.messages import CheckReport
 from tunefleet_common.spec.batches import splits_batches, train_batch
-from tunefleet_common.spec.config import ModelSpec, RunConfig, digest
+from tunefleet_common.spec.config import ModelSpec, RunConfig
 from tunefleet_common.spec.optimizers import optimizer_of
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.inputs.prompts import prompt_and_reference, render
 from tunefleet_gpuworker.inputs.user_code import describe

@@ -9,7 +9,8 @@ from typing import Any
 
 from datasets import Dataset
 
-from tunefleet_common.spec.config import RunConfig, digest
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.strict import digest
 from tunefleet_gpuworker.trainers import compat, reference_logps
 from tunefleet_gpuworker.trainers.base import FleetInputs, FleetTrainer
 

@@ -14,7 +14,8 @@ import xxhash
 from datasets import Dataset
 from torch.utils.data import DataLoader, TensorDataset
 
-from tunefleet_common.spec.config import OPTIMIZATION_ARGS, RunConfig, digest
+from tunefleet_common.spec.config import OPTIMIZATION_ARGS, RunConfig
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.system.files import replacing, write_atomically
 from tunefleet_gpuworker.process import progress_signal, ranks
 from tunefleet_gpuworker.process.random_state import RandomState, get_rng, is_same_rng, set_rng

@@ -8,7 +8,8 @@ from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.staging import stage
 from tunefleet_common.spec import optimizers
 from tunefleet_common.spec.cloning import clone_values, warm_faults
-from tunefleet_common.spec.config import RunConfig, params_of
+from tunefleet_common.spec.config import RunConfig
+from tunefleet_common.spec.params import params_of
 from tunefleet_common.spec.plan import make_plan
 
 ONE = {"trainer": "sft", "model": "some/model", "data": {"train": tiny.rows(4), "eval": tiny.rows(2, seed=1)}}

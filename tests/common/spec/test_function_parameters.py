@@ -10,8 +10,10 @@ from tunefleet.submit.staging import stage
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.views import label
 from tunefleet_common.spec.cloning import clone_values
-from tunefleet_common.spec.config import Function, digest, params_of
+from tunefleet_common.spec.functions import Function
+from tunefleet_common.spec.params import params_of
 from tunefleet_common.spec.plan import by_content, check_run, make_plan, without_parameters
+from tunefleet_common.spec.strict import digest
 from tunefleet_controller.sweeps import search
 
 BASE = {"name": "s", "trainer": "grpo", "model": "org/model", "data": {"train": "rows.jsonl", "eval": 0.5}}

@@ -12,7 +12,7 @@ from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.staging import stage
 from tunefleet.submit.submission import explaining
 from tunefleet_common.spec.catalog import PACKAGED, catalog_name, load_catalog
-from tunefleet_common.spec.config import params_of
+from tunefleet_common.spec.params import params_of
 from tunefleet_common.spec.plan import make_plan
 
 HEAD = "trainer: sft\nmodel: some/model\ndata:\n  train: rows.csv\n"

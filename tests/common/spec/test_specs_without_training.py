@@ -6,7 +6,7 @@ from tunefleet import choice, loguniform
 from tunefleet_common.errors import SpecError
 from tunefleet_common.protocol.views import label
 from tunefleet_common.spec.cloning import clone_values, warm_faults
-from tunefleet_common.spec.config import params_of
+from tunefleet_common.spec.params import params_of
 from tunefleet_common.spec.plan import make_plan
 from tunefleet_common.spec.policies import Racing
 

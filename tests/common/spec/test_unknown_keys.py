@@ -6,7 +6,8 @@ import pytest
 
 from tunefleet_common.errors import SpecError, dotted, suggest
 from tunefleet_common.spec import renamed_settings
-from tunefleet_common.spec.config import DataSpec, HubData, Metrics, ModelSpec
+from tunefleet_common.spec.config import Metrics, ModelSpec
+from tunefleet_common.spec.data_spec import DataSpec, HubData
 from tunefleet_common.spec.plan import RUN_KEYS, SweepSettings, make_plan
 from tunefleet_common.spec.policies import Cadence
 from tunefleet_common.spec.removed_keys import removed_keys

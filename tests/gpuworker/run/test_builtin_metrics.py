@@ -10,7 +10,9 @@ from rouge_score.rouge_scorer import RougeScorer
 from support import cases, tiny
 from support.inprocess import Bench, run_config
 from tunefleet_common.errors import InputError, SpecError
-from tunefleet_common.spec.config import Function, Metrics, digest
+from tunefleet_common.spec.config import Metrics
+from tunefleet_common.spec.functions import Function
+from tunefleet_common.spec.strict import digest
 from tunefleet_common.statistics.formulas import scores_from
 from tunefleet_common.store import FolderStore
 from tunefleet_gpuworker.run.builtin_metrics import statistics_of

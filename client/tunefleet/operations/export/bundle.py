@@ -16,9 +16,11 @@ from tunefleet.operations.export.secrets import remove_secrets, without_secrets
 from tunefleet_common.errors import InputError, dotted
 from tunefleet_common.limits import MAX_NAME_LENGTH
 from tunefleet_common.protocol.views import RunView, SweepView
-from tunefleet_common.spec import key_paths, space
-from tunefleet_common.spec.config import REMOVED, Bundle, Function, Original, RewardModel
+from tunefleet_common.spec import space
+from tunefleet_common.spec.config import RewardModel
+from tunefleet_common.spec.functions import Bundle, Function
 from tunefleet_common.spec.plan import FUNCTION_KEYS, MODEL_KEYS, SOURCE_KEYS
+from tunefleet_common.spec.reproduces import Original, removed_secrets
 from tunefleet_common.store import layout
 from tunefleet_common.store.archive import Archive
 from tunefleet_common.store.run_inputs import RunInputs, stored_folders
@@ -161,6 +163,5 @@ class _Bundler:
 
 
 def _on_removed_secrets(run: space.Tree) -> Iterator[str]:
-    for path, value in key_paths.walk(run):
-        if isinstance(value, str) and REMOVED in value:
-            yield f"{dotted(path)} looked like a secret, and has been removed. Fill it in before you submit the spec."
+    for path in removed_secrets(run):
+        yield f"{dotted(path)} looked like a secret, and has been removed. Fill it in before you submit the spec."

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from tunefleet.operations.export.downloads import write_within
-from tunefleet_common.spec.config import Bundle, Function
+from tunefleet_common.spec.functions import Bundle, Function
+from tunefleet_common.system.source_files import module_name
 
 _LOADER_FILE = "pickled_function.py"
 _LOADER = '''"""Loads a function that was given to tunefleet as a Python object."""
@@ -27,7 +28,7 @@ def write_code(function: Function, code: Bundle, folder: Path) -> str:
     files, entry, name = dict(code.files), code.entry, function.call.rpartition(":")[2]
     if code.pickle:
         entry, name = _LOADER_FILE, name if name.isidentifier() else "function"
-        modules = [file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files]
+        modules = [module_name(file) for file in files]
         imports = f"import {', '.join(modules)}" if modules else "pass"
         files[entry] = _LOADER.format(imports=imports, python=function.python, name=name, pickle=code.pickle)
     for file, source in files.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from tunefleet_common.errors import InputError, excerpt
 from tunefleet_common.protocol.views import RunView, SweepView
-from tunefleet_common.spec.config import RecordedPins
+from tunefleet_common.spec.reproduces import RecordedPins
 from tunefleet_common.spec.trainers import info_of
 from tunefleet_common.system.installation import require_whole_package
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tunefleet.operations.export.exported import Exported
-from tunefleet_common.spec.config import REMOVED
 from tunefleet_common.spec.content_pins import is_content_pin
+from tunefleet_common.spec.reproduces import REMOVED
 
 
 def loading_code(model: Exported) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.operations.export.exported import RECORD
-from tunefleet_common.spec.config import REMOVED
+from tunefleet_common.spec.reproduces import REMOVED
 
 _SECRET_KEY = re.compile(
     r".*((api|access|secret|private)[_-]?keys?|secrets?|passwords?|passwd|credentials?|webhook([_-]?url)?)"
