@@ -18,7 +18,7 @@ from tunefleet.submit.spec_file import load_spec
 from tunefleet.submit.staging import stage
 from tunefleet_common.spec.config import ModelSpec, RunConfig
 from tunefleet_common.spec.data_spec import DataSpec
-from tunefleet_common.spec.plan import SweepSettings
+from tunefleet_common.spec.sweep_settings import SweepSettings
 from tunefleet_common.system.settings import Settings
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -12,10 +12,10 @@ from tunefleet.operations.predictions import read_config, read_predictions
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import RunView, SweepView, badness
+from tunefleet_common.spec.by_content import flat_by_content
 from tunefleet_common.spec.comparability import comparability_warnings
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.params import params_of
-from tunefleet_common.spec.plan import flat_by_content
 from tunefleet_common.statistics import wording
 from tunefleet_common.statistics.differences import Difference, difference
 from tunefleet_common.statistics.logged_scores import about_gap, material_gap

@@ -12,7 +12,7 @@ from tunefleet.submit.config_objects import args_fields, lora_fields, warn_of_ov
 from tunefleet_common.errors import Fault, KeyPath, SpecError
 from tunefleet_common.spec import key_paths, space
 from tunefleet_common.spec.config_dumps import without_derived
-from tunefleet_common.spec.plan import MODEL_KEYS
+from tunefleet_common.spec.key_patterns import MODEL_KEYS
 
 _NAMES_OF_MODELS = ("model_name", "model_name_or_path", "pretrained_model_name_or_path", "tokenizer_name_or_path")
 """Pasted keys that may hold a path."""

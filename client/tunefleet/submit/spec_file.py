@@ -17,7 +17,7 @@ from tunefleet.datafiles.text_files import open_text
 from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError, dotted, shortened
 from tunefleet_common.limits import MAX_CHANGES, MAX_SPEC_BYTES
 from tunefleet_common.spec import config_dumps, key_paths, layers, size_limits, space
-from tunefleet_common.spec.plan import normalize
+from tunefleet_common.spec.long_forms import normalize
 
 
 class _Constructor(SafeConstructor):

@@ -20,19 +20,13 @@ from tunefleet_common.errors import Fault, InputError, KeyPath, SpecError
 from tunefleet_common.limits import MAX_MIXTURE_ENTRIES
 from tunefleet_common.spec import mixtures, space, team_settings
 from tunefleet_common.spec.budgets import next_time_of_day
+from tunefleet_common.spec.by_content import by_content
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import RunConfig
 from tunefleet_common.spec.data_spec import Upload
-from tunefleet_common.spec.plan import (
-    DATA_KEYS,
-    FUNCTION_KEYS,
-    SOURCE_KEYS,
-    Plan,
-    by_content,
-    make_plan,
-    normalize,
-    parents_of,
-)
+from tunefleet_common.spec.key_patterns import DATA_KEYS, FUNCTION_KEYS, SOURCE_KEYS
+from tunefleet_common.spec.long_forms import normalize
+from tunefleet_common.spec.plan import Plan, make_plan, parents_of
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.strict import digest
 

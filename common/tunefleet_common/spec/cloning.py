@@ -6,18 +6,14 @@ from collections.abc import Iterator
 from tunefleet_common.errors import Fault, SpecError, suggest, suggest_block
 from tunefleet_common.limits import MAX_CHANGES
 from tunefleet_common.spec import key_paths, layers, pasted_trackers, space
+from tunefleet_common.spec.by_content import by_content, flat_by_content, without_parameters
 from tunefleet_common.spec.catalog import Catalog
 from tunefleet_common.spec.config import NAMED_MODELS, RUN_KEYS, RunConfig, Start
+from tunefleet_common.spec.long_forms import normalize
 from tunefleet_common.spec.pasted_settings import translate_run
-from tunefleet_common.spec.plan import (
-    SweepSettings,
-    by_content,
-    flat_by_content,
-    normalize,
-    without_parameters,
-)
 from tunefleet_common.spec.selection import loads_best_model
 from tunefleet_common.spec.size_limits import require_bounded
+from tunefleet_common.spec.sweep_settings import SweepSettings
 from tunefleet_common.spec.trainer_classes import CLASS_KEYS
 
 _SAME_SHAPE = {"lora.lora_dropout", "lora.lora_alpha", "lora.alpha_pattern", "lora.use_rslora"}

@@ -3,114 +3,39 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from os import PathLike
-from typing import Annotated, Any
-
-from pydantic import Field, PositiveInt, field_validator
+from functools import cached_property
+from typing import Any
 
 from tunefleet_common.errors import Fault, SpecError, dotted
-from tunefleet_common.limits import MAX_CHUNKS, MAX_FAULTS, MAX_NAME_LENGTH, MAX_RUNS, MAX_SWEEP_BYTES
+from tunefleet_common.limits import MAX_FAULTS, MAX_RUNS, MAX_SWEEP_BYTES
 from tunefleet_common.spec import (
     baselines,
     budgets,
     evaluation_only,
-    mixtures,
     objectives,
     seeds,
     selection,
     space,
     trainer_classes,
 )
-from tunefleet_common.spec.budgets import Budget
+from tunefleet_common.spec.by_content import flat_by_content
 from tunefleet_common.spec.catalog import Catalog, field_faults
 from tunefleet_common.spec.comparability import comparability_warnings, deciding_args
-from tunefleet_common.spec.config import NAMED_MODELS, RUN_KEYS, Baseline, Metrics, ModelSpec, RunConfig
+from tunefleet_common.spec.config import RUN_KEYS, RunConfig
 from tunefleet_common.spec.conflicts import conflicts
-from tunefleet_common.spec.data_spec import DataSpec, HubData, Mixture
+from tunefleet_common.spec.data_spec import Mixture
 from tunefleet_common.spec.ignored_settings import ineffective_settings
+from tunefleet_common.spec.long_forms import normalize
 from tunefleet_common.spec.pasted_settings import translate
-from tunefleet_common.spec.policies import Cadence, Direction, Priority, Prune, Search, Select, TrackerName
+from tunefleet_common.spec.policies import Direction
 from tunefleet_common.spec.run_count import SpaceMeasurer, SpaceSize
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree
-from tunefleet_common.spec.strict import Strict, digest
-from tunefleet_common.spec.team_settings import Tags, VariableName
-from tunefleet_common.spec.trainers import DEFAULT_TRAINER, NO_TRAINER, TRAINERS, TrainerName
+from tunefleet_common.spec.strict import digest
+from tunefleet_common.spec.sweep_settings import SweepSettings
+from tunefleet_common.spec.templates import templates_of
+from tunefleet_common.spec.trainers import DEFAULT_TRAINER, NO_TRAINER, TRAINERS
 from tunefleet_common.spec.validation_errors import validate
-
-MODEL_KEYS = (*NAMED_MODELS, "rewards.*.model")
-DATA_KEYS = ("data.train", "data.eval")
-ENTRY_KEYS = tuple(f"{key}.*" for key in DATA_KEYS)
-SOURCE_KEYS = (*DATA_KEYS, *(f"{key}.file" for key in ENTRY_KEYS))
-"""Where an upload or a Hub data set may stand."""
-FUNCTION_KEYS = (
-    "data.format",
-    *(f"{key}.format" for key in ENTRY_KEYS),
-    "rewards.*",
-    "metrics.function",
-    "trainer_kwargs",
-    *trainer_classes.CLASS_KEYS,
-    *(f"{key}.factory" for key in MODEL_KEYS),
-)
-_BLOCKS: dict[str, type[Strict]] = {
-    "data": DataSpec,
-    "metrics": Metrics,
-    **dict.fromkeys(SOURCE_KEYS, HubData),
-    **dict.fromkeys(MODEL_KEYS, ModelSpec),
-}
-
-
-class SweepSettings(Strict):
-    name: str
-    trainer: TrainerName
-    chunks: PositiveInt = 8
-    objective: Annotated[dict[str, Direction], Field(min_length=1)] | None = None
-    configs: Annotated[list[Tree], Field(min_length=1)] | None = None
-    search: Search = Search()
-    seeds: list[int] = Field(default=[])
-    select: Select = "last"
-    baselines: list[Baseline] = Field(default=[])
-    prune: Prune | None = None
-    budget: Budget | None = None
-    fail_fast: bool = False
-    cadence: Cadence = Cadence()
-    trackers: list[TrackerName] = Field(default=["mlflow"])
-    priority: Priority | None = None
-    """None leaves an existing sweep's priority as it is."""
-    tags: Tags = Field(default=[])
-    notify: VariableName | None = None
-
-    @field_validator("name")
-    @classmethod
-    def _usable(cls, name: str) -> str:
-        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable() or "/" in name or name[0] in ".- ":
-            raise ValueError(
-                f"use 1 to {MAX_NAME_LENGTH} printable characters, with no slash and no leading dot or dash"
-            )
-        return name
-
-    @field_validator("seeds", mode="before")
-    @classmethod
-    def _distinct_numbers(cls, listed: object) -> object:
-        seeds.require_usable(listed)
-        return listed
-
-    @field_validator("baselines", mode="before")
-    @classmethod
-    def _known_kinds(cls, listed: object) -> list[Baseline]:
-        return baselines.in_long_form(listed)
-
-    @property
-    def runs_per_configuration(self) -> int:
-        return len(self.seeds) or 1
-
-    @field_validator("chunks")
-    @classmethod
-    def _within_limit(cls, chunks: int) -> int:
-        if chunks > MAX_CHUNKS:
-            raise ValueError(f"the limit is {MAX_CHUNKS:,}, so ask for fewer")
-        return chunks
 
 
 @dataclass(frozen=True)
@@ -154,75 +79,6 @@ def parents_of(runs: Iterable[RunConfig]) -> list[str]:
     return list(dict.fromkeys(model.sweep for run in runs for model in run.models if model.sweep))
 
 
-def normalize(spec: Tree) -> Tree:
-    """`spec` with its short forms expanded, so that they merge with the long forms."""
-    spec = trainer_classes.in_long_form(spec)
-    for key in ("search", "prune"):
-        spec = spec | ({key: {"method": spec[key]}} if isinstance(spec.get(key), str) else {})
-    spec = spec | ({"trackers": [spec["trackers"]]} if isinstance(spec.get("trackers"), str) else {})
-    spec = space.rewrite(spec, "rewards", _as_rewards)
-    spec = space.rewrite(spec, "metrics", _as_metrics)
-    spec = space.rewrite_all(spec, DATA_KEYS, mixtures.in_long_form)
-    return space.rewrite_all(
-        spec, MODEL_KEYS, lambda name: {"name": name} if isinstance(name, str | PathLike) else name
-    )
-
-
-def _as_rewards(value: Any) -> Any:
-    if space.is_by_position(value) or space.is_kwargs_only(value):  # A change to the rewards that it is laid over.
-        return value
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _as_metrics(value: Any) -> Any:
-    is_function = not isinstance(value, dict) or space.is_function(value) or space.is_kwargs_only(value)
-    return {"function": value} if is_function else value
-
-
-def by_content(spec: Tree) -> Tree:
-    """`spec` in a form for comparing: data is identified by its rows, and a function by its source and `kwargs`."""
-
-    def data(source: Any) -> Any:
-        is_upload = isinstance(source, dict) and isinstance(source.get("upload"), str)
-        return f"rows {source['upload'][:12]}" if is_upload else source
-
-    def function(value: Any) -> Any:
-        if not space.is_function(value) or not value.get("code") or space.is_searched(_without_kwargs(value)):
-            return value
-        name = f"{value['call'].rpartition(':')[2]}, source {(value.get('source') or value['code'])[:12]}"
-        return {"call": name, "kwargs": value["kwargs"]} if value.get("kwargs") else name
-
-    return space.rewrite_all(space.rewrite_all(spec, SOURCE_KEYS, data), FUNCTION_KEYS, function)
-
-
-def without_parameters(values: Tree) -> Tree:
-    """A run's values without its functions' `kwargs` and its mixtures' `repeat`.
-
-    Runs that differ only in those have the same functions and the same data.
-    """
-    values = space.rewrite_all(values, FUNCTION_KEYS, _without_kwargs)
-    return space.rewrite(values, "data.train", mixtures.without_repeats)
-
-
-def _without_kwargs(function: Any) -> Any:
-    return {key: function[key] for key in function if key != "kwargs"} if space.is_function(function) else function
-
-
-def _with_plain_kwargs(function: Any) -> Any:
-    """Makes a choice of whole `kwargs` a choice of functions, and drops empty ones, so that a run has one spelling."""
-    if not space.is_function(function):
-        return function
-    bare = _without_kwargs(function)
-    return space.for_each_option(
-        function.get("kwargs"), lambda kwargs: bare if kwargs in (None, {}) else bare | {"kwargs": kwargs}
-    )
-
-
-def flat_by_content(config: RunConfig) -> Tree:
-    """The values that are set, under dotted keys, for comparing."""
-    return space.flatten(by_content(config.model_dump(mode="json", exclude_defaults=True)))
-
-
 def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     """Raises a SpecError that holds every fault in the spec."""
     require_bounded(spec)
@@ -234,7 +90,7 @@ def make_plan(spec: Tree, catalog: Catalog) -> Plan:
     pasted = translate(written, catalog, SweepSettings.model_fields)
     spec = pasted.spec
     settings = validate(SweepSettings, {key: spec[key] for key in spec if key not in RUN_KEYS}, faults, RUN_KEYS)
-    templates, space_sizes = _measured(_templates(spec, faults), faults)
+    templates, space_sizes = _measured(templates_of(spec, faults), faults)
     is_grid = settings is not None and settings.search.method == "grid"
     if settings:
         faults += _search_faults(settings, written, space_sizes)
@@ -376,48 +232,6 @@ def _search_faults(settings: SweepSettings, spec: Tree, space_sizes: list[SpaceS
         for path in space.range_paths(spec):
             problem = f"a grid takes only choices, and {dotted(path)} is a range. Set this to random or tpe."
             yield Fault(("search", "method"), problem)
-
-
-def _templates(spec: Tree, faults: list[Fault]) -> Iterator[tuple[int, Tree]]:
-    """Each entry of `configs`, merged into the rest of the spec."""
-    shared = {key: spec[key] for key in spec if key in RUN_KEYS}
-    entries = spec.get("configs")
-    for index, entry in enumerate(entries if isinstance(entries, list) and entries else [{}]):
-        if not isinstance(entry, dict):
-            continue
-        for key in [key for key in entry if key not in RUN_KEYS][: max(0, MAX_FAULTS + 1 - len(faults))]:
-            problem = "this holds for the whole sweep. Move it to the top of the spec."  # Unknown keys are gone by now.
-            faults.append(Fault(("configs", index, key), problem))
-        try:
-            template = space.overlay(shared, {key: entry[key] for key in entry if key in RUN_KEYS})
-        except SpecError as error:
-            faults += [Fault(fault.path, fault.message, index) for fault in error.faults]
-            continue
-        template = space.rewrite_all(template, FUNCTION_KEYS, _with_plain_kwargs)
-        template = space.rewrite_all(template, ENTRY_KEYS, mixtures.with_repeat)
-        template = space.rewrite_all(template, MODEL_KEYS, _by_rank)
-        if repr(template.get("devices_per_run")) == "1":  # As `_without_defaults` does for a block.
-            template = {key: value for key, value in template.items() if key != "devices_per_run"}
-        for key, model in _BLOCKS.items():
-            template = space.rewrite(template, key, partial(_without_defaults, model))
-        yield index, seeds.with_args(template) if spec.get("seeds") else template
-
-
-def _without_defaults(model: type[Strict], block: Any) -> Any:
-    """Drops values that equal their defaults, so that writing a default out does not change a spec's runs."""
-    if not isinstance(block, dict) or "upload" in block:
-        return block
-    defaults = {(name, repr(field.default)) for name, field in model.model_fields.items()}
-    return {key: value for key, value in block.items() if (key, repr(value)) not in defaults}
-
-
-def _by_rank(model: Any) -> Any:
-    """Rewrites `{sweep: NAME, top: K}` as a choice among that sweep's best K runs."""
-    if not isinstance(model, dict) or model.get("sweep") is None or model.get("rank") is not None:
-        return model
-    if type(top := 1 if model.get("top") is None else model["top"]) is not int or not 0 < top <= MAX_RUNS:
-        return model
-    return {key: model[key] for key in model if key != "top"} | {"rank": {"choice": list(range(1, top + 1))}}
 
 
 def run_warnings(runs: list[RunConfig], objective: Iterable[str]) -> list[str]:

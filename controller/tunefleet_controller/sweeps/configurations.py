@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tunefleet_common.spec import baselines
+from tunefleet_common.spec.by_content import flat_by_content
 from tunefleet_common.spec.config import RunConfig
-from tunefleet_common.spec.plan import flat_by_content
 from tunefleet_common.spec.seeds import seed_of, without_seed
 from tunefleet_common.spec.space import Tree
 from tunefleet_common.spec.strict import digest

@@ -14,12 +14,13 @@ from tunefleet_common.protocol import ranking
 from tunefleet_common.protocol.hub_lookup import ask_a_host, look_up
 from tunefleet_common.protocol.messages import Answer, Lookup, RunKey, Values
 from tunefleet_common.spec import seeds
+from tunefleet_common.spec.by_content import by_content
 from tunefleet_common.spec.catalog import Catalog, load_catalog
 from tunefleet_common.spec.cloning import clone_values, warm_faults
 from tunefleet_common.spec.config import RunConfig, Start
 from tunefleet_common.spec.content_pins import is_content_pin
 from tunefleet_common.spec.pasted_settings import translate_run
-from tunefleet_common.spec.plan import as_config, by_content, check_run, parents_of
+from tunefleet_common.spec.plan import as_config, check_run, parents_of
 from tunefleet_common.spec.selection import loads_best_model
 from tunefleet_common.spec.size_limits import require_bounded
 from tunefleet_common.spec.space import Tree, is_searched

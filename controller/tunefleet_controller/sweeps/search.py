@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from tunefleet_common.protocol.views import badness
 from tunefleet_common.spec import space
-from tunefleet_common.spec.plan import by_content
+from tunefleet_common.spec.by_content import by_content
 from tunefleet_common.spec.policies import Direction, Search
 from tunefleet_common.spec.strict import digest
 

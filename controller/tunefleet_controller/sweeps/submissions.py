@@ -14,8 +14,10 @@ from tunefleet_common.errors import InputError, excerpt
 from tunefleet_common.limits import MAX_USER_LENGTH
 from tunefleet_common.protocol.messages import Purpose
 from tunefleet_common.spec import baselines, looks, seeds, space
+from tunefleet_common.spec.by_content import by_content, without_parameters
 from tunefleet_common.spec.cloning import clone_values
-from tunefleet_common.spec.plan import Plan, by_content, make_plan, normalize, run_warnings, without_parameters
+from tunefleet_common.spec.long_forms import normalize
+from tunefleet_common.spec.plan import Plan, make_plan, run_warnings
 from tunefleet_common.spec.policies import DEFAULT_CONCURRENT
 from tunefleet_common.spec.selection import loads_best_model
 from tunefleet_common.statistics.missing_rows import packs_eval_rows

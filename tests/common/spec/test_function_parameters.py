@@ -9,10 +9,11 @@ from tunefleet.submit.spec_file import SpecSource, load_spec
 from tunefleet.submit.staging import stage
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.views import label
+from tunefleet_common.spec.by_content import by_content, without_parameters
 from tunefleet_common.spec.cloning import clone_values
 from tunefleet_common.spec.functions import Function
 from tunefleet_common.spec.params import params_of
-from tunefleet_common.spec.plan import by_content, check_run, make_plan, without_parameters
+from tunefleet_common.spec.plan import check_run, make_plan
 from tunefleet_common.spec.strict import digest
 from tunefleet_controller.sweeps import search
 

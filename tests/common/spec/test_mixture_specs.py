@@ -11,10 +11,11 @@ from tunefleet_common.data.mixing import thinned
 from tunefleet_common.errors import InputError
 from tunefleet_common.protocol.messages import Answer
 from tunefleet_common.protocol.views import label
+from tunefleet_common.spec.by_content import by_content, without_parameters
 from tunefleet_common.spec.cloning import clone_values, warm_faults
 from tunefleet_common.spec.data_spec import HubData, Upload
 from tunefleet_common.spec.params import params_of
-from tunefleet_common.spec.plan import by_content, check_run, make_plan, without_parameters
+from tunefleet_common.spec.plan import check_run, make_plan
 from tunefleet_common.store import FolderStore
 from tunefleet_common.store.pinning import pin_all
 

@@ -8,9 +8,10 @@ from tunefleet_common.errors import SpecError, dotted, suggest
 from tunefleet_common.spec import renamed_settings
 from tunefleet_common.spec.config import Metrics, ModelSpec
 from tunefleet_common.spec.data_spec import DataSpec, HubData
-from tunefleet_common.spec.plan import RUN_KEYS, SweepSettings, make_plan
+from tunefleet_common.spec.plan import RUN_KEYS, make_plan
 from tunefleet_common.spec.policies import Cadence
 from tunefleet_common.spec.removed_keys import removed_keys
+from tunefleet_common.spec.sweep_settings import SweepSettings
 from tunefleet_common.spec.trainers import TRAINERS
 from tunefleet_common.spec.unknown_keys import OTHER_NAMES, explain_field, explain_top_level
 

@@ -19,7 +19,7 @@ from tunefleet_common.protocol.views import RunView, SweepView
 from tunefleet_common.spec import space
 from tunefleet_common.spec.config import RewardModel
 from tunefleet_common.spec.functions import Bundle, Function
-from tunefleet_common.spec.plan import FUNCTION_KEYS, MODEL_KEYS, SOURCE_KEYS
+from tunefleet_common.spec.key_patterns import FUNCTION_KEYS, MODEL_KEYS, SOURCE_KEYS
 from tunefleet_common.spec.reproduces import Original, removed_secrets
 from tunefleet_common.store import layout
 from tunefleet_common.store.archive import Archive
