@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from importlib.metadata import version
 from unittest import mock
 
@@ -119,6 +120,33 @@ def test_secrets_go_and_settings_stay():
     secrets |= {"url": f"https://a.b/?access_token={SECRET}&sig={SECRET}", "dsn": f"postgres://u:p@{SECRET}@db/x"}
     assert without_secrets(settings) == settings
     assert not re.search(f"{SECRET}|hf_a", json.dumps(without_secrets(secrets)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "/mnt/hf_pretrained_models/llama",
+        "acme/hf_llama_3_8b_instruct",
+        "acme/sk-bert-base-uncased-v2",
+        "hf_instruction_dataset.jsonl",
+        "/models/hf_MetaLlama3Instruct",
+        "metrics.py:hf_accuracy_on_answers",
+    ],
+)
+def test_a_name_that_begins_as_a_key_does_is_no_secret(name):
+    assert without_secrets(name) == name
+
+
+@pytest.mark.parametrize("prefix", ["hf_", "ghp_", "github_pat_11_", "sk-", "sk-or-v1-", "xoxb-1-", "AKIA", "AIza"])
+def test_a_well_known_key_goes_whole(prefix):
+    assert without_secrets(f"Use {prefix}{'A1b2' * 8}_c-3 here.") == "Use <removed> here."
+
+
+def test_an_adapter_finds_a_base_whose_path_looks_like_a_secret(fleet, spec, model, tmp_path, capsys):
+    base = shutil.copytree(model, tmp_path / "token=whole-words")
+    run = fleet.submit(spec | {"model": str(base), "chunks": 1, "args": cases.ARGS | {"max_steps": 1}}).wait().best()
+    assert AutoPeftModelForCausalLM.from_pretrained(run.export(tmp_path / "out")).name_or_path == str(base)
+    assert "note: model.name looked like a secret, and has been removed" in capsys.readouterr().err
 
 
 def starts(folders):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from tunefleet.operations.export.exported import RECORD, Exported, ExportOptions
 from tunefleet.operations.export.secrets import remove_secrets, without_secrets
 from tunefleet.operations.export.steps import chosen_step
 from tunefleet.operations.late_models import await_models
-from tunefleet_common.errors import InputError, TunefleetError
+from tunefleet_common.errors import InputError, TunefleetError, dotted
+from tunefleet_common.spec.reproduces import removed_secrets
 from tunefleet_common.spec.trainers import info_of
 from tunefleet_common.store import layout
 from tunefleet_common.system.installation import require_whole_package
@@ -68,10 +70,15 @@ def export_model(connection: Connection, name: str, run_id: int, folder: Path, o
         (ready / "README.md").write_text(card, encoding="utf-8", errors="replace")
         for path in list(ready.iterdir()):
             path.rename(folder / path.name)
-    for note in [*(ollama_notes or ()), *(bundle_notes or ())]:
+    for note in [*(ollama_notes or ()), *(_on_removed_secrets(model) if bundle_notes is None else bundle_notes)]:
         notify(f"note: {note}")
     _compare_with_original(model)
     return folder
+
+
+def _on_removed_secrets(model: Exported) -> Iterator[str]:
+    for path in removed_secrets(model.record):
+        yield f"{dotted(path)} looked like a secret, and has been removed from the model card and from {RECORD}."
 
 
 def _require_possible(record: dict[str, Any], options: ExportOptions, merges: bool) -> None:
@@ -99,7 +106,8 @@ def _converted(
     if model.has_base:
         bases.name_base(downloaded, str((downloaded if model.is_merged else destination.absolute()) / "base"))
     elif model.is_adapter:
-        bases.name_base(downloaded, model.record["model"]["name"], model.record["model"].get("revision"))
+        base = json.loads((downloaded / RECORD).read_bytes())["model"]  # In `model`, a name may have lost a "secret".
+        bases.name_base(downloaded, base["name"], base.get("revision"))
     if options.is_for_ollama:
         notes = downloaded.with_name("notes.json")
         _run("The model could not be converted for Ollama", environment, "models.ollama", downloaded, result, notes)

@@ -18,7 +18,9 @@ _SPECIAL_TOKEN = re.compile(r"\s*(<.*>|\[.*\])?\s*")
 _RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+/=.-]{16,}")
 """What a key such as `openai_key` holds, and one such as `answer_key` does not."""
 _SECRET_TEXT = re.compile(
-    r"\b(hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-|AKIA|AIza)[\w-]{16,}"  # The keys of well-known services.
+    # The keys of well-known services. A prefix alone would also match names, such as hf_pretrained_models.
+    r"\b(hf_|gh[pousr]_|sk-)[A-Za-z\d]{30}[\w-]*"
+    r"|\b(github_pat_|sk-(proj|svcacct|admin|ant|or)-|xox[a-z]-|AKIA|AIza)[\w-]{12,}"
     r"|(?<=://)[^/\s]+(?=@)"  # The credentials in a URL.
     r"|(?i:(?<=token=)|(?<=sig=)|(?<=signature=)|(?<=secret=)|(?<=password=))[^&\s]+"
     r"|(?<=key=)[\w-]{16,}"
