@@ -52,6 +52,7 @@ def test_the_card_names_all_that_the_model_comes_from(scored, fleet, model, tmp_
     assert re.search(rf"<td>{re.escape(model)}</td>\s*<td>checksum files-", page)
     assert hashlib.sha256(b"".join(to_json(row) + b"\n" for row in cases.TRAIN)).hexdigest() in page
     assert "learning_rate: 0.005" in page
+    assert "bf16: false" in page
     assert "trainer_kwargs.kwargs.api_key looked like a secret" in page
     assert f"| trl | {version('trl')} |" in card.text
     assert [path.name for path in folder.rglob("*.*") if SECRET.encode() in path.read_bytes()] == []
@@ -87,6 +88,19 @@ def test_the_scores_are_of_the_exported_weights_if_trl_goes_back_to_its_best_mod
     for step in (None, 3):
         folder = run.export(tmp_path / str(step), step=step)
         assert scores_on_the_card(folder)["eval_loss"][0] == f"{plain_evaluation(folder, spec)['eval_loss']:.4f}"
+
+
+def test_the_card_says_if_a_baseline_is_ahead_and_gives_a_state_clone_no_step_0(fleet, spec, tmp_path):
+    spec["args"] |= {"max_steps": 2}
+    # The loss falls, so the untuned model has the highest.
+    sweep = fleet.submit(spec | {"chunks": 1, "baselines": ["untuned"], "objective": {"eval_loss": "max"}}).wait()
+    untuned = f"{sweep.runs[2].metrics['eval_loss']:.4f}"
+    card = card_of(sweep.best().export(tmp_path / "best"))
+    assert f"needs no training, and has eval_loss {untuned}. This model does not beat it." in card
+    assert re.search(rf"^\| eval_loss \|.*\| {untuned} \|$", card, re.MULTILINE)
+    clone = sweep.best().clone({"args.max_steps": 3, "data.eval": EVAL}, start="state")
+    sweep.wait()
+    assert re.search(r"^\| eval_loss \|.*\| - \|$", card_of(clone.export(tmp_path / "clone")), re.MULTILINE)
 
 
 @pytest.mark.parametrize(

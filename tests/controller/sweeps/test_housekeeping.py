@@ -103,6 +103,7 @@ def test_a_freed_run_says_so_and_its_clone_keeps_its_own_state(api, client, subm
     lost = sweep.runs[2]
     for refused in (
         lambda: lost.export(tmp_path / "lost"),
+        lambda: lost.export(tmp_path / "lost", step="best"),
         lambda: lost.clone(start="weights"),
         lambda: sweep.evaluate([{"text": "a"}], [2]),
         lost.resume,

@@ -136,6 +136,8 @@ def _data(model: Exported) -> str:
 def _settings(model: Exported) -> str:
     settings = {key: value for key, value in model.record.items() if key not in _NOT_SETTINGS}
     settings["args"] = {"seed": DEFAULT_SEED} | settings.get("args", {})
+    if model.pins.bf16 is False and settings["args"].get("bf16") is None:  # TRL's default is true.
+        settings["args"]["bf16"] = False
     return paragraphs(code_block("yaml", as_yaml(settings)), "All other settings have TRL's and PEFT's defaults.")
 
 

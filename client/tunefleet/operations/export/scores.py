@@ -11,6 +11,7 @@ from tunefleet.operations.predictions import read_predictions
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol.messages import Values
 from tunefleet_common.protocol.predictions import Predictions
+from tunefleet_common.protocol.views import SweepView, badness
 from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 from tunefleet_common.statistics.differences import interval_of
 from tunefleet_common.statistics.resampling import Prompts, estimate_of
@@ -28,13 +29,15 @@ def scores_section(reader: Api | Archive, model: Exported, options: ExportOption
     logged = {row.step: _scores_in(row.values) for row in reader.history(model.sweep, model.run.id).rows}
     if scores := logged.get(model.step):
         predictions, why_none = _predictions(reader, model)
-        main = _own_scores(model, scores, logged.get(0, {}), predictions, why_none)
+        start = {} if model.run.start == "state" else logged.get(0, {})  # The parent's may be of other rows.
+        main = _own_scores(model, scores, start, predictions, why_none)
     elif model.record["data"].get("eval") is None:
         main = "There are no scores, because the run had no eval data."
     else:
         main = f"There are no scores, because the run was not evaluated at step {model.step}, which this model is of."
     others = _on_other_data(model)
-    return paragraphs(main, others, bullets(_caveats(model, options)) if scores or others else None)
+    caveats = [*_on_baselines(model.sweep, scores or {}), *_caveats(model, options)]
+    return paragraphs(main, others, bullets(caveats) if scores or others else None)
 
 
 def _scores_in(values: Values) -> Values:
@@ -101,6 +104,19 @@ def _on_other_data(model: Exported) -> str | None:
     return paragraphs(about, table(["Data", "Metric", "Score"], rows)) if rows else None
 
 
+def _on_baselines(sweep: SweepView, scores: Values) -> Iterator[str]:
+    baselines = [run for run in sweep.runs if run.is_baseline and run.is_scored]
+    if not baselines or sweep.metric not in scores:
+        return
+    direction = sweep.objective[sweep.metric]
+    strongest = min(baselines, key=lambda run: badness(run.score, direction))
+    is_beaten = badness(scores[sweep.metric], direction) < badness(strongest.score, direction)
+    yield (
+        f"The sweep's strongest baseline ({strongest.label}) needs no training, and has {sweep.metric} "
+        f"{number(strongest.score)}.{'' if is_beaten else ' This model does not beat it.'}"
+    )
+
+
 def _caveats(model: Exported, options: ExportOptions) -> Iterator[str]:
     run, rivals = model.run, sum(not each.is_baseline for each in model.sweep.runs)
     if model.is_merged and model.is_quantized:
@@ -113,7 +129,10 @@ def _caveats(model: Exported, options: ExportOptions) -> Iterator[str]:
     if options.is_for_ollama:
         yield "The scores are from Transformers. Ollama rounds the weights to 16 bits."
     if rivals > 1 and run.id == model.sweep.best:
-        yield f"This run ranked first of {rivals}, so its score on the data that ranked it is likely to flatter it."
+        yield (
+            f"This run was named best of {rivals} trained runs, so its score on the data that ranked it is likely to "
+            "flatter it."
+        )
     if options.step == "best" or model.step == run.selected_step:
         yield "This step was chosen by its score, which is likely to flatter it."
     if run.mean is not None and run.spread is not None:

@@ -16,9 +16,9 @@ def chosen_step(sweep: SweepView, run_id: int, at: int | str | None) -> int | No
 
 
 def best_step(sweep: SweepView, run_id: int) -> int | None:
-    """None for a run that does not train. Asking for its model then says why it has none."""
+    """None for a run that does not train or has been freed. Asking for its model then says why it has none."""
     run, direction = sweep.run(run_id), sweep.objective[sweep.metric]
-    if not sweep.is_trained(run):
+    if run.is_freed or not sweep.is_trained(run):
         return None
     if run.selected_step is not None and run.selected_step in run.models:
         return run.selected_step
