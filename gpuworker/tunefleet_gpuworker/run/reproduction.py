@@ -1,4 +1,4 @@
-"""Warns if a run that was submitted from a bundle does not train the bundle's weights, or may not."""
+"""For a run from a bundle: the step of the bundle's weights, and warnings if the run's differ or may."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +8,10 @@ from tunefleet_common.system.weight_files import weights_checksum
 from tunefleet_gpuworker.process import progress_signal
 from tunefleet_gpuworker.run.training import Training
 from tunefleet_gpuworker.state.pins import environment
+
+
+def is_at_the_step(config: RunConfig, training: Training) -> bool:
+    return config.reproduces is not None and config.reproduces.step == training.global_step
 
 
 def on_other_environment(config: RunConfig) -> Iterator[str]:

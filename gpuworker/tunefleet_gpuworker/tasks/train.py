@@ -20,6 +20,7 @@ from tunefleet_common.spec.policies import rung_step
 from tunefleet_common.store import Store, layout
 from tunefleet_common.system.capacity import require_room
 from tunefleet_gpuworker.process import ranks
+from tunefleet_gpuworker.run import reproduction
 from tunefleet_gpuworker.run.cadence import Clock, evaluations_of
 from tunefleet_gpuworker.run.live_runs import LiveRuns
 from tunefleet_gpuworker.run.selection import BestSoFar
@@ -169,8 +170,9 @@ class Chunk:
             if training.global_step in rungs:
                 self._evaluate_at_rung(training)
             model = None
-            if (on_cadence := clock.is_due("model", cadence.model)) or self._trl_saves(training):
-                model = self._write_model(training, rotating=not on_cadence)
+            is_kept = clock.is_due("model", cadence.model) or reproduction.is_at_the_step(self._task.config, training)
+            if is_kept or self._trl_saves(training):
+                model = self._write_model(training, rotating=not is_kept)
             if self._best.note_step(training):
                 self._report(training, best_model=model or self._write_model(training, is_reported_later=True))
             checkpoint_due = clock.is_due("checkpoint", cadence.checkpoint)

@@ -38,6 +38,7 @@ def assert_trains_again(run, fleet, tmp_path, step=None):
     again = fleet.train(bundle_spec(folder, chunks=2))
     assert [warning for warning in again["warnings"] if "the bundle's" in warning] == []
     assert_same_weights(again["runs"][0]["models"][str(step)], folder)
+    assert set(again["runs"][0]["models"]) == {str(step), str(again["runs"][0]["step"])}
     return folder
 
 

@@ -82,8 +82,6 @@ class _Bundler:
         objective = {name: way for name, way in model.sweep.objective.items() if not self._parents or "/" not in name}
         if objective:
             spec["objective"] = objective
-        if model.step != model.run.total_steps:
-            spec["cadence"] = {"model": {"steps": model.step}}
         hashes = {split: [each.upload for each in uploads] for split, uploads in self._config.data.uploads.items()}
         original = Original(
             step=model.step, weights=model.checksum, data=hashes, pins=model.pins, environment=model.environment
