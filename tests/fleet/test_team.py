@@ -65,10 +65,12 @@ def test_after_gc_the_winner_is_cloned_and_chained_as_before(fleet, spec, expect
 def test_a_fleet_that_ends_with_its_sweep_still_tells_the_webhook_that_dot_env_names(new_fleet, spec, tmp_path):
     fleet, path = new_fleet(NO_PROXY="127.0.0.1"), write_spec(tmp_path, spec | {"notify": "TEAM_WEBHOOK", "chunks": 1})
     with listening() as heard:
+        heard.statuses.append(404)
         (tmp_path / ".env").write_text(f"TEAM_WEBHOOK={heard.address}\n")
         fleet.cli("run", path, "--workers", 1, "--priority", "low", cwd=tmp_path)
     (text,) = heard.texts
     assert "has finished" in text and "Best: run 1, with eval_loss" in text
+    assert "has not been told, because it answered 404" in fleet.cli("status", spec["name"]).stderr
     heading, row = fleet.cli("ls").stdout.splitlines()
     assert heading.split() == ["sweep", "owner", "submitted", "state", "runs", "best", "device", "hours", "size"]
     assert row.startswith(spec["name"]) and " finished " in row and " eval_loss " in row

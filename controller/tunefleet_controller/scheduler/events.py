@@ -83,6 +83,8 @@ class Notified:
 
     sweep: str
     news: News
+    refusal: str | None = None
+    """A warning for users, if the webhook has refused."""
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,8 @@ class Scheduler:
                 sweep = self.fleet.sweeps[event.sweep]
                 if self.fleet.is_active(sweep.id) == (event.news == "paused"):  # It may have gone on meanwhile.
                     sweep.notified = event.news
-                    self.fleet.touch_sweep(sweep)
+                sweep.warn([event.refusal] if event.refusal else [])
+                self.fleet.touch_sweep(sweep)
             case Tick():
                 self._on_tick()
             case Recovered():

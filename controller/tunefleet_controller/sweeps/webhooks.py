@@ -79,7 +79,6 @@ class _Delivery:
     news: News
     due_at: float
     tries: int = 0
-    is_over: bool = False
     thread: threading.Thread | None = None
 
 
@@ -89,7 +88,7 @@ class Webhooks:
     def __init__(self, controller: Controller, views: Views) -> None:
         self._controller, self._views = controller, views
         self.problems: dict[str, str] = {}
-        """A warning for users, for each sweep whose last message has not been delivered."""
+        """A warning for users, for each sweep whose message is still being tried. The sweep itself keeps a refusal."""
         self._deliveries: dict[str, _Delivery] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="webhooks", daemon=True)
@@ -130,8 +129,7 @@ class Webhooks:
                 untold.pop(id, None)
             elif id not in untold or untold[id][1] != delivery.news:
                 del self._deliveries[id]
-                if not delivery.is_over:  # The message is outdated, and so is its warning.
-                    self.problems.pop(id, None)
+                self.problems.pop(id, None)  # The message is outdated, and so is its warning.
         for id, (variable, news) in untold.items():
             delay = PAUSE_SECONDS if news == "paused" else 0
             delivery = self._deliveries.setdefault(id, _Delivery(news, due_at=time.monotonic() + delay))
@@ -143,17 +141,16 @@ class Webhooks:
         with suppress(TunefleetError, RedisError):  # The sweep is gone, or the controller is waiting for Redis.
             text = message(self._views.with_ties(reference_to(sweep_id)), delivery.news)
             problem, is_final = _post(variable, text)
-            if problem is None:
-                self.problems.pop(sweep_id, None)
-            else:
+            warning = None
+            if problem:
                 outlook = "Check its address." if is_final else "The fleet keeps trying."
                 warning = f"The webhook in {variable} has not been told, because {problem}. {outlook}"
                 if self.problems.get(sweep_id) != warning:
                     log.warning("%s", warning)
                 self.problems[sweep_id] = warning
             if is_final:
-                self._controller.apply([Notified(sweep_id, delivery.news)])
-                delivery.is_over = True
+                self._controller.apply([Notified(sweep_id, delivery.news, refusal=warning)])
+                self.problems.pop(sweep_id, None)
         delivery.due_at = time.monotonic() + min(2**delivery.tries, _LONGEST_WAIT_SECONDS)
         delivery.tries += 1
 
