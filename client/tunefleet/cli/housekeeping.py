@@ -47,14 +47,15 @@ def gc(
     try:
         if not (dry_run or yes) and sys.stdin.isatty():
             plan = collect(dry_run=True)
+            _warn_of_other_owners(connection, plan)
             if any(sweep.freed_runs for sweep in plan.sweeps):
                 console(stderr=True).print(_table(plan))
                 confirm(f"Free {shown(plan.bytes)}? These runs' checkpoints and models cannot be brought back.")
         report = collect(dry_run=dry_run, confirmed=plan)
     finally:
         connection.end_own_fleet()
-    for sweep in report.sweeps:
-        warn_of_other_owner(connection, sweep.name, sweep.owner)
+    if plan is None:
+        _warn_of_other_owners(connection, report)
     if json:
         print(report.model_dump_json())
         return
@@ -64,6 +65,11 @@ def gc(
         notify(f"{connection.settings.user} has no sweeps. Name other users' sweeps to free theirs.")
     cache = f" of checkpoints and models, and {shown(report.cache_bytes)} of tokenized data" * bool(report.cache_bytes)
     print(f"{'Would free' if dry_run else 'Freed'} {shown(report.bytes - report.cache_bytes)}{cache}.")
+
+
+def _warn_of_other_owners(connection: Connection, report: GcReport) -> None:
+    for sweep in report.sweeps:
+        warn_of_other_owner(connection, sweep.name, sweep.owner)
 
 
 def _ids(runs: list[int]) -> str:

@@ -189,6 +189,17 @@ def test_in_a_terminal_gc_asks_and_frees_no_more_than_it_has_shown(api, client, 
     assert with_files(api, sweep) == [1, 4]
 
 
+def test_gc_names_another_owner_before_it_asks(api, client, submit, monkeypatch, capsys):
+    sweep = submit(runs=2)
+    finish_all(api)
+    for name, value in {"URL": api.url, "TOKEN": TOKEN, "USER": "guest"}.items():
+        monkeypatch.setenv(f"TUNEFLEET_{name}", value)
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: "n"))
+    with pytest.raises(InputError, match="Nothing was deleted"):
+        housekeeping.gc([sweep.name], 1, None, dry_run=False, yes=False, json=False)
+    assert f"the sweep {sweep.name} belongs to" in capsys.readouterr().err
+
+
 def test_tokenized_data_stays_for_as_long_as_any_sweep_may_need_it(api, client, submit):
     done = submit("done", runs=1)
     finish_all(api)
