@@ -202,6 +202,33 @@ def test_a_rank_that_is_busy_ends_when_another_dies(fleet, spec, tmp_path):
     assert (run["state"], run["retries"]) == ("completed", 1)
 
 
+def test_a_group_forms_again_after_rank_0_has_died_while_it_formed(fleet, spec, tmp_path):
+    marker = tmp_path / "died"
+
+    def break_up_and_spoil_the_next_group(*_):
+        from tunefleet_gpuworker.process import process_group
+
+        connect = process_group._connect_store
+
+        def connect_once(rank, size, share_port):
+            process_group._connect_store = connect
+            store = connect(rank, size, share_port)
+            if rank == 0:
+                store.wait(["rank 1 has connected"])
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            store.set("rank 1 has connected", "")
+            return store
+
+        process_group._connect_store = connect_once
+        torch.distributed.barrier()
+        raise ValueError("a failure ends the group")
+
+    fleet.train(on_two(spec) | {"name": "spoiler", "trainer_kwargs": break_up_and_spoil_the_next_group})
+    (run,) = fleet.train(on_two(spec, max_steps=2), seconds=120)["runs"]
+    assert (marker.exists(), run["state"], run["retries"]) == (True, "completed", 1)
+
+
 def test_a_group_that_no_host_can_hold_waits_and_says_why(fleet, spec):
     sweep = fleet.submit(on_two(spec, max_steps=2) | {"devices_per_run": choice(1, 3)})
     with fleet.environment():

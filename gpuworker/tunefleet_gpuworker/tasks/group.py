@@ -60,8 +60,12 @@ class Group:
         self._redis, self._live, self._exit_process = redis, live, exit_process
         self._identity: _Identity | None = None
         self._process_group: ProcessGroup | None = None
-        self._has_sharded = False
-        """torch caches what it has worked out for the ranks' shards, so such a process cannot join another group."""
+        self._can_join_another = True
+        """False once the process has sharded a model, or has failed to form a group.
+
+        torch caches what it has worked out for the ranks' shards. And it names each group by a counter, which a failed
+        attempt leaves ahead of a new process's, so that the two would wait for each other under different names.
+        """
 
     def holdings(self) -> Holdings:
         return self._live.holdings().model_copy(update={"group": self._identity.workers if self._identity else []})
@@ -81,7 +85,7 @@ class Group:
         else:
             self._form(task, lease, wanted.model_copy(update={"formed_under": task.leading_lease}))
         assert self._process_group is not None
-        self._has_sharded |= task.config.is_sharded
+        self._can_join_another &= not task.config.is_sharded
         try:
             with self._process_group.in_use():
                 yield
@@ -92,14 +96,20 @@ class Group:
             raise
 
     def _form(self, task: ChunkTask, lease: Lease, identity: _Identity) -> None:
-        if self._has_sharded:
+        if not self._can_join_another:
             raise NeedsFreshProcess
         self._leave()
 
         def share_port(port: int) -> int:
             return self._exchange(task, lease, _Address(rank=task.rank, port=port))[0].port
 
-        self._process_group = ProcessGroup(task.rank, len(task.group), identity.backend, share_port)
+        try:
+            self._process_group = ProcessGroup(task.rank, len(task.group), identity.backend, share_port)
+        except Exception:
+            self._can_join_another = False
+            if lease.lost.wait(_ECHO_SECONDS):  # Another rank has died, whatever this error says.
+                self._exit_process()
+            raise
         self._identity = identity
 
     def _exchange(self, task: ChunkTask, lease: Lease, own: L) -> list[L]:
@@ -124,7 +134,7 @@ class Group:
 
     def break_up(self) -> None:
         """Leaves for good. That is due after a task that was cut short, since the collectives may be out of step."""
-        if self._has_sharded:
+        if not self._can_join_another:
             self._exit_process()
         try:
             self._leave()
