@@ -62,6 +62,13 @@ def test_after_gc_the_winner_is_cloned_and_chained_as_before(fleet, spec, expect
     assert_same(run["model"], run["history"], expected(with_args(spec, max_steps=6) | {"data": rows}))
 
 
+def test_a_client_says_once_that_the_fleet_keeps_its_workers(fleet, spec, capsys):
+    sweep = fleet.submit(spec)
+    sweep.set_priority("low")
+    sweep.delete()
+    assert capsys.readouterr().err.count("The fleet is up already") == 1
+
+
 def test_a_fleet_that_ends_with_its_sweep_still_tells_the_webhook_that_dot_env_names(new_fleet, spec, tmp_path):
     fleet, path = new_fleet(NO_PROXY="127.0.0.1"), write_spec(tmp_path, spec | {"notify": "TEAM_WEBHOOK", "chunks": 1})
     with listening() as heard:

@@ -25,6 +25,7 @@ class Connection:
         self.settings = settings
         self.started_fleet = False
         self._options = options or WorkerOptions()
+        self._has_said_it_is_up = False
         self._api: Api | None = None
         self._pauses: dict[str, str | None] = {}
         self._warned: set[tuple[str, str]] = set()
@@ -58,7 +59,8 @@ class Connection:
         if started:
             self.started_fleet = True
             notify(f"Started a local fleet on {_described(record)}.")
-        elif not self.started_fleet and self._options.flags():
+        elif not (self.started_fleet or self._has_said_it_is_up) and self._options.flags():
+            self._has_said_it_is_up = True
             notify("The fleet is up already, so it keeps the workers that it has.")
         return self._api_at(url)
 
