@@ -156,6 +156,11 @@ def test_a_well_known_key_goes_whole(prefix):
     assert without_secrets(f"Use {prefix}{'A1b2' * 8}_c-3 here.") == "Use <removed> here."
 
 
+@pytest.mark.parametrize("key", ["sk-Ab3_dEf6hIj-kLm2nOp5Tq", "sk-lf-01234567-89ab-cdef-0123-456789abcdef"])
+def test_a_key_with_dashes_goes_too(key):
+    assert without_secrets(key) == "<removed>"
+
+
 def test_an_adapter_finds_a_base_whose_path_looks_like_a_secret(fleet, spec, model, tmp_path, capsys):
     base = shutil.copytree(model, tmp_path / "token=whole-words")
     run = fleet.submit(spec | {"model": str(base), "chunks": 1, "args": cases.ARGS | {"max_steps": 1}}).wait().best()

@@ -19,7 +19,8 @@ _RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+/=.-]{16,}")
 """What a key such as `openai_key` holds, and one such as `answer_key` does not."""
 _SECRET_TEXT = re.compile(
     # The keys of well-known services. A prefix alone would also match names, such as hf_pretrained_models.
-    r"\b(hf_|gh[pousr]_|sk-)[A-Za-z\d]{30}[\w-]*"
+    r"\b(hf_|gh[pousr]_)[A-Za-z\d]{30}[\w-]*"
+    r"|\bsk-(?=[\w-]{0,64}([A-Z]|[a-z\d]{12}))[\w-]{20,}"  # Many services', unless it is short words in lower case.
     r"|\b(github_pat_|sk-(proj|svcacct|admin|ant|or)-|xox[a-z]-|AKIA|AIza)[\w-]{12,}"
     r"|(?<=://)[^/\s]+(?=@)"  # The credentials in a URL.
     r"|(?i:(?<=token=)|(?<=sig=)|(?<=signature=)|(?<=secret=)|(?<=password=))[^&\s]+"
