@@ -8,6 +8,9 @@ from tunefleet_common.spec import mixtures, objectives
 from tunefleet_common.spec.space import Tree
 from tunefleet_common.spec.trainers import LOSS_PER_TOKEN, TrainerInfo
 
+NOT_COMPARABLE = "may not measure the same thing"
+"""Each of the warnings has these words."""
+
 
 @dataclass(frozen=True)
 class _Rule:
@@ -156,7 +159,7 @@ def _with_repeat_apart(run: Tree) -> Tree:
 
 def _warning(blocks: list[str], metric: str, reason: str) -> str:
     names = ", ".join(block.removesuffix(".name") for block in blocks)
-    return f"The runs differ in {names}, so their {metric} may not measure the same thing: {reason}."
+    return f"The runs differ in {names}, so their {metric} {NOT_COMPARABLE}: {reason}."
 
 
 def deciding_args(trainer: TrainerInfo, metric: str, runs: list[Tree]) -> set[str]:

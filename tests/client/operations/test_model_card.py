@@ -96,11 +96,13 @@ def test_the_card_says_if_a_baseline_is_ahead_and_gives_a_state_clone_no_step_0(
     sweep = fleet.submit(spec | {"chunks": 1, "baselines": ["untuned"], "objective": {"eval_loss": "max"}}).wait()
     untuned = f"{sweep.runs[2].metrics['eval_loss']:.4f}"
     card = card_of(sweep.best().export(tmp_path / "best"))
-    assert f"needs no training, and has eval_loss {untuned}. This model does not beat it." in card
+    assert f"(untuned) needs no training, and has eval_loss {untuned}. This model does not beat it." in card
     assert re.search(rf"^\| eval_loss \|.*\| {untuned} \|$", card, re.MULTILINE)
     clone = sweep.best().clone({"args.max_steps": 3, "data.eval": EVAL}, start="state")
     sweep.wait()
-    assert re.search(r"^\| eval_loss \|.*\| - \|$", card_of(clone.export(tmp_path / "clone")), re.MULTILINE)
+    card = card_of(clone.export(tmp_path / "clone"))
+    assert re.search(r"^\| eval_loss \|.*\| - \|$", card, re.MULTILINE)
+    assert ("strongest baseline" in card, "it is taken over other rows" in card) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol.messages import Values
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import SweepView, badness
+from tunefleet_common.spec.comparability import NOT_COMPARABLE
 from tunefleet_common.spec.trainers import LOSS_PER_TOKEN
 from tunefleet_common.statistics.differences import interval_of
 from tunefleet_common.statistics.resampling import Prompts, estimate_of
@@ -36,7 +37,7 @@ def scores_section(reader: Api | Archive, model: Exported, options: ExportOption
     else:
         main = f"There are no scores, because the run was not evaluated at step {model.step}, which this model is of."
     others = _on_other_data(model)
-    caveats = [*_on_baselines(model.sweep, scores or {}), *_caveats(model, options)]
+    caveats = [*_on_rivals(model.sweep, scores or {}), *_caveats(model, options)]
     return paragraphs(main, others, bullets(caveats) if scores or others else None)
 
 
@@ -104,7 +105,11 @@ def _on_other_data(model: Exported) -> str | None:
     return paragraphs(about, table(["Data", "Metric", "Score"], rows)) if rows else None
 
 
-def _on_baselines(sweep: SweepView, scores: Values) -> Iterator[str]:
+def _on_rivals(sweep: SweepView, scores: Values) -> Iterator[str]:
+    """The strongest baseline, or why the sweep's scores cannot be set beside each other."""
+    if unlike := [warning for warning in sweep.warnings if f"{sweep.metric} {NOT_COMPARABLE}" in warning]:
+        yield from (f"The sweep has warned: {warning}" for warning in unlike)
+        return
     baselines = [run for run in sweep.runs if run.is_baseline and run.is_scored]
     if not baselines or sweep.metric not in scores:
         return
@@ -112,7 +117,7 @@ def _on_baselines(sweep: SweepView, scores: Values) -> Iterator[str]:
     strongest = min(baselines, key=lambda run: badness(run.score, direction))
     is_beaten = badness(scores[sweep.metric], direction) < badness(strongest.score, direction)
     yield (
-        f"The sweep's strongest baseline ({strongest.label}) needs no training, and has {sweep.metric} "
+        f"The sweep's strongest baseline ({strongest.params['baseline']}) needs no training, and has {sweep.metric} "
         f"{number(strongest.score)}.{'' if is_beaten else ' This model does not beat it.'}"
     )
 
