@@ -239,7 +239,10 @@ class Views:
                 deadline=sweep.deadline.ends_at if sweep.deadline else None,
                 has_rounds=sweep.has_rounds,
                 evaluations=self._controller.definitions.sweeps[sweep_id].evaluations,
-                warnings=[*sweep.warnings, *sorted(filter(None, [*problems, sweep.budget_warning]))],
+                warnings=[
+                    *sweep.warnings,
+                    *sorted(filter(None, [*problems, sweep.budget_warning, sweep.webhook_refusal])),
+                ],
                 paused=paused,
                 waits_for=self._awaited(fleet, sweep_id),
                 runs=[],

@@ -80,7 +80,7 @@ class Scheduler:
                 sweep = self.fleet.sweeps[event.sweep]
                 if self.fleet.is_active(sweep.id) == (event.news == "paused"):  # It may have gone on meanwhile.
                     sweep.notified = event.news
-                sweep.warn([event.refusal] if event.refusal else [])
+                sweep.webhook_refusal = event.refusal
                 self.fleet.touch_sweep(sweep)
             case Tick():
                 self._on_tick()

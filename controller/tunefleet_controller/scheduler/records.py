@@ -101,6 +101,8 @@ class Sweep:
     """The time for which the sweep's runs have had devices, summed over the devices."""
     notified: News | None = None
     """What the webhook was last told, unless the sweep has gone on since."""
+    webhook_refusal: str | None = None
+    """A warning for users, if the webhook has refused the last message."""
     is_data_released: bool = False
     """Set by `tunefleet gc`, so that the hosts free the sweep's tokenized data. Any change to the sweep clears it."""
     rounds_are_over: bool = False

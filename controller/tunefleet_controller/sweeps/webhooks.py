@@ -64,7 +64,7 @@ def message(sweep: SweepView, news: News) -> str:
     heading = f"The sweep {sweep.name} of {sweep.owner} {'is' if news in ('paused', 'stopped') else 'has'} {news}."
     if news == "paused":
         return html.escape(f"{heading} {sweep.paused or ''}".strip(), quote=False)
-    states = [run.state for run in sweep.ranking()]
+    states = [run.state for run in sweep.ranking() if not run.is_baseline]
     lines = [heading, f"Runs: {', '.join(f'{states.count(state)} {state}' for state in dict.fromkeys(states))}."]
     if sweep.best and (best := sweep.run(sweep.best)).ranked_by is not None:
         label, mean = f" ({best.label})" if best.label else "", "a mean " if best.configuration else ""

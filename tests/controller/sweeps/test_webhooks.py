@@ -116,6 +116,10 @@ def test_a_webhook_that_refuses_is_not_tried_again_and_the_sweep_says_so(api, mo
     assert "The webhook in TEAM_WEBHOOK has not been told, because it answered 404 Not Found." in shown
     assert SECRET not in shown + api.store.read(layout.spec(sweep.id)).decode()
     assert len(hook.texts) == 1
+    api.http.post(f"/sweeps/.{sweep.id}/runs/2/clone", json={"set": {"args.seed": 3}}).raise_for_status()
+    api.http.post(f"/sweeps/.{sweep.id}/stop").raise_for_status()
+    wait_until(lambda: notified(api, sweep) == "stopped")
+    assert "has not been told" not in api.http.get("/sweeps/played").text
 
 
 @pytest.mark.parametrize(
