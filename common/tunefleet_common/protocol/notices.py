@@ -34,9 +34,13 @@ def about_seeds(best: "Standing[RunView]", standings: "list[Standing[RunView]]")
         )
 
 
-def about_baselines(best: "RunView", runs: "list[RunView]", metric: str, direction: str) -> Iterator[str]:
+def strongest_baseline(runs: "list[RunView]", direction: str) -> "RunView | None":
     baselines = [run for run in runs if run.is_baseline and run.is_scored]
-    first = min(baselines, key=lambda run: badness(run.score, direction), default=None)
+    return min(baselines, key=lambda run: badness(run.score, direction), default=None)
+
+
+def about_baselines(best: "RunView", runs: "list[RunView]", metric: str, direction: str) -> Iterator[str]:
+    first = strongest_baseline(runs, direction)
     if first is None or best.state != "completed" or best.ranked_by is None:
         return
     if badness(first.score, direction) <= badness(best.ranked_by, direction):

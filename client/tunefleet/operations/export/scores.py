@@ -10,6 +10,7 @@ from tunefleet.operations.export.markdown import bullets, paragraphs, table
 from tunefleet.operations.predictions import read_predictions
 from tunefleet_common.errors import NotFoundError
 from tunefleet_common.protocol.messages import Values
+from tunefleet_common.protocol.notices import strongest_baseline
 from tunefleet_common.protocol.predictions import Predictions
 from tunefleet_common.protocol.views import SweepView, badness
 from tunefleet_common.spec.comparability import NOT_COMPARABLE
@@ -110,11 +111,10 @@ def _on_rivals(sweep: SweepView, scores: Values) -> Iterator[str]:
     if unlike := [warning for warning in sweep.warnings if f"{sweep.metric} {NOT_COMPARABLE}" in warning]:
         yield from (f"The sweep has warned: {warning}" for warning in unlike)
         return
-    baselines = [run for run in sweep.runs if run.is_baseline and run.is_scored]
-    if not baselines or sweep.metric not in scores:
-        return
     direction = sweep.objective[sweep.metric]
-    strongest = min(baselines, key=lambda run: badness(run.score, direction))
+    strongest = strongest_baseline(sweep.runs, direction)
+    if strongest is None or sweep.metric not in scores:
+        return
     is_beaten = badness(scores[sweep.metric], direction) < badness(strongest.score, direction)
     yield (
         f"The sweep's strongest baseline ({strongest.params['baseline']}) needs no training, and has {sweep.metric} "
