@@ -5,7 +5,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-import yaml
+from ruamel.yaml import YAML
 
 from support import ROOT
 from support.fleets import Fleet, wait_until
@@ -17,7 +17,7 @@ DEMO = ROOT / "examples" / "orders"
 
 def _spec() -> dict:
     """The demo, with more learning rates and steps, so that there is something to stop and to clone."""
-    spec = yaml.safe_load((DEMO / "sweep.yaml").read_text())
+    spec = YAML(typ="safe").load(DEMO / "sweep.yaml")
     spec["data"]["train"] = str(DEMO / spec["data"]["train"])
     spec["args"] |= {"learning_rate": choice(5e-5, 3e-4, 2e-3), "max_steps": 32}
     return spec | {"chunks": 8, "tags": ["demo"]}
